@@ -1,0 +1,1 @@
+"""nnkiln compiles TFLite and Circle models to code made for that model and that machine."""

@@ -1,0 +1,1 @@
+"""Back ends: each turns a planned program into something that runs. Private."""

@@ -1,0 +1,69 @@
+"""Element types: how wide each is in a file, and the NumPy type that holds it once decoded."""
+
+from enum import Enum
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class DType(Enum):
+    """A tensor's element type, under the name that TFLite's or Circle's schema gives it."""
+
+    label: str
+    numpy: np.dtype[Any]
+    bits: int  # per stored element; 0 where elements have no fixed width
+
+    FLOAT16 = "float16", "float16", 16
+    BFLOAT16 = "bfloat16", "float32", 16
+    FLOAT32 = "float32", "float32", 32
+    FLOAT64 = "float64", "float64", 64
+    INT2 = "int2", "int8", 2
+    INT4 = "int4", "int8", 4
+    UINT4 = "uint4", "uint8", 4
+    INT8 = "int8", "int8", 8
+    UINT8 = "uint8", "uint8", 8
+    INT16 = "int16", "int16", 16
+    UINT16 = "uint16", "uint16", 16
+    INT32 = "int32", "int32", 32
+    UINT32 = "uint32", "uint32", 32
+    INT64 = "int64", "int64", 64
+    UINT64 = "uint64", "uint64", 64
+    BOOL = "bool", "bool", 8
+    COMPLEX64 = "complex64", "complex64", 64
+    COMPLEX128 = "complex128", "complex128", 128
+    STRING = "string", "object", 0  # each element is a `bytes`
+    RESOURCE = "resource", "int32", 32  # a handle
+    VARIANT = "variant", "object", 0
+
+    def __init__(self, label: str, numpy_name: str, bits: int) -> None:
+        self.label = label
+        self.numpy = np.dtype(numpy_name)
+        self.bits = bits
+
+    def __str__(self) -> str:
+        return self.label
+
+    @staticmethod
+    def of(numpy_type: DTypeLike) -> "DType":
+        """The type that stores arrays of `numpy_type` as they are."""
+        dtype = np.dtype(numpy_type)
+        return DType.STRING if dtype.kind in "OSU" else DType[dtype.name.upper()]
+
+    @property
+    def is_float(self) -> bool:
+        return self.numpy.kind == "f"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.numpy.kind in "iu" and self is not DType.RESOURCE
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        if self.numpy.kind == "u":
+            return 0, (1 << self.bits) - 1
+        return -(1 << self.bits - 1), (1 << self.bits - 1) - 1

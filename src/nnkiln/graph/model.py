@@ -1,0 +1,56 @@
+"""Operators, subgraphs and signatures. Operators name tensors by their index in the subgraph, as the files do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nnkiln.graph.tensor import Tensor
+
+OMITTED = -1  # stands for an optional input that is left out
+CUSTOM_PREFIX = "CUSTOM:"
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    name: str  # a builtin's name in the schema, such as "CONV_2D", or CUSTOM_PREFIX and a custom operator's name
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    # Keys are the schema's field names, such as "stride_w". An enumeration is its member's name, such as "SAME";
+    # a tensor type is a DType; a vector is a tuple.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    custom_options: bytes = b""
+    intermediates: tuple[int, ...] = ()
+    version: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    tensors: tuple[Tensor, ...]
+    operators: tuple[Operator, ...]  # in the order of execution
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A named way into a model, with its own names for the tensors of one subgraph."""
+
+    key: str
+    subgraph: int
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """A neural network, as `nnkiln.load` returns it. Subgraph 0 is the main one."""
+
+    subgraphs: tuple[Subgraph, ...]
+    signatures: tuple[Signature, ...] = ()
+    description: str = ""
+    metadata: Mapping[str, bytes] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)
+        return f"<nnkiln.Model: {operators} operator(s) in {len(self.subgraphs)} subgraph(s)>"

@@ -1,0 +1,93 @@
+"""A tensor's description: type, shape, quantisation and, for a constant, its bytes."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnkiln.graph import encoding
+from nnkiln.graph.dtypes import Array, DType, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """real = scale × (stored − zero_point), with one pair for the tensor or one for each index along `axis`."""
+
+    scales: Array  # float32, one-dimensional
+    zero_points: Array  # int64, as long as `scales`
+    axis: int = 0
+
+    @staticmethod
+    def of(scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0) -> "Quantization":
+        scales = np.array(scale, np.float32).reshape(-1)
+        return Quantization(scales, np.broadcast_to(np.array(zero_point, np.int64), scales.shape), axis)
+
+    @property
+    def per_channel(self) -> bool:
+        return self.scales.size > 1
+
+    @property
+    def scale(self) -> float:
+        """The scale of a tensor that has just one."""
+        return float(self.scales[0])
+
+    @property
+    def zero_point(self) -> int:
+        """The zero point of a tensor that has just one."""
+        return int(self.zero_points[0])
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Quantization)
+            and np.array_equal(self.scales, other.scales)
+            and np.array_equal(self.zero_points, other.zero_points)
+            and (self.axis == other.axis or not self.per_channel)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.scales.tobytes())
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: DType
+    shape: Shape
+    quantization: Quantization | None = None
+    data: Array | None = None  # a constant's bytes as they are stored, usually a view of the model file
+    shape_signature: Shape | None = None  # `shape` with -1 for each size that the author left open
+    is_variable: bool = False  # keeps its value between runs, and operators update it in place
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def scale(self) -> float:
+        """The per-tensor scale; 0 without quantisation, as in LiteRT."""
+        return self.quantization.scale if self.quantization else 0.0
+
+    @property
+    def zero_point(self) -> int:
+        return self.quantization.zero_point if self.quantization else 0
+
+    @cached_property
+    def value(self) -> Array | None:
+        """A constant's elements, dense and unpacked; None for any other tensor."""
+        return None if self.data is None else encoding.decode(self.data, self.dtype, self.shape)
+
+    def with_shape(self, shape: Shape) -> "Tensor":
+        return self if shape == self.shape else replace(self, shape=shape)
+
+    def with_value(self, value: Array) -> "Tensor":
+        """A constant of this name, type and quantisation."""
+        return replace(self, shape=value.shape, data=encoding.encode(value, self.dtype))
+
+    def __str__(self) -> str:
+        return f"{self.name!r} ({self.dtype}{list(self.shape)})"

@@ -1,0 +1,97 @@
+"""An operator together with its tensors: what a shape rule, a reference and a lowering rule all look at."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from nnkiln.graph import Array, DType, ExecutionError, ModelError, Operator, Tensor, UnsupportedError
+
+
+class ValueNeeded(Exception):
+    """A shape rule needs the elements of an input that will only be known at run time."""
+
+    def __init__(self, position: int) -> None:
+        super().__init__(position)
+        self.position = position
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    index: int  # of the operator in its subgraph
+    options: Mapping[str, Any]  # the operator's own, over its definition's defaults
+    inputs: tuple[Tensor | None, ...]  # with this run's shapes; None where an optional input is left out
+    outputs: tuple[Tensor, ...]  # their shapes are the file's until the shape rule has run
+    values: tuple[Array | None, ...]  # each input's elements, where they are known already
+    intermediates: tuple[Tensor, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.operator.name
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def input(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            self.reject(f"input {position} is missing")
+        return tensor
+
+    def constant(self, position: int) -> Array | None:
+        """An input's elements if they are known, and None if not."""
+        return self.values[position] if position < len(self.values) else None
+
+    def value(self, position: int) -> Array:
+        """The elements of an input that the output's shape depends on."""
+        self.input(position)
+        value = self.values[position]
+        if value is None:
+            raise ValueNeeded(position)
+        return value
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            self.reject(problem)
+
+    def require_rank(self, tensor: Tensor, *ranks: int) -> None:
+        if tensor.rank not in ranks:
+            self.reject(f"{tensor} must have rank {' or '.join(map(str, ranks))}")
+
+    def require_type(self, tensor: Tensor, *dtypes: DType) -> None:
+        if tensor.dtype not in dtypes:
+            self.refuse(f"{tensor} must be {' or '.join(map(str, dtypes))}")
+
+    def require_quantized(self, *tensors: Tensor) -> None:
+        """Each of `tensors` has one usable scale and a zero point within its type."""
+        for tensor in tensors:
+            quantization = tensor.quantization
+            if quantization is None or quantization.per_channel or not 0 < quantization.scale < float("inf"):
+                self.reject(f"{tensor} needs one positive scale and one zero point")
+            least, greatest = tensor.dtype.limits
+            if not least <= quantization.zero_point <= greatest:
+                self.reject(f"{tensor} has the zero point {quantization.zero_point}, which its type cannot hold")
+
+    def axis(self, axis: int, rank: int) -> int:
+        """`axis` counted from the front."""
+        self.require(-rank <= axis < rank, f"axis {axis} does not exist at rank {rank}")
+        return axis % rank
+
+    def reject(self, problem: str) -> NoReturn:
+        """The model is wrong."""
+        raise ModelError(f"{self}: {problem}")
+
+    def refuse(self, problem: str) -> NoReturn:
+        """The model may be right, but nnkiln does not implement this."""
+        raise UnsupportedError(f"{self}: {problem}")
+
+    def fail(self, problem: str) -> NoReturn:
+        """This run's data is wrong."""
+        raise ExecutionError(f"{self}: {problem}")
+
+    def __str__(self) -> str:
+        return f"{self.name} (operator {self.index})"

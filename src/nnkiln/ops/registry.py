@@ -1,0 +1,141 @@
+"""The table of operators. Each has one definition: its options, a check-and-shape rule and a NumPy reference.
+
+    def _same_shape(node: Node) -> Shapes:
+        node.require_type(node.output, node.input(0).dtype)
+        return [node.input(0).shape]
+
+    @define("FLOOR", _same_shape, types=[DType.FLOAT32])
+    def _floor(node: Node, x: Array) -> Array:
+        return np.floor(x)
+
+The rule sees everything but the data, and must turn down whatever the reference or a kernel would get wrong.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Tensor, UnsupportedError
+from nnkiln.ops import families
+from nnkiln.ops.node import Node
+
+Shapes: TypeAlias = Sequence[Shape | None]  # one per output; None where only the computation itself can tell
+ShapeRule: TypeAlias = Callable[[Node], Shapes]
+Reference: TypeAlias = Callable[..., Array | Sequence[Array]]
+_ReferenceT = TypeVar("_ReferenceT", bound=Reference)
+
+MANY = 1 << 31  # an input count with no upper limit
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    shapes: ShapeRule
+    reference: Reference  # takes the node, then each input's array; None for one that is left out
+    types: tuple[DType, ...]  # that input `typed_input` may have; empty if the rule decides
+    inputs: tuple[int, int] = (1, 1)  # the fewest and the most
+    typed_input: int = 0
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of every option that the operator reads
+    pure: bool = True  # the outputs follow from the inputs and nothing else changes, so it may be folded or dropped
+    note: str = ""  # for the table of operators: weight types, limits
+
+
+_DEFINITIONS: dict[str, Definition] = {}
+
+
+def define(
+    name: str,
+    shapes: ShapeRule,
+    *,
+    types: Sequence[DType],
+    inputs: int | tuple[int, int] = 1,
+    typed_input: int = 0,
+    defaults: Mapping[str, Any] | None = None,
+    pure: bool = True,
+    note: str = "",
+) -> Callable[[_ReferenceT], _ReferenceT]:
+    """Register the decorated function as the reference of the operator `name`."""
+
+    def register(reference: _ReferenceT) -> _ReferenceT:
+        counts = (inputs, inputs) if isinstance(inputs, int) else inputs
+        _DEFINITIONS[name] = Definition(
+            name, shapes, reference, tuple(types), counts, typed_input, defaults or {}, pure, note
+        )
+        return reference
+
+    return register
+
+
+@cache
+def definitions() -> Mapping[str, Definition]:
+    """Every operator by name. The families load on first use, since a run from cached code needs none of them."""
+    for family in pkgutil.iter_modules(families.__path__):
+        importlib.import_module(f"{families.__name__}.{family.name}")
+    return _DEFINITIONS
+
+
+def definition_of(name: str) -> Definition:
+    if name not in definitions():
+        raise UnsupportedError(f"nnkiln has no operator {name!r}")
+    return _DEFINITIONS[name]
+
+
+def bind(
+    operator: Operator,
+    index: int,
+    tensors: Sequence[Tensor] | Mapping[int, Tensor],
+    values: Sequence[Array | None] | None = None,
+) -> Node:
+    """The node of `operator` over `tensors`. Without `values`, only the constants' elements are known."""
+    inputs = tuple(None if number == OMITTED else tensors[number] for number in operator.inputs)
+    if values is None:
+        values = [None if tensor is None or tensor.is_variable else tensor.value for tensor in inputs]
+    return Node(
+        operator,
+        index,
+        {**definition_of(operator.name).defaults, **operator.options},
+        inputs,
+        tuple(tensors[number] for number in operator.outputs),
+        tuple(values),
+        tuple(tensors[number] for number in operator.intermediates),
+    )
+
+
+def output_shapes(node: Node) -> Shapes:
+    """Check `node` and work out its outputs' shapes. Raises ValueNeeded if they depend on an unknown input."""
+    definition = definition_of(node.name)
+    fewest, most = definition.inputs
+    if not fewest <= len(node.inputs) <= most:
+        expected = f"{fewest}" if fewest == most else f"at least {fewest}" if most == MANY else f"{fewest} to {most}"
+        node.reject(f"it has {len(node.inputs)} input(s) but takes {expected}")
+    if definition.pure and not node.outputs:
+        node.reject("it has no output")
+    if definition.types:
+        node.require_type(node.input(definition.typed_input), *definition.types)
+    shapes = definition.shapes(node)
+    node.require(len(shapes) == len(node.outputs), f"it has {len(node.outputs)} output(s) but gives {len(shapes)}")
+    return [None if shape is None else tuple(map(int, shape)) for shape in shapes]
+
+
+def with_output_shapes(node: Node, shapes: Shapes) -> Node:
+    outputs = (t if shape is None else t.with_shape(shape) for t, shape in zip(node.outputs, shapes, strict=True))
+    return replace(node, outputs=tuple(outputs))
+
+
+def evaluate(node: Node) -> list[Array]:
+    """Check and compute a node all of whose input values are known. Results may be views of the inputs."""
+    shapes = output_shapes(node)
+    node = with_output_shapes(node, shapes)
+    with np.errstate(all="ignore"):
+        results = definition_of(node.name).reference(node, *node.values)
+        if isinstance(results, np.ndarray | np.generic):
+            results = [results]
+        arrays = [np.asarray(result, t.dtype.numpy) for result, t in zip(results, node.outputs, strict=True)]
+    for array, shape in zip(arrays, shapes, strict=True):
+        assert shape in (None, array.shape), f"{node}: the rule gave {shape} and the reference {array.shape}"
+    return arrays
