@@ -44,4 +44,4 @@ def _stored(real: float, tensor: Tensor) -> int:
         return int(real)
     with np.errstate(over="ignore"):
         steps = np.float32(real) / np.float32(tensor.scale)
-    return tensor.zero_point + int(round_half_away(np.clip(steps, -(2.0**31), 2.0**31)))
+    return tensor.zero_point + int(round_half_away(np.asarray(steps).clip(-(2.0**31), 2.0**31)))
