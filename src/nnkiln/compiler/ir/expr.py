@@ -1,0 +1,425 @@
+"""Scalar expressions: what a kernel computes for one element.
+
+Expressions are immutable and shared: equal ones are the same object. They are simplified as they are built, and each
+integer one knows the interval that it lies in. That interval proves loads to be in bounds, removes divisions from
+index arithmetic, and lets back ends choose narrower instructions.
+
+Integer arithmetic wraps. Float arithmetic is IEEE 754 and is never reassociated or fused, but for `mul_add` and the
+order of a sum. Both sides of a `select` are evaluated. Nothing traps. Types never mix without a `cast`.
+"""
+
+import itertools
+import math
+import struct
+import weakref
+from collections.abc import Hashable, Iterable
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnkiln.graph import DType
+
+
+class Type(Enum):
+    """The type of a value in a register. Narrower types exist only in memory."""
+
+    BOOL = "bool"
+    I32 = "int32"
+    I64 = "int64"
+    F32 = "float32"
+    F64 = "float64"
+
+    def __init__(self, numpy_name: str) -> None:
+        self.numpy = np.dtype(numpy_name)
+        self.is_float = self.numpy.kind == "f"
+        self.is_integer = self.numpy.kind == "i"
+        self.bits = 1 if numpy_name == "bool" else 8 * self.numpy.itemsize
+        self.limits = (-(1 << self.bits - 1), (1 << self.bits - 1) - 1) if self.is_integer else (0, 1)
+
+    @staticmethod
+    def of(dtype: DType) -> "Type":
+        """What a load of `dtype` gives. A uint64 or a complex64 comes as its 64 bits."""
+        kind, width = dtype.numpy.kind, dtype.numpy.itemsize
+        if kind == "b":
+            return Type.BOOL
+        if kind == "f":
+            return Type.F64 if width == 8 else Type.F32
+        return Type.I64 if width == 8 or dtype is DType.UINT32 else Type.I32
+
+    def wrap(self, value: int) -> int:
+        return (value - self.limits[0]) % (1 << self.bits) + self.limits[0]
+
+
+class Op(Enum):
+    CONST = auto()  # attr: the value
+    VAR = auto()  # a loop index, an accumulator or a local; attr: a number of its own
+    LOAD = auto()  # attr: the buffer; args: the offset, and maybe a guard that gives zero, unread, where it is false
+    LINEAR = auto()  # an integer sum of multiples of args; attr: (the coefficients, a constant)
+    ADD = auto()  # floats only: integer sums are LINEAR
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # floats only
+    MUL_ADD = auto()
+    FLOOR_DIV = auto()  # by zero gives zero
+    MOD = auto()  # with the divisor's sign; by zero gives zero
+    MIN = auto()  # b if b < a else a
+    MAX = auto()  # b if a < b else a
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()
+    SHR = auto()  # arithmetic
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    SELECT = auto()
+    CAST = auto()
+    BITCAST = auto()
+    ABS = auto()
+    NEG = auto()  # floats only
+    SQRT = auto()
+    FLOOR = auto()
+    CEIL = auto()
+    TRUNC = auto()
+    ROUND_EVEN = auto()
+    LEADING_ZEROS = auto()
+    RESCALE = auto()  # attr: an `ops.rescale.Rescale`; args: the value and the index of its factor
+    REDUCE = auto()  # attr: (the combining Op, the loop indices); args: the body
+    REQUIRE = auto()  # attr: a message; args: a condition that fails the run where it is false, and the value
+
+
+Bounds: TypeAlias = tuple[int, int]
+Value: TypeAlias = "Expr | int | float | bool | np.generic"
+
+_INTERNED: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
+_SERIALS = itertools.count()
+
+
+class Expr:
+    """Build these with operators and the functions of `nnkiln.compiler.ir`. `==` is identity: see `equals`."""
+
+    __slots__ = ("__weakref__", "args", "attr", "bounds", "op", "serial", "type", "variables")
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
+
+    def __init__(self, op: Op, type: Type, args: tuple["Expr", ...], attr: Any, bounds: Bounds) -> None:
+        self.op = op
+        self.type = type
+        self.args = args
+        self.attr = attr
+        self.bounds = bounds  # means nothing for a float
+        self.serial = next(_SERIALS)
+        variables: frozenset[Expr] = frozenset().union(*(arg.variables for arg in args))
+        if op is Op.VAR:
+            variables = frozenset([self])
+        elif op is Op.REDUCE:
+            variables = variables.difference(attr[1])
+        self.variables: frozenset[Expr] = variables  # the free ones
+
+    @property
+    def extent(self) -> int:
+        """How many values a loop index takes."""
+        return self.bounds[1] + 1
+
+    def within(self, least: int, greatest: int) -> bool:
+        return least <= self.bounds[0] and self.bounds[1] <= greatest
+
+    def linear(self) -> tuple[dict["Expr", int], int]:
+        """An integer expression as coefficients of its terms, and a constant."""
+        if self.op is Op.CONST:
+            return {}, self.attr
+        if self.op is Op.LINEAR:
+            return dict(zip(self.args, self.attr[0], strict=True)), self.attr[1]
+        return {self: 1}, 0
+
+    def __add__(self, other: Value) -> "Expr":
+        return add(*unify(self, other))
+
+    def __radd__(self, other: Value) -> "Expr":
+        return add(*unify(other, self))
+
+    def __sub__(self, other: Value) -> "Expr":
+        return subtract(*unify(self, other))
+
+    def __rsub__(self, other: Value) -> "Expr":
+        return subtract(*unify(other, self))
+
+    def __mul__(self, other: Value) -> "Expr":
+        return multiply(*unify(self, other))
+
+    def __rmul__(self, other: Value) -> "Expr":
+        return multiply(*unify(other, self))
+
+    def __truediv__(self, other: Value) -> "Expr":
+        return float_op(Op.DIV, *unify(self, other))
+
+    def __rtruediv__(self, other: Value) -> "Expr":
+        return float_op(Op.DIV, *unify(other, self))
+
+    def __floordiv__(self, other: Value) -> "Expr":
+        return floor_divide(*unify(self, other))
+
+    def __mod__(self, other: Value) -> "Expr":
+        return modulo(*unify(self, other))
+
+    def __neg__(self) -> "Expr":
+        return float_op(Op.NEG, self) if self.type.is_float else self * -1
+
+    def __abs__(self) -> "Expr":
+        if self.type.is_float:
+            return float_op(Op.ABS, self)
+        low, high = self.bounds
+        return self if low >= 0 else make(Op.ABS, self.type, (self,), None, (0, max(-low, high)))
+
+    def __and__(self, other: Value) -> "Expr":
+        return bitwise(Op.AND, *unify(self, other))
+
+    def __or__(self, other: Value) -> "Expr":
+        return bitwise(Op.OR, *unify(self, other))
+
+    def __xor__(self, other: Value) -> "Expr":
+        return bitwise(Op.XOR, *unify(self, other))
+
+    def __invert__(self) -> "Expr":
+        return self ^ True if self.type is Type.BOOL else -1 - self
+
+    def __lshift__(self, amount: Value) -> "Expr":
+        return shift(Op.SHL, *unify(self, amount))
+
+    def __rlshift__(self, value: Value) -> "Expr":
+        return shift(Op.SHL, *unify(value, self))
+
+    def __rshift__(self, amount: Value) -> "Expr":
+        return shift(Op.SHR, *unify(self, amount))
+
+    def __lt__(self, other: Value) -> "Expr":
+        return compare(Op.LT, *unify(self, other))
+
+    def __le__(self, other: Value) -> "Expr":
+        return compare(Op.LE, *unify(self, other))
+
+    def __gt__(self, other: Value) -> "Expr":
+        return compare(Op.LT, *unify(other, self))
+
+    def __ge__(self, other: Value) -> "Expr":
+        return compare(Op.LE, *unify(other, self))
+
+    def equals(self, other: Value) -> "Expr":
+        return compare(Op.EQ, *unify(self, other))
+
+    def cast(self, type: Type) -> "Expr":
+        """As in C. A float that the integer type cannot hold, or NaN, gives some unspecified integer."""
+        if type is self.type:
+            return self
+        if type is Type.BOOL:
+            return ~self.equals(0)
+        if self.op is Op.CONST and not (self.type.is_float and type.is_integer and not math.isfinite(self.attr)):
+            return const(self.attr, type)
+        if self.op is Op.CAST and self.type is Type.I64 and self.args[0].type is type is Type.I32:
+            return self.args[0]
+        return make(Op.CAST, type, (self,), None, None if self.type.is_float else self.bounds)
+
+    def bitcast(self, type: Type) -> "Expr":
+        assert type.bits == self.type.bits
+        if self.op is Op.BITCAST and self.args[0].type is type:
+            return self.args[0]
+        return self if type is self.type else make(Op.BITCAST, type, (self,))
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no truth value at compile time: use select, & and |")
+
+    def __repr__(self) -> str:
+        if self.op in (Op.CONST, Op.VAR):
+            return f"{'v' if self.op is Op.VAR else ''}{self.attr}"
+        return f"<{self.op.name} {self.type.name}>"
+
+
+def make(op: Op, type: Type, args: tuple[Expr, ...], attr: Any = None, bounds: Bounds | None = None) -> Expr:
+    """The one node with these parts, unsimplified. Bounds that leave the type mean that the value may wrap."""
+    if bounds is None or type.is_float or bounds[0] < type.limits[0] or bounds[1] > type.limits[1]:
+        bounds = type.limits
+    key = (op, type, args, struct.pack("d", attr) if isinstance(attr, float) else attr)  # -0.0 is not 0.0
+    node = _INTERNED.get(key)
+    if node is None:
+        node = _INTERNED[key] = Expr(op, type, args, attr, bounds)
+    return node
+
+
+def const(value: Value, type: Type | None = None) -> Expr:
+    """`value` as an expression: of `type`, or else BOOL, I32 or F32 by its kind."""
+    if isinstance(value, Expr):
+        assert type in (None, value.type), f"{value.type} where {type} is needed"
+        return value
+    number: Any = value.item() if isinstance(value, np.generic) else value
+    type = type or (Type.BOOL if isinstance(number, bool) else Type.I32 if isinstance(number, int) else Type.F32)
+    if type.is_float:
+        with np.errstate(over="ignore"):
+            return make(Op.CONST, type, (), float(type.numpy.type(number)))
+    whole = int(bool(number)) if type is Type.BOOL else type.wrap(int(number))
+    return make(Op.CONST, type, (), whole, (whole, whole))
+
+
+def variable(type: Type, bounds: Bounds | None = None) -> Expr:
+    return make(Op.VAR, type, (), next(_SERIALS), bounds)
+
+
+def loop_index(extent: int) -> Expr:
+    return variable(Type.I32, (0, extent - 1))
+
+
+def unify(a: Value, b: Value) -> tuple[Expr, Expr]:
+    """Both as expressions of one type; a plain number takes the other's."""
+    type = a.type if isinstance(a, Expr) else b.type if isinstance(b, Expr) else const(a).type
+    return const(a, type), const(b, type)
+
+
+def linear_sum(terms: Iterable[tuple[Expr, int]], constant: int, type: Type) -> Expr:
+    """Σ coefficient × term + constant, in its one normal form."""
+    merged: dict[Expr, int] = {}
+    for term, coefficient in terms:
+        inner, offset = term.linear()
+        constant += coefficient * offset
+        for atom, factor in inner.items():
+            if atom.bounds[0] == atom.bounds[1] and atom.op is Op.VAR:
+                constant += coefficient * factor * atom.bounds[0]
+            else:
+                merged[atom] = merged.get(atom, 0) + coefficient * factor
+    for atom, coefficient in merged.items():
+        # (x // n)·n + x % n is x: what a reshape leaves behind.
+        if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient:
+            dividend, divisor = atom.args
+            quotient = floor_divide(dividend, divisor)
+            if merged.get(quotient) == coefficient * divisor.attr:
+                rest = [(other, factor) for other, factor in merged.items() if other not in (atom, quotient)]
+                return linear_sum([*rest, (dividend, coefficient)], constant, type)
+    atoms = sorted((atom for atom in merged if type.wrap(merged[atom])), key=lambda atom: atom.serial)
+    coefficients, constant = tuple(type.wrap(merged[atom]) for atom in atoms), type.wrap(constant)
+    if not atoms:
+        return const(constant, type)
+    if coefficients == (1,) and not constant:
+        return atoms[0]
+    ends = [sorted((c * atom.bounds[0], c * atom.bounds[1])) for atom, c in zip(atoms, coefficients, strict=True)]
+    bounds = constant + sum(low for low, _ in ends), constant + sum(high for _, high in ends)
+    return make(Op.LINEAR, type, tuple(atoms), (coefficients, constant), bounds)
+
+
+def add(a: Expr, b: Expr) -> Expr:
+    return float_op(Op.ADD, a, b) if a.type.is_float else linear_sum([(a, 1), (b, 1)], 0, a.type)
+
+
+def subtract(a: Expr, b: Expr) -> Expr:
+    return float_op(Op.SUB, a, b) if a.type.is_float else linear_sum([(a, 1), (b, -1)], 0, a.type)
+
+
+def multiply(a: Expr, b: Expr) -> Expr:
+    if a.op is Op.CONST:
+        a, b = b, a
+    if a.type.is_float:
+        return a if b.op is Op.CONST and b.attr == 1 else float_op(Op.MUL, a, b)
+    if b.op is Op.CONST:
+        return linear_sum([(a, b.attr)], 0, a.type)
+    corners = [x * y for x in a.bounds for y in b.bounds]
+    return make(Op.MUL, a.type, (a, b), None, (min(corners), max(corners)))
+
+
+def float_op(op: Op, *args: Expr) -> Expr:
+    assert args[0].type.is_float, f"{op.name} takes floats"
+    return make(op, args[0].type, args)
+
+
+def _split(a: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """q and r with a = q × divisor + r, where q takes every term that the divisor divides."""
+    terms, constant = a.linear()
+    quotient = linear_sum([(t, c // divisor) for t, c in terms.items() if c % divisor == 0], 0, a.type)
+    rest = linear_sum([(t, c) for t, c in terms.items() if c % divisor], constant, a.type)
+    if a.type.limits in (a.bounds, rest.bounds):  # it may have wrapped
+        return const(0, a.type), a
+    whole = rest.bounds[0] // divisor
+    return quotient + whole, rest - whole * divisor
+
+
+def _common_factor(a: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
+    """A factor g of the divisor, with q and r, such that a = q × g + r and 0 ≤ r < g."""
+    for factor in sorted({math.gcd(c, divisor) for c in a.linear()[0].values()} - {1, divisor}, reverse=True):
+        quotient, rest = _split(a, factor)
+        if rest.within(0, factor - 1):
+            return factor, quotient, rest
+    return None
+
+
+def floor_divide(a: Expr, b: Expr) -> Expr:
+    assert a.type.is_integer
+    if b.op is not Op.CONST or b.attr <= 0:
+        return make(Op.FLOOR_DIV, a.type, (a, b), None, (0, a.bounds[1]) if min(a.bounds + b.bounds) >= 0 else None)
+    divisor: int = b.attr
+    if divisor == 1:
+        return a
+    quotient, rest = _split(a, divisor)
+    if rest.within(0, divisor - 1):
+        return quotient
+    if factored := _common_factor(rest, divisor):
+        return quotient + factored[1] // (divisor // factored[0])
+    if rest.op is Op.FLOOR_DIV and rest.args[1].op is Op.CONST and 0 < rest.args[1].attr * divisor <= a.type.limits[1]:
+        return quotient + rest.args[0] // (rest.args[1].attr * divisor)
+    low, high = rest.bounds
+    return quotient + make(Op.FLOOR_DIV, a.type, (rest, b), None, (low // divisor, high // divisor))
+
+
+def modulo(a: Expr, b: Expr) -> Expr:
+    assert a.type.is_integer
+    if b.op is not Op.CONST or b.attr <= 0:
+        return make(Op.MOD, a.type, (a, b), None, (0, max(b.bounds[1] - 1, 0)) if b.bounds[0] >= 0 else None)
+    divisor: int = b.attr
+    if divisor == 1:
+        return const(0, a.type)
+    rest = _split(a, divisor)[1]
+    if rest.within(0, divisor - 1):
+        return rest
+    if factored := _common_factor(rest, divisor):
+        factor, quotient, remainder = factored
+        return quotient % (divisor // factor) * factor + remainder
+    return make(Op.MOD, a.type, (rest, b), None, (0, divisor - 1))
+
+
+def bitwise(op: Op, a: Expr, b: Expr) -> Expr:
+    assert not a.type.is_float
+    if a.op is Op.CONST:
+        a, b = b, a
+    if a.op is Op.CONST:
+        return const({Op.AND: a.attr & b.attr, Op.OR: a.attr | b.attr, Op.XOR: a.attr ^ b.attr}[op], a.type)
+    if b.op is Op.CONST and b.attr == 0:
+        return b if op is Op.AND else a
+    if b.op is Op.CONST and a.type is Type.BOOL and op is not Op.XOR:
+        return a if op is Op.AND else b
+    ceilings = [x.bounds[1] for x in (a, b) if x.bounds[0] >= 0]
+    if op is Op.AND and ceilings:
+        return make(op, a.type, (a, b), None, (0, min(ceilings)))
+    return make(op, a.type, (a, b), None, (0, (1 << max(ceilings).bit_length()) - 1) if len(ceilings) == 2 else None)
+
+
+def shift(op: Op, a: Expr, amount: Expr) -> Expr:
+    """The amount counts modulo the type's width."""
+    assert a.type.is_integer
+    if not amount.within(0, a.type.bits - 1):
+        amount &= a.type.bits - 1
+    if amount.op is Op.CONST and (op is Op.SHL or amount.attr == 0):
+        return linear_sum([(a, 1 << amount.attr)], 0, a.type)
+    corners = [x << n if op is Op.SHL else x >> n for x in a.bounds for n in amount.bounds]
+    if a.op is amount.op is Op.CONST:
+        return const(corners[0], a.type)
+    return make(op, a.type, (a, amount), None, (min(corners), max(corners)))
+
+
+def compare(op: Op, a: Expr, b: Expr) -> Expr:
+    if a.type is Type.BOOL:
+        a, b = a.cast(Type.I32), b.cast(Type.I32)
+    if a.type.is_integer:
+        least, greatest = a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0]  # of a − b
+        always, never = {
+            Op.LT: (greatest < 0, least >= 0),
+            Op.LE: (greatest <= 0, least > 0),
+            Op.EQ: (least == greatest == 0, greatest < 0 or least > 0),
+        }[op]
+        if always or never:
+            return const(always)
+    return make(op, Type.BOOL, (a, b))

@@ -1,0 +1,254 @@
+"""The kinds of kernel, and the program that strings them together. A back end implements these and nothing else."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
+
+from nnkiln.compiler.ir.buffers import Buffer
+from nnkiln.compiler.ir.expr import Expr, Op, Type, const, loop_index, variable
+from nnkiln.compiler.ir.functions import reduce
+from nnkiln.compiler.ir.rescaling import per_channel
+from nnkiln.compiler.ir.rewrite import loads, substitute
+from nnkiln.compiler.ir.statements import Statement, Write, expressions_in, rewrite_statements, statements_in
+from nnkiln.compiler.ir.views import View
+from nnkiln.graph import Array, Shape
+
+
+@dataclass(frozen=True, order=True)
+class Origin:
+    """An operator of the model whose work a kernel does."""
+
+    subgraph: int
+    index: int
+    name: str
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Map:
+    """output[indices] = value, for every element of `output` and in any order.
+
+    With reductions inside `value`, this is also pooling, axis reduction and row-wise normalisation. `value` reads the
+    buffer of `output` only at the element that it writes, or at elements that this kernel does not write.
+    """
+
+    output: View
+    indices: tuple[Expr, ...]  # a loop index for each axis of `output`
+    value: Expr
+    origins: tuple[Origin, ...] = ()
+
+    @staticmethod
+    def of(output: View, element: Callable[..., Expr], origins: tuple[Origin, ...] = ()) -> "Map":
+        indices = tuple(map(loop_index, output.shape))
+        value = element(*(index if index.extent > 1 else const(0) for index in indices))
+        return Map(output=output, indices=indices, value=const(value, output.type), origins=origins)
+
+    @property
+    def offset(self) -> Expr:
+        return self.output.offset_of(self.indices)
+
+    @property
+    def multiply_adds(self) -> int:
+        return 0
+
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(node.attr for node in loads(self.value)))
+
+    def writes(self) -> list[Buffer]:
+        return [self.output.buffer]
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, value=change(self.value))
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a filter steps over an image. Each pair is (height, width); padding after the image is implied."""
+
+    stride: tuple[int, int] = (1, 1)
+    dilation: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)  # above and to the left
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Filter(Map):
+    """A Map over [batch, y, x, channel] whose value also uses `accumulator`, a sum of products over a window.
+
+    The products are (input − input_zero_point) × (weight − its channel's zero point), and taps outside the image add
+    nothing. With float input the weights may be narrow integers, which are converted as they are read.
+    """
+
+    input: View  # [batch, height, width, channels]
+    weights: View  # constant or not
+    accumulator: Expr
+    window: Window = Window()
+    input_zero_point: int = 0
+    weight_zero_points: Array  # one, or one for each output channel
+
+    @property
+    def taps(self) -> Shape:
+        """The filter's height and width."""
+        return self.weights.shape[-3:-1]
+
+    @property
+    def depth(self) -> int:
+        """The input channels that each output sums over."""
+        raise NotImplementedError
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.output.size * math.prod(self.taps) * self.depth
+
+    def operands(self, tap_y: Expr, tap_x: Expr, depth: Expr) -> tuple[Expr, Expr]:
+        """The input channel and the weight of one product."""
+        raise NotImplementedError
+
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *super().reads()]))
+
+    def as_map(self) -> Map:
+        """The same kernel with the sum spelled out: its definition, and the slow way to run it."""
+        batch, y, x, channel = self.indices
+        window, type = self.window, self.accumulator.type
+
+        def product(tap_y: Expr, tap_x: Expr, depth: Expr) -> Expr:
+            input_channel, weight = self.operands(tap_y, tap_x, depth)
+            row = y * window.stride[0] + tap_y * window.dilation[0] - window.padding[0]
+            column = x * window.stride[1] + tap_x * window.dilation[1] - window.padding[1]
+            pixel = self.input.get((batch, row, column, input_channel), self.input_zero_point)
+            if weight.type.is_integer:
+                weight -= per_channel(self.weight_zero_points, channel, weight.type)
+            return (pixel if type.is_float else pixel - self.input_zero_point).cast(type) * weight.cast(type)
+
+        total = reduce(Op.ADD, (*self.taps, self.depth), product)
+        value = substitute(self.value, {self.accumulator: total})
+        return Map(output=self.output, indices=self.indices, value=value, origins=self.origins)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Contraction(Filter):
+    """Convolution, grouped or not, and so fully connected layers and matrix products.
+
+    The weights are [1 or batch, output channels, height, width, input channels / groups].
+    """
+
+    @property
+    def depth(self) -> int:
+        return self.weights.shape[4]
+
+    @property
+    def groups(self) -> int:
+        return self.input.shape[3] // self.depth
+
+    def operands(self, tap_y: Expr, tap_x: Expr, depth: Expr) -> tuple[Expr, Expr]:
+        batch, _, _, channel = self.indices
+        group = channel // (self.output.shape[3] // self.groups)
+        return group * self.depth + depth, self.weights[batch % self.weights.shape[0], channel, tap_y, tap_x, depth]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Depthwise(Filter):
+    """Each output channel filters one input channel. The weights are [height, width, output channels]."""
+
+    @property
+    def depth(self) -> int:
+        return 1
+
+    @property
+    def multiplier(self) -> int:
+        return self.output.shape[3] // self.input.shape[3]
+
+    def operands(self, tap_y: Expr, tap_x: Expr, depth: Expr) -> tuple[Expr, Expr]:
+        return self.indices[3] // self.multiplier, self.weights[tap_y, tap_x, self.indices[3]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Routine:
+    """Scalar statements that run in order: for sorting, scanning, scattering and the like."""
+
+    body: tuple[Statement, ...]
+    origins: tuple[Origin, ...] = ()
+
+    @property
+    def multiply_adds(self) -> int:
+        return 0
+
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(node.attr for node in loads(*expressions_in(self.body))))
+
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(s.buffer for s in statements_in(self.body) if isinstance(s, Write)))
+
+    def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
+        return replace(self, body=rewrite_statements(self.body, change))
+
+
+Kernel: TypeAlias = Map | Routine
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Buffer  # one bool
+    then: tuple["Step", ...]
+    otherwise: tuple["Step", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class While:
+    """Run `test`, which sets `condition`; if that is true, run `body` and start over."""
+
+    condition: Buffer
+    test: tuple["Step", ...]
+    body: tuple["Step", ...]
+
+
+Step: TypeAlias = Kernel | If | While
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A run is given one array for each input, output and state, in that order. Outputs overlap nothing else."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    states: tuple[Buffer, ...] = ()
+
+    @property
+    def arguments(self) -> tuple[Buffer, ...]:
+        return self.inputs + self.outputs + self.states
+
+    def kernels(self) -> Iterator[Kernel]:
+        return kernels_in(self.steps)
+
+
+def blocks_of(step: If | While) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+    return (step.then, step.otherwise) if isinstance(step, If) else (step.test, step.body)
+
+
+def kernels_in(steps: Iterable[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        if isinstance(step, If | While):
+            for block in blocks_of(step):
+                yield from kernels_in(block)
+        else:
+            yield step
+
+
+def transform_blocks(steps: Sequence[Step], change: Callable[[list[Step]], Sequence[Step]]) -> tuple[Step, ...]:
+    """Apply `change` to each straight run of steps, the innermost first."""
+    rebuilt: list[Step] = []
+    for step in steps:
+        if isinstance(step, If | While):
+            first, second = (transform_blocks(block, change) for block in blocks_of(step))
+            step = type(step)(step.condition, first, second)
+        rebuilt.append(step)
+    return tuple(change(rebuilt))
+
+
+def accumulator_for(input: View, input_zero_point: int, weight_reach: int, type: Type) -> Expr:
+    """The variable for a sum of products whose weights add up, in magnitude, to at most `weight_reach`."""
+    if type.is_float:
+        return variable(type)
+    reach = weight_reach * max(abs(end - input_zero_point) for end in input.buffer.bounds)
+    return variable(type, (-reach, reach))

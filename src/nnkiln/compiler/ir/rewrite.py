@@ -1,0 +1,84 @@
+"""Walking and rebuilding expressions."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from nnkiln.compiler.ir import expr, functions
+from nnkiln.compiler.ir.expr import Expr, Op
+from nnkiln.compiler.ir.rescaling import rescale
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct node once, after its arguments."""
+    seen: set[Expr] = set()
+    pending = [(root, False) for root in reversed(roots)]
+    while pending:
+        node, arguments_done = pending.pop()
+        if arguments_done:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending.extend((arg, False) for arg in reversed(node.args))
+
+
+def loads(*roots: Expr) -> list[Expr]:
+    return [node for node in walk(*roots) if node.op is Op.LOAD]
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    """`root` rebuilt from the leaves up, each node replaced by what `rule` gives for it, if anything."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        args = tuple(done[arg] for arg in node.args)
+        rebuilt = node if args == node.args else rebuild(node, args)
+        replacement = rule(rebuilt)
+        done[node] = rebuilt if replacement is None else replacement
+    return done[root]
+
+
+def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """`root` with each key, all at once, replaced by its value."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        if node in replacements:
+            done[node] = replacements[node]
+        else:
+            args = tuple(done[arg] for arg in node.args)
+            done[node] = node if args == node.args else rebuild(node, args)
+    return done[root]
+
+
+def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
+    """`node` over other arguments, simplified afresh."""
+    match node.op:
+        case Op.LOAD:
+            return functions.load(node.attr, *args)
+        case Op.LINEAR:
+            return expr.linear_sum(zip(args, node.attr[0], strict=True), node.attr[1], node.type)
+        case Op.MUL:
+            return expr.multiply(*args)
+        case Op.FLOOR_DIV:
+            return expr.floor_divide(*args)
+        case Op.MOD:
+            return expr.modulo(*args)
+        case Op.MIN | Op.MAX:
+            return functions.extremum(node.op, *args)
+        case Op.AND | Op.OR | Op.XOR:
+            return expr.bitwise(node.op, *args)
+        case Op.SHL | Op.SHR:
+            return expr.shift(node.op, *args)
+        case Op.LT | Op.LE | Op.EQ:
+            return expr.compare(node.op, *args)
+        case Op.SELECT:
+            return functions.select(*args)
+        case Op.CAST if node.attr is None:
+            return args[0].cast(node.type)
+        case Op.ABS:
+            return abs(args[0])
+        case Op.RESCALE:
+            return rescale(args[0], node.attr, args[1])
+        case Op.REDUCE:
+            return functions.reduction(node.attr[0], node.attr[1], args[0])
+        case Op.REQUIRE:
+            return functions.require(args[0], args[1], node.attr)
+    return expr.make(node.op, node.type, args, node.attr, node.bounds)

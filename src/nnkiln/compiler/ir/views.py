@@ -1,0 +1,134 @@
+"""A view gives a buffer a shape. Reshaping, transposing, slicing and broadcasting one move no data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnkiln.compiler.ir.buffers import Buffer
+from nnkiln.compiler.ir.expr import Expr, Op, Type, Value, const, linear_sum
+from nnkiln.compiler.ir.functions import load, select
+from nnkiln.graph import Array, DType, Shape
+
+
+def dense_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def ravel(indices: Sequence[Value], shape: Sequence[int]) -> Expr:
+    return linear_sum(zip(map(const, indices), dense_strides(shape), strict=True), 0, Type.I32)
+
+
+def unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    return tuple(flat // stride % size for size, stride in zip(shape, dense_strides(shape), strict=True))
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape  # in elements; zero repeats and negative reverses
+    offset: int = 0
+
+    @staticmethod
+    def dense(buffer: Buffer, shape: Sequence[int]) -> "View":
+        assert math.prod(shape) == buffer.size
+        return View(buffer, tuple(shape), dense_strides(shape))
+
+    @staticmethod
+    def constant(data: ArrayLike, name: str = "") -> "View":
+        return View.dense(Buffer.constant(data, name), np.shape(data))
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def type(self) -> Type:
+        return Type.of(self.buffer.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in steps)
+
+    @property
+    def value(self) -> Array | None:
+        """The elements of a view of a constant."""
+        data = self.buffer.data
+        if data is None:
+            return None
+        byte_strides = [stride * data.itemsize for stride in self.strides]
+        return np.lib.stride_tricks.as_strided(data[self.offset :], self.shape, byte_strides, writeable=False)
+
+    def __getitem__(self, indices: Sequence[Value] | Value) -> Expr:
+        return load(self.buffer, self.offset_of(indices if isinstance(indices, Sequence) else [indices]))
+
+    def offset_of(self, indices: Sequence[Value]) -> Expr:
+        """Where an element lies. Each index must provably be in range: else use `get`, `clamp` or `checked_index`."""
+        for index, size in zip(map(const, indices), self.shape, strict=True):
+            assert index.within(0, size - 1), f"an index in {index.bounds} may leave an axis of {size}"
+        return self._unchecked_offset(indices)
+
+    def get(self, indices: Sequence[Value], fill: Value = 0) -> Expr:
+        """The element, or `fill` where an index is out of range."""
+        inside = const(True)
+        for index, size in zip(map(const, indices), self.shape, strict=True):
+            inside &= (index >= 0) & (index < size) if size else False
+        element, fill = load(self.buffer, self._unchecked_offset(indices), inside), const(fill, self.type)
+        is_zero = fill.op is Op.CONST and fill is const(0, self.type)
+        return element if is_zero else select(inside, element, fill)
+
+    def _unchecked_offset(self, indices: Sequence[Value]) -> Expr:
+        return linear_sum(zip((const(i, Type.I32) for i in indices), self.strides, strict=True), self.offset, Type.I32)
+
+    def reshaped(self, shape: Sequence[int]) -> "View | None":
+        """The same elements in another shape, if strides can express that. `Lowering.reshape` copies if not."""
+        assert math.prod(shape) == self.size
+        if self.size == 0 or self.is_contiguous:
+            return View(self.buffer, tuple(shape), dense_strides(shape), self.offset)
+        runs: list[list[int]] = []  # the size and the stride of each run of axes that step evenly
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if runs and runs[-1][1] == size * stride:
+                runs[-1] = [runs[-1][0] * size, stride]
+            elif size > 1:
+                runs.append([size, stride])
+        strides = []
+        for size in shape:
+            if size > 1 and runs[0][0] % size:
+                return None
+            if size > 1:
+                runs[0][0] //= size
+            strides.append(runs[0][0] * runs[0][1] if size > 1 else 0)
+            if size > 1 and runs[0][0] == 1:
+                runs.pop(0)
+        return View(self.buffer, tuple(shape), tuple(strides), self.offset)
+
+    def transposed(self, axes: Sequence[int]) -> "View":
+        assert sorted(axes) == list(range(len(self.shape)))
+        return View(self.buffer, tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+
+    def sliced(self, axis: int, start: int, count: int, step: int = 1) -> "View":
+        """`count` indices along `axis`, from `start` on."""
+        assert count == 0 or (0 <= start < self.shape[axis] and 0 <= start + (count - 1) * step < self.shape[axis])
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step if count > 1 else strides[axis]
+        return View(self.buffer, tuple(shape), tuple(strides), self.offset + (count and start * self.strides[axis]))
+
+    def at(self, axis: int, index: int) -> "View":
+        """One index along `axis`, without that axis."""
+        view = self.sliced(axis, index, 1)
+        kept = [other for other in range(len(self.shape)) if other != axis % len(self.shape)]
+        return View(self.buffer, tuple(view.shape[a] for a in kept), tuple(view.strides[a] for a in kept), view.offset)
+
+    def broadcast_to(self, shape: Sequence[int]) -> "View":
+        added = len(shape) - len(self.shape)
+        assert added >= 0 and all(old in (1, new) for old, new in zip(self.shape, shape[added:], strict=True))
+        strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return View(self.buffer, tuple(shape), (0,) * added + tuple(strides), self.offset)

@@ -1,0 +1,112 @@
+"""Lowers nodes one by one, keeping track of the view that holds each tensor."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nnkiln.compiler.ir import Buffer, Origin, Program, Role, Value, View
+from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.compiler.lowering.registry import lowering_rules
+from nnkiln.graph import DType, Shape, Tensor
+from nnkiln.ops import Node, definition_of
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A tensor that is `source` with a border of `fill`. A filter can read `source` instead, and spare the copy."""
+
+    source: View
+    before: Shape
+    fill: float
+
+
+def buffer_for(tensor: Tensor, role: Role) -> Buffer:
+    return Buffer(DType.of(tensor.dtype.numpy), tensor.size, role, tensor.name)
+
+
+class Lowering(Emitter):
+    """What a rule works with. It reads `input(k)`, and for each output fills `output(k)` or calls `bind`.
+
+    A tensor's buffer never changes once its rule is done, so views of it stay true. State does change: copy it
+    rather than bind a view of it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.states: dict[Hashable, View] = {}
+        self.padded: dict[View, Padded] = {}
+        self.subgraph = 0
+        self._views: dict[int, View] = {}
+        self._node: Node
+
+    def input(self, position: int) -> View:
+        number, tensor = self._node.operator.inputs[position], self._node.input(position)
+        if number not in self._views:
+            if tensor.is_variable:
+                return self.state((self.subgraph, number), tensor)
+            self._views[number] = View.constant(self._node.value(position), tensor.name)
+        return self._views[number]
+
+    def optional(self, position: int) -> View | None:
+        return None if self._node.optional(position) is None else self.input(position)
+
+    def output(self, position: int = 0, shape: Sequence[int] | None = None) -> View:
+        """A dense view to write an output to, in its own shape or in `shape`."""
+        number, tensor = self._node.operator.outputs[position], self._node.outputs[position]
+        if number not in self._views:
+            self._views[number] = View.dense(buffer_for(tensor, Role.TEMPORARY), tensor.shape)
+        return View.dense(self._views[number].buffer, tensor.shape if shape is None else shape)
+
+    def bind(self, view: View, position: int = 0) -> None:
+        """Make an output the elements of `view`, reshaped as needed, at no cost."""
+        tensor = self._node.outputs[position]
+        assert view.dtype.numpy == tensor.dtype.numpy
+        if view.buffer.role is Role.STATE:
+            self.copy(self.output(position, view.shape), view)
+        else:
+            self._views[self._node.operator.outputs[position]] = self.reshape(view, tensor.shape)
+
+    def elementwise(self, function: Callable[..., Value], *operands: View) -> None:
+        """Fill the first output with `function` of the operands' elements, which broadcast."""
+        output = self.output()
+        views = [operand.broadcast_to(output.shape) for operand in operands]
+        self.map(output, lambda *at: function(*(view[at] for view in views)))
+
+    def state(self, key: Hashable, tensor: Tensor) -> View:
+        """The storage that lasts between runs under `key`. A variable tensor's key is (subgraph, tensor index)."""
+        if key not in self.states:
+            self.states[key] = View.dense(buffer_for(tensor, Role.STATE), tensor.shape)
+        return self.states[key]
+
+    def lower(self, nodes: Iterable[Node], given: Mapping[int, View], subgraph: int = 0) -> dict[int, View]:
+        """Emit `nodes` of one subgraph, with `given` tensors at hand. Returns the view of each tensor by its index."""
+        outer = self._views, self.subgraph, self.origins, getattr(self, "_node", None)
+        views = self._views = dict(given)
+        self.subgraph = subgraph
+        for node in nodes:
+            self._node, self.origins = node, (Origin(subgraph, node.index, node.name),)
+            if definition_of(node.name).pure and not any(tensor.size for tensor in node.outputs):
+                for position in range(len(node.outputs)):
+                    self.output(position)
+            else:
+                lowering_rules()[node.name].emit(node, self)
+        self._views, self.subgraph, self.origins = outer[:3]
+        if outer[3] is not None:
+            self._node = outer[3]
+        return views
+
+
+def lower_region(
+    nodes: Sequence[Node], inputs: Mapping[int, Tensor], outputs: Sequence[int], subgraph: int = 0
+) -> tuple[Program, list[Hashable]]:
+    """The program that computes the tensors `outputs` from `inputs`, and the key of each of its states."""
+    lowering = Lowering()
+    given = {number: View.dense(buffer_for(tensor, Role.INPUT), tensor.shape) for number, tensor in inputs.items()}
+    views = lowering.lower(nodes, given, subgraph)
+    results = []
+    for number in outputs:
+        source = views[number]
+        results.append(Buffer(source.dtype, source.size, Role.OUTPUT, source.buffer.name))
+        lowering.copy(View.dense(results[-1], source.shape), source)  # fusion removes this copy where it can
+    states = tuple(view.buffer for view in lowering.states.values())
+    program = Program(tuple(lowering.steps), tuple(view.buffer for view in given.values()), tuple(results), states)
+    return program, list(lowering.states)

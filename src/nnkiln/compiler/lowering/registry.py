@@ -1,0 +1,59 @@
+"""The table of lowering rules. A rule turns one checked node, all of whose shapes are known, into kernels.
+
+    @lowers("FLOOR")
+    def _floor(node: Node, lowering: Lowering) -> None:
+        lowering.elementwise(ir.floor, lowering.input(0))
+
+A rule is not called for a pure node whose outputs are all empty.
+"""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, TypeAlias
+
+from nnkiln.compiler.lowering import rules
+from nnkiln.graph import DType
+from nnkiln.ops import Node
+
+if TYPE_CHECKING:
+    from nnkiln.compiler.lowering.context import Lowering
+
+Emit: TypeAlias = Callable[[Node, "Lowering"], None]
+
+_HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
+
+
+@dataclass(frozen=True)
+class Rule:
+    emit: Emit
+    accepts: Callable[[Node], bool]
+
+
+_RULES: dict[str, Rule] = {}
+
+
+def lowers(*names: str, when: Callable[[Node], bool] = lambda node: True) -> Callable[[Emit], Emit]:
+    """Register the decorated function for the operators `names`. Nodes that fail `when` stay on the reference."""
+
+    def register(emit: Emit) -> Emit:
+        _RULES.update(dict.fromkeys(names, Rule(emit, when)))
+        return emit
+
+    return register
+
+
+@cache
+def lowering_rules() -> Mapping[str, Rule]:
+    for family in pkgutil.iter_modules(rules.__path__):
+        importlib.import_module(f"{rules.__name__}.{family.name}")
+    return _RULES
+
+
+def can_lower(node: Node) -> bool:
+    rule = lowering_rules().get(node.name)
+    if any(tensor is not None and tensor.dtype in _HOST_ONLY_TYPES for tensor in (*node.inputs, *node.outputs)):
+        return False
+    return rule is not None and rule.accepts(node)
