@@ -2,12 +2,15 @@
 
 from nnkiln.graph.dtypes import Array, DType, Shape
 from nnkiln.graph.errors import BackendError, Error, ExecutionError, InputError, ModelError, UnsupportedError
-from nnkiln.graph.model import CUSTOM_PREFIX, OMITTED, Model, Operator, Signature, Subgraph
+from nnkiln.graph.model import CUSTOM_PREFIX, OMITTED, UNKNOWN_PREFIX, Model, Operator, Signature, Subgraph
+from nnkiln.graph.sparsity import SparseLevel, Sparsity
 from nnkiln.graph.tensor import Quantization, Tensor
+from nnkiln.graph.validation import validate
 
 __all__ = [
     "CUSTOM_PREFIX",
     "OMITTED",
+    "UNKNOWN_PREFIX",
     "Array",
     "BackendError",
     "DType",
@@ -20,7 +23,10 @@ __all__ = [
     "Quantization",
     "Shape",
     "Signature",
+    "SparseLevel",
+    "Sparsity",
     "Subgraph",
     "Tensor",
     "UnsupportedError",
+    "validate",
 ]

@@ -17,6 +17,8 @@ class DType(Enum):
     numpy: np.dtype[Any]
     bits: int  # per stored element; 0 where elements have no fixed width
 
+    FLOAT8_E4M3FN = "float8_e4m3fn", "float32", 8
+    FLOAT8_E5M2 = "float8_e5m2", "float32", 8
     FLOAT16 = "float16", "float16", 16
     BFLOAT16 = "bfloat16", "float32", 16
     FLOAT32 = "float32", "float32", 32
@@ -38,6 +40,10 @@ class DType(Enum):
     STRING = "string", "object", 0  # each element is a `bytes`
     RESOURCE = "resource", "int32", 32  # a handle
     VARIANT = "variant", "object", 0
+    GGML_Q4_0 = "ggml_q4_0", "float32", 0  # blocks of 32 elements that carry their own scale
+    GGML_Q4_1 = "ggml_q4_1", "float32", 0
+    GGML_Q8_0 = "ggml_q8_0", "float32", 0
+    GGML_Q8_1 = "ggml_q8_1", "float32", 0
 
     def __init__(self, label: str, numpy_name: str, bits: int) -> None:
         self.label = label

@@ -8,6 +8,7 @@ from nnkiln.graph.tensor import Tensor
 
 OMITTED = -1  # stands for an optional input that is left out
 CUSTOM_PREFIX = "CUSTOM:"
+UNKNOWN_PREFIX = "BUILTIN_"  # and the code of a builtin that is newer than nnkiln
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,11 +17,22 @@ class Operator:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     # Keys are the schema's field names, such as "stride_w". An enumeration is its member's name, such as "SAME";
-    # a tensor type is a DType; a vector is a tuple.
+    # a tensor type is a DType; a vector is a tuple, or `bytes` if it is of bytes.
     options: Mapping[str, Any] = field(default_factory=dict)
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
     version: int = 1
+
+    @property
+    def called_subgraphs(self) -> tuple[int, ...]:
+        """The indices of the subgraphs that the options name."""
+        called: list[int] = []
+        for key, value in self.options.items():
+            if key.endswith(("subgraph_index", "subgraph")):
+                called.append(value)
+            elif key.endswith(("subgraph_indices", "called_computations")):
+                called.extend(value)
+        return tuple(called)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +62,7 @@ class Model:
     signatures: tuple[Signature, ...] = ()
     description: str = ""
     metadata: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)  # embedded in the model file: labels, vocabularies
 
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)

@@ -9,23 +9,31 @@ from numpy.typing import ArrayLike
 
 from nnkiln.graph import encoding
 from nnkiln.graph.dtypes import Array, DType, Shape
+from nnkiln.graph.sparsity import Sparsity
 
 
 @dataclass(frozen=True, eq=False)
 class Quantization:
-    """real = scale × (stored − zero_point), with one pair for the tensor or one for each index along `axis`."""
+    """real = scale × (stored − zero_point), with one pair for the tensor or one for each index along `axis`.
+
+    With a `block_size`, there is instead a pair for each run of that many elements along the last axis, in row-major
+    order.
+    """
 
     scales: Array  # float32, one-dimensional
     zero_points: Array  # int64, as long as `scales`
     axis: int = 0
+    block_size: int = 0
 
     @staticmethod
-    def of(scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0) -> "Quantization":
+    def of(scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0, block_size: int = 0) -> "Quantization":
         scales = np.array(scale, np.float32).reshape(-1)
-        return Quantization(scales, np.broadcast_to(np.array(zero_point, np.int64), scales.shape), axis)
+        zero_points = np.broadcast_to(np.array(zero_point, np.int64).reshape(-1), scales.shape)
+        return Quantization(scales, zero_points, axis, block_size)
 
     @property
     def per_channel(self) -> bool:
+        """Whether there are several pairs, for channels or for blocks."""
         return self.scales.size > 1
 
     @property
@@ -43,6 +51,7 @@ class Quantization:
             isinstance(other, Quantization)
             and np.array_equal(self.scales, other.scales)
             and np.array_equal(self.zero_points, other.zero_points)
+            and self.block_size == other.block_size
             and (self.axis == other.axis or not self.per_channel)
         )
 
@@ -59,6 +68,11 @@ class Tensor:
     data: Array | None = None  # a constant's bytes as they are stored, usually a view of the model file
     shape_signature: Shape | None = None  # `shape` with -1 for each size that the author left open
     is_variable: bool = False  # keeps its value between runs, and operators update it in place
+    sparsity: Sparsity | None = None  # `data` then holds only some elements, and the others are zero
+    # Nothing computes with these three; they are kept so that a converted file says all that the original did.
+    calibration: tuple[Array, Array] | None = None  # the least and the greatest real values that the converter saw
+    has_rank: bool = True
+    variant_elements: tuple["Tensor", ...] = ()
 
     @property
     def rank(self) -> int:
@@ -80,14 +94,22 @@ class Tensor:
     @cached_property
     def value(self) -> Array | None:
         """A constant's elements, dense and unpacked; None for any other tensor."""
-        return None if self.data is None else encoding.decode(self.data, self.dtype, self.shape)
+        if self.data is None:
+            return None
+        if self.sparsity is None:
+            return encoding.decode(self.data, self.dtype, self.shape)
+        positions = self.sparsity.positions(self.shape)
+        dense = np.zeros(self.size, self.dtype.numpy)
+        dense[positions] = encoding.decode(self.data, self.dtype, positions.shape)
+        dense.flags.writeable = False
+        return dense.reshape(self.shape)
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else replace(self, shape=shape)
 
     def with_value(self, value: Array) -> "Tensor":
         """A constant of this name, type and quantisation."""
-        return replace(self, shape=value.shape, data=encoding.encode(value, self.dtype))
+        return replace(self, shape=value.shape, data=encoding.encode(value, self.dtype), sparsity=None)
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.dtype}{list(self.shape)})"

@@ -1,0 +1,54 @@
+"""Zip archives, read within limits and written the same way every time. Nothing is ever unpacked onto the disk."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO
+
+from nnkiln.graph import Array, ModelError
+from nnkiln.graph.limits import MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO
+
+# All that `zipfile` lets through from a damaged archive.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, OSError)
+
+
+class Archive:
+    def __init__(self, data: Array) -> None:
+        with _damage_reported():
+            self._zip = zipfile.ZipFile(io.BytesIO(data.data))
+        self._allowance = max(MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO * data.size)
+        self.names = [name for name in dict.fromkeys(self._zip.namelist()) if not name.endswith("/")]
+
+    def read(self, name: str) -> bytes:
+        if name not in self.names:
+            raise ModelError(f"it names the file {name!r}, which is missing")
+        member = self._zip.getinfo(name)
+        self._allowance -= member.file_size
+        if self._allowance < 0:
+            raise ModelError(
+                f"its zip archive unpacks past the limit of {MAX_EMBEDDED_BYTES >> 30} GiB "
+                f"or {MAX_PACKAGE_RATIO} times its own size"
+            )
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others unpack without a bound
+            raise ModelError(f"its zip archive packs {name!r} in an unusual way; zip it again with the defaults")
+        with _damage_reported(), self._zip.open(member) as stream:
+            return stream.read(member.file_size)
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ModelError(f"its zip archive is truncated, damaged or encrypted ({error})") from None
+
+
+def write_archive(files: Mapping[str, bytes], stream: IO[bytes]) -> None:
+    """Append an archive to `stream`: uncompressed, since on-device readers use the members in place."""
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, data in files.items():
+            member = zipfile.ZipInfo(name)  # dated 1980
+            member.create_system, member.external_attr = 3, 0o100644 << 16  # a plain Unix file, wherever it is written
+            archive.writestr(member, data)

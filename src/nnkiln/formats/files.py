@@ -1,0 +1,57 @@
+"""Whole files in and out: read once into memory, and written so that no reader ever sees half of one."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from nnkiln.graph import Array, ModelError
+
+_ALIGNMENT = 64
+
+
+def read_file(path: Path) -> Array:
+    """The file's bytes, read-only. A mapping would be quicker, but would fault once the file is replaced."""
+    with path.open("rb") as stream:
+        status = os.fstat(stream.fileno())
+        if stat.S_ISFIFO(status.st_mode):
+            return np.frombuffer(stream.read(), np.uint8)
+        block = np.empty(status.st_size + _ALIGNMENT, np.uint8)
+        data = block[-block.ctypes.data % _ALIGNMENT :][: status.st_size]
+        data = data[: stream.readinto(data.data)]
+    data.flags.writeable = block.flags.writeable = False
+    return data
+
+
+def read_within(folder: Path, name: str) -> Array:
+    """The bytes of a file that a model or a manifest names. It must lie in `folder`, also once links are followed."""
+    try:
+        path = (folder / name).resolve()
+    except (ValueError, RuntimeError):  # a null character, or links in a loop
+        raise ModelError(f"it names the file {name!r}, which is no valid path") from None
+    if not path.is_relative_to(folder.resolve()):
+        raise ModelError(f"it names the file {name!r}, which lies outside its folder")
+    if not path.is_file():
+        raise ModelError(f"it names the file {name!r}, which is missing")
+    return read_file(path)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A stream whose contents become the file `path` if the block ends well. Otherwise `path` is left as it was."""
+    path = path.resolve()  # write through a link, as open() would
+    draft = path.with_name(f".nnkiln-{os.urandom(8).hex()}.tmp")
+    try:
+        with draft.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            draft.chmod(stat.S_IMODE(path.stat().st_mode))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""FlatBuffers to and from plain dictionaries, driven by a declared schema. Knows nothing of models."""

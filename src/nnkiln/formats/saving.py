@@ -1,0 +1,66 @@
+"""Writes a model in the format that a name asks for. The writer is imported on first use: most programs only read."""
+
+import io
+import os
+from pathlib import Path
+from typing import IO
+
+from nnkiln.formats.files import replacing
+from nnkiln.formats.schemas.dialects import IDENTIFIERS, Format, dialect
+from nnkiln.graph import InputError, Model, ModelError
+
+
+def serialize(model: Model, format: Format = "tflite") -> bytes:
+    """The contents of a .tflite or a .circle file that holds `model`."""
+    if format not in IDENTIFIERS:
+        raise InputError(f"the format must be 'tflite' or 'circle', not {format!r}")
+    stream = io.BytesIO()
+    _write(model, format, stream)
+    return stream.getvalue()
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write `model` as .tflite, .circle, .nnpackage (a folder) or .zip (a zipped nnpackage), by the path's suffix.
+
+    A file already at `path` is replaced only once the new one is whole.
+    """
+    target = Path(path)
+    suffix = target.suffix.lower()
+    try:
+        if suffix in (".tflite", ".circle"):
+            with replacing(target) as stream:
+                _write(model, "tflite" if suffix == ".tflite" else "circle", stream)
+        elif suffix in (".nnpackage", ".zip"):
+            _save_package(serialize(model, "circle"), target, zipped=suffix == ".zip")
+        else:
+            raise InputError(f"cannot save {str(target)!r}: its suffix must be .tflite, .circle, .nnpackage or .zip")
+    except OSError as error:
+        raise ModelError(f"cannot save {str(target)!r}: {error.strerror or error}") from None
+
+
+def _write(model: Model, format: Format, stream: IO[bytes]) -> None:
+    from nnkiln.formats.archives import write_archive
+    from nnkiln.formats.writer import write_model
+
+    if not isinstance(model, Model):
+        raise InputError(f"only a Model can be saved, not {type(model).__name__}; nnkiln.load gives one")
+    write_model(model, dialect(format), stream)
+    if model.files:
+        write_archive(model.files, stream)
+
+
+def _save_package(circle: bytes, target: Path, zipped: bool) -> None:
+    from nnkiln.formats.archives import write_archive
+    from nnkiln.formats.nnpackage import package_files
+
+    files = package_files(circle)
+    if zipped:
+        with replacing(target) as stream:
+            write_archive({f"{target.stem}/{name}": data for name, data in files.items()}, stream)
+        return
+    # A folder cannot be swapped in one step. But its manifest is written last, so it always names a whole model.
+    target.mkdir(exist_ok=True)
+    for name, data in files.items():
+        (target / name).parent.mkdir(exist_ok=True)
+        with replacing(target / name) as stream:
+            stream.write(data)
