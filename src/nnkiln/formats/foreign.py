@@ -7,7 +7,7 @@ _KINDS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
     (rb"(/annex|[./]*\.git/annex)/objects/", "a git-annex pointer; fetch the real file with `git annex get`"),
     (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body|!--)", "an HTML page; download the raw file instead"),
-    (rb"\x08[\x01-\x20](\x12|\x1a|\x28|\x32|\x3a|\x42)(?!.{0,8}\x0a.{0,99}serve)", f"an ONNX model; {_CONVERT}"),
+    (rb"\x08[\x02-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", f"an ONNX model; {_CONVERT}"),
     (rb"\x08\x01\x12|\x0a.{1,3}\x0a.{1,200}\x12(\x0bPlaceholder|\x05Const)", f"a TensorFlow graph; {_CONVERT}"),
     (rb"\x89HDF\r\n", f"an HDF5 file, such as a Keras model; {_CONVERT}"),
     (rb"GGUF", "a GGUF model, which is for llama.cpp"),
