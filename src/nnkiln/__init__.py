@@ -1,1 +1,44 @@
-"""nnkiln compiles TFLite and Circle models to code made for that model and that machine."""
+"""nnkiln compiles TFLite and Circle models to code made for that model and that machine.
+
+net = nnkiln.compile("model.tflite")
+outputs = net.run(x)
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nnkiln._version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from nnkiln.formats import load, save
+    from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
+    from nnkiln.runtime import Network, compile
+
+__all__ = [
+    "BackendError",
+    "Error",
+    "ExecutionError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Network",
+    "UnsupportedError",
+    "__version__",
+    "compile",
+    "load",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Each layer loads when one of its names is first used, so that importing nnkiln costs nothing."""
+    if name in __all__:
+        for layer in ("graph", "formats", "runtime"):
+            module = importlib.import_module(f"nnkiln.{layer}")
+            if name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module 'nnkiln' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
