@@ -1,10 +1,10 @@
 import dataclasses
 
 import pytest
+from support.graphs import add_model, described
 
 from nnkiln.formats.metadata import METADATA_KEY, TensorMetadata, read_metadata
 from nnkiln.graph import ModelError
-from support.graphs import add_model, described
 
 
 def test_scaling_and_labels_are_found_by_tensor():

@@ -9,12 +9,12 @@ import zipfile
 import flatbuffers
 import numpy as np
 import pytest
+from support.graphs import add_model, everything
 
 from nnkiln import formats
 from nnkiln.formats.flatbuffer import reader, writer
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import Error, InputError, ModelError, UnsupportedError
-from support.graphs import add_model, everything
 
 
 def edited(name="tflite", *, tensor=(), operator=(), code=(), number=1, **fields):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as generated
 from ai_edge_litert.interpreter import Interpreter
+from support.graphs import add_model, constant, everything, holding, plain, with_main
 
 from nnkiln import formats
 from nnkiln.formats import writer
 from nnkiln.formats.flatbuffer.schema import Kind
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import DType, Model, ModelError, Operator, Quantization, Subgraph, Tensor, UnsupportedError
-from support.graphs import add_model, constant, everything, holding, plain, with_main
 
 FORMATS = pytest.mark.parametrize("name", ["tflite", "circle"])
 

@@ -5,11 +5,11 @@ import shutil
 import zipfile
 
 import pytest
+from support.graphs import add_model, everything, plain, with_main
 
 from nnkiln import formats
 from nnkiln.formats import archives
 from nnkiln.graph import InputError, ModelError, UnsupportedError
-from support.graphs import add_model, everything, plain, with_main
 
 
 @pytest.mark.parametrize("name", ["m.tflite", "ü b.TFLITE", "m.circle", "m.nnpackage", "m.zip"])

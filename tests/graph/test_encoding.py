@@ -3,9 +3,9 @@ import struct
 import ml_dtypes
 import numpy as np
 import pytest
+from support.graphs import block_sparse
 
 from nnkiln.graph import DType, ModelError, SparseLevel, Sparsity, Tensor, encoding
-from support.graphs import block_sparse
 
 
 def raw(data):

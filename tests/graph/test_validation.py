@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.graphs import add_model, block_sparse, everything, holding, with_main
 
 from nnkiln.graph import (
     DType,
@@ -16,7 +17,6 @@ from nnkiln.graph import (
     validate,
 )
 from nnkiln.graph.limits import MAX_SUBGRAPH_NESTING
-from support.graphs import add_model, block_sparse, everything, holding, with_main
 
 
 def tensor(shape, dtype=DType.FLOAT32, **fields):

@@ -2,6 +2,7 @@
 
 import re
 
+IMAGE = "an image"
 _CONVERT = "convert it to .tflite first"
 _KINDS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
@@ -17,7 +18,7 @@ _KINDS = (
     (rb"....\0\0\0\0\{\"", f"a safetensors file, which holds weights but no graph; {_CONVERT}"),
     (rb"\x80[\x02-\x05]", "a Python pickle, which nnkiln never opens"),
     (rb"\x93NUMPY", "a NumPy array"),
-    (rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", "an image"),
+    (rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP", IMAGE),
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar", "an archive; unpack it first"),
     (rb"\s*[\[{]\s*\"", "JSON text"),
     (rb"\0+\Z", "nothing but zeros at the start, as an unfinished download can be"),

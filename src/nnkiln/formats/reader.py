@@ -116,7 +116,8 @@ class _Reader:
             tensors.append(_tensor(entry, data if constant else None))
         for number, entry in enumerate(table["tensors"]):
             if entry["quantization"] and entry["quantization"]["details"]:
-                tensors[number] = _with_blocks(tensors[number], *entry["quantization"]["details"], tensors)
+                kind, details = entry["quantization"]["details"]
+                tensors[number] = _with_blocks(tensors[number], kind, details, tensors)
         return Subgraph(tuple(tensors), operators, table["inputs"], table["outputs"], table["name"])
 
     def tensor_data(self, table: Table) -> Array:

@@ -89,7 +89,7 @@ def _string_bounds(data: Array, count: int) -> list[int]:
     if data.size >= header_bytes:
         stated, *bounds = data[:header_bytes].view("<i4").tolist()
         if stated == count and header_bytes <= bounds[0] and bounds == sorted(bounds) and bounds[-1] <= data.size:
-            return bounds
+            return list(bounds)
     raise ModelError(f"its data is not a table of {count:,} string(s)")
 
 

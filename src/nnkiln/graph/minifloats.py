@@ -28,9 +28,9 @@ def encode(values: Array, dtype: DType) -> Array:
     finite = positive[np.isfinite(positive)]
     steps = np.append(finite, 2 * finite[-1] - finite[-2])  # the code after the greatest is the one for overflow
     midpoints = (steps[:-1] + steps[1:]) / 2
-    down, up = (np.searchsorted(midpoints, np.abs(values), side) for side in ("left", "right"))  # type: ignore[call-overload]
-    codes = np.where(np.isnan(values), _NAN, np.where(down % 2, up, down))
-    return (codes + _SIGN_BIT * np.signbit(values)).astype(np.uint8)
+    down, up = (np.searchsorted(midpoints, np.abs(values), side) for side in ("left", "right"))
+    codes: Array = np.where(np.isnan(values), _NAN, np.where(down % 2, up, down)) + _SIGN_BIT * np.signbit(values)
+    return codes.astype(np.uint8)
 
 
 @cache

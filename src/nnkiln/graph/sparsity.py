@@ -51,7 +51,7 @@ class Sparsity:
             if level.segments is None or level.indices is None:
                 positions = (positions[:, None] + np.arange(size) * stride).reshape(-1)
             else:
-                children = np.diff(level.segments.astype(np.int64))
+                children: Array = np.diff(level.segments.astype(np.int64))
                 positions = np.repeat(positions, children) + level.indices.astype(np.int64) * stride
         return positions
 

@@ -1,0 +1,73 @@
+"""NumPy's .npy and .npz files, in and out. Nothing is ever unpickled."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from nnkiln.formats.files import replacing
+from nnkiln.graph import Array, InputError, ModelError
+
+NPY_MAGIC = b"\x93NUMPY"
+ZIP_MAGIC = b"PK\3\4"
+
+
+def parse_npy(contents: bytes) -> Array:
+    """The array, in this machine's byte order."""
+    try:
+        array: Array = np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
+    except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError, MemoryError) as error:
+        if "allow_pickle" in str(error):
+            raise InputError("it holds pickled Python objects, which nnkiln never opens; save numbers instead") from None
+        raise InputError(f"it is a truncated or damaged .npy file ({error})") from None
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def parse_npz(contents: bytes) -> dict[str, Array]:
+    from nnkiln.formats.archives import Archive
+
+    try:
+        archive = Archive(np.frombuffer(contents, np.uint8))
+        members = {name.removesuffix(".npy"): archive.read(name) for name in archive.names if name.endswith(".npy")}
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    if not members:
+        raise InputError("it is a zip archive without NumPy arrays")
+    return {name: parse_npy(member) for name, member in members.items()}
+
+
+def check_destination(path: Path, count: int) -> None:
+    """Raise InputError if `save_arrays` could not write `count` arrays there."""
+    if path.suffix.lower() not in (".npy", ".npz"):
+        raise InputError(f"cannot write {str(path)!r}: its suffix must be .npy or .npz")
+    if path.suffix.lower() == ".npy" and count != 1:
+        raise InputError(f"cannot write {str(path)!r}: the model has {count} outputs, so name an .npz file")
+
+
+def save_arrays(path: Path, names: Sequence[str], arrays: Sequence[Array]) -> None:
+    from nnkiln.formats.archives import write_archive
+
+    check_destination(path, len(arrays))
+    # The names become paths in a zip archive. If any would be a bad one, all go by position.
+    if len(set(names)) < len(names) or not all(map(_is_inner_path, names)):
+        names = [f"output_{position}" for position in range(len(names))]
+    try:
+        with replacing(path) as stream:
+            if path.suffix.lower() == ".npy":
+                stream.write(_npy(arrays[0]))
+            else:
+                write_archive({f"{name}.npy": _npy(array) for name, array in zip(names, arrays, strict=True)}, stream)
+    except OSError as error:
+        raise InputError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
+
+
+def _is_inner_path(name: str) -> bool:
+    return name.isprintable() and "\\" not in name and not {"", ".."} & set(name.split("/")) and len(name) < 4096
+
+
+def _npy(array: Array) -> bytes:
+    stream = io.BytesIO()
+    np.save(stream, array.astype(np.bytes_) if array.dtype.hasobject else array, allow_pickle=False)
+    return stream.getvalue()

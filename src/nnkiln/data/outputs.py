@@ -1,0 +1,100 @@
+"""What a model's outputs say, in terms of its labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from nnkiln.data.inputs import blaming
+from nnkiln.data.labels import parse_labels
+from nnkiln.data.ports import Port
+from nnkiln.data.values import real_values
+from nnkiln.graph import Array, InputError
+
+_DEFAULT_TOP = 5
+
+
+@dataclass(frozen=True)
+class Class:
+    index: int
+    label: str
+    score: float
+
+
+@dataclass(frozen=True)
+class Reading:
+    port: Port
+    values: Array  # dequantised
+    top: list[list[Class]] = field(default_factory=list)  # of scores: the best classes of each item of the batch
+    shares: list[Class] = field(default_factory=list)  # of a map of scores: the share of places that each class wins
+    names: list[str] = field(default_factory=list)  # of class numbers: the label of each
+
+
+def read_outputs(
+    arrays: Sequence[Array], ports: Sequence[Port], files: Mapping[str, bytes], labels: Path | None, top: int | None
+) -> tuple[list[Reading], list[str]]:
+    """Labels come from the file `labels`, or else from the model's embedded `files`. Also returns notes for the user."""
+    readings = [Reading(port, real_values(array, port.tensor)) for port, array in zip(ports, arrays, strict=True)]
+    embedded = {i: name for i, port in enumerate(ports) if (name := port.metadata.axis_labels or port.metadata.value_labels)}
+    scores = [i for i, reading in enumerate(readings) if _class_count(reading)]
+    if labels is not None:
+        with blaming(f"cannot use {str(labels)!r} as labels"):
+            position, reading, notes = _first_fitting(readings, list(embedded) or scores, labels.read_bytes(), top)
+        readings[position] = reading
+        return readings, [f"{labels.name}: {note}" for note in notes]
+    notes = []
+    for position, name in embedded.items():
+        try:
+            readings[position], remarks = _labelled(readings[position], files[name], top)
+        except InputError as error:  # the user did not ask for them, and cannot mend them
+            remarks = [f"not used, as {error}"]
+        notes += [f"the model's {name}: {remark}" for remark in remarks]
+    if top is not None:
+        for position in set(scores) - set(embedded):
+            readings[position] = _ranked(readings[position], {}, top)
+    return readings, notes
+
+
+def _class_count(reading: Reading) -> int:
+    """0 for an output that cannot be classes' scores."""
+    values = reading.values
+    return values.shape[-1] if values.ndim and values.size and values.dtype.kind in "iuf" else 0
+
+
+def _first_fitting(
+    readings: Sequence[Reading], positions: Sequence[int], labels: bytes, top: int | None
+) -> tuple[int, Reading, list[str]]:
+    fits, errors = [], []
+    for position in positions:
+        try:
+            fits.append((position, *_labelled(readings[position], labels, top)))
+        except InputError as error:
+            errors.append(error)
+    if not fits:
+        raise errors[0] if errors else InputError("no output of the model holds scores of classes")
+    return min(fits, key=lambda fit: len(fit[2]))  # one that the labels fit without adjustment
+
+
+def _labelled(reading: Reading, contents: bytes, top: int | None) -> tuple[Reading, list[str]]:
+    if reading.port.metadata.value_labels and reading.values.dtype.kind in "iuf":
+        labels, notes = parse_labels(contents, None)
+        names = [labels.get(value, "") for value in reading.values.reshape(-1).tolist()]
+        return Reading(reading.port, reading.values, names=names), notes
+    if not (classes := _class_count(reading)):
+        raise InputError(f"the output {reading.port} holds no scores of classes")
+    labels, notes = parse_labels(contents, classes)
+    return _ranked(reading, labels, top or _DEFAULT_TOP), notes
+
+
+def _ranked(reading: Reading, labels: Mapping[int, str], top: int) -> Reading:
+    def best(scores: Array) -> list[Class]:
+        order = np.argsort(-scores.astype(np.float64), kind="stable")[:top].tolist()
+        return [Class(index, labels.get(index, ""), float(scores[index])) for index in order]
+
+    values = reading.values
+    rows = values.reshape(-1, values.shape[-1])
+    if len(rows) == (len(values) if values.ndim > 1 else 1):
+        return Reading(reading.port, values, top=[best(row) for row in rows])
+    wins = np.bincount(rows.argmax(axis=1), minlength=rows.shape[1]) / len(rows)
+    return Reading(reading.port, values, shares=[entry for entry in best(wins) if entry.score])

@@ -1,0 +1,1 @@
+"""Timing networks, ours and others', fairly. Private."""

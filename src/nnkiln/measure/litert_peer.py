@@ -1,0 +1,60 @@
+"""LiteRT as a contender, used the way that its own documentation shows, with its default XNNPACK delegate."""
+
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any
+
+from nnkiln.formats import serialize
+from nnkiln.graph import Array, BackendError, Model
+
+
+def litert_title() -> str:
+    return f"LiteRT {metadata.version('ai-edge-litert')}"
+
+
+def litert_call(
+    model: Model, inputs: Sequence[Array], threads: int, signature: str | None = None
+) -> Callable[[], list[Array]]:
+    """One inference: set_tensor, invoke and get_tensor. `inputs` are in the subgraph's order."""
+    try:
+        from ai_edge_litert.interpreter import Interpreter
+    except ImportError:
+        raise BackendError("LiteRT is not installed; `pip install ai-edge-litert` to compare with it") from None
+    contents = serialize(model, "tflite")
+    try:
+        interpreter = Interpreter(model_content=contents, num_threads=threads)
+        if signature is None:
+            call = _main_call(interpreter, inputs)
+        else:
+            call = _signature_call(interpreter, model, signature, inputs)
+        call()
+    except (ValueError, RuntimeError) as error:
+        raise BackendError(f"LiteRT cannot run this model: {' '.join(str(error).split())}") from None
+    return call
+
+
+def _main_call(interpreter: Any, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+    feeds = []
+    for detail, array in zip(interpreter.get_input_details(), inputs, strict=True):
+        if tuple(detail["shape"]) != array.shape:
+            interpreter.resize_tensor_input(detail["index"], array.shape)
+        feeds.append((detail["index"], array))
+    interpreter.allocate_tensors()
+    outputs = [detail["index"] for detail in interpreter.get_output_details()]
+
+    def call() -> list[Array]:
+        for index, array in feeds:
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return call
+
+
+def _signature_call(interpreter: Any, model: Model, key: str, inputs: Sequence[Array]) -> Callable[[], list[Array]]:
+    """Only a signature runner reaches another subgraph than the first."""
+    signature = next(entry for entry in model.signatures if entry.key == key)
+    by_tensor = dict(zip(model.subgraphs[signature.subgraph].inputs, inputs, strict=True))
+    named = {name: by_tensor[index] for name, index in signature.inputs.items()}
+    runner = interpreter.get_signature_runner(key)
+    return lambda: list(runner(**named).values())
