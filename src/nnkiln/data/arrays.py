@@ -20,7 +20,9 @@ def parse_npy(contents: bytes) -> Array:
         array: Array = np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
     except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError, MemoryError) as error:
         if "allow_pickle" in str(error):
-            raise InputError("it holds pickled Python objects, which nnkiln never opens; save numbers instead") from None
+            raise InputError(
+                "it holds pickled Python objects, which nnkiln never opens; save numbers instead"
+            ) from None
         raise InputError(f"it is a truncated or damaged .npy file ({error})") from None
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 

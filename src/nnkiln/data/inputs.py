@@ -11,7 +11,9 @@ from nnkiln.formats import foreign
 from nnkiln.graph import Array, DType, InputError
 
 
-def read_inputs(arguments: Sequence[str], ports: Sequence[Port], scaling: Scaling | None) -> tuple[list[Array], list[str]]:
+def read_inputs(
+    arguments: Sequence[str], ports: Sequence[Port], scaling: Scaling | None
+) -> tuple[list[Array], list[str]]:
     """The arrays in the order of `ports`, and a note for each that had to be changed to fit.
 
     An argument is a path, or NAME=PATH. Those without a name fill the other inputs in order, unless there is only one
@@ -96,7 +98,12 @@ def _fit(array: Array, port: Port, scaling: Scaling | None) -> tuple[Array, list
             array = array[None]
         else:
             raise InputError(f"its shape is {list(array.shape)}")
-    if layout and array.dtype == DType.UINT8.numpy and tensor.dtype is not DType.UINT8 and tensor.dtype.numpy.kind in "if":
+    if (
+        layout
+        and array.dtype == DType.UINT8.numpy
+        and tensor.dtype is not DType.UINT8
+        and tensor.dtype.numpy.kind in "if"
+    ):
         array, steps = from_pixels(array, port, scaling, layout.channel_axis)
         return array, [*shaping, "taken as pixels", *steps]
     array, steps = from_array(array, tensor, scaling, layout.channel_axis if layout else -1)

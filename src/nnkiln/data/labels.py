@@ -20,7 +20,11 @@ def parse_labels(contents: bytes, classes: int | None) -> tuple[dict[int, str], 
         if classes is None or len(indexed) not in (classes - 1, classes, classes + 1):
             return indexed, []
         first = min(indexed)
-        if list(indexed) != list(range(first, first + len(indexed))) or first > 1 or (first, len(indexed)) == (1, classes - 1):
+        if (
+            list(indexed) != list(range(first, first + len(indexed)))
+            or first > 1
+            or (first, len(indexed)) == (1, classes - 1)
+        ):
             return indexed, []
         lines = filled = list(indexed.values())  # numbered lines, which may count from 1 or miss the background
     if classes is None:

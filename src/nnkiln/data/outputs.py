@@ -36,7 +36,9 @@ def read_outputs(
 ) -> tuple[list[Reading], list[str]]:
     """Labels come from the file `labels`, or else from the model's embedded `files`. Also returns notes for the user."""
     readings = [Reading(port, real_values(array, port.tensor)) for port, array in zip(ports, arrays, strict=True)]
-    embedded = {i: name for i, port in enumerate(ports) if (name := port.metadata.axis_labels or port.metadata.value_labels)}
+    embedded = {
+        i: name for i, port in enumerate(ports) if (name := port.metadata.axis_labels or port.metadata.value_labels)
+    }
     scores = [i for i, reading in enumerate(readings) if _class_count(reading)]
     if labels is not None:
         with blaming(f"cannot use {str(labels)!r} as labels"):

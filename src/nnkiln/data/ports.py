@@ -30,7 +30,9 @@ def ports_of(model: Model, signature: str | None = None) -> Ports:
     """The ports of one signature, or of the main subgraph, in the subgraph's order."""
     signatures = {entry.key: entry for entry in model.signatures}
     if signature is not None and signature not in signatures:
-        raise InputError(f"the model has no signature {signature!r}; it has {', '.join(map(repr, signatures)) or 'none'}")
+        raise InputError(
+            f"the model has no signature {signature!r}; it has {', '.join(map(repr, signatures)) or 'none'}"
+        )
     chosen = None if signature is None else signatures[signature]
     number = chosen.subgraph if chosen else 0
     subgraph = model.subgraphs[number]

@@ -1,0 +1,33 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with, for example, `make PYTHON=python3.12 demo`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test quick lint
+
+demo: $(VENV)/installed
+	$(BIN)/nnkiln run examples/digits_int8.tflite examples/digit.png --labels examples/labels.txt
+
+test: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto
+
+quick: $(VENV)/installed-dev
+	$(BIN)/pytest -n auto -m "not slow"
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# pip, not python, marks a whole environment: a failed `venv` leaves the interpreter behind.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[dev]"
+	touch $@ $(VENV)/installed

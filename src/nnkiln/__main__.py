@@ -1,0 +1,3 @@
+from nnkiln.cli import main
+
+main()

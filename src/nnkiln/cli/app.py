@@ -1,0 +1,46 @@
+"""The list of commands, and the one place where an error becomes a message and an exit status."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from nnkiln._version import VERSION
+from nnkiln.cli import display
+from nnkiln.cli.commands import bench, inspect, run
+from nnkiln.graph import Error
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (run.run, inspect.inspect, bench.bench):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        display.line(f"nnkiln {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Compile and run TFLite and Circle models."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 on refused input, or with 2 on bad usage."""
+    try:
+        app(arguments, prog_name="nnkiln")
+    except Error as error:
+        display.error(str(error))
+        sys.exit(1)
+    except MemoryError:
+        display.error("there is not enough memory for this model and these inputs")
+        sys.exit(1)

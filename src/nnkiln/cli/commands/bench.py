@@ -1,0 +1,93 @@
+"""`nnkiln bench`: how long one inference takes, alone or in turns with LiteRT."""
+
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+import nnkiln
+from nnkiln.cli import display, options
+
+_OURS = "nnkiln"
+
+
+class Peer(StrEnum):
+    litert = "litert"
+
+
+def bench(
+    model_path: options.ModelPath,
+    input_files: options.InputFiles = None,
+    against: Annotated[Peer | None, typer.Option(help="Also time this runtime, in turns with nnkiln.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to time each runtime.")] = 1.0,
+    rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime takes.")] = 15,
+    backend: options.Backend = options.BackendName.cpu,
+    threads: options.Threads = 1,
+    signature: options.Signature = None,
+    strict: options.Strict = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time a model, on the given inputs or on seeded random ones."""
+    from nnkiln.data.inputs import read_inputs
+    from nnkiln.data.ports import ports_of
+    from nnkiln.measure import litert_peer
+    from nnkiln.measure.machine import cpu_name
+    from nnkiln.measure.samples import sample_inputs
+    from nnkiln.measure.timing import interleave
+
+    if not seconds >= 0:  # NaN passes the range check
+        raise typer.BadParameter("it must be a number", param_hint="--seconds")
+    model = nnkiln.load(model_path)
+    ports = ports_of(model, signature)
+    if input_files:
+        inputs, notes = read_inputs(input_files, ports.inputs, None)
+    else:
+        inputs, notes = sample_inputs(port.tensor for port in ports.inputs), []
+    start = time.perf_counter()
+    network = nnkiln.compile(model, backend=backend.value, threads=threads, signature=signature, strict=strict)
+    network.run(*inputs)
+    first_result = time.perf_counter() - start
+
+    contenders: dict[str, Callable[[], object]] = {_OURS: lambda: network.run(*inputs)}
+    if against is not None:
+        call = litert_peer.litert_call(model, inputs, threads, signature)
+        contenders[litert_peer.litert_title()] = call
+    timings = interleave(contenders, seconds, rounds)
+    speedups = [timings[_OURS].speedup_over(timing) for name, timing in timings.items() if name != _OURS]
+    result = {
+        "cpu": cpu_name(),
+        "backend": backend.value,
+        "threads": threads,
+        "rounds": rounds,
+        "first_result_seconds": first_result,
+        "runtimes": [
+            {"name": name, "seconds": asdict(timing.seconds), "calls_per_round": timing.calls_per_round}
+            for name, timing in timings.items()
+        ],
+        "speedup": asdict(speedups[0]) if speedups else None,
+        "notes": notes + display.fallback_notes(network, backend.value),
+    }
+    (display.as_json if as_json else _show)(result)
+
+
+def _show(result: dict[str, Any]) -> None:
+    display.notes(result["notes"])
+    display.line(
+        f"{result['cpu']}; {result['backend']} back end, {result['threads']} thread(s), {result['rounds']} rounds"
+    )
+    display.line(f"compiling and the first run took {result['first_result_seconds']:.2f} s")
+    display.line()
+    rows = []
+    for runtime in result["runtimes"]:
+        median, low, high = (f"{1000 * runtime['seconds'][key]:#.4g}" for key in ("median", "low", "high"))
+        rows.append((runtime["name"], median, f"{low} to {high}", runtime["calls_per_round"]))
+    display.table(["runtime", "median ms>", "middle half of rounds>", "calls a round>"], rows)
+    if speedup := result["speedup"]:
+        display.line()
+        display.line(
+            f"nnkiln runs at {speedup['median']:.2f}x the speed of {result['runtimes'][1]['name']} "
+            f"(middle half: {speedup['low']:.2f}x to {speedup['high']:.2f}x)"
+        )

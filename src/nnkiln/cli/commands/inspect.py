@@ -1,0 +1,154 @@
+"""`nnkiln inspect`: what a model takes, gives and costs. The text is a view of the JSON."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import nnkiln
+from nnkiln.cli import display, options
+from nnkiln.graph import Model, ModelError, Subgraph, UnsupportedError
+
+if TYPE_CHECKING:
+    from nnkiln.data.ports import Port
+    from nnkiln.runtime import Network
+
+
+def inspect(
+    model_path: options.ModelPath,
+    backend: options.Backend = options.BackendName.cpu,
+    threads: options.Threads = 1,
+    signature: options.Signature = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Describe a model: its inputs, outputs and operators, what each costs and where it runs."""
+    from nnkiln.data.ports import ports_of
+
+    model = nnkiln.load(model_path)
+    ports = ports_of(model, signature)
+    report: dict[str, Any] = {
+        "description": model.description,
+        "metadata": dict(ports.about),
+        "files": {name: len(contents) for name, contents in model.files.items()},
+        "signatures": [entry.key for entry in model.signatures],
+        "subgraphs": len(model.subgraphs),
+        "inputs": [_port(port) for port in ports.inputs],
+        "outputs": [_port(port) for port in ports.outputs],
+        "weight_bytes": _weight_bytes(model),
+    }
+    refusal = None
+    try:
+        network = nnkiln.compile(model, backend=backend.value, threads=threads, signature=signature)
+        report |= _compiled(network)
+    except (ModelError, UnsupportedError) as error:
+        report |= _uncompiled(model.subgraphs[ports.subgraph])
+        refusal = error
+    report |= {"notes": list(ports.notes), "error": refusal and str(refusal)}
+    (display.as_json if as_json else _show)(report)
+    if refusal:
+        raise refusal
+
+
+def _port(port: "Port") -> dict[str, Any]:
+    tensor, quantization, metadata = port.tensor, port.tensor.quantization, port.metadata
+    return {
+        "name": port.name,
+        "dtype": str(tensor.dtype),
+        "shape": tensor.shape,
+        "shape_signature": tensor.shape_signature or tensor.shape,
+        "scales": quantization.scales.tolist() if quantization else [],
+        "zero_points": quantization.zero_points.tolist() if quantization else [],
+        "description": metadata.description,
+        "mean": metadata.mean,
+        "std": metadata.std,
+        "labels": metadata.axis_labels or metadata.value_labels or None,
+    }
+
+
+def _weight_bytes(model: Model) -> int:
+    constants = [tensor.data for graph in model.subgraphs for tensor in graph.tensors if tensor.data is not None]
+    return sum({data.ctypes.data: data.size for data in constants if data.size}.values())  # shared ones count once
+
+
+def _compiled(network: "Network") -> dict[str, Any]:
+    summary = network._summary()
+    operators = [
+        {
+            "op": placed.op,
+            "output_shapes": cost.output_shapes,
+            "multiply_adds": cost.multiply_adds,
+            "backend": placed.backend,
+            "reason": placed.reason,
+        }
+        for placed, cost in zip(network.placement, summary.operators, strict=True)
+    ]
+    total = sum(cost.multiply_adds for cost in summary.operators)
+    return {"operators": operators, "multiply_adds": total, "arena_bytes": summary.arena_bytes}
+
+
+def _uncompiled(subgraph: Subgraph) -> dict[str, Any]:
+    operators = [
+        {
+            "op": operator.name,
+            "output_shapes": [subgraph.tensors[index].shape for index in operator.outputs],
+            "multiply_adds": None,
+            "backend": None,
+            "reason": "",
+        }
+        for operator in subgraph.operators
+    ]
+    return {"operators": operators, "multiply_adds": None, "arena_bytes": None}
+
+
+def _show(report: dict[str, Any]) -> None:
+    display.notes(report["notes"])
+    facts = {
+        "written by": report["description"],
+        **report["metadata"],
+        "signatures": ", ".join(report["signatures"]),
+        "embedded files": ", ".join(f"{name} ({size:,} bytes)" for name, size in report["files"].items()),
+    }
+    for title, text in facts.items():
+        if text:
+            display.line(f"{title}: {text}")
+    for role in ("input", "output"):
+        display.line()
+        display.table([role, "type", "shape", "details"], map(_port_row, report[f"{role}s"]))
+    display.line()
+    operators = report["operators"]
+    display.table(
+        ["#>", "operator", "output shape", "multiply-adds>", "runs on"], map(_operator_row, enumerate(operators))
+    )
+    display.line()
+    places = Counter(entry["backend"] for entry in operators if entry["backend"])
+    where = "".join(f", {count} on {name}" for name, count in places.items())
+    others = f"; {report['subgraphs']} subgraphs in all" if report["subgraphs"] > 1 else ""
+    display.line(f"operators: {len(operators)}{where}{others}")
+    for title, key, unit in (
+        ("multiply-adds", "multiply_adds", ""),
+        ("weights", "weight_bytes", " bytes"),
+        ("arena", "arena_bytes", " bytes"),
+    ):
+        if report[key] is not None:
+            display.line(f"{title}: {report[key]:,}{unit}")
+
+
+def _port_row(port: dict[str, Any]) -> tuple[object, ...]:
+    details = [
+        f"{title} {_numbers(port[key])}"
+        for title, key in (("scale", "scales"), ("zero point", "zero_points"), ("mean", "mean"), ("std", "std"))
+        if port[key]
+    ]
+    if port["labels"]:
+        details.append(f"labels in {port['labels']}")
+    shape = ", ".join("?" if size < 0 else str(size) for size in port["shape_signature"])
+    return port["name"], port["dtype"], f"[{shape}]", ", ".join(details)
+
+
+def _numbers(values: list[float]) -> str:
+    return " ".join(f"{value:g}" for value in values[:4]) + (" ..." if len(values) > 4 else "")
+
+
+def _operator_row(numbered: tuple[int, dict[str, Any]]) -> tuple[object, ...]:
+    number, entry = numbered
+    shapes = " ".join("?" if shape is None else str(list(shape)) for shape in entry["output_shapes"])
+    place = f"{entry['backend']} ({entry['reason']})" if entry["reason"] else entry["backend"] or ""
+    return number, entry["op"], shapes, f"{entry['multiply_adds']:,}" if entry["multiply_adds"] else "", place

@@ -1,0 +1,122 @@
+"""`nnkiln run`: one inference on the user's files."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+import typer
+
+import nnkiln
+from nnkiln.cli import display, options
+from nnkiln.graph import Array
+
+if TYPE_CHECKING:
+    from nnkiln.data.outputs import Reading
+
+_JSON_VALUES = 1 << 16  # larger outputs are for -o
+_SHOWN_VALUES = 64
+_SHOWN_NAMES = 10
+
+
+def run(
+    model_path: options.ModelPath,
+    input_files: options.InputFiles = None,
+    labels: Annotated[
+        Path | None, typer.Option(readable=False, help="A text file of class names; by default, the model's own.")
+    ] = None,
+    top: Annotated[int | None, typer.Option(min=1, help="How many classes to show; 5 where there are labels.")] = None,
+    mean: Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Feed the model (x - mean) / std.")] = None,
+    std: Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", readable=False, help="Write the raw outputs to .npy or .npz.")
+    ] = None,
+    backend: options.Backend = options.BackendName.cpu,
+    threads: options.Threads = 1,
+    signature: options.Signature = None,
+    strict: options.Strict = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a model once, and show its best classes or its outputs."""
+    from nnkiln.data import arrays
+    from nnkiln.data.inputs import read_inputs
+    from nnkiln.data.outputs import read_outputs
+    from nnkiln.data.ports import ports_of
+    from nnkiln.data.values import Scaling
+
+    scaling = None
+    if mean is not None or std is not None:
+        scaling = Scaling(_numbers(mean or "0", "--mean"), _numbers(std or "1", "--std"), "from --mean and --std")
+    model = nnkiln.load(model_path)
+    ports = ports_of(model, signature)
+    network = nnkiln.compile(model, backend=backend.value, threads=threads, signature=signature, strict=strict)
+    if output is not None:
+        arrays.check_destination(output, len(ports.outputs))
+    inputs, input_notes = read_inputs(input_files or [], ports.inputs, scaling)
+    results = network.run(*inputs)
+    readings, label_notes = read_outputs(results, ports.outputs, model.files, labels, top)
+    if output is not None:
+        arrays.save_arrays(output, [port.name for port in ports.outputs], results)
+
+    notes = [*ports.notes, *input_notes, *label_notes, *display.fallback_notes(network, backend.value)]
+    if as_json:
+        display.as_json({"outputs": [_to_json(reading) for reading in readings], "notes": notes})
+        return
+    display.notes(notes)
+    for reading in readings:
+        _show(reading, alone=len(readings) == 1)
+
+
+def _numbers(text: str, option: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number, or numbers between commas", param_hint=option) from None
+
+
+def _show(reading: "Reading", alone: bool) -> None:
+    values, tensor = reading.values, reading.port.tensor
+    indent = "" if alone and len(reading.top) == 1 else "  "
+    if indent:
+        dequantised = ", dequantised" if values.dtype != tensor.dtype.numpy else ""
+        display.line(f"{reading.port.name}: {tensor.dtype}{list(values.shape)}{dequantised}")
+    for item, classes in enumerate(reading.top):
+        if len(reading.top) > 1:
+            display.line(f"  item {item}")
+        for entry in classes:
+            name = f"{entry.label} (class {entry.index})" if entry.label else f"class {entry.index}"
+            display.line(f"{indent}{entry.score:7.3f}  {name}")
+    for entry in reading.shares:
+        display.line(f"  {entry.score:6.1%} of the map  {entry.label or f'class {entry.index}'}")
+    if not (reading.top or reading.shares):
+        for text in _preview(values).split("\n"):
+            display.line(f"  {text}")
+    if reading.names:
+        more = ", ..." if len(reading.names) > _SHOWN_NAMES else ""
+        display.line(f"  {', '.join(name or '?' for name in reading.names[:_SHOWN_NAMES])}{more}")
+
+
+def _preview(values: Array) -> str:
+    if values.size > _SHOWN_VALUES and values.dtype.kind in "iuf":
+        with np.errstate(all="ignore"):
+            return f"least {values.min():.6g}, mean {values.mean(dtype=np.float64):.6g}, greatest {values.max():.6g}"
+    return np.array2string(values, max_line_width=116, precision=5, threshold=_SHOWN_VALUES)
+
+
+def _to_json(reading: "Reading") -> dict[str, Any]:
+    values = reading.values
+    if values.size > _JSON_VALUES:
+        elements = None
+    elif values.dtype.hasobject:
+        elements = np.strings.decode(values.astype(np.bytes_), "utf-8", "backslashreplace").tolist()
+    else:
+        elements = (np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values).tolist()
+    return {
+        "name": reading.port.name,
+        "dtype": str(reading.port.tensor.dtype),
+        "shape": values.shape,
+        "top": [[asdict(entry) for entry in classes] for classes in reading.top],
+        "shares": [asdict(entry) for entry in reading.shares],
+        "names": reading.names,
+        "values": elements,
+    }

@@ -1,0 +1,82 @@
+"""All printing. Results go to standard output, and notes and errors to standard error.
+
+Names and labels come from files, so nothing is read as markup, and control characters are spelled out.
+"""
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
+
+if TYPE_CHECKING:
+    from nnkiln.runtime import Network
+
+
+def line(text: str = "") -> None:
+    _write(sys.stdout, text)
+
+
+def notes(texts: Iterable[str]) -> None:
+    for text in texts:
+        _write(sys.stderr, f"note: {text}")
+
+
+def error(message: str) -> None:
+    for text in f"error: {message}".split("\n"):
+        _write(sys.stderr, text)
+
+
+def as_json(result: dict[str, Any]) -> None:
+    print(json.dumps(_finite(result), indent=2))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that ends in ">" is for a column of numbers, and is aligned to the right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (
+        Column(heading.removesuffix(">"), justify="right" if heading.endswith(">") else "left", overflow="fold")
+        for heading in headings
+    )
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(_printable(str(cell), sys.stdout)) for cell in row))
+    # In a pipe, each row stays on one line.
+    console = Console(width=None if sys.stdout.isatty() else 1 << 16)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(text.rstrip() for text in captured.get().splitlines()))
+
+
+def fallback_notes(network: "Network", backend: str) -> list[str]:
+    slow = Counter(entry.op for entry in network.placement if entry.backend != backend)
+    if not slow:
+        return []
+    listed = ", ".join(f"{count} {name}" for name, count in slow.items())
+    return [
+        f"{slow.total()} of {len(network.placement)} operators fell back to the slower reference back end: {listed}"
+    ]
+
+
+def _write(stream: TextIO, text: str) -> None:
+    print(_printable(text, stream), file=stream, flush=True)
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _finite(value: Any) -> Any:
+    """`value` with a string for each infinity and NaN, which JSON has no number for."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
