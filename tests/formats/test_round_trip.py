@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as generated
-from ai_edge_litert.interpreter import Interpreter
 from support.graphs import add_model, constant, everything, holding, plain, with_main
+from support.oracle import run_litert
 
 from nnkiln import formats
 from nnkiln.formats import writer
@@ -29,11 +29,7 @@ def lone(operator):
 
 
 def run_in_litert(contents, x):
-    interpreter = Interpreter(model_content=contents)
-    interpreter.allocate_tensors()
-    interpreter.set_tensor(0, np.array(x, np.float32))
-    interpreter.invoke()
-    return interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).tolist()
+    return run_litert(contents, [np.array(x, np.float32)])[0].tolist()
 
 
 @FORMATS

@@ -1,4 +1,4 @@
-"""Label files: one class a line, in order or after its index. The number of classes settles what the file leaves open."""
+"""Label files: one class a line, in order or after its index. The number of classes settles any doubt."""
 
 import codecs
 import re

@@ -34,7 +34,7 @@ class Reading:
 def read_outputs(
     arrays: Sequence[Array], ports: Sequence[Port], files: Mapping[str, bytes], labels: Path | None, top: int | None
 ) -> tuple[list[Reading], list[str]]:
-    """Labels come from the file `labels`, or else from the model's embedded `files`. Also returns notes for the user."""
+    """Labels come from the file `labels`, or else from the model's embedded `files`. Notes come second."""
     readings = [Reading(port, real_values(array, port.tensor)) for port, array in zip(ports, arrays, strict=True)]
     embedded = {
         i: name for i, port in enumerate(ports) if (name := port.metadata.axis_labels or port.metadata.value_labels)

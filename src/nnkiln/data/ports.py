@@ -1,7 +1,7 @@
 """A model's inputs and outputs as a person meets them: by name, and with what the model's metadata says of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nnkiln.formats.metadata import Metadata, TensorMetadata, read_metadata
 from nnkiln.graph import InputError, Model, ModelError, Tensor
@@ -11,7 +11,7 @@ from nnkiln.graph import InputError, Model, ModelError, Tensor
 class Port:
     name: str  # the signature's name for the tensor, or else its own
     tensor: Tensor
-    metadata: TensorMetadata = TensorMetadata()
+    metadata: TensorMetadata = field(default_factory=TensorMetadata)
 
     def __str__(self) -> str:
         return str(replace(self.tensor, name=self.name))

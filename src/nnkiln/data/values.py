@@ -1,4 +1,4 @@
-"""Between the numbers that people have and those that a tensor stores. Each change is described, for the user to see."""
+"""Between the numbers that people have and those that a tensor stores. Each change is described to the user."""
 
 from dataclasses import dataclass
 
