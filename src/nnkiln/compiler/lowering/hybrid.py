@@ -1,0 +1,64 @@
+"""The kernels that quantise float activations row by row. `nnkiln.ops.hybrid` defines the arithmetic."""
+
+import math
+
+from nnkiln.compiler import ir
+from nnkiln.compiler.ir import Expr, Op, Type, View
+from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.graph import DType
+from nnkiln.ops.hybrid import ASYMMETRIC_LIMITS, SYMMETRIC_LIMITS
+
+
+def quantize_rows(emitter: Emitter, x: View, asymmetric: bool, row_rank: int = 1) -> tuple[View, View]:
+    """Integers, less their row's zero point, and each row's scale. A row is the last `row_rank` axes of `x`."""
+    outer = x.shape[: len(x.shape) - row_rank]
+    rows = emitter.reshape(x, (math.prod(outer), math.prod(x.shape[len(outer) :])))
+    if not x.size:
+        return emitter.temporary(DType.INT8, x.shape), View.constant(DType.FLOAT32.numpy.type(1)).broadcast_to(outer)
+    quantized, scales = (_asymmetric if asymmetric else _symmetric)(emitter, rows)
+    return emitter.reshape(quantized, x.shape), emitter.reshape(scales, outer)
+
+
+def _symmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
+    def reach_of(row: Expr) -> Expr:
+        largest = ir.reduce(Op.MAX, rows.shape[1:], lambda k: abs(rows[row, k]))
+        return ir.select(largest > 0, largest, 127)
+
+    reach = emitter.compute(DType.FLOAT32, rows.shape[:1], reach_of)
+    quantized = emitter.map(
+        emitter.temporary(DType.INT8, rows.shape, SYMMETRIC_LIMITS),
+        lambda row, k: _rounded(rows[row, k] * (127 / reach[row]), SYMMETRIC_LIMITS).cast(Type.I32),
+    )
+    return quantized, emitter.compute(DType.FLOAT32, reach.shape, lambda row: reach[row] / 127)
+
+
+def _asymmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
+    def extremes(combine: Op) -> View:
+        return emitter.compute(
+            DType.FLOAT32, rows.shape[:1], lambda row: ir.reduce(combine, rows.shape[1:], lambda k: rows[row, k])
+        )
+
+    least, greatest = extremes(Op.MIN), extremes(Op.MAX)
+
+    def range_of(row: Expr) -> tuple[Expr, Expr, Expr]:
+        low, high = ir.minimum(least[row], 0).cast(Type.F64), ir.maximum(greatest[row], 0).cast(Type.F64)
+        return low, high, ir.select(low.equals(high), 1, (high - low) / 255)
+
+    def zero_point_of(row: Expr) -> Expr:
+        low, high, step = range_of(row)
+        from_low = 128 - low / step < 127 + high / step
+        return _rounded(ir.select(from_low, -128 - low / step, 127 - high / step), ASYMMETRIC_LIMITS).cast(Type.F32)
+
+    scales = emitter.compute(DType.FLOAT32, least.shape, lambda row: range_of(row)[2].cast(Type.F32))
+    zero_points = emitter.compute(DType.FLOAT32, least.shape, zero_point_of)
+
+    def centred(row: Expr, k: Expr) -> Expr:
+        stored = _rounded(zero_points[row] + rows[row, k] * (1 / scales[row]), ASYMMETRIC_LIMITS)
+        return (stored - zero_points[row]).cast(Type.I32)
+
+    return emitter.map(emitter.temporary(DType.INT16, rows.shape, (-255, 255)), centred), scales
+
+
+def _rounded(x: Expr, limits: tuple[int, int]) -> Expr:
+    """NaN gives the lower limit."""
+    return ir.round_half_away(ir.minimum(ir.maximum(limits[0], x), limits[1]))

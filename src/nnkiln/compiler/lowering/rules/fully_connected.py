@@ -1,0 +1,34 @@
+"""FULLY_CONNECTED, as one matrix product."""
+
+from nnkiln.compiler.ir import View
+from nnkiln.compiler.lowering.context import Lowering
+from nnkiln.compiler.lowering.registry import lowers
+from nnkiln.compiler.lowering.weighted import as_signed, prepare
+from nnkiln.ops import Node
+from nnkiln.ops.families.fully_connected import SHUFFLED_TILE, fully_connected_arithmetic, is_shuffled, row_count
+
+
+@lowers("FULLY_CONNECTED")
+def _fully_connected(node: Node, lowering: Lowering) -> None:
+    weights = lowering.input(1)
+    rows, (channels, depth) = row_count(node), weights.shape
+    x = lowering.reshape(lowering.input(0), (rows, depth))
+    if is_shuffled(node):
+        weights = _unshuffled(lowering, weights)
+        strips = lowering.reshape(x, (rows, depth // SHUFFLED_TILE[1], SHUFFLED_TILE[1])).transposed((1, 0, 2))
+        lowering.map(lowering.output(1, strips.shape), lambda *at: strips[at] ^ 0x80)
+    operands = prepare(lowering, fully_connected_arithmetic(node), x, weights, lowering.optional(2))
+    lowering.matmul(
+        lowering.output(0, (rows, channels)),
+        operands.input,
+        operands.weights,
+        lambda total, row, channel: operands.finish(total, [row], channel),
+        **operands.options,
+    )
+
+
+def _unshuffled(lowering: Lowering, weights: View) -> View:
+    (channels, depth), (height, width) = weights.shape, SHUFFLED_TILE
+    tiles = lowering.reshape(as_signed(lowering, weights), (channels // height, depth // width, height, width))
+    in_order = tiles.transposed((0, 2, 1, 3))
+    return lowering.reshape(in_order if in_order.value is None else View.constant(in_order.value), weights.shape)

@@ -1,0 +1,120 @@
+"""Lowers the arithmetic of `nnkiln.ops.weighted`. An operator's rule adds the geometry."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias, TypedDict
+
+import numpy as np
+
+from nnkiln.compiler import ir
+from nnkiln.compiler.ir import Expr, Type, View
+from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.compiler.lowering.hybrid import quantize_rows
+from nnkiln.graph import Array, DType
+from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
+
+# From a sum, the indices of an input pixel or row that it is over, and its channel, to the output's element.
+Finish: TypeAlias = Callable[[Expr, Sequence[Expr], Expr], Expr]
+
+
+class SumOptions(TypedDict, total=False):
+    input_zero_point: int
+    weight_zero_points: Array
+    accumulate: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """What to hand to `Emitter.contraction`, `matmul` or `depthwise`. The views keep the shapes that they came with."""
+
+    input: View
+    weights: View
+    finish: Finish
+    options: SumOptions = field(default_factory=SumOptions)
+
+
+def prepare(emitter: Emitter, arithmetic: Arithmetic, x: View, weights: View, bias: View | None = None) -> Operands:
+    bias = bias and emitter.reshape(bias, (bias.size,))
+    match arithmetic:
+        case Real():
+            return _real(emitter, arithmetic, x, weights, bias)
+        case Hybrid():
+            return _hybrid(emitter, arithmetic, x, weights, bias)
+        case Fixed():
+            return _fixed(arithmetic, x, weights, bias)
+
+
+def as_signed(emitter: Emitter, weights: View) -> View:
+    """The same bytes as int8."""
+    if weights.dtype is DType.INT8:
+        return weights
+    if weights.value is not None:
+        return View.constant(weights.value.view(np.int8), weights.buffer.name)
+    return emitter.compute(DType.INT8, weights.shape, lambda *at: weights[at])
+
+
+def _real(emitter: Emitter, arithmetic: Real, x: View, weights: View, bias: View | None) -> Operands:
+    x, quantization = _as_float32(emitter, x), arithmetic.weights.quantization
+    if weights.type.is_float or quantization.block_size:
+        weights = _dequantized(emitter, arithmetic.weights, weights)
+        return Operands(x, weights, lambda total, _, channel: _biased_and_clamped(arithmetic, total, bias, channel))
+
+    def finish(total: Expr, _: Sequence[Expr], channel: Expr) -> Expr:
+        scaled = total * ir.per_channel(quantization.scales, channel, Type.F32)
+        return _biased_and_clamped(arithmetic, scaled, bias, channel)
+
+    return Operands(x, weights, finish, {"weight_zero_points": quantization.zero_points})
+
+
+def _hybrid(emitter: Emitter, arithmetic: Hybrid, x: View, weights: View, bias: View | None) -> Operands:
+    rows, scales = quantize_rows(emitter, x, arithmetic.asymmetric, arithmetic.row_rank)
+    weights, weight_scales = as_signed(emitter, weights), arithmetic.weights.quantization.scales
+    if arithmetic.weights.quantization.block_size:
+        rows, weights = _as_float32(emitter, rows), _dequantized(emitter, arithmetic.weights, weights)
+        weight_scales = np.ones(1)
+
+    def finish(total: Expr, row: Sequence[Expr], channel: Expr) -> Expr:
+        scale = scales[row[: len(scales.shape)]] * ir.per_channel(weight_scales, channel, Type.F32)
+        return _biased_and_clamped(arithmetic, total.cast(Type.F32) * scale, bias, channel)
+
+    may_overflow = rows.type.is_integer and 255 * 128 * arithmetic.weights.depth > Type.I32.limits[1]
+    return Operands(rows, weights, finish, {"accumulate": Type.I64} if may_overflow else {})
+
+
+def _fixed(arithmetic: Fixed, x: View, weights: View, bias: View | None) -> Operands:
+    def finish(total: Expr, _: Sequence[Expr], channel: Expr) -> Expr:
+        total = total if bias is None else total + bias[channel].cast(total.type)
+        scaled = ir.rescale(total, arithmetic.rescale, channel)
+        return ir.clamp(scaled + arithmetic.output_zero_point, *arithmetic.limits)
+
+    options = SumOptions(
+        input_zero_point=arithmetic.input_zero_point,
+        weight_zero_points=arithmetic.weights.quantization.zero_points,
+        accumulate=Type.I64 if arithmetic.wide else Type.I32,
+    )
+    return Operands(x, weights, finish, options)
+
+
+def _biased_and_clamped(arithmetic: Arithmetic, total: Expr, bias: View | None, channel: Expr) -> Expr:
+    return ir.clamp(total if bias is None else total + bias[channel], *arithmetic.limits)
+
+
+def _as_float32(emitter: Emitter, x: View) -> View:
+    return x if x.dtype is DType.FLOAT32 else emitter.compute(DType.FLOAT32, x.shape, lambda *at: x[at].cast(Type.F32))
+
+
+def _dequantized(emitter: Emitter, description: Weights, weights: View) -> View:
+    if weights.dtype is DType.FLOAT32:
+        return weights
+    if weights.value is not None:
+        return View.constant(description.dequantized(weights.value), weights.buffer.name)
+    if weights.type.is_float:
+        return _as_float32(emitter, weights)
+    quantization = description.quantization
+
+    def element(*at: Expr) -> Expr:
+        block = ir.ravel(at, weights.shape) // quantization.block_size
+        centred = weights[at] - ir.per_channel(quantization.zero_points, block, Type.I32)
+        return centred.cast(Type.F32) * ir.per_channel(quantization.scales, block, Type.F32)
+
+    return emitter.compute(DType.FLOAT32, weights.shape, element)

@@ -1,0 +1,103 @@
+"""The tensors of a layer with weights, in each scheme of types, with scales that spread its outputs over their range."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnkiln.graph import DType
+from support.models import single_op, tensor, weights
+
+
+@dataclass(frozen=True)
+class Scheme:
+    input: DType
+    weights: DType
+    bias: DType
+    per_channel: bool = False
+
+
+SCHEMES = {
+    "float": Scheme(DType.FLOAT32, DType.FLOAT32, DType.FLOAT32),
+    "int8": Scheme(DType.INT8, DType.INT8, DType.INT32),
+    "int8 per channel": Scheme(DType.INT8, DType.INT8, DType.INT32, True),
+    "uint8": Scheme(DType.UINT8, DType.UINT8, DType.INT32),
+    "int8x4": Scheme(DType.INT8, DType.INT4, DType.INT32, True),
+    "int8x2": Scheme(DType.INT8, DType.INT2, DType.INT32, True),
+    "int16x8": Scheme(DType.INT16, DType.INT8, DType.INT64, True),
+    "int16x8 per tensor": Scheme(DType.INT16, DType.INT8, DType.INT64),
+    "int16x8 bias32": Scheme(DType.INT16, DType.INT8, DType.INT32, True),
+    "int16x4": Scheme(DType.INT16, DType.INT4, DType.INT64, True),
+    "int16x16": Scheme(DType.INT16, DType.INT16, DType.INT64, True),
+    "hybrid": Scheme(DType.FLOAT32, DType.INT8, DType.FLOAT32),
+    "hybrid per channel": Scheme(DType.FLOAT32, DType.INT8, DType.FLOAT32, True),
+    "hybrid int4": Scheme(DType.FLOAT32, DType.INT4, DType.FLOAT32, True),
+    "hybrid int2": Scheme(DType.FLOAT32, DType.INT2, DType.FLOAT32, True),
+    "hybrid uint8": Scheme(DType.FLOAT32, DType.UINT8, DType.FLOAT32),
+    "float16": Scheme(DType.FLOAT16, DType.FLOAT16, DType.FLOAT16),
+    "float16 weights": Scheme(DType.FLOAT32, DType.FLOAT16, DType.FLOAT32),
+}
+COMMON = ["float", "int8", "int8 per channel", "uint8"]
+ACTIVATIONS = ["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
+_ZERO_POINTS = {DType.INT8: (-7, 0, 11), DType.UINT8: (120, 135, 101)}
+
+
+def activations(dtype, *shape, reach=2.0, zero_point=0):
+    """A tensor whose values span about ±`reach`."""
+    if dtype.is_float:
+        return tensor(dtype, *shape)
+    return tensor(dtype, *shape, scale=reach / 2 ** (dtype.bits - 1) * 1.03, zero_point=zero_point)
+
+
+def layer(scheme, input_shape, weights_shape, *, axis=0, constant=True, zero_points=None, gain=1.0, seed=0):
+    """Input, weights, bias and output. `zero_points` are those of input, weights and output; `gain` saturates."""
+    scheme = SCHEMES[scheme]
+    x_zero, w_zero, y_zero = zero_points or _ZERO_POINTS.get(scheme.input, (0, 0, 0))
+    channels = weights_shape[axis]
+    reach = 2 / math.sqrt(max(math.prod(weights_shape) // max(channels, 1), 1))
+    x = activations(scheme.input, *input_shape, zero_point=x_zero)
+    w, bias = tensor(scheme.weights, *weights_shape, span=(-reach, reach)), tensor(scheme.bias, channels)
+    if scheme.weights.is_integer:
+        spread = np.random.default_rng(seed).uniform(0.3, 1.2, channels if scheme.per_channel else 1)
+        scales = spread * reach / 2 ** (scheme.weights.bits - 1)
+        span = (-127, 127) if scheme.weights is DType.INT8 and scheme.input.is_float else None
+        w = tensor(scheme.weights, *weights_shape, scale=scales, zero_point=w_zero, axis=axis, span=span)
+    if scheme.input.is_integer:
+        one = int(1 / (x.scale * w.scale))
+        bias = tensor(scheme.bias, channels, scale=x.scale * w.quantization.scales, span=(-one, one))
+    if constant:
+        w, bias = weights(w, seed), weights(bias, seed + 1)
+    return x, w, bias, activations(scheme.input, reach=4 / gain, zero_point=y_zero)
+
+
+def window(padding="SAME", stride=(1, 1), dilation=(1, 1), activation="NONE"):
+    """The options of a two-dimensional filter. Operators without dilation pass None."""
+    options = {"padding": padding, "stride_h": stride[0], "stride_w": stride[1]}
+    dilations = {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]} if dilation else {}
+    return options | dilations | {"fused_activation_function": activation}
+
+
+def bias_type(bias):
+    """The option without which LiteRT reads a 32-bit bias of an int16 layer as 64-bit."""
+    return {"quantized_bias_type": bias.dtype} if bias.dtype.is_integer else {}
+
+
+def conv(scheme, input_shape, weights_shape, options=None, **fields):
+    x, w, bias, y = layer(scheme, input_shape, weights_shape, **fields)
+    return single_op("CONV_2D", [x, w, bias], y, **(options or window()), **bias_type(bias))
+
+
+def depthwise(scheme, input_shape, weights_shape, options=None, **fields):
+    x, w, bias, y = layer(scheme, input_shape, weights_shape, axis=3, **fields)
+    multiplier = weights_shape[3] // input_shape[3]
+    return single_op("DEPTHWISE_CONV_2D", [x, w, bias], y, depth_multiplier=multiplier, **(options or window()))
+
+
+def fully_connected(scheme, input_shape, weights_shape, options=None, **fields):
+    x, w, bias, y = layer(scheme, input_shape, weights_shape, **fields)
+    return single_op("FULLY_CONNECTED", [x, w, bias], y, **(options or {}), **bias_type(bias))
+
+
+def pool(name, x, size, padding="SAME", stride=(1, 1), activation="NONE"):
+    options = window(padding, stride, None, activation)
+    return single_op(name, [x], x, filter_height=size[0], filter_width=size[1], **options)
