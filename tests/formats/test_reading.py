@@ -74,8 +74,14 @@ def test_a_bias_may_name_the_axis_of_its_weights_and_share_one_zero_point():
     assert (quantization.axis, quantization.zero_points.tolist()) == (0, [5, 5, 5])
 
 
-def test_an_input_with_a_sample_value_is_no_constant():
-    assert main_of(edited(tensor={"buffer": 1}, number=0)).tensors[0].value is None
+@pytest.mark.parametrize("number", [0, 2])
+def test_an_input_or_a_result_with_a_sample_value_is_no_constant(number):
+    assert main_of(edited(tensor={"buffer": 1}, number=number)).tensors[number].value is None
+
+
+def test_padding_after_a_constant_and_a_signature_of_another_rank_are_ignored():
+    tensor = main_of(edited(tensor={"shape": [1], "shape_signature": [-1, 1]})).tensors[1]
+    assert (tensor.value.tolist(), tensor.shape_signature) == ([1], None)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ Names and labels come from files, so nothing is read as markup, and control char
 
 import json
 import math
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 if TYPE_CHECKING:
     from nnkiln.runtime import Network
+
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # and those that reorder text
 
 
 def line(text: str = "") -> None:
@@ -67,8 +70,7 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 def _printable(text: str, stream: TextIO) -> str:
-    if not text.isprintable():
-        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    text = _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
     encoding = stream.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

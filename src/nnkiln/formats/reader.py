@@ -26,6 +26,8 @@ from nnkiln.graph import (
     UnsupportedError,
     validate,
 )
+from nnkiln.graph.encoding import stored_bytes
+from nnkiln.graph.limits import MAX_RANK
 from nnkiln.graph.validation import check_tensor
 
 ReadSibling: TypeAlias = Callable[[str], Array]  # the bytes of a file that the model names, by relative path
@@ -103,16 +105,19 @@ class _Reader:
 
     def subgraph(self, table: Table) -> Subgraph:
         operators = tuple(map(self.operator, table["operators"]))
-        inputs = set(table["inputs"])
-        computed = inputs.union(*(operator.outputs for operator in operators))
+        computed = set(table["inputs"]).union(*(operator.outputs for operator in operators))
         described = {number for operator in operators for number in operator.intermediates}
         tensors = []
         for number, entry in enumerate(table["tensors"]):
-            # An input may come with a sample value, which must not pass for a constant.
-            data = _NO_BYTES if number in inputs else self.tensor_data(entry)
+            if (
+                number in computed and not entry["is_variable"]
+            ):  # any data is a sample, and must not pass for a constant
+                tensors.append(_tensor(entry, None))
+                continue
+            data = self.tensor_data(entry)
             # Files cannot tell an empty constant from a tensor without data.
             empty = 0 in entry["shape"] or entry["sparsity"] is not None
-            constant = data.size or (empty and number not in computed and number not in described)
+            constant = data.size or (empty and not entry["is_variable"] and number not in described)
             tensors.append(_tensor(entry, data if constant else None))
         for number, entry in enumerate(table["tensors"]):
             if entry["quantization"] and entry["quantization"]["details"]:
@@ -169,14 +174,17 @@ def _dtype(name: str) -> DType:
 
 
 def _tensor(table: Table, data: Array | None) -> Tensor:
-    shape, parameters = table["shape"], table["quantization"]
+    shape, signature, parameters = table["shape"], table["shape_signature"], table["quantization"]
+    dtype = _dtype(table["type"])
+    if data is not None and dtype.bits and not table["sparsity"] and len(shape) <= MAX_RANK:
+        data = data[: stored_bytes(dtype, shape)]  # as in LiteRT, a buffer may be padded
     return Tensor(
         table["name"],
-        _dtype(table["type"]),
+        dtype,
         shape,
         _quantization(parameters, len(shape)) if parameters else None,
         data,
-        table["shape_signature"] or None,
+        signature if signature and len(signature) == len(shape) else None,
         table["is_variable"],
         _sparsity(table["sparsity"]) if table["sparsity"] else None,
         _calibration(parameters) if parameters else None,
