@@ -360,7 +360,7 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
     if factored := _common_factor(rest, divisor):
         return quotient + factored[1] // (divisor // factored[0])
     if rest.op is Op.FLOOR_DIV and rest.args[1].op is Op.CONST and 0 < rest.args[1].attr * divisor <= a.type.limits[1]:
-        return quotient + rest.args[0] // (rest.args[1].attr * divisor)
+        return quotient + rest.args[0] // int(rest.args[1].attr * divisor)
     low, high = rest.bounds
     return quotient + make(Op.FLOOR_DIV, a.type, (rest, b), None, (low // divisor, high // divisor))
 

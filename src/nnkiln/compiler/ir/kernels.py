@@ -1,7 +1,7 @@
 """The kinds of kernel, and the program that strings them together. A back end implements these and nothing else."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 
@@ -9,7 +9,7 @@ from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, const, loop_index, variable
 from nnkiln.compiler.ir.functions import reduce
 from nnkiln.compiler.ir.rescaling import per_channel
-from nnkiln.compiler.ir.rewrite import loads, substitute
+from nnkiln.compiler.ir.rewrite import loads, rename_buffers, substitute
 from nnkiln.compiler.ir.statements import Statement, Write, expressions_in, rewrite_statements, statements_in
 from nnkiln.compiler.ir.views import View
 from nnkiln.graph import Array, Shape
@@ -60,6 +60,9 @@ class Map:
     def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
         return replace(self, value=change(self.value))
 
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+        return replace(self, output=self.output.with_buffers(renamed), value=rename_buffers(self.value, renamed))
+
 
 @dataclass(frozen=True)
 class Window:
@@ -105,6 +108,10 @@ class Filter(Map):
 
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *super().reads()]))
+
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+        input, weights = self.input.with_buffers(renamed), self.weights.with_buffers(renamed)
+        return replace(super().with_buffers(renamed), input=input, weights=weights)
 
     def as_map(self) -> Map:
         """The same kernel with the sum spelled out: its definition, and the slow way to run it."""
@@ -180,7 +187,10 @@ class Routine:
         return list(dict.fromkeys(s.buffer for s in statements_in(self.body) if isinstance(s, Write)))
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
-        return replace(self, body=rewrite_statements(self.body, change))
+        return replace(self, body=rewrite_statements(self.body, change, {}))
+
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+        return replace(self, body=rewrite_statements(self.body, lambda value: rename_buffers(value, renamed), renamed))
 
 
 Kernel: TypeAlias = Map | Routine
@@ -233,6 +243,23 @@ def kernels_in(steps: Iterable[Step]) -> Iterator[Kernel]:
                 yield from kernels_in(block)
         else:
             yield step
+
+
+def conditions_in(steps: Iterable[Step]) -> Iterator[Buffer]:
+    for step in steps:
+        if isinstance(step, If | While):
+            yield step.condition
+            for block in blocks_of(step):
+                yield from conditions_in(block)
+
+
+def transform_kernels(program: Program, change: Callable[[Kernel], Iterable[Kernel]]) -> Program:
+    """`program` with each kernel replaced by those that `change` gives for it."""
+
+    def change_block(block: list[Step]) -> list[Step]:
+        return [new for step in block for new in ([step] if isinstance(step, If | While) else change(step))]
+
+    return replace(program, steps=transform_blocks(program.steps, change_block))
 
 
 def transform_blocks(steps: Sequence[Step], change: Callable[[list[Step]], Sequence[Step]]) -> tuple[Step, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from nnkiln.compiler.ir import expr, functions
+from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op
 from nnkiln.compiler.ir.rescaling import rescale
 
@@ -25,6 +26,14 @@ def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op is Op.LOAD]
 
 
+def stride_along(offset: Expr, index: Expr) -> int | None:
+    """How far `offset` moves when `index` grows by one; None if that is not always the same."""
+    terms = offset.linear()[0]
+    if any(term is not index and index in term.variables for term in terms):
+        return None
+    return terms.get(index, 0)
+
+
 def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """`root` rebuilt from the leaves up, each node replaced by what `rule` gives for it, if anything."""
     done: dict[Expr, Expr] = {}
@@ -34,6 +43,13 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
         replacement = rule(rebuilt)
         done[node] = rebuilt if replacement is None else replacement
     return done[root]
+
+
+def rename_buffers(root: Expr, renamed: Mapping[Buffer, Buffer]) -> Expr:
+    def rename(node: Expr) -> Expr | None:
+        return functions.load(renamed[node.attr], *node.args) if node.op is Op.LOAD and node.attr in renamed else None
+
+    return rewrite(root, rename)
 
 
 def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:

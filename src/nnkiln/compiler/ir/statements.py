@@ -1,6 +1,6 @@
 """The statements of a scalar routine, and a builder for them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -56,17 +56,21 @@ def expressions_in(body: Iterable[Statement]) -> Iterator[Expr]:
             yield statement.value
 
 
-def rewrite_statements(body: Iterable[Statement], change: Callable[[Expr], Expr]) -> tuple[Statement, ...]:
+def rewrite_statements(
+    body: Iterable[Statement], change: Callable[[Expr], Expr], renamed: Mapping[Buffer, Buffer]
+) -> tuple[Statement, ...]:
     def rewritten(statement: Statement) -> Statement:
         match statement:
             case Assign(local, value):
                 return Assign(local, change(value))
             case Write(buffer, offset, value):
-                return Write(buffer, change(offset), change(value))
+                return Write(renamed.get(buffer, buffer), change(offset), change(value))
             case For():
-                return replace(statement, body=rewrite_statements(statement.body, change))
+                return replace(statement, body=rewrite_statements(statement.body, change, renamed))
             case When():
-                return When(change(statement.value), rewrite_statements(statement.body, change), statement.repeats)
+                return When(
+                    change(statement.value), rewrite_statements(statement.body, change, renamed), statement.repeats
+                )
 
     return tuple(map(rewritten, body))
 

@@ -1,7 +1,7 @@
 """A view gives a buffer a shape. Reshaping, transposing, slicing and broadcasting one move no data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -87,6 +87,9 @@ class View:
 
     def _unchecked_offset(self, indices: Sequence[Value]) -> Expr:
         return linear_sum(zip((const(i, Type.I32) for i in indices), self.strides, strict=True), self.offset, Type.I32)
+
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> "View":
+        return View(renamed.get(self.buffer, self.buffer), self.shape, self.strides, self.offset)
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """The same elements in another shape, if strides can express that. `Lowering.reshape` copies if not."""

@@ -224,6 +224,6 @@ def _weight_reach(weights_by_channel: View, zero_points: Array) -> int:
         least, greatest = weights_by_channel.buffer.bounds
         largest = max(greatest - int(zero_points.min()), int(zero_points.max()) - least)
         return largest * (weights_by_channel.size // channels)
-    wide = np.int16 if weights.itemsize == 1 else np.int64
+    wide: np.dtype[np.signedinteger] = np.dtype(np.int16 if weights.itemsize == 1 else np.int64)
     centred = weights.reshape(channels, -1).astype(wide) - zero_points.astype(wide)[:, None]
     return int(np.abs(centred).sum(axis=1, dtype=np.int64).max())

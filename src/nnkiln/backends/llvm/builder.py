@@ -1,0 +1,256 @@
+"""Writes LLVM IR as text. That is several times quicker than building objects, and equal kernels are equal strings.
+
+No optimisation pass runs on the result, so loops carry their values in phi nodes from the start.
+"""
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+INDEX = "i64"  # the type of loop counters and address arithmetic
+
+_SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
+
+
+class Value(NamedTuple):
+    element: str  # an LLVM scalar type
+    lanes: int  # 1 for a scalar
+    text: str
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.lanes)
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _SUFFIXES
+
+    @property
+    def suffix(self) -> str:
+        """The type as it is spelled in an intrinsic's name."""
+        return (f"v{self.lanes}" if self.lanes > 1 else "") + _SUFFIXES.get(self.element, self.element)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"<{lanes} x {element}>"
+
+
+def element_bits(element: str) -> int:
+    return int(_SUFFIXES.get(element, element)[1:])
+
+
+def element_of(dtype: np.dtype[np.generic]) -> str:
+    """The type in memory. Signedness is a property of instructions, and a bool is a byte."""
+    return {2: "half", 4: "float", 8: "double"}[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
+
+
+def _literal(element: str, number: float) -> str:
+    if element in _SUFFIXES:
+        return "0x" + struct.pack(">d", number).hex()
+    return ("true" if number else "false") if element == "i1" else str(int(number))
+
+
+def constant(element: str, number: float, lanes: int = 1) -> Value:
+    literal = _literal(element, number)
+    return Value(element, lanes, literal if lanes == 1 else f"splat ({element} {literal})")
+
+
+def constant_vector(element: str, numbers: Sequence[float]) -> Value:
+    return Value(element, len(numbers), f"<{', '.join(f'{element} {_literal(element, n)}' for n in numbers)}>")
+
+
+def index(number: "int | Value") -> Value:
+    return number if isinstance(number, Value) else Value(INDEX, 1, str(number))
+
+
+class Builder:
+    """The body of one function."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}
+        self._prologue: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+        self._block = "entry"
+
+    def body(self) -> str:
+        return "\n".join(["entry:", *self._prologue, *self._lines])
+
+    def emit(self, element: str, lanes: int, instruction: str, *, at_entry: bool = False) -> Value:
+        name = f"%{self.fresh_name()}"
+        (self._prologue if at_entry else self._lines).append(f"{name} = {instruction}")
+        return Value(element, lanes, name)
+
+    def statement(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def prologue_statement(self, instruction: str) -> None:
+        self._prologue.append(instruction)
+
+    def fresh_name(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def binary(self, operation: str, a: Value, b: Value | float) -> Value:
+        other = b if isinstance(b, Value) else constant(a.element, b, a.lanes)
+        return self.emit(a.element, a.lanes, f"{operation} {a.type} {a.text}, {other.text}")
+
+    def compare(self, predicate: str, a: Value, b: Value | float) -> Value:
+        other = b if isinstance(b, Value) else constant(a.element, b, a.lanes)
+        return self.emit("i1", a.lanes, f"{'fcmp' if a.is_float else 'icmp'} {predicate} {a}, {other.text}")
+
+    def select(self, condition: Value, a: Value, b: Value) -> Value:
+        return self.emit(a.element, a.lanes, f"select {condition}, {a}, {b}")
+
+    def convert(self, operation: str, value: Value, element: str) -> Value:
+        if element == value.element:
+            return value
+        return self.emit(element, value.lanes, f"{operation} {value} to {vector_type(element, value.lanes)}")
+
+    def bitcast(self, value: Value, element: str) -> Value:
+        if element == value.element:
+            return value
+        lanes = value.lanes * element_bits(value.element) // element_bits(element)
+        return self.emit(element, lanes, f"bitcast {value} to {vector_type(element, lanes)}")
+
+    def call(self, name: str, element: str, lanes: int, *args: Value) -> Value:
+        """Call an intrinsic. `element` may be "void"."""
+        result = vector_type(element, lanes)
+        self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
+        return self.call_pointer(f"@{name}", element, lanes, *args)
+
+    def call_pointer(self, callee: str, element: str, lanes: int, *args: Value) -> Value:
+        instruction = f"call {vector_type(element, lanes)} {callee}({', '.join(map(str, args))})"
+        if element != "void":
+            return self.emit(element, lanes, instruction)
+        self.statement(instruction)
+        return Value("void", 1, "")
+
+    def intrinsic(self, name: str, first: Value, *others: Value | float) -> Value:
+        """A target-independent intrinsic whose result has the type of its first argument."""
+        args = (arg if isinstance(arg, Value) else constant(first.element, arg, first.lanes) for arg in others)
+        return self.call(f"llvm.{name}.{first.suffix}", first.element, first.lanes, first, *args)
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if not value.text.startswith("%"):
+            return Value(value.element, lanes, f"splat ({value})")
+        type = vector_type(value.element, lanes)
+        first = self.emit(value.element, lanes, f"insertelement {type} poison, {value}, i32 0")
+        return self.emit(value.element, lanes, f"shufflevector {first}, {type} poison, <{lanes} x i32> zeroinitializer")
+
+    def shuffle(self, a: Value, picks: Iterable[int], b: Value | None = None) -> Value:
+        """The lanes `picks` of `a` followed by `b`. A negative pick is a lane that does not matter."""
+        picks = list(picks)
+        if picks == list(range(a.lanes)):
+            return a
+        if len(picks) == 1:
+            return self.extract(a, picks[0])
+        if a.lanes == 1:
+            return self.splat(a, len(picks))
+        mask = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in picks)
+        return self.emit(
+            a.element, len(picks), f"shufflevector {a}, {b or f'{a.type} poison'}, <{len(picks)} x i32> <{mask}>"
+        )
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """Equal vectors, a power of two of them, as one."""
+        if len(parts) == 1:
+            return parts[0]
+        low, high = self.concatenate(parts[: len(parts) // 2]), self.concatenate(parts[len(parts) // 2 :])
+        return self.shuffle(low, range(2 * low.lanes), high)
+
+    def split(self, value: Value, lanes: int) -> list[Value]:
+        return [self.shuffle(value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
+
+    def extract(self, value: Value, lane: int) -> Value:
+        return value if value.lanes == 1 else self.emit(value.element, 1, f"extractelement {value}, i32 {lane}")
+
+    def gather_scalars(self, scalars: Sequence[Value], lanes: int) -> Value:
+        """A vector that starts with `scalars` and goes on with zeros."""
+        vector = constant(scalars[0].element, 0, lanes)
+        for lane, scalar in enumerate(scalars):
+            vector = self.emit(vector.element, lanes, f"insertelement {vector}, {scalar}, i32 {lane}")
+        return vector
+
+    def advance(self, pointer: Value, count: Value | int, element: str = "i8") -> Value:
+        if isinstance(count, int) and not count:
+            return pointer
+        return self.emit("ptr", 1, f"getelementptr {element}, {pointer}, {index(count)}")
+
+    def load(self, pointer: Value, element: str, lanes: int = 1) -> Value:
+        # Claiming no alignment also stops LLVM from widening a short vector's load past the end of a buffer.
+        return self.emit(element, lanes, f"load {vector_type(element, lanes)}, {pointer}, align 1")
+
+    def store(self, pointer: Value, value: Value) -> None:
+        self.statement(f"store {value}, {pointer}, align 1")
+
+    def local(self, element: str, count: int = 1) -> Value:
+        """Room on the stack."""
+        return self.emit("ptr", 1, f"alloca {element}, i32 {count}, align 16", at_entry=True)
+
+    def start_block(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    def jump(self, label: str) -> None:
+        self.statement(f"br label %{label}")
+
+    def branch(self, condition: Value, if_true: str, if_false: str) -> None:
+        self.statement(f"br {condition}, label %{if_true}, label %{if_false}")
+
+    def when(self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None) -> None:
+        first, second, end = self.fresh_name(), self.fresh_name(), self.fresh_name()
+        self.branch(condition, first, second)
+        for label, emit in ((first, then), (second, otherwise)):
+            self.start_block(label)
+            if emit:
+                emit()
+            self.jump(end)
+        self.start_block(end)
+
+    def repeat_while(self, test: Callable[[], Value], body: Callable[[], object]) -> None:
+        head, inside, end = self.fresh_name(), self.fresh_name(), self.fresh_name()
+        self.jump(head)
+        self.start_block(head)
+        self.branch(test(), inside, end)
+        self.start_block(inside)
+        body()
+        self.jump(head)
+        self.start_block(end)
+
+    def loop(
+        self,
+        begin: Value | int,
+        end: Value | int,
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        """carried = body(i, carried) for each i from `begin` up to `end`. There must be at least one."""
+        if isinstance(begin, int) and isinstance(end, int) and end == begin + 1:
+            return list(body(index(begin), list(carried)))
+        before, head, after = self._block, self.fresh_name(), self.fresh_name()
+        self.jump(head)
+        self.start_block(head)
+        first_phi, initial = len(self._lines), [index(begin), *carried]
+        counter, *current = [self.emit(value.element, value.lanes, "phi") for value in initial]
+        results = list(body(counter, current))
+        following = self.binary("add nuw nsw", counter, 1)
+        for line, (start, result) in enumerate(zip(initial, [following, *results], strict=True), first_phi):
+            self._lines[line] += f" {start.type} [{start.text}, %{before}], [{result.text}, %{self._block}]"
+        self.branch(self.compare("ne", following, index(end)), head, after)
+        self.start_block(after)
+        return results
+
+    def for_each(self, begin: Value | int, end: Value | int, body: Callable[[Value], object]) -> None:
+        def step(counter: Value, _: list[Value]) -> list[Value]:
+            body(counter)
+            return []
+
+        self.loop(begin, end, step)

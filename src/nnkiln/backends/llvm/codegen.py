@@ -1,0 +1,99 @@
+"""From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnkiln.backends.llvm import machine
+from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
+from nnkiln.backends.llvm.entry import Call, entry_points
+from nnkiln.backends.llvm.function import PARAMETERS, KernelCode
+from nnkiln.backends.llvm.image import Image, KernelRecord
+from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.kernels.contraction import generate_contraction
+from nnkiln.backends.llvm.kernels.depthwise import generate_depthwise, without_multiplier
+from nnkiln.backends.llvm.kernels.elementwise import generate_map
+from nnkiln.backends.llvm.kernels.operands import input_format
+from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
+from nnkiln.backends.llvm.kernels.routine import generate_routine
+from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
+from nnkiln.compiler.fusion import fuse
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler.planner import plan_arena
+from nnkiln.compiler.storage import choose_storage
+from nnkiln.compiler.target import InputFormat
+from nnkiln.compiler.usage import drop_dead_kernels
+
+# Handing a kernel to other cores and waiting for them costs a few thousand cycles.
+_CYCLES_WORTH_SHARING = 12_000
+
+
+@dataclass(frozen=True)
+class _Target:
+    isa: Isa
+
+    def input_format(self, kernel: Filter) -> InputFormat | None:
+        return input_format(kernel, self.isa)
+
+
+def compile_program(program: Program, isa: Isa) -> Image:
+    source, image = generate_module(prepare(program, isa), isa)
+    return replace(image, code=machine.emit_object(source, isa))
+
+
+def prepare(program: Program, isa: Isa) -> Program:
+    program = transform_kernels(fuse(drop_dead_kernels(program)), without_multiplier)
+    program = choose_storage(program, _Target(isa))
+    return transform_kernels(program, lambda kernel: pack(kernel, isa) if isinstance(kernel, Contraction) else [kernel])
+
+
+def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
+    """The LLVM IR of a prepared program, and its image but for the code."""
+    plan = plan_arena(program.steps, ALIGNMENT)
+    bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
+
+    def place_of(buffer: Buffer) -> tuple[int, int]:
+        if buffer.role is Role.TEMPORARY:
+            return ARENA_BASE, plan.offsets[buffer]
+        return bases.setdefault(buffer, FIRST_ARGUMENT_BASE + len(bases)), 0
+
+    symbols: dict[str, str] = {}  # of each distinct body
+    declarations: dict[str, None] = {}
+    calls: dict[Kernel, Call] = {}
+    places: list[int] = []
+    records, scratch_bytes = [], 0
+    for number, kernel in enumerate(program.kernels()):
+        code = _generate(kernel, isa)
+        symbol = symbols.setdefault(code.body, f"{code.name}_{number}")
+        declarations.update(dict.fromkeys(code.declarations))
+        shared = code.items > 1 and code.cycles >= _CYCLES_WORTH_SHARING
+        calls[kernel] = Call(number, symbol, len(places), code.items, shared, bool(code.problems))
+        places.extend(word for buffer in code.buffers for word in place_of(buffer))
+        operators = tuple((origin.subgraph, origin.index, origin.name) for origin in kernel.origins)
+        records.append(KernelRecord(code.name, operators, kernel.multiply_adds, code.problems))
+        scratch_bytes = max(scratch_bytes, code.scratch_bytes)
+    definitions = [f"define internal i32 @{symbol}({PARAMETERS}) #0 {{\n{body}\n}}" for body, symbol in symbols.items()]
+    entries = entry_points(program.steps, calls, place_of, len(program.arguments))
+    image = Image(
+        code=b"",
+        constants=tuple(aligned(buffer.data) for buffer in bases if buffer.data is not None),
+        places=np.array(places, np.int64),
+        argument_count=len(program.arguments),
+        arena_bytes=plan.arena_bytes,
+        scratch_bytes=-(-scratch_bytes // ALIGNMENT) * ALIGNMENT,
+        uses_threads=any(call.shared for call in calls.values()),
+        kernels=tuple(records),
+    )
+    return "\n\n".join([*definitions, *entries, *declarations, machine.kernel_attributes(isa)]), image
+
+
+def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
+    match kernel:
+        case PackedContraction():
+            return generate_contraction(kernel, isa)
+        case Depthwise():
+            return generate_depthwise(kernel, isa)
+        case Routine():
+            return generate_routine(kernel, isa)
+    return generate_map(kernel, isa)

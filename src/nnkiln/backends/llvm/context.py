@@ -1,0 +1,21 @@
+"""The context that the entry point takes: an array of pointer-sized words, one call's own."""
+
+from enum import IntEnum, auto
+
+
+class Slot(IntEnum):
+    BASES = 0  # the table of addresses: the arena, then the arguments, then the constants
+    PLACES = auto()
+    SCRATCH = auto()  # the first thread's
+    SCRATCH_BYTES = auto()  # from one thread's to the next
+    POOL = auto()  # null for one thread
+    SHARE = auto()  # the pool's function that runs a kernel
+    CANCEL = auto()  # loops end once this is nonzero
+    PROFILE = auto()  # null, or nanoseconds that each kernel adds to
+    CLOCK = auto()  # clock_gettime
+    CLOCK_ID = auto()
+
+
+ARENA_BASE = 0
+FIRST_ARGUMENT_BASE = 1
+CANCELLED = -1  # a status. Zero is success, and k > 0 says that kernel k − 1 found its data wrong.

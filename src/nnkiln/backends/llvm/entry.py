@@ -1,0 +1,130 @@
+"""The entry points, which call the kernels in order and run the program's loops and branches.
+
+i32 run(ptr context)
+i32 run_from_python(ptr context, ptr tuple_of_arrays)
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, index
+from nnkiln.backends.llvm.context import CANCELLED, FIRST_ARGUMENT_BASE, Slot
+from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
+
+_CONTEXT = Value("ptr", 1, "%context")
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    symbol: str
+    places: int  # where its buffers' places start in the table
+    items: int
+    shared: bool  # among threads, if there are any
+    can_fail: bool
+
+
+def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
+    return b.load(b.advance(_CONTEXT, int(slot), "ptr"), element)
+
+
+def entry_points(
+    steps: Sequence[Step], calls: Mapping[Kernel, Call], place_of: Callable[[Buffer], tuple[int, int]], arguments: int
+) -> list[str]:
+    b = Builder()
+
+    def is_set(flag: Buffer) -> Value:
+        base, offset = place_of(flag)
+        address = b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
+        return b.compare("ne", b.load(address, "i8"), 0)
+
+    def return_if(condition: Value, status: int) -> None:
+        leave, stay = b.fresh_name(), b.fresh_name()
+        b.branch(condition, leave, stay)
+        b.start_block(leave)
+        b.statement(f"ret i32 {status}")
+        b.start_block(stay)
+
+    def emit_loop(step: While) -> None:
+        def test() -> Value:
+            cancel = b.emit(INDEX, 1, f"load volatile {INDEX}, {b.advance(_CONTEXT, int(Slot.CANCEL), 'ptr')}")
+            return_if(b.compare("ne", cancel, 0), CANCELLED)
+            emit_block(step.test)
+            return is_set(step.condition)
+
+        b.repeat_while(test, lambda: emit_block(step.body))
+
+    def emit_branch(step: If) -> None:
+        b.when(is_set(step.condition), lambda: emit_block(step.then), lambda: emit_block(step.otherwise))
+
+    def emit_block(block: Sequence[Step]) -> None:
+        for step in block:
+            if isinstance(step, While):
+                emit_loop(step)
+            elif isinstance(step, If):
+                emit_branch(step)
+            else:
+                call = calls[step]
+                numbers = map(index, (call.number, call.places, call.items, int(call.shared)))
+                status = b.call_pointer("@step", "i32", 1, _CONTEXT, Value("ptr", 1, f"@{call.symbol}"), *numbers)
+                if call.can_fail:
+                    return_if(b.compare("ne", status, 0), call.number + 1)
+
+    emit_block(steps)
+    b.statement("ret i32 0")
+    # Nothing here gains from optimisation, and a long model would pay for it.
+    return [f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}", _step(), _from_python(arguments)]
+
+
+def _step() -> str:
+    """Runs one kernel, here or on the pool, and times it if asked."""
+    b = Builder()
+    kernel = Value("ptr", 1, "%kernel")
+    number, places, items, shared = (Value(INDEX, 1, f"%{name}") for name in ("number", "places", "items", "shared"))
+    status, moment, profile = b.local("i32"), b.local("i64", 2), _slot(b, Slot.PROFILE)
+    is_profiled = b.compare("ne", profile, Value("ptr", 1, "null"))
+
+    def add_clock(operation: str) -> None:
+        b.call_pointer(_slot(b, Slot.CLOCK).text, "i32", 1, _slot(b, Slot.CLOCK_ID, "i32"), moment)
+        seconds, nanoseconds = b.load(moment, "i64"), b.load(b.advance(moment, 1, "i64"), "i64")
+        total = b.advance(profile, number, "i64")
+        now = b.binary("add", b.binary("mul", seconds, 10**9), nanoseconds)
+        b.store(total, b.binary(operation, b.load(total, "i64"), now))
+
+    b.when(is_profiled, lambda: add_clock("sub"))
+    pool = _slot(b, Slot.POOL)
+    tables = _slot(b, Slot.BASES), b.advance(_slot(b, Slot.PLACES), places, INDEX), _slot(b, Slot.SCRATCH)
+
+    def share() -> None:
+        stride = _slot(b, Slot.SCRATCH_BYTES, INDEX)
+        b.store(status, b.call_pointer(_slot(b, Slot.SHARE).text, "i32", 1, pool, kernel, *tables, stride, items))
+
+    b.when(
+        b.binary("and", b.compare("ne", shared, 0), b.compare("ne", pool, Value("ptr", 1, "null"))),
+        share,
+        lambda: b.store(status, b.call_pointer(kernel.text, "i32", 1, *tables, constant(INDEX, 0), items)),
+    )
+    b.when(is_profiled, lambda: add_clock("add"))
+    b.statement(f"ret {b.load(status, 'i32')}")
+    parameters = ", ".join(map(str, (_CONTEXT, kernel, number, places, items, shared)))
+    return f"define internal i32 @step({parameters}) noinline optnone {{\n{b.body()}\n}}"
+
+
+def _from_python(arguments: int) -> str:
+    """Takes the addresses out of the arrays itself: asking NumPy for them costs as much as a small model's run.
+
+    A tuple's items follow its header, and an array's data pointer is the first field after the object header. Both
+    are what the C macros PyTuple_GET_ITEM and PyArray_DATA compile to.
+    """
+    b = Builder()
+    items, bases = b.advance(Value("ptr", 1, "%arrays"), tuple.__basicsize__), _slot(b, Slot.BASES)
+
+    def copy_address(number: Value) -> None:
+        array = b.load(b.advance(items, number, "ptr"), "ptr")
+        base = b.advance(b.advance(bases, FIRST_ARGUMENT_BASE, "ptr"), number, "ptr")
+        b.store(base, b.load(b.advance(array, object.__basicsize__), "ptr"))
+
+    if arguments:
+        b.for_each(0, arguments, copy_address)
+    b.statement(f"ret {b.call_pointer('@run', 'i32', 1, _CONTEXT)}")
+    return f"define i32 @run_from_python(ptr %context, ptr %arrays) noinline optnone {{\n{b.body()}\n}}"

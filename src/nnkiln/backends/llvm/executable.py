@@ -1,0 +1,77 @@
+"""Runs an image in this process. Each call in progress has a context and an arena of its own."""
+
+import ctypes
+import time
+
+import numpy as np
+
+from nnkiln.backends.llvm.context import ARENA_BASE, CANCELLED, FIRST_ARGUMENT_BASE, Slot
+from nnkiln.backends.llvm.image import Image
+from nnkiln.backends.llvm.machine import LoadedCode
+from nnkiln.backends.llvm.memory import ALIGNMENT, aligned_zeros
+from nnkiln.backends.llvm.pool import pool_of
+from nnkiln.graph import Array, ExecutionError
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
+
+
+class _Context:
+    def __init__(self, image: Image, threads: int) -> None:
+        scratch_start = -(-image.arena_bytes // ALIGNMENT) * ALIGNMENT
+        try:
+            self._arena = aligned_zeros([scratch_start + threads * image.scratch_bytes])
+        except MemoryError:
+            raise ExecutionError(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
+        first_constant = FIRST_ARGUMENT_BASE + image.argument_count
+        self._bases = np.zeros(first_constant + len(image.constants), np.uintp)
+        self._bases[ARENA_BASE] = self._arena.ctypes.data
+        self._bases[first_constant:] = [constant.ctypes.data for constant in image.constants]
+        self.slots = np.zeros(len(Slot), np.uintp)
+        self.slots[Slot.BASES] = self._bases.ctypes.data
+        self.slots[Slot.PLACES] = image.places.ctypes.data
+        self.slots[Slot.SCRATCH] = self._arena.ctypes.data + scratch_start
+        self.slots[Slot.SCRATCH_BYTES] = image.scratch_bytes
+        if threads > 1:
+            self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
+        self.address = self.slots.ctypes.data
+
+
+class CpuExecutable:
+    def __init__(self, image: Image, threads: int) -> None:
+        self.image = image
+        self._threads = threads if image.uses_threads else 1
+        self._code = LoadedCode(image.code)
+        self._entry = _Entry(self._code.address("run_from_python"))
+        self._idle: list[_Context] = []
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.image.arena_bytes
+
+    def __call__(self, arguments: tuple[Array, ...], /) -> None:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = _Context(self.image, self._threads)
+        status = self._entry(context.address, arguments)
+        self._idle.append(context)
+        if status:
+            raise self._error(status)
+
+    def kernel_seconds(self, arguments: tuple[Array, ...], runs: int) -> Array:
+        """The time of each of the image's kernels in each of `runs` runs."""
+        context, totals = _Context(self.image, self._threads), np.zeros((runs, len(self.image.kernels)), np.int64)
+        context.slots[Slot.CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
+        context.slots[Slot.CLOCK_ID] = time.CLOCK_MONOTONIC
+        for row in totals:
+            context.slots[Slot.PROFILE] = row.ctypes.data
+            if status := self._entry(context.address, arguments):
+                raise self._error(status)
+        return totals / 1e9
+
+    def _error(self, status: int) -> ExecutionError:
+        if status == CANCELLED:
+            return ExecutionError("the run was cancelled")
+        kernel = self.image.kernels[status - 1]
+        operators = ", ".join(f"{name} (operator {index})" for _, index, name in kernel.operators)
+        return ExecutionError(f"{operators}: {' or '.join(kernel.problems)}")

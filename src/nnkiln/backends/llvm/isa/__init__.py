@@ -1,0 +1,1 @@
+"""The instruction sets, one file each behind the interface of `base`."""

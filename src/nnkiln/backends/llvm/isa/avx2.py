@@ -1,0 +1,34 @@
+"""AVX2 with FMA. Integer sums use `vpmaddwd` on int16, since `vpmaddubsw` saturates."""
+
+from collections.abc import Sequence
+
+from nnkiln.backends.llvm.builder import Builder, Value
+from nnkiln.backends.llvm.isa.base import Dot, Isa
+from nnkiln.graph import DType
+
+_PREFIXES = {4: "llvm.x86.sse2.{}", 8: "llvm.x86.avx2.{}", 16: "llvm.x86.avx512.{}.512"}
+
+
+class MultiplyAddWords(Dot):
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        name = _PREFIXES[total.lanes].format("pmaddw.d" if total.lanes == 16 else "pmadd.wd")
+        return b.binary("add", total, b.call(name, "i32", total.lanes, inputs, weights))
+
+
+class Avx2(Isa):
+    name = "avx2"
+    architecture = "x86_64"
+    features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
+    lanes = 8
+    float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
+    word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
+    has_masked_loads = True
+    multiplies_even_lanes = True
+
+    def pack_order(self) -> Sequence[int]:
+        # Packing and unpacking work within each 128 bits.
+        return [lane // 4 * 8 + half * 4 + lane % 4 for half in range(2) for lane in range(self.lanes)]
+
+    def pack(self, b: Builder, low: Value, high: Value, *, signed: bool) -> Value:
+        name = _PREFIXES[self.lanes].format("packssdw" if signed else "packusdw")
+        return b.call(name, "i16", 2 * self.lanes, low, high)

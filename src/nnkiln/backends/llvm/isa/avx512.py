@@ -1,0 +1,10 @@
+"""AVX-512 without VNNI: AVX2's instructions, on twice as many registers of twice the width."""
+
+from nnkiln.backends.llvm.isa.avx2 import Avx2
+
+
+class Avx512(Avx2):
+    name = "avx512"
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+    lanes = 16
+    registers = 32

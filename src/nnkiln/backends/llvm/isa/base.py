@@ -1,0 +1,60 @@
+"""The vector interface that kernels are written over, and its portable implementation.
+
+An instruction set overrides what it does better. Everything here is plain LLVM IR, right on any CPU.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnkiln.backends.llvm.builder import Builder, Value, element_bits, element_of
+from nnkiln.graph import DType
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One step of a sum of products. Each 32-bit lane of the sum gains `depth` products of neighbouring elements."""
+
+    input: DType
+    weight: DType
+    depth: int = 1
+    temporaries: int = 0  # registers that a step needs for itself
+    latency: int = 4  # cycles from one step's sum to the next
+
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        if total.is_float:
+            return b.intrinsic("fmuladd", inputs, weights, total)
+        extended = b.convert("sext" if self.input.numpy.kind == "i" else "zext", inputs, "i32")
+        products = b.binary("mul", extended, b.convert("sext", weights, "i32"))
+        for part in range(self.depth):
+            total = b.binary("add", total, b.shuffle(products, range(part, products.lanes, self.depth)))
+        return total
+
+    def broadcast(self, b: Builder, pointer: Value, lanes: int) -> Value:
+        """The `depth` inputs at `pointer`, repeated for each lane."""
+        element = element_of(self.input.numpy)
+        group = b.load(pointer, element if self.depth == 1 else f"i{self.depth * element_bits(element)}")
+        return b.bitcast(b.splat(group, lanes), element)
+
+
+class Isa:
+    name = "portable"
+    architecture = ""  # any
+    features: tuple[str, ...] = ()  # that the CPU must have, as LLVM names them
+    lanes = 4  # of 32 bits in a register
+    registers = 16
+    float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
+    word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
+    byte_dot: Dot | None = None  # for weights that fit int8
+    has_masked_loads = False
+    multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
+
+    def pack_order(self) -> Sequence[int]:
+        """For two registers of 32-bit lanes side by side, the position that `pack` gives each lane."""
+        return range(2 * self.lanes)
+
+    def pack(self, b: Builder, low: Value, high: Value, *, signed: bool) -> Value:
+        """Two registers of int32 as one of int16 or uint16, saturated."""
+        least, greatest = (DType.INT16 if signed else DType.UINT16).limits
+        order = list(self.pack_order())
+        both = b.shuffle(low, map(order.index, range(len(order))), high)
+        return b.convert("trunc", b.intrinsic("smin", b.intrinsic("smax", both, least), greatest), "i16")

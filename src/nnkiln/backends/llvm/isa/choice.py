@@ -1,0 +1,36 @@
+"""Picks the instruction set: the best that the CPU has, or the one that NNKILN_ISA names."""
+
+import os
+
+from nnkiln.backends.llvm.isa.avx2 import Avx2
+from nnkiln.backends.llvm.isa.avx512 import Avx512
+from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.isa.stand_in import StandIn
+from nnkiln.backends.llvm.isa.vnni import Avx512Vnni, AvxVnni
+from nnkiln.backends.llvm.machine import host_architecture, host_features
+from nnkiln.graph import BackendError
+
+ISAS = {isa.name: isa for isa in (Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), Isa())}  # the best first
+
+
+def _runs_here(isa: Isa) -> bool:
+    return isa.architecture in ("", host_architecture()) and host_features().issuperset(isa.features)
+
+
+def _runnable() -> dict[str, Isa]:
+    native = [isa for isa in ISAS.values() if _runs_here(isa)]
+    missing = [isa for isa in ISAS.values() if isa.architecture == "x86_64" and not _runs_here(isa)]
+    return {isa.name: isa for isa in (*native, *map(StandIn, missing))}
+
+
+def runnable_isas() -> list[str]:
+    """The values that NNKILN_ISA may have on this CPU."""
+    return list(_runnable())
+
+
+def chosen_isa() -> Isa:
+    runnable, name = _runnable(), os.environ.get("NNKILN_ISA", "").strip().lower()
+    if name and name not in runnable:
+        reason = "this CPU lacks" if name in ISAS else "is no instruction set that nnkiln knows"
+        raise BackendError(f"NNKILN_ISA is {name!r}, which {reason}. Unset it, or use one of {', '.join(runnable)}.")
+    return runnable[name] if name else next(iter(runnable.values()))

@@ -1,0 +1,157 @@
+"""Direct convolution over NHWC, and so matrix products: no im2col, no indirection buffer and no edge checks.
+
+An item of work is one panel of weights over one block of pixel tiles. A tile's sums stay in registers from the bias
+to the store.
+"""
+
+from collections.abc import Sequence
+
+from nnkiln.backends.llvm.builder import Value, constant, element_of
+from nnkiln.backends.llvm.evaluator import Evaluator
+from nnkiln.backends.llvm.function import KernelCode, KernelFunction
+from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.kernels.epilogue import Epilogue, strips_of
+from nnkiln.backends.llvm.kernels.operands import needs_wide_sums
+from nnkiln.backends.llvm.kernels.packing import PackedContraction
+from nnkiln.backends.llvm.kernels.tiling import input_offset, pixel_count
+from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
+
+
+def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
+    return _Generator(kernel, isa).generate()
+
+
+class _Generator:
+    def __init__(self, kernel: PackedContraction, isa: Isa) -> None:
+        self.kernel, self.isa, self.tiling, self.depth = kernel, isa, kernel.tiling, kernel.depth_runs
+        self.function = KernelFunction(isa)
+        self.b = self.function.b
+        self.epilogue = Epilogue(kernel, isa, kernel.order)
+        self.tile_channels = self.tiling.vectors * isa.lanes
+        self.sum_element = "float" if kernel.dot.input.is_float else "i32"
+
+    def generate(self) -> KernelCode:
+        kernel, tiling, b = self.kernel, self.tiling, self.b
+        channels = kernel.output.shape[3] // kernel.groups
+        whole_panels, rest = divmod(channels, self.tile_channels)
+        panels = whole_panels + bool(rest)
+        tiles = pixel_count(kernel) // tiling.line * tiling.tiles_per_line
+        blocks = -(-tiles // tiling.block)
+        block_tiles = -(-tiles // blocks)
+        work = (kernel.weights.shape[0], -(-tiles // block_tiles), kernel.groups, panels)
+        item = loop_index(work[0] * work[1] * work[2] * work[3])
+        image, block, group, panel = unravel(item, work)
+
+        def emit_item(counter: Value) -> None:
+            scope = Evaluator(self.function).scope({item: counter})
+            first = scope.index(block * block_tiles)
+            last = scope.index(minimum((block + 1) * block_tiles, tiles))
+
+            def emit_panel(number: Expr, width: int) -> None:
+                inner, tile = scope.scope(), loop_index(tiles)
+                first_channel = group * channels + number * self.tile_channels
+                first_lane = (group * panels + number) * self.tile_channels
+                inner.hoist([first_channel, first_lane, image, group], [])
+                b.for_each(
+                    first,
+                    last,
+                    lambda at: self._tile(
+                        inner.scope({tile: at}), tile, image, group, first_channel, first_lane, width
+                    ),
+                )
+
+            def emit_whole() -> None:
+                emit_panel(clamp(panel, 0, whole_panels - 1), self.tile_channels)
+
+            def emit_rest() -> None:
+                emit_panel(const(whole_panels), rest)
+
+            if rest and whole_panels:
+                b.when(scope.value(panel < whole_panels), emit_whole, emit_rest)
+            else:
+                (emit_rest if rest else emit_whole)()
+
+        b.for_each(self.function.begin, self.function.end, emit_item)
+        name = f"contraction_{kernel.dot.input}_{tiling.pixels}x{self.tile_channels}"
+        return self.function.finish(name, item.extent, tiling.cycles)
+
+    def _tile(
+        self, scope: Evaluator, tile: Expr, image: Expr, group: Expr, first_channel: Expr, first_lane: Expr, width: int
+    ) -> None:
+        kernel, tiling, lanes = self.kernel, self.tiling, self.isa.lanes
+        batch, height, row = kernel.output.shape[:3]
+        line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
+        start = minimum(tile % tiling.tiles_per_line * tiling.pixels, tiling.line - tiling.pixels)
+        pixels = [unravel(line * tiling.line + start + k, (batch, height, row)) for k in range(tiling.pixels)]
+        inputs = [scope.address(kernel.input.buffer, input_offset(kernel, at) + group * kernel.depth) for at in pixels]
+        lane = image * kernel.order.size + first_lane
+        weights = scope.address(kernel.panels, lane * (self.depth.total_steps * kernel.dot.depth))
+        vectors = -(-width // lanes)
+        initial = [constant(self.sum_element, 0, lanes)] * vectors
+        if kernel.initial_sums:
+            addresses = (scope.address(kernel.initial_sums, lane + vector * lanes) for vector in range(vectors))
+            initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
+        sums = self._sum_runs(inputs, weights, initial * tiling.pixels)
+        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
+        strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
+        self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
+
+    def _sum_runs(self, inputs: Sequence[Value], weights: Value, initial: list[Value]) -> list[Value]:
+        kernel, depth, b = self.kernel, self.depth, self.b
+        is_wide, shape = needs_wide_sums(kernel), (depth.rows, depth.columns, depth.parts)
+        run = loop_index(shape[0] * shape[1] * shape[2])
+        y, x, part = unravel(run, shape)
+        strides, dilation = kernel.input.strides, kernel.window.dilation
+        start = (
+            y * (dilation[0] * strides[1]) + x * (dilation[1] * strides[2]) + part * (depth.steps * kernel.dot.depth)
+        )
+
+        def add_run(counter: Value, sums: list[Value]) -> list[Value]:
+            scope = Evaluator(self.function).scope({run: counter})
+            starts = scope.index(start), scope.index(run * depth.steps)
+            if not is_wide:
+                return self._sum_run(inputs, weights, *starts, sums)
+            partial = self._sum_run(inputs, weights, *starts, initial)
+            return [b.binary("add", s, b.convert("sext", p, "i64")) for s, p in zip(sums, partial, strict=True)]
+
+        totals = [constant("i64", 0, self.isa.lanes)] * len(initial) if is_wide else initial
+        return b.loop(0, run.extent, add_run, totals)
+
+    def _sum_run(
+        self, inputs: Sequence[Value], weights: Value, start: Value, first_step: Value, sums: list[Value]
+    ) -> list[Value]:
+        b, dot, steps = self.b, self.kernel.dot, self.depth.steps
+        input_element, weight_element = element_of(dot.input.numpy), element_of(self.kernel.panels.dtype.numpy)
+        step_weights = self.tile_channels * dot.depth
+        unroll = next(count for count in (2, 3, 1) if steps % count == 0)
+
+        def add_steps(counter: Value, sums: list[Value]) -> list[Value]:
+            step = b.binary("mul nuw nsw", counter, unroll)
+            along = b.binary("add", start, b.binary("mul nuw nsw", step, dot.depth))
+            sources = [b.advance(pointer, along, input_element) for pointer in inputs]
+            row = b.advance(weights, b.binary("mul", b.binary("add", first_step, step), step_weights), weight_element)
+            for k in range(unroll):
+                shifted = [b.advance(source, k * dot.depth, input_element) for source in sources]
+                sums = self._step(shifted, b.advance(row, k * step_weights, weight_element), sums)
+            return sums
+
+        return b.loop(0, steps // unroll, add_steps, sums)
+
+    def _step(self, inputs: Sequence[Value], weights: Value, sums: Sequence[Value]) -> list[Value]:
+        b, dot, lanes = self.b, self.kernel.dot, self.isa.lanes
+        vectors, stored = len(sums) // len(inputs), element_of(self.kernel.panels.dtype.numpy)
+        widening = "sext" if not dot.weight.is_float else "fpext" if stored == "half" else "sitofp"
+        broadcasts: dict[int, Value] = {}
+        rows: dict[int, Value] = {}
+        results = list(sums)
+        # The shorter side of the tile stays in registers while the longer one passes by.
+        pairs = [(pixel, vector) for pixel in range(len(inputs)) for vector in range(vectors)]
+        for pixel, vector in pairs if vectors <= len(inputs) else sorted(pairs, key=lambda pair: pair[1]):
+            if vector not in rows:
+                row = b.load(b.advance(weights, vector * lanes * dot.depth, stored), stored, lanes * dot.depth)
+                rows[vector] = b.convert(widening, row, element_of(dot.weight.numpy))
+            if pixel not in broadcasts:
+                broadcasts[pixel] = dot.broadcast(b, inputs[pixel], lanes)
+            at = pixel * vectors + vector
+            results[at] = dot.accumulate(b, sums[at], broadcasts[pixel], rows[vector])
+        return results

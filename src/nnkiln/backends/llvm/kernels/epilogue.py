@@ -1,0 +1,118 @@
+"""What contractions and depthwise kernels share: channels in strips of lanes, and the way from sums to the output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from nnkiln.backends.llvm.builder import Value
+from nnkiln.backends.llvm.evaluator import Evaluator
+from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.lanes import Lanes
+from nnkiln.backends.llvm.rescaling import FixedPoint
+from nnkiln.backends.llvm.stores import store
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Type, const, load, loop_index, variable
+from nnkiln.compiler.ir.rewrite import stride_along, substitute, walk
+from nnkiln.graph import Array, DType
+
+Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
+_FilterT = TypeVar("_FilterT", bound=Filter)
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Neighbouring channels that are finished together: two registers of sums, or one at the end of a tile."""
+
+    start: int
+    lanes: Lanes
+
+
+def strips_of(channels: int, isa: Isa, *, in_pack_order: bool) -> list[Strip]:
+    strips = []
+    for start in range(0, channels, 2 * isa.lanes):
+        active = min(channels - start, 2 * isa.lanes)
+        order = range(isa.lanes) if active <= isa.lanes else isa.pack_order() if in_pack_order else range(2 * isa.lanes)
+        strips.append(Strip(start, Lanes(loop_index(active), tuple(order))))
+    return strips
+
+
+def channel_order(channels: int, tile: int, isa: Isa, *, in_pack_order: bool) -> Array:
+    """The channel in each lane of each tile in turn. An idle lane repeats the last channel."""
+    order = np.full(-(-channels // tile) * tile, channels - 1)
+    whole = channels // tile * tile
+    for starts, count in ((np.arange(0, whole, tile), tile), (np.array([whole]), channels - whole)):
+        for strip in strips_of(count, isa, in_pack_order=in_pack_order):
+            first = starts[:, None] + strip.start
+            order[first + np.arange(strip.lanes.count)] = np.minimum(first + strip.lanes.order, channels - 1)
+    return order
+
+
+def _only_user(value: Expr, node: Expr) -> Expr | None:
+    users = [other for other in walk(value) if node in other.args]
+    return users[0] if len(users) == 1 else None
+
+
+def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
+    """`kernel` with each channel's sum starting from its constant bias, which saves an add; and those biases."""
+    channel, total = kernel.indices[3], kernel.accumulator
+    biases = np.zeros(channel.extent, total.type.numpy)
+    biased = _only_user(kernel.value, total)
+    if biased is None or biased.op not in (Op.ADD, Op.LINEAR):
+        return kernel, biases
+    terms, offset = biased.linear() if biased.op is Op.LINEAR else (dict.fromkeys(biased.args, 1), 0)
+    if terms.pop(total) != 1 or list(terms.values()) not in ([], [1]) or not (terms or offset):
+        return kernel, biases
+    for term in terms:
+        table = term.attr.data if term.op is Op.LOAD and len(term.args) == 1 and term.variables == {channel} else None
+        stride = stride_along(term.args[0], channel) if table is not None else None
+        if table is None or stride is None:
+            return kernel, biases
+        biases += table[term.args[0].linear()[1] + stride * np.arange(channel.extent)].astype(biases.dtype)
+    accumulator = variable(total.type, biased.bounds)
+    value = substitute(kernel.value, {biased: accumulator})
+    return replace(kernel, accumulator=accumulator, value=value), biases + offset
+
+
+class Epilogue:
+    def __init__(self, kernel: Filter, isa: Isa, order: Array) -> None:
+        """`order` is the kernel's `channel_order`."""
+        self._kernel, self._isa = kernel, isa
+        self._fixed_point: FixedPoint | None = None
+        self._sum = kernel.accumulator  # the node that the registers hold when the stores begin
+        rescaled = _only_user(kernel.value, kernel.accumulator)
+        if rescaled is None or rescaled.op is not Op.RESCALE or rescaled.args[0] is not kernel.accumulator:
+            return
+        if rescaled.args[1] in (const(0), kernel.indices[3]) and FixedPoint.suits(rescaled, isa):
+            clamp = _only_user(kernel.value, rescaled)
+            clamped = clamp is not None and clamp.op is Op.MAX and clamp.args[1].bounds[0] >= 0
+            self._fixed_point, self._sum = FixedPoint(rescaled, clamped_at_zero=clamped, channel_order=order), rescaled
+
+    def emit(
+        self,
+        scope: Evaluator,
+        pixels: Sequence[Pixel],
+        sums: Sequence[Sequence[Value]],
+        strips: Sequence[Strip],
+        first_channel: Expr,
+        first_lane: Expr,
+    ) -> None:
+        """Finish a tile. `sums` has the registers of each pixel; `first_lane` is the tile's place in the order."""
+        kernel, b = self._kernel, scope.b
+        # Loads from this buffer are never emitted: they only give each pixel's sums a node of their own.
+        registers = Buffer(DType.of(self._sum.type.numpy), 2**30, promised_bounds=self._sum.bounds)
+        for strip in strips:
+            lanes, first = strip.lanes, strip.start // self._isa.lanes
+            vectors = [b.concatenate(row[first : first + lanes.count // self._isa.lanes]) for row in sums]
+            if self._fixed_point:
+                vectors = self._fixed_point.apply(scope.function, vectors, scope.index(first_lane + strip.start))
+            if self._sum.type is Type.I64:
+                vectors = [b.convert("sext", vector, "i64") for vector in vectors]
+            for number, (pixel, vector) in enumerate(zip(pixels, vectors, strict=True)):
+                # A scope for each pixel reloads per-channel constants, which is cheaper than spilling them.
+                inner = scope.scope(lanes=lanes if lanes.active > 1 else None)
+                stand_in = load(registers, lanes.index + number * lanes.count)
+                inner.known[stand_in] = vector if lanes.active > 1 else b.extract(vector, 0)
+                at = (*pixel, first_channel + strip.start + lanes.index)
+                value = substitute(kernel.value, {**dict(zip(kernel.indices, at, strict=True)), self._sum: stand_in})
+                store(inner, kernel.output.buffer, kernel.output.offset_of(at), value)

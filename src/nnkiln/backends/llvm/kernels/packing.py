@@ -1,0 +1,107 @@
+"""Lays a contraction's weights out as its inner loop reads them: one panel for each tile of channels.
+
+A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed now; others by a kernel of their own.
+"""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from nnkiln.backends.llvm.isa.base import Dot, Isa
+from nnkiln.backends.llvm.kernels.epilogue import channel_order, split_bias
+from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, needs_wide_sums, weight_bounds
+from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling, pixel_count
+from nnkiln.backends.llvm.memory import aligned_zeros
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
+from nnkiln.compiler.ir.rewrite import loads
+from nnkiln.graph import Array, DType
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PackedContraction(Contraction):
+    dot: Dot
+    depth_runs: Depth
+    tiling: Tiling
+    panels: Buffer
+    in_pack_order: bool
+    order: Array  # the channel of each lane, over all groups
+    initial_sums: Buffer | None  # in that order
+
+    def reads(self) -> list[Buffer]:
+        return [self.input.buffer, self.panels, *(node.attr for node in loads(self.value))]
+
+
+def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
+    dot = dot_for(kernel, isa)
+    depth, tiling = Depth.of(kernel, dot), choose_tiling(kernel, isa, dot)
+    tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
+    is_constant = kernel.weights.value is not None
+    in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
+    order = channel_order(channels, tile, isa, in_pack_order=in_pack_order)
+    order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
+    initial = np.zeros(kernel.output.shape[3])
+    if kernel.accumulator.type is not Type.I64:
+        kernel, initial = split_bias(kernel)
+    initial = np.broadcast_to(initial, (kernel.weights.shape[0], initial.size))
+    packers: list[Kernel] = []
+    if is_constant:
+        weights = centred_weights(kernel, channel_axis=1)
+        if kernel.input_zero_point:
+            assert not needs_wide_sums(kernel)
+            initial = initial - kernel.input_zero_point * weights.sum(axis=(2, 3, 4), dtype=np.int64)
+        stored = _stored_type(kernel, dot, tiling, weights)
+        panels = Buffer.constant(_constant_panels(weights, order, tile, depth, dot, stored), kernel.weights.buffer.name)
+    else:
+        packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
+        panels = packer.output.buffer
+    sums = initial[:, order].astype(np.float32 if dot.input.is_float else np.int32)
+    packed = PackedContraction(
+        **{field.name: getattr(kernel, field.name) for field in fields(Contraction)},
+        dot=dot,
+        depth_runs=depth,
+        tiling=tiling,
+        panels=panels,
+        in_pack_order=in_pack_order,
+        order=order,
+        initial_sums=Buffer.constant(sums) if sums.any() else None,
+    )
+    return [*packers, packed]
+
+
+def _stored_type(kernel: Contraction, dot: Dot, tiling: Tiling, weights: Array) -> DType:
+    """Weights that are used only once or twice cost their trip from memory, so those stay narrow and widen on the way."""
+    if pixel_count(kernel) > 2 * tiling.pixels:
+        return dot.weight
+    if weights.dtype.kind != "f":
+        least, greatest = weight_bounds(kernel)
+        return DType.INT8 if DType.INT8.limits[0] <= least and greatest <= DType.INT8.limits[1] else dot.weight
+    return dot.weight
+
+
+def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot: Dot, stored: DType) -> Array:
+    batch, runs, steps = weights.shape[0], depth.rows * depth.columns, depth.parts * depth.steps
+    by_run = weights.reshape(batch, -1, runs, depth.run)[:, order]
+    if steps * dot.depth > depth.run:
+        by_run = np.pad(by_run, [(0, 0)] * 3 + [(0, steps * dot.depth - depth.run)])
+    panels = aligned_zeros((batch, order.size // tile, runs * steps, tile, dot.depth), stored.numpy)
+    panels[...] = by_run.reshape(batch, -1, tile, runs * steps, dot.depth).transpose(0, 1, 3, 2, 4)
+    return panels
+
+
+def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> Map:
+    weights, channels = kernel.weights, kernel.output.shape[3] // kernel.groups
+    tiles, steps = -(-channels // tile), depth.parts * depth.steps
+    shape = (weights.shape[0], kernel.groups, tiles, depth.rows, depth.columns, steps, tile, dot.depth)
+
+    def element(batch: Expr, group: Expr, panel: Expr, y: Expr, x: Expr, step: Expr, lane: Expr, part: Expr) -> Expr:
+        channel, along = group * channels + panel * tile + lane, step * dot.depth + part
+        at = (batch, channel, y, x + along // kernel.depth, along % kernel.depth)
+        weight = weights.get(at)
+        if weight.type.is_integer:
+            weight -= per_channel(kernel.weight_zero_points, channel % kernel.output.shape[3], weight.type)
+        return select(along < depth.run, weight, 0).cast(Type.of(dot.weight))
+
+    panels = View.dense(Buffer(dot.weight, int(np.prod(shape))), shape)
+    return Map.of(
+        panels.transposed((0, 1, 2, 3, 4, 5, 7, 6)), lambda *at: element(*at[:6], at[7], at[6]), kernel.origins
+    )

@@ -1,0 +1,124 @@
+"""Chooses a contraction's register tile and cache block from a small model of the core.
+
+A tile is `pixels` × `vectors` registers of sums. One step of its inner loop loads `vectors` registers of weights,
+broadcasts `pixels` inputs and multiplies each pair. The model counts two multiplies and two loads a cycle.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nnkiln.backends.llvm.isa.base import Dot, Isa
+from nnkiln.backends.llvm.kernels.operands import needs_wide_sums, products_per_partial_sum
+from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
+from nnkiln.compiler.ir.rewrite import stride_along
+
+_L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
+_L2_BYTES = 192 << 10
+_MOST_POINTERS = 8  # that stay in general registers through the inner loop
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The products of one output as runs that lie side by side in the input: a tap each, or a whole row of taps."""
+
+    rows: int
+    columns: int
+    run: int  # elements
+    parts: int  # of a run, after each of which the int32 sums are added to int64 ones
+    steps: int  # of the inner loop, in each part; the weights past the run's end are zero
+
+    @staticmethod
+    def of(kernel: Contraction, dot: Dot) -> "Depth":
+        rows, columns = kernel.taps
+        run = kernel.depth
+        if kernel.input.strides[2] * kernel.window.dilation[1] == run:
+            columns, run = 1, run * columns
+        steps = -(-run // dot.depth)
+        parts = -(-steps // (products_per_partial_sum(kernel) // dot.depth)) if needs_wide_sums(kernel) else 1
+        return Depth(rows, columns, run, parts, -(-steps // parts))
+
+    @property
+    def total_steps(self) -> int:
+        return self.rows * self.columns * self.parts * self.steps
+
+
+@dataclass(frozen=True)
+class Tiling:
+    pixels: int
+    vectors: int
+    line: int  # tiles cover this many consecutive pixels at a time; the last tile of a line overlaps the one before
+    block: int  # tiles that pass over all the weights together
+    cycles: float
+
+    @property
+    def tiles_per_line(self) -> int:
+        return -(-self.line // self.pixels)
+
+
+def pixel_count(kernel: Contraction) -> int:
+    """That share one set of weights."""
+    return math.prod(kernel.output.shape[:3]) // kernel.weights.shape[0]
+
+
+def input_offset(kernel: Contraction, pixel: tuple[Expr, ...]) -> Expr:
+    """Of the first tap of an output pixel."""
+    (batch, y, x), window = pixel, kernel.window
+    return kernel.input.offset_of(
+        (batch, y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1], 0)
+    )
+
+
+def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
+    depth, pixels = Depth.of(kernel, dot), pixel_count(kernel)
+    vectors = -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
+    flat = loop_index(pixels)
+    at = unravel(flat, kernel.output.shape[:3])
+    scattered_input = stride_along(input_offset(kernel, at), flat) is None
+    scattered_output = stride_along(kernel.output.offset_of((*at, 0)), flat) is None
+    is_float = dot.input.is_float
+    register_bytes = 4 * isa.lanes
+
+    def tile_cycles(rows: int, columns: int, addressing: int) -> float:
+        products, loads = rows * columns, rows + columns
+        streams_weights = depth.total_steps * columns * register_bytes > _L1_BYTES or pixels <= 2 * rows
+        step = max(
+            products / 2 + loads / 16,  # loads are not quite free, which breaks ties
+            loads / 2,
+            dot.latency * 1.2,
+            columns * register_bytes / 20 if streams_weights else 0,
+        )
+        return depth.total_steps * step + 16 + products * (1 if is_float else 3) + rows * addressing
+
+    def candidates() -> Iterator[tuple[float, int, int, int]]:
+        for line in {pixels, kernel.output.shape[2]}:
+            crosses_rows = line > kernel.output.shape[2]
+            addressing = 2 * (scattered_input + scattered_output) if crosses_rows else 0
+            most_rows = _MOST_POINTERS if crosses_rows and scattered_input else 14
+            for rows in range(1, min(line, most_rows) + 1):
+                for columns in range(1, min(vectors, 8) + 1):
+                    if rows * columns + min(rows, columns) + 1 + dot.temporaries > isa.registers:
+                        break
+                    whole, rest = divmod(vectors, columns)
+                    cycles = whole * tile_cycles(rows, columns, addressing)
+                    cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
+                    yield cycles * -(-line // rows) * (pixels // line), rows, columns, line
+
+    cycles, rows, columns, line = min(candidates())
+    weight_bytes = depth.total_steps * vectors * register_bytes * kernel.groups
+    block = _block(kernel, rows, weight_bytes, depth)
+    return Tiling(rows, columns, line, block, cycles * kernel.groups * kernel.weights.shape[0])
+
+
+def _block(kernel: Contraction, tile_pixels: int, weight_bytes: int, depth: Depth) -> int:
+    """Small weights are read again for few pixels, which then stay in L1; large ones for as many as L2 holds."""
+
+    def pixel_bytes(view: View) -> int:
+        return view.shape[3] * view.buffer.element_bytes
+
+    tile_bytes = tile_pixels * (
+        pixel_bytes(kernel.input) * math.prod(kernel.window.stride) + pixel_bytes(kernel.output)
+    )
+    if weight_bytes <= _L1_BYTES:
+        return max(_L1_BYTES // 2 // tile_bytes, 2)
+    return max(_L2_BYTES // tile_bytes, 12)

@@ -1,0 +1,143 @@
+"""Fusion: a tensor with one writer and one reader never reaches memory if the two can be one kernel.
+
+An element-wise writer is inlined into its reader. Any other writer takes an element-wise reader as its epilogue, which
+is how activations, residual adds and the copies of a concatenation disappear into a convolution.
+"""
+
+import math
+from dataclasses import replace
+
+from nnkiln.compiler.ir import Buffer, Expr, Filter, If, Map, Op, Program, Role, Step, While, as_stored, unravel
+from nnkiln.compiler.ir.kernels import kernels_in, transform_blocks, transform_kernels
+from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.views import View
+from nnkiln.compiler.usage import Usage
+
+# Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
+_MAX_NODES = 160
+
+
+def fuse(program: Program) -> Program:
+    usage = Usage(program)
+    return _write_outputs_in_place(replace(program, steps=transform_blocks(program.steps, lambda b: _fuse(b, usage))))
+
+
+def _fuse(block: list[Step], usage: Usage) -> list[Step]:
+    placed: dict[int, Step] = {}
+    last_write: dict[Buffer, int] = {}
+
+    def movable_writer(buffer: Buffer, reader: Map) -> Map | None:
+        """The kernel that fills `buffer` for `reader` alone, if it can just as well run when `reader` does."""
+        if not usage.is_private(buffer) or len(usage.readers[buffer]) != 1 or len(usage.writers[buffer]) != 1:
+            return None
+        writer = placed.get(last_write.get(buffer, -1))
+        if not isinstance(writer, Map) or not _is_whole(writer.output):
+            return None
+        if isinstance(reader, Filter) and buffer in (reader.input.buffer, reader.weights.buffer):
+            return None
+        changed = (last_write.get(read, -1) >= last_write[buffer] for read in writer.reads())
+        return None if any(changed) or reader.output.buffer in writer.reads() else writer
+
+    def absorb_one(reader: Map) -> Map | None:
+        # The latest writer comes first: the others then need not move.
+        for buffer in sorted(reader.reads(), key=lambda buffer: -last_write.get(buffer, -1)):
+            writer = movable_writer(buffer, reader)
+            if writer is None or _node_count(writer) + _node_count(reader) > _MAX_NODES:
+                continue
+            fused = (_is_elementwise(writer) and _inline(writer, reader)) or _append_epilogue(writer, reader)
+            if fused:
+                del placed[last_write[buffer]]
+                return replace(fused, origins=tuple(sorted({*writer.origins, *reader.origins})))
+        return None
+
+    for position, step in enumerate(block):
+        while isinstance(step, Map) and (fused := absorb_one(step)):
+            step = fused
+        placed[position] = step
+        for kernel in kernels_in([step]):
+            last_write.update(dict.fromkeys(kernel.writes(), position))
+    return list(placed.values())
+
+
+def _is_whole(view: View) -> bool:
+    return view.is_contiguous and view.size == view.buffer.size
+
+
+def _node_count(kernel: Map) -> int:
+    return sum(node.op not in (Op.CONST, Op.VAR) for node in walk(kernel.value))
+
+
+def _is_elementwise(kernel: Map) -> bool:
+    return not isinstance(kernel, Filter) and all(node.op is not Op.REDUCE for node in walk(kernel.value))
+
+
+def _irregular_loads(value: Expr) -> int:
+    """How many loads divide a loop index, which tends to turn a vector load into a gather."""
+    offsets = (load.args[0] for load in loads(value))
+    return sum(any(term.op in (Op.FLOOR_DIV, Op.MOD) for term in offset.linear()[0]) for offset in offsets)
+
+
+def _inline(writer: Map, reader: Map) -> Map | None:
+    reads = [load for load in loads(reader.value) if load.attr is writer.output.buffer]
+    if any(len(load.args) > 1 or loads(load.args[0]) for load in reads):
+        return None  # a guarded or data-dependent offset would spoil the writer's own loads
+    is_copy = writer.value.op in (Op.LOAD, Op.CONST)
+    if not is_copy and sum(_evaluations(load, reader) for load in reads) > writer.output.size:
+        return None
+    stored = as_stored(writer.value, writer.output.dtype)
+    replacements = {
+        load: substitute(stored, dict(zip(writer.indices, unravel(load.args[0], writer.output.shape), strict=True)))
+        for load in reads
+    }
+    if any(_irregular_loads(value) > _irregular_loads(stored) for value in replacements.values()):
+        return None
+    return replace(reader, value=substitute(reader.value, replacements))
+
+
+def _evaluations(load: Expr, kernel: Map) -> int:
+    """How often `kernel` evaluates `load`, given that it is hoisted out of the loops that it does not depend on."""
+    depth = max((axis + 1 for axis, index in enumerate(kernel.indices) if index in load.variables), default=0)
+    reductions = [node.attr[1] for node in walk(kernel.value) if node.op is Op.REDUCE and load in walk(node)]
+    enclosing = {*kernel.indices[:depth], *(index for indices in reductions for index in indices)}
+    return math.prod(index.extent for index in enclosing)
+
+
+def _append_epilogue(writer: Map, reader: Map) -> Map | None:
+    reads = [load for load in loads(reader.value) if load.attr is writer.output.buffer]
+    if not _is_elementwise(reader) or len(reads) != 1 or len(reads[0].args) > 1:
+        return None
+    offset = reads[0].args[0]
+    strides = [stride_along(offset, index) or 0 for index in reader.indices]
+    read_view = View(writer.output.buffer, reader.output.shape, tuple(strides))
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    if read_view.offset_of(reader.indices) is not offset or not _is_whole(read_view.transposed(order)):
+        return None  # it does not read each element once
+    reordered = reader.output.transposed(order)
+    output = reordered.reshaped(writer.output.shape)
+    if output is None or (output.shape and output.shape[-1] > 1 and output.strides[-1] != 1):
+        return None
+    indices = dict(zip((reader.indices[axis] for axis in order), unravel(writer.offset, reordered.shape), strict=True))
+    value = substitute(reader.value, {**indices, reads[0]: as_stored(writer.value, writer.output.dtype)})
+    if _irregular_loads(value) > _irregular_loads(writer.value) + _irregular_loads(reader.value):
+        return None
+    return replace(writer, output=output, value=value)
+
+
+def _write_outputs_in_place(program: Program) -> Program:
+    """Where an output is a plain copy of a temporary, the temporary's writers fill the output instead."""
+    usage = Usage(program)
+    renamed: dict[Buffer, Buffer] = {}
+    copies = set()
+    for step in program.steps:
+        if isinstance(step, If | While) or type(step) is not Map or step.output.buffer.role is not Role.OUTPUT:
+            continue
+        value, output = step.value, step.output.buffer
+        if value.op is Op.LOAD and value.args == (step.offset,) and _is_whole(step.output):
+            source: Buffer = value.attr
+            is_twin = (source.size, source.dtype) == (output.size, output.dtype)
+            if is_twin and usage.is_private(source) and source not in renamed:
+                renamed[source] = output
+                copies.add(step)
+    if not renamed:
+        return program
+    return transform_kernels(program, lambda kernel: [] if kernel in copies else [kernel.with_buffers(renamed)])

@@ -1,0 +1,75 @@
+"""Places every temporary buffer in one arena, sharing room between those that are never alive together."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nnkiln.compiler.ir import Buffer, If, Role, Step, While
+from nnkiln.compiler.ir.kernels import blocks_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+
+
+def plan_arena(steps: Sequence[Step], alignment: int) -> Plan:
+    """Largest first, each at the lowest offset that is free for its whole life."""
+    spans = lifetimes(steps)
+    sizes = {buffer: -(-buffer.nbytes // alignment) * alignment for buffer in spans}
+    neighbours = _alive_together(spans)
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
+        offset = 0
+        for start, size in sorted((offsets[other], sizes[other]) for other in neighbours[buffer] if other in offsets):
+            if offset + sizes[buffer] <= start:
+                break
+            offset = max(offset, start + size)
+        offsets[buffer] = offset
+    # Slack is only read, so it may lie over a neighbour.
+    ends = (offset + max(sizes[buffer], buffer.nbytes + buffer.slack_bytes) for buffer, offset in offsets.items())
+    return Plan(offsets, max(ends, default=0))
+
+
+def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last moment at which each temporary matters."""
+    spans: dict[Buffer, tuple[int, int]] = {}
+    clock = 0
+
+    def touch(buffers: Iterable[Buffer]) -> set[Buffer]:
+        nonlocal clock
+        clock += 1
+        temporaries = [buffer for buffer in buffers if buffer.role is Role.TEMPORARY]
+        for buffer in temporaries:
+            spans[buffer] = spans.get(buffer, (clock,))[0], clock
+        return set(temporaries)
+
+    def visit(block: Iterable[Step]) -> set[Buffer]:
+        touched: set[Buffer] = set()
+        for step in block:
+            if not isinstance(step, If | While):
+                touched |= touch([*step.reads(), *step.writes()])
+                continue
+            start, (first, second) = clock, blocks_of(step)
+            if isinstance(step, If):
+                touched |= touch([step.condition]) | visit(first) | visit(second)
+                continue
+            inside = visit(first) | touch([step.condition]) | visit(second)
+            # What a loop takes from outside is needed again by its next round.
+            touched |= inside | touch(buffer for buffer in inside if spans[buffer][0] <= start)
+        return touched
+
+    visit(steps)
+    return spans
+
+
+def _alive_together(spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, list[Buffer]]:
+    neighbours: dict[Buffer, list[Buffer]] = {}
+    alive: list[Buffer] = []
+    for buffer in sorted(spans, key=spans.__getitem__):
+        alive = [other for other in alive if spans[other][1] >= spans[buffer][0]]
+        neighbours[buffer] = list(alive)
+        for other in alive:
+            neighbours[other].append(buffer)
+        alive.append(buffer)
+    return neighbours
