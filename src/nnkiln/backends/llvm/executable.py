@@ -61,7 +61,7 @@ class CpuExecutable:
     def kernel_seconds(self, arguments: tuple[Array, ...], runs: int) -> Array:
         """The time of each of the image's kernels in each of `runs` runs."""
         context, totals = _Context(self.image, self._threads), np.zeros((runs, len(self.image.kernels)), np.int64)
-        context.slots[Slot.CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
+        context.slots[Slot.CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
         context.slots[Slot.CLOCK_ID] = time.CLOCK_MONOTONIC
         for row in totals:
             context.slots[Slot.PROFILE] = row.ctypes.data

@@ -1,7 +1,7 @@
 """Exact vector code for gemmlowp's rescale, which rounds twice.
 
 With a Q31 multiplier M and a right shift s, the first rounding gives t = (x·M + 2^30) >> 31, and the second
-(t + 2^(s−1) − [t < 0]) >> s. Both constants can be added to the 64-bit product at once, and only its upper half is needed:
+(t + 2^(s−1) − [t < 0]) >> s. Both constants can join the 64-bit product at once, and only its upper half counts:
 
     where results below zero are clamped away and s ≥ 2:   upper(x·M + 2^30 + 2^(30+s)) >> (s − 1)
     otherwise:                                             (upper(2x·M + 2^31 + 2^(31+s)) − [x < 0]) >> s

@@ -67,7 +67,7 @@ class View:
         byte_strides = [stride * data.itemsize for stride in self.strides]
         return np.lib.stride_tricks.as_strided(data[self.offset :], self.shape, byte_strides, writeable=False)
 
-    def __getitem__(self, indices: Sequence[Value] | Value) -> Expr:
+    def __getitem__(self, indices: "Sequence[Value] | Value") -> Expr:
         return load(self.buffer, self.offset_of(indices if isinstance(indices, Sequence) else [indices]))
 
     def offset_of(self, indices: Sequence[Value]) -> Expr:

@@ -43,9 +43,8 @@ def without_multiplier(kernel: Kernel) -> list[Kernel]:
     source = kernel.input
     if source.shape[3] == 1:
         weights = kernel.weights.broadcast_to((1, 1, *kernel.weights.shape)).transposed((0, 4, 2, 3, 1))
-        return [
-            Contraction(**{field.name: getattr(kernel, field.name) for field in fields(Filter)} | {"weights": weights})
-        ]
+        shared = {field.name: getattr(kernel, field.name) for field in fields(Filter)}
+        return [replace(Contraction(**shared), weights=weights)]
     if kernel.multiplier == 1:
         return [kernel]
     bounds = source.buffer.bounds if source.dtype.is_integer else None
@@ -171,12 +170,12 @@ class _Generator:
         uses: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # from the offsets of inputs to pixels and multiplies
         for pixel in range(self.pixels):
             for multiply, group in enumerate(groups):
-                offsets = (
+                offsets = tuple(
                     row * window.dilation[0] * strides[1]
                     + (pixel * window.stride[1] + column * window.dilation[1]) * strides[2]
                     for row, column in group
                 )
-                uses.setdefault(tuple(offsets), []).append((pixel, multiply))
+                uses.setdefault(offsets, []).append((pixel, multiply))
         loaded: dict[tuple[Buffer, int], Value] = {}
 
         def load(buffer: Buffer, start: Expr, offset: int, count: int) -> Value:

@@ -76,7 +76,7 @@ def _emit_row(scope: Evaluator, kernel: Map, width: int, share: tuple[Value, Val
             emit_step(start, rest or width)
 
     steps = whole_steps + bool(rest)
-    b.for_each(*(share or (0, steps)), emit_any_step)
+    b.for_each(share[0] if share else 0, share[1] if share else steps, emit_any_step)
     return steps
 
 

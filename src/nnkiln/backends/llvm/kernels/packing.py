@@ -69,7 +69,7 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
 
 
 def _stored_type(kernel: Contraction, dot: Dot, tiling: Tiling, weights: Array) -> DType:
-    """Weights that are used only once or twice cost their trip from memory, so those stay narrow and widen on the way."""
+    """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
     if pixel_count(kernel) > 2 * tiling.pixels:
         return dot.weight
     if weights.dtype.kind != "f":
@@ -93,7 +93,7 @@ def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> M
     tiles, steps = -(-channels // tile), depth.parts * depth.steps
     shape = (weights.shape[0], kernel.groups, tiles, depth.rows, depth.columns, steps, tile, dot.depth)
 
-    def element(batch: Expr, group: Expr, panel: Expr, y: Expr, x: Expr, step: Expr, lane: Expr, part: Expr) -> Expr:
+    def element(batch: Expr, group: Expr, panel: Expr, y: Expr, x: Expr, step: Expr, part: Expr, lane: Expr) -> Expr:
         channel, along = group * channels + panel * tile + lane, step * dot.depth + part
         at = (batch, channel, y, x + along // kernel.depth, along % kernel.depth)
         weight = weights.get(at)
@@ -102,6 +102,4 @@ def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> M
         return select(along < depth.run, weight, 0).cast(Type.of(dot.weight))
 
     panels = View.dense(Buffer(dot.weight, int(np.prod(shape))), shape)
-    return Map.of(
-        panels.transposed((0, 1, 2, 3, 4, 5, 7, 6)), lambda *at: element(*at[:6], at[7], at[6]), kernel.origins
-    )
+    return Map.of(panels.transposed((0, 1, 2, 3, 4, 5, 7, 6)), element, kernel.origins)
