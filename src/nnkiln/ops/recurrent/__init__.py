@@ -1,0 +1,1 @@
+"""Recurrent cells. Each is written once, in a small algebra that both NumPy and the compiler can carry out."""

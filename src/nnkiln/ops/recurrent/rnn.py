@@ -1,0 +1,70 @@
+"""The cells whose one state is also their output: the plain RNN, and Circle's GRU."""
+
+from collections.abc import Sequence
+
+from nnkiln.graph import DType
+from nnkiln.ops.node import Node
+from nnkiln.ops.recurrent.algebra import Algebra, Rows
+from nnkiln.ops.recurrent.layer import Course, Layer
+
+
+class Rnn(Layer):
+    """h = activate(b + W x + Wₐ xₐ + R h). The inputs from `first` on are W, R, b and h; Wₐ is at `auxiliary`."""
+
+    def __init__(self, node: Node, course: Course, first: int = 1, auxiliary: int = 0) -> None:
+        super().__init__(node, course)
+        self.input_weights = (first, auxiliary)[: len(course.sequences)]
+        self.recurrent_weights, self.bias, self.hidden_state = first + 1, first + 2, first + 3
+        units, dtype = self.size_of(first, 0), self.weight_type(first)
+        for weights, sequence in zip(self.input_weights, course.sequences, strict=True):
+            self.expect([weights], (units, node.input(sequence).shape[-1]), dtype)
+        self.expect([self.recurrent_weights], (units, units), dtype)
+        self.expect([self.bias], (units,), DType.FLOAT32)
+        self.add_state(self.hidden_state, units, DType.FLOAT32)
+        self.outputs = [(units, DType.FLOAT32)]
+
+    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
+        products = (algebra.products(x, [weights])[0] for x, weights in zip(inputs, self.input_weights, strict=True))
+        return [sum(products, algebra.vector(self.bias))]
+
+    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
+        (recurrent,) = algebra.products(algebra.state(self.hidden_state), [self.recurrent_weights])
+        return [algebra.update(self.hidden_state, self.activate(algebra, projected[0] + recurrent))]
+
+
+class Gru(Layer):
+    """Keras's GRU, which resets after the product. Each matrix has the rows of z, r and n, in that order:
+
+    z, r = logistic(W x + b + R h + bᵣ)        n = tanh(W x + b + r ⊙ (R h + bᵣ))        h = z ⊙ h + (1 − z) ⊙ n
+    """
+
+    RECURRENT_WEIGHTS, INPUT_WEIGHTS, STATE = 1, 3, 5  # each matrix is followed by its optional bias
+
+    def __init__(self, node: Node, course: Course) -> None:
+        super().__init__(node, course)
+        if self.activation not in ("NONE", "TANH"):  # Circle's tools write NONE, and always use tanh
+            node.refuse(f"the activation must be TANH, not {self.activation}")
+        self.units = self.size_of(self.RECURRENT_WEIGHTS, 1)
+        for weights, depth in ((self.RECURRENT_WEIGHTS, self.units), (self.INPUT_WEIGHTS, self.input.shape[-1])):
+            self.expect([weights], (3 * self.units, depth), DType.FLOAT32)
+            self.expect(filter(self.is_given, [weights + 1]), (3 * self.units,), DType.FLOAT32)
+        if self.add_state(self.STATE, self.units, DType.FLOAT32).is_variable:
+            node.refuse("its first state must be a constant or an input, not a variable tensor")
+        self.outputs = [(self.units, DType.FLOAT32)]
+
+    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
+        return self._by_gate(algebra, inputs[0], self.INPUT_WEIGHTS)
+
+    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
+        hidden = algebra.state(self.STATE)
+        recurrent = self._by_gate(algebra, hidden, self.RECURRENT_WEIGHTS)
+        retain, reset = (algebra.logistic(projected[gate] + recurrent[gate]) for gate in range(2))
+        news = algebra.tanh(projected[2] + reset * recurrent[2])
+        return [algebra.update(self.STATE, retain * hidden + (1.0 - retain) * news)]
+
+    def _by_gate(self, algebra: Algebra, x: Rows, weights: int) -> list[Rows]:
+        (sums,) = algebra.products(x, [weights])
+        if self.is_given(weights + 1):
+            sums = sums + algebra.vector(weights + 1)
+        column = algebra.column_numbers(self.units)
+        return [algebra.take(sums, 3 * self.units, column + gate * self.units) for gate in range(3)]
