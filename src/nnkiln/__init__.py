@@ -12,12 +12,13 @@ from nnkiln._version import VERSION as __version__
 if TYPE_CHECKING:
     from nnkiln.formats import load, save
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
-    from nnkiln.runtime import Network, compile
+    from nnkiln.runtime import FallbackWarning, Network, compile, custom_operator
 
 __all__ = [
     "BackendError",
     "Error",
     "ExecutionError",
+    "FallbackWarning",
     "InputError",
     "Model",
     "ModelError",
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "compile",
+    "custom_operator",
     "load",
     "save",
 ]

@@ -22,7 +22,7 @@ Models
 Checks
     check(model, inputs=None, ...)                  see its docstring; returns the reference's outputs
     check_refused(model, "regex")                   `compile` raises ModelError or UnsupportedError, on each back end
-    check_fails(model, inputs, "regex")             `run` raises ExecutionError, on each back end
+    check_fails(model, inputs, "regex")             `run` raises ExecutionError or InputError, on each back end
     assert_matches(actual, expected)                one array against another, by the rules of `check`
     run_litert(model or bytes, inputs)              LiteRT's reference kernels
     COMPILED, BACKENDS                              the names of the back ends, without and with the reference

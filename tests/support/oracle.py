@@ -1,7 +1,5 @@
 """Runs the same bytes in LiteRT's reference kernels, on our reference and on each compiled back end, and compares."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,12 @@ from nnkiln.graph import Model
 from support.guard import guarded, guarded_garbage
 from support.models import random_inputs
 
-COMPILED = ["cpu"] if importlib.util.find_spec("nnkiln.backends.llvm") else []
+try:
+    from nnkiln.backends.llvm import CpuBackend  # noqa: F401
+
+    COMPILED = ["cpu"]
+except ImportError:
+    COMPILED = []
 BACKENDS = ["reference", *COMPILED]
 
 
@@ -124,5 +127,5 @@ def check_fails(model, inputs=None, match=None, *, format="tflite"):
     for backend in BACKENDS:
         network = nnkiln.compile(contents, backend=backend, threads=1)
         arrays = random_inputs(model, np.random.default_rng(0)) if inputs is None else inputs
-        with pytest.raises(nnkiln.ExecutionError, match=match):
+        with pytest.raises((nnkiln.ExecutionError, nnkiln.InputError), match=match):
             network.run(*map(guarded, _as_arrays(arrays, network.inputs)))

@@ -1,10 +1,11 @@
 """An operator together with its tensors: what a shape rule, a reference and a lowering rule all look at."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-from nnkiln.graph import Array, DType, ExecutionError, ModelError, Operator, Tensor, UnsupportedError
+from nnkiln.graph import Array, DType, ExecutionError, ModelError, Operator, Subgraph, Tensor, UnsupportedError
+from nnkiln.ops.state import State
 
 
 class ValueNeeded(Exception):
@@ -13,6 +14,17 @@ class ValueNeeded(Exception):
     def __init__(self, position: int) -> None:
         super().__init__(position)
         self.position = position
+
+
+class Host(Protocol):
+    """The run that an impure operator's reference is part of."""
+
+    @property
+    def state(self) -> State: ...
+
+    def call(self, node: "Node", subgraph: int, arguments: Sequence[Array]) -> list[Array]: ...
+
+    def check_deadline(self) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +36,9 @@ class Node:
     outputs: tuple[Tensor, ...]  # their shapes are the file's until the shape rule has run
     values: tuple[Array | None, ...]  # each input's elements, where they are known already
     intermediates: tuple[Tensor, ...] = ()
+    subgraphs: Sequence[Subgraph] = ()  # all of the model's; empty while the model is still being built
+    subgraph: int = 0  # the one that the operator is in
+    host: Host | None = None  # during a run
 
     @property
     def name(self) -> str:
@@ -53,6 +68,29 @@ class Node:
         if value is None:
             raise ValueNeeded(position)
         return value
+
+    @property
+    def state(self) -> State:
+        assert self.host is not None, "only an impure operator's reference has state"
+        return self.host.state
+
+    @property
+    def memory_key(self) -> tuple[str, int, int]:
+        return "operator", self.subgraph, self.index
+
+    def memory(self, initial: Tensor) -> Array:
+        """This operator's own array, which lasts between runs. `Lowering.memory` is the same storage."""
+        return self.state.array(self.memory_key, initial)
+
+    def call(self, subgraph: int, arguments: Sequence[Array]) -> list[Array]:
+        """Run a subgraph, from an impure operator's reference."""
+        assert self.host is not None
+        return self.host.call(self, subgraph, arguments)
+
+    def check_deadline(self) -> None:
+        """Raise LoopTimeout if the run has one and is past it."""
+        if self.host is not None:
+            self.host.check_deadline()
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:

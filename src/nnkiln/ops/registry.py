@@ -12,6 +12,7 @@ The rule sees everything but the data, and must turn down whatever the reference
 """
 
 import importlib
+import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Tensor, UnsupportedError
+from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
 from nnkiln.ops import families
 from nnkiln.ops.node import Node
 
@@ -43,9 +45,16 @@ class Definition:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of every option that the operator reads
     pure: bool = True  # the outputs follow from the inputs and nothing else changes, so it may be folded or dropped
     note: str = ""  # for the table of operators: weight types, limits
+    is_python: bool = False  # a user's function
 
 
 _DEFINITIONS: dict[str, Definition] = {}
+
+
+def redefine(definition: Definition) -> None:
+    """Register `definition`, over nnkiln's own if there is one."""
+    definitions()
+    _DEFINITIONS[definition.name] = definition
 
 
 def define(
@@ -89,20 +98,21 @@ def bind(
     operator: Operator,
     index: int,
     tensors: Sequence[Tensor] | Mapping[int, Tensor],
-    values: Sequence[Array | None] | None = None,
+    subgraphs: Sequence[Subgraph] = (),
+    subgraph: int = 0,
 ) -> Node:
-    """The node of `operator` over `tensors`. Without `values`, only the constants' elements are known."""
+    """The node of `operator` over `tensors`. Only the constants' elements are known."""
     inputs = tuple(None if number == OMITTED else tensors[number] for number in operator.inputs)
-    if values is None:
-        values = [None if tensor is None or tensor.is_variable else tensor.value for tensor in inputs]
     return Node(
         operator,
         index,
         {**definition_of(operator.name).defaults, **operator.options},
         inputs,
         tuple(tensors[number] for number in operator.outputs),
-        tuple(values),
+        tuple(None if tensor is None or tensor.is_variable else tensor.value for tensor in inputs),
         tuple(tensors[number] for number in operator.intermediates),
+        subgraphs,
+        subgraph,
     )
 
 
@@ -119,7 +129,16 @@ def output_shapes(node: Node) -> Shapes:
         node.require_type(node.input(definition.typed_input), *definition.types)
     shapes = definition.shapes(node)
     node.require(len(shapes) == len(node.outputs), f"it has {len(node.outputs)} output(s) but gives {len(shapes)}")
-    return [None if shape is None else tuple(map(int, shape)) for shape in shapes]
+    return [None if shape is None else _bounded(node, t, shape) for t, shape in zip(node.outputs, shapes, strict=True)]
+
+
+def _bounded(node: Node, output: Tensor, shape: Shape) -> Shape:
+    shape = tuple(map(int, shape))
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        node.reject(f"no tensor can have the shape {list(shape[: MAX_RANK + 1])}")
+    if math.prod(filter(None, shape)) * output.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
+        node.reject(f"an output of shape {list(shape)} is past the limit of {MAX_TENSOR_BYTES >> 30} GiB")
+    return shape
 
 
 def with_output_shapes(node: Node, shapes: Shapes) -> Node:

@@ -1,5 +1,8 @@
 """Compiled networks: placement, shape specialisation and state. Private, but for what `nnkiln` re-exports."""
 
+from nnkiln.runtime.custom import custom_operator
+from nnkiln.runtime.execution import LoopTimeout
 from nnkiln.runtime.network import Network, compile
+from nnkiln.runtime.placement import FallbackWarning
 
-__all__ = ["Network", "compile"]
+__all__ = ["FallbackWarning", "LoopTimeout", "Network", "compile", "custom_operator"]

@@ -1,51 +1,271 @@
-"""A model, ready to run."""
+"""A model made ready to run: `compile`, and the network that it returns."""
 
+import copy
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from nnkiln import ops
+from nnkiln.backends import reference
+from nnkiln.backends.interface import Backend
+from nnkiln.compiler.rewrites import has_effect
+from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
-from nnkiln.graph import OMITTED, Array, Model, Quantization, Shape
+from nnkiln.graph import (
+    Array,
+    ExecutionError,
+    InputError,
+    Model,
+    ModelError,
+    Shape,
+    Signature,
+    UnsupportedError,
+    validate,
+)
+from nnkiln.ops import bind, definitions
+from nnkiln.ops.families.control_flow import CALLERS
+from nnkiln.ops.state import State
+from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
+from nnkiln.runtime.direct import Direct, decline, direct_call
+from nnkiln.runtime.execution import Execution
+from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.placement import Fallbacks, Placement
+from nnkiln.runtime.stages import Region, Stage, Stages
+from nnkiln.runtime.survey import OperatorSummary, survey
+
+BACKENDS = ("cpu", reference.NAME)
 
 
 @dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    shape: Shape
-    dtype: np.dtype[Any]
-    quantization: Quantization | None
+class Summary:
+    arena_bytes: int
+    operators: Sequence[OperatorSummary]  # in step with `Network.placement`
+
+
+def compile(
+    model: Model | Source,
+    backend: str = "cpu",
+    threads: int | None = None,
+    *,
+    signature: str | None = None,
+    strict: bool = False,
+) -> "Network":
+    """Make a model, or the file or bytes of one, ready to run.
+
+    `backend` is "cpu" or "reference". `threads` defaults to the cores that this process may use. `signature` picks one
+    of a model's entry points. With `strict`, an operator that the back end lacks is an error; without, it runs on the
+    reference, with a warning.
+    """
+    network = Network(stages_for(model, backend, threads, strict), signature)
+    network._prepare()
+    return network
+
+
+def stages_for(model: Model | Source, backend: str, threads: int | None, strict: bool = False) -> Stages:
+    if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
+        raise InputError(f"`threads` must be a positive integer or None, not {threads!r}")
+    if backend not in BACKENDS:
+        raise InputError(f"there is no back end {backend!r}; choose {' or '.join(map(repr, BACKENDS))}")
+    if isinstance(model, Model):
+        validate(model)
+    else:
+        model = load(model)
+    compiler = None if backend == reference.NAME else _cpu(None if threads is None else int(threads))
+    return Stages(Specializer(model), compiler, Fallbacks(model, backend, strict and compiler is not None))
+
+
+def _cpu(threads: int | None) -> Backend:
+    from nnkiln.backends.llvm import CpuBackend
+
+    return CpuBackend(threads)
+
+
+def _find_signature(model: Model, key: str | None) -> Signature | None:
+    for signature in model.signatures:
+        if signature.key == key or (key is None and signature.subgraph == 0):
+            return signature
+    if key is not None:
+        known = ", ".join(repr(signature.key) for signature in model.signatures) or "none"
+        raise InputError(f"the model has no signature {key!r}; it has {known}")
+    return None
+
+
+def _is_stateful(model: Model) -> bool:
+    known = definitions()
+    for subgraph in model.subgraphs:
+        impure = [known[op.name] for op in subgraph.operators if op.name in known and not known[op.name].pure]
+        if any(d.name == "CALL_ONCE" or not (d.name in CALLERS or d.is_python) for d in impure):
+            return True
+        if any(tensor.is_variable for tensor in subgraph.tensors):
+            return True
+    return False
 
 
 class Network:
-    def __init__(self, model: Model) -> None:
-        main = self._main = model.subgraphs[0]
-        self.inputs, self.outputs = (
-            [TensorInfo(t.name, t.shape, t.dtype.numpy, t.quantization) for t in (main.tensors[n] for n in numbers)]
-            for numbers in (main.inputs, main.outputs)
-        )
-        self._state = {
-            n: np.full(t.shape, t.zero_point if t.dtype.numpy == np.int8 else 0, t.dtype.numpy)
-            for n, t in enumerate(main.tensors)
-            if t.is_variable
-        }
-        for index, operator in enumerate(main.operators[:1]):
+    """A compiled model, as `nnkiln.compile` returns it. Several threads may use one at once."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+    def __init__(self, stages: Stages, key: str | None, sibling: "Network | None" = None) -> None:
+        model = stages.model
+        signature = _find_signature(model, key)
+        self._stages = stages
+        self._subgraph = signature.subgraph if signature else 0
+        self._state: State = sibling._state if sibling else State()
+        self._turns: Turns | None = sibling._turns if sibling else Turns() if _is_stateful(model) else None
+        self._direct: Direct = decline
+        with self._turn():
+            with suppress(UnsupportedError):  # the survey lists this one along with all the others
+                self._initialize()
+            self._survey = survey(stages.specializer, self._subgraph, self._state.layout, stages.backend is not None)
+        stages.fallbacks.add(self._survey.fallbacks)
+        stages.by_value(self._subgraph).update(self._survey.by_value)
+
+        subgraph = model.subgraphs[self._subgraph]
+        input_names, output_names = (signature.inputs, signature.outputs) if signature else ({}, {})
+
+        def infos(numbers: Sequence[int], shapes: Sequence[Shape], names: Mapping[str, int]) -> tuple[TensorInfo, ...]:
+            unused = list(names.items()) if key is not None else []
+            result = []
+            for number, shape in zip(numbers, shapes, strict=True):
+                tensor = subgraph.tensors[number]
+                at = next((at for at, (_, named) in enumerate(unused) if named == number), None)
+                name = tensor.name if at is None else unused.pop(at)[0]
+                result.append(TensorInfo(name, shape, tensor.dtype.numpy, tensor.quantization, number, tensor))
+            return tuple(result)
+
+        self.inputs = infos(subgraph.inputs, [subgraph.tensors[n].shape for n in subgraph.inputs], input_names)
+        self.outputs = infos(subgraph.outputs, self._survey.output_shapes, output_names)
+        self._positions = {name: subgraph.inputs.index(number) for name, number in input_names.items()}
+        self._positions = {info._tensor.name: at for at, info in enumerate(self.inputs)} | self._positions
+        self._positions |= {info.name: at for at, info in enumerate(self.inputs)}
+
+    def run(self, /, *inputs: Any, out: Sequence[Array] | Array | None = None, **named: Any) -> list[Array]:
+        """Run once, and return the outputs in the model's order: new arrays, or those of `out`.
+
+        Inputs go by position, by keyword, or as one dict by name. Their sizes may differ from the model's wherever its
+        operators allow; each new set of sizes is compiled once.
+        """
+        if not named:
+            outputs = self._direct(inputs, out)
+            if outputs is not None:
+                return outputs
+        return self._run(arrange(self.inputs, self._positions, inputs, named), out)
+
+    @property
+    def placement(self) -> list[Placement]:
+        """Where each operator of the model runs. One that was folded away counts as on the chosen back end."""
+        stages = self._stages
+        chosen = stages.backend.name if stages.backend else reference.NAME
+        operators = stages.model.subgraphs[self._subgraph].operators
+        reasons = [stages.fallbacks.reasons.get((self._subgraph, index), "") for index in range(len(operators))]
+        return [
+            Placement(operator.name, reference.NAME if reason else chosen, reason)
+            for operator, reason in zip(operators, reasons, strict=True)
+        ]
+
+    def reset(self) -> None:
+        """Put the state back to the start, also for the networks of other signatures that share it."""
+        with self._turn():
+            self._state.clear()
+            self._initialize()
+
+    def clone(self) -> "Network":
+        """A network with the same code and weights, and its own copy of the state as it is now."""
+        twin = copy.copy(self)
+        if self._turns is not None:
+            with self._turns.lock:
+                twin._state, twin._turns, twin._direct = self._state.copy(), Turns(), decline
+        return twin
+
+    def signature(self, key: str) -> "Network":
+        """The network of another of the model's signatures, which shares this one's variables."""
+        network = Network(self._stages, key, self)
+        network._prepare()
+        return network
+
+    def __repr__(self) -> str:
+        ends = (", ".join(f"{info.name!r} {info}" for info in infos) for infos in (self.inputs, self.outputs))
+        return "<nnkiln.Network: {} -> {}>".format(*ends)
+
+    def _run(self, arrays: Sequence[Array], out: Any = None, timeout: float | None = None) -> list[Array]:
+        """The long way, for checked arrays. Loops that run for more than `timeout` seconds raise LoopTimeout."""
+        if timeout is None and (outputs := self._direct(tuple(arrays), out)) is not None:
+            return outputs
+        with self._turn():
             try:
-                ops.output_shapes(ops.bind(operator, index, main.tensors))
-            except ops.ValueNeeded:
-                break
+                stage = self._stage([array.shape for array in arrays], arrays)
+                if out is not None:  # refuse it before the state moves on, if that can be told
+                    shapes = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
+                    check_targets(self.outputs, out, None if stage.unresolved else shapes)
+                results, fresh = Execution(self._stages, self._state, timeout).run(stage, arrays)
+            except MemoryError:
+                raise ExecutionError(
+                    f"there is not enough memory to run on {', '.join(map(describe, arrays))}"
+                ) from None
+        owned = []
+        for result in results:
+            owned.append(result if id(result) in fresh else result.copy())
+            fresh.discard(id(result))
+        if out is None:
+            return owned
+        targets = check_targets(self.outputs, out, [result.shape for result in owned])
+        for target, result in zip(targets, owned, strict=True):
+            target[...] = result
+        return targets
 
-    def run(self, *inputs: Array) -> list[Array]:
-        main = self._main
-        values = {n: t.value for n, t in enumerate(main.tensors) if t.value is not None}
-        values |= self._state | dict(zip(main.inputs, inputs, strict=True))
-        for index, operator in enumerate(main.operators):
-            tensors = [t.with_shape(values[n].shape) if n in values else t for n, t in enumerate(main.tensors)]
-            arrays = [None if n == OMITTED else values[n] for n in operator.inputs]
-            values.update(zip(operator.outputs, ops.evaluate(ops.bind(operator, index, tensors, arrays)), strict=True))
-        return [values[n].copy() for n in main.outputs]
+    def _prepare(self, shapes: Sequence[Shape] | None = None) -> Stage | None:
+        """Compile for `shapes`, or for those in the file, unless that takes the inputs' values."""
+        if self._stages.by_value(self._subgraph) or (shapes is None and not self._survey.accepts_file_shapes):
+            return None
+        with self._turn():
+            return self._stage([info.shape for info in self.inputs] if shapes is None else shapes, None)
 
+    def _stage(self, shapes: Sequence[Shape], arrays: Sequence[Array] | None) -> Stage:
+        if self._turns is not None:
+            self._initialize()  # another signature's network may have reset the state
+        layout = self._state.layout
+        try:
+            stage = self._stages.entry(self._subgraph, shapes, arrays, layout)
+        except ModelError as error:
+            raise InputError(f"{self._blame(shapes)}: {error}") from None
+        if not self._stages.by_value(self._subgraph) and stage.walk.layout == layout:
+            self._direct = direct_call(stage, self._state, self._turns)
+        return stage
 
-def compile(model: Model | Source, backend: str = "cpu", threads: int | None = None, strict: bool = False) -> Network:
-    return Network(model if isinstance(model, Model) else load(model))
+    def _blame(self, shapes: Sequence[Shape]) -> str:
+        resized = [
+            f"input {info.name!r} is {info._tensor.dtype}{list(shape)} where the model has {info}"
+            for info, shape in zip(self.inputs, shapes, strict=True)
+            if shape != info.shape
+        ]
+        if resized:
+            return f"{' and '.join(resized)}, and it cannot be resized to that"
+        deciding = [repr(info.name) for info in self.inputs if info._index in self._stages.by_value(self._subgraph)]
+        return (
+            f"the model cannot run with these values of {', '.join(deciding)}" if deciding else "the model cannot run"
+        )
+
+    def _initialize(self) -> None:
+        """Run the CALL_ONCE operators that come before any other effect: the code depends on the shapes they give."""
+        specializer, state = self._stages.specializer, self._state
+        subgraph = specializer.model.subgraphs[self._subgraph]
+        for index, operator in enumerate(subgraph.operators):
+            if operator.name != "CALL_ONCE":
+                if has_effect(operator, subgraph):
+                    return
+            elif not state.layout.called_once.issuperset(operator.called_subgraphs):
+                uncompiled = Stages(specializer, None, self._stages.fallbacks)
+                node = bind(operator, index, subgraph.tensors, specializer.model.subgraphs, self._subgraph)
+                reference.run_node(node, {}, Execution(uncompiled, state))
+
+    def _turn(self) -> Any:
+        return nullcontext() if self._turns is None else self._turns.lock
+
+    def _summary(self) -> Summary:
+        stage = self._prepare()
+        regions = [step for step in stage.steps if isinstance(step, Region)] if stage else []
+        return Summary(sum(region.executable.arena_bytes for region in regions), self._survey.operators)

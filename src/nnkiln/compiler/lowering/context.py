@@ -9,6 +9,8 @@ from nnkiln.compiler.lowering.registry import lowering_rules
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops import Node, definition_of
 
+CANCELLED = "cancelled"  # the key of a flag that each run passes like a state: every WHILE ends once it is set
+
 
 @dataclass(frozen=True)
 class Padded:
@@ -33,6 +35,7 @@ class Lowering(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.states: dict[Hashable, View] = {}
+        self.initial_states: dict[Hashable, Tensor] = {}
         self.padded: dict[View, Padded] = {}
         self.subgraph = 0
         self._views: dict[int, View] = {}
@@ -75,7 +78,12 @@ class Lowering(Emitter):
         """The storage that lasts between runs under `key`. A variable tensor's key is (subgraph, tensor index)."""
         if key not in self.states:
             self.states[key] = View.dense(buffer_for(tensor, Role.STATE), tensor.shape)
+            self.initial_states[key] = tensor
         return self.states[key]
+
+    def memory(self, initial: Tensor) -> View:
+        """This operator's own storage, which lasts between runs. `Node.memory` is the same."""
+        return self.state(self._node.memory_key, initial)
 
     def lower(self, nodes: Iterable[Node], given: Mapping[int, View], subgraph: int = 0) -> dict[int, View]:
         """Emit `nodes` of one subgraph, with `given` tensors at hand. Returns the view of each tensor by its index."""
@@ -97,8 +105,8 @@ class Lowering(Emitter):
 
 def lower_region(
     nodes: Sequence[Node], inputs: Mapping[int, Tensor], outputs: Sequence[int], subgraph: int = 0
-) -> tuple[Program, list[Hashable]]:
-    """The program that computes the tensors `outputs` from `inputs`, and the key of each of its states."""
+) -> tuple[Program, dict[Hashable, Tensor]]:
+    """The program that computes the tensors `outputs` from `inputs`, and its states by key, in order."""
     lowering = Lowering()
     given = {number: View.dense(buffer_for(tensor, Role.INPUT), tensor.shape) for number, tensor in inputs.items()}
     views = lowering.lower(nodes, given, subgraph)
@@ -109,4 +117,4 @@ def lower_region(
         lowering.copy(View.dense(results[-1], source.shape), source)  # fusion removes this copy where it can
     states = tuple(view.buffer for view in lowering.states.values())
     program = Program(tuple(lowering.steps), tuple(view.buffer for view in given.values()), tuple(results), states)
-    return program, list(lowering.states)
+    return program, lowering.initial_states

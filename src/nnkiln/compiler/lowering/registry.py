@@ -16,14 +16,15 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from nnkiln.compiler.lowering import rules
 from nnkiln.graph import DType
-from nnkiln.ops import Node
+from nnkiln.ops import Node, definition_of
 
 if TYPE_CHECKING:
     from nnkiln.compiler.lowering.context import Lowering
 
 Emit: TypeAlias = Callable[[Node, "Lowering"], None]
 
-_HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
+HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
+_MOST_ELEMENTS = (1 << 31) - 1  # kernels index with 32 bits
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ def lowering_rules() -> Mapping[str, Rule]:
 
 def can_lower(node: Node) -> bool:
     rule = lowering_rules().get(node.name)
-    if any(tensor is not None and tensor.dtype in _HOST_ONLY_TYPES for tensor in (*node.inputs, *node.outputs)):
+    if rule is None or definition_of(node.name).is_python or any(tensor.is_variable for tensor in node.outputs):
         return False
-    return rule is not None and rule.accepts(node)
+    tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor is not None]
+    return all(t.dtype not in HOST_ONLY_TYPES and t.size <= _MOST_ELEMENTS for t in tensors) and rule.accepts(node)

@@ -1,0 +1,52 @@
+"""What a network keeps between runs. References and compiled code work on the very same arrays."""
+
+import copy
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from nnkiln.graph import Array, DType, Shape, Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The part of the state that compiled code depends on."""
+
+    variables: frozenset[tuple[int, Shape, np.dtype[Any]]] = frozenset()  # each assigned resource variable's handle
+    called_once: frozenset[int] = frozenset()  # the subgraphs that CALL_ONCE has run
+
+
+@dataclass(eq=False)
+class State:
+    # A resource variable's key is its handle, and a variable tensor's is (subgraph, tensor index).
+    arrays: dict[Hashable, Array] = field(default_factory=dict)
+    tables: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    layout: Layout = field(default_factory=Layout)  # a new object whenever an array may have moved
+
+    def array(self, key: Hashable, initial: Tensor) -> Array:
+        """The array under `key`, to be updated in place. It starts as `initial` if that is a constant, else as zero."""
+        if key not in self.arrays:
+            zero = initial.zero_point if initial.dtype is DType.INT8 else 0  # LiteRT offsets no other type
+            start = np.full(initial.shape, zero, initial.dtype.numpy) if initial.value is None else initial.value
+            self.assign(key, start)
+        return self.arrays[key]
+
+    def assign(self, key: Hashable, value: Array) -> None:
+        array = self.arrays.get(key)
+        if array is not None and (array.shape, array.dtype) == (value.shape, value.dtype):
+            array[...] = value
+            return
+        self.arrays[key] = value.copy()
+        variables = ((key, a.shape, a.dtype) for key, a in self.arrays.items() if isinstance(key, int))
+        self.layout = replace(self.layout, variables=frozenset(variables))
+
+    def mark_called(self, subgraph: int) -> None:
+        self.layout = replace(self.layout, called_once=self.layout.called_once | {subgraph})
+
+    def clear(self) -> None:
+        self.arrays, self.tables, self.layout = {}, {}, Layout()
+
+    def copy(self) -> "State":
+        return State(copy.deepcopy(self.arrays), dict(self.tables), self.layout)  # a table never changes once filled

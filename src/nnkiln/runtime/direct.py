@@ -1,0 +1,78 @@
+"""The short way through `run`, for a model that is one compiled region and arrays that need no conversion.
+
+Small models take ten microseconds, so each attribute look-up here counts.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from numpy import empty, may_share_memory, ndarray
+
+from nnkiln.graph import Array
+from nnkiln.ops.state import State
+from nnkiln.runtime.arguments import DENSE, OWNED
+from nnkiln.runtime.execution import state_arguments
+from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.stages import Region, Stage
+
+# Takes the inputs and `out`. Gives the outputs, or None before anything has run if the long way must be taken.
+Direct: TypeAlias = Callable[[tuple[Any, ...], Any], list[Array] | None]
+
+_WRITEABLE = DENSE | 0x400
+
+
+def decline(inputs: tuple[Any, ...], out: Any) -> None:
+    return None
+
+
+def direct_call(stage: Stage, state: State, turns: Turns | None) -> Direct:
+    """The short way to run `stage`, which depends on no input's value. `turns` guards the state, if there is any."""
+    subgraph, tensors = stage.walk.graph.subgraph, stage.walk.tensors
+    region = stage.steps[0] if len(stage.steps) == 1 else None
+    if not isinstance(region, Region) or (region.inputs, tuple(region.outputs)) != (subgraph.inputs, subgraph.outputs):
+        return decline
+    executable, states = region.executable, state_arguments(region, state)
+    wanted, made = ([(tensors[n].shape, tensors[n].dtype.numpy) for n in ns] for ns in (region.inputs, region.outputs))
+    count = len(wanted)
+
+    def call(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
+        if len(inputs) != count:
+            return None
+        position = 0
+        for shape, dtype in wanted:
+            x = inputs[position]
+            if type(x) is not ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & DENSE != DENSE:
+                return None
+            position += 1  # noqa: SIM113 (cheaper than zip or enumerate)
+        outputs = []
+        if out is None:
+            for shape, dtype in made:
+                outputs.append(empty(shape, dtype))
+        elif type(out) in (list, tuple) and len(out) == len(made):
+            for shape, dtype in made:
+                y = out[len(outputs)]
+                if type(y) is not ndarray or y.shape != shape or y.dtype != dtype:
+                    return None
+                flags = y.flags.num
+                if flags & _WRITEABLE != _WRITEABLE:
+                    return None
+                for other in (*inputs, *outputs):  # two arrays that each own their memory cannot overlap
+                    if other is y or (
+                        (flags & OWNED != OWNED or other.base is not None) and may_share_memory(other, y)
+                    ):
+                        return None
+                outputs.append(y)
+        else:
+            return None
+        executable((*inputs, *outputs, *states))
+        return outputs
+
+    if turns is None:
+        return call
+    layout = state.layout
+
+    def call_in_turn(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
+        with turns.lock:
+            return call(inputs, out) if state.layout is layout else None
+
+    return call_in_turn

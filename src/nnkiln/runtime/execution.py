@@ -1,0 +1,104 @@
+"""One run of a network: goes from stage to stage, calling compiled regions and the reference between them."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from nnkiln.backends import reference
+from nnkiln.compiler.lowering.context import CANCELLED
+from nnkiln.compiler.specialize import is_constant
+from nnkiln.graph import Array, ExecutionError, ModelError
+from nnkiln.ops import Node
+from nnkiln.ops.state import State
+from nnkiln.runtime.arguments import is_dense
+from nnkiln.runtime.stages import Region, Stage, Stages
+
+_NEVER_CANCELLED = np.zeros((), np.bool_)
+
+
+class LoopTimeout(ExecutionError):
+    """A run's loops were still going when its time was up."""
+
+
+def state_arguments(region: Region, state: State, cancelled: Array = _NEVER_CANCELLED) -> tuple[Array, ...]:
+    return tuple(cancelled if key == CANCELLED else state.array(key, tensor) for key, tensor in region.states.items())
+
+
+class Execution:
+    def __init__(self, stages: Stages, state: State, timeout: float | None = None) -> None:
+        self.state = state
+        self._stages = stages
+        self._timeout = timeout
+        self._deadline: float | None = None  # counted from the start of the first loop, so compiling is left out
+
+    def call(self, node: Node, subgraph: int, arguments: Sequence[Array]) -> list[Array]:
+        constants = [tensor for tensor in node.inputs if tensor is not None and is_constant(tensor)]
+        started = time.monotonic()
+        stage = self._stages.called(subgraph, arguments, constants, self.state.layout)
+        if self._deadline is not None:
+            self._deadline += time.monotonic() - started
+        return self.run(stage, arguments)[0]
+
+    def check_deadline(self) -> None:
+        if self._timeout is not None and self._time_left() < 0:
+            raise self._timed_out()
+
+    def run(self, stage: Stage, arguments: Sequence[Array]) -> tuple[list[Array], set[int]]:
+        """The subgraph's outputs, and the ids of those arrays that are new and that nothing else refers to."""
+        index, subgraph = stage.walk.graph.index, stage.walk.graph.subgraph
+        values, fresh = dict(zip(subgraph.inputs, arguments, strict=True)), {}
+        for number in subgraph.inputs:
+            if subgraph.tensors[number].is_variable:
+                reference.store_variable(self, (index, number), subgraph.tensors[number], values[number])
+        while True:
+            for step, releases in zip(stage.steps, stage.releases, strict=True):
+                if isinstance(step, Region):
+                    fresh = self._call(step, values)
+                    values.update(fresh)
+                else:
+                    reference.run_node(step, values, self)
+                for number in releases:
+                    values.pop(number, None)
+            if stage.unresolved is None:
+                break
+            shapes = tuple((n, values[n].shape) for n in stage.unresolved.operator.outputs if n in values)
+            try:
+                stage = self._stages.after(stage, shapes, self.state.layout)
+            except ModelError as error:
+                raise ExecutionError(f"after {stage.unresolved} gave {[list(s) for _, s in shapes]}, {error}") from None
+
+        def output(number: int) -> Array:
+            tensor = stage.walk.tensors[number]
+            if tensor.is_variable:
+                return self.state.array((index, number), tensor).copy()
+            return values[number] if tensor.value is None or number in values else tensor.value
+
+        return list(map(output, subgraph.outputs)), {id(fresh[n]) for n in subgraph.outputs if n in fresh}
+
+    def _call(self, region: Region, values: Mapping[int, Array]) -> dict[int, Array]:
+        inputs = [values[n] if is_dense(values[n]) else values[n].copy() for n in region.inputs]
+        outputs = {number: np.empty(tensor.shape, tensor.dtype.numpy) for number, tensor in region.outputs.items()}
+        if self._timeout is None or CANCELLED not in region.states:
+            region.executable((*inputs, *outputs.values(), *state_arguments(region, self.state)))
+            return outputs
+        cancelled = np.zeros((), np.bool_)
+        timer = threading.Timer(min(self._time_left(), threading.TIMEOUT_MAX), cancelled.fill, [True])
+        timer.start()
+        try:
+            region.executable((*inputs, *outputs.values(), *state_arguments(region, self.state, cancelled)))
+        finally:
+            timer.cancel()
+            if cancelled:  # this also explains any error in the kernels that followed the unfinished loop
+                raise self._timed_out()
+        return outputs
+
+    def _time_left(self) -> float:
+        assert self._timeout is not None
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._timeout
+        return self._deadline - time.monotonic()
+
+    def _timed_out(self) -> LoopTimeout:
+        return LoopTimeout(f"a loop was still running after {self._timeout:g} s")

@@ -1,0 +1,89 @@
+"""Which operators a compiling back end takes, and how the user learns of those that it does not."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from sys import _getframe
+
+from nnkiln.compiler.lowering import can_lower, lowering_rules
+from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
+from nnkiln.compiler.specialize import Call
+from nnkiln.graph import Model, UnsupportedError
+from nnkiln.ops import Node, ValueNeeded, definition_of
+
+PYTHON_OPERATOR = "it is a Python function"
+_MOST_LISTED = 12
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+class FallbackWarning(RuntimeWarning):
+    """Some operators run on the reference back end, which is far slower than the one that was asked for."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    op: str
+    backend: str
+    reason: str = ""  # why that is not the back end that was asked for
+
+
+def obstacle(node: Node) -> str:
+    """Why a node with fixed shapes cannot be compiled; empty if it can."""
+    try:
+        if can_lower(node):
+            return ""
+    except ValueNeeded as error:
+        return f"{node.input(error.position).name!r} is not a constant"
+    for body in node.bodies if isinstance(node, Call) else ():
+        for inner in body.nodes:
+            if reason := obstacle(inner):
+                return f"in subgraph {body.index}, {inner}: {reason}"
+    for tensor in (*node.inputs, *node.outputs):
+        if tensor is not None and tensor.dtype in HOST_ONLY_TYPES:
+            return f"it works on {tensor.dtype} tensors"
+    return "it has no kernel for these types and options" if node.name in lowering_rules() else "it has no kernel"
+
+
+def reason_for(node: Node, reason: str) -> str:
+    return PYTHON_OPERATOR if reason and definition_of(node.name).is_python else reason
+
+
+def listing(lines: list[str], most: int = _MOST_LISTED) -> str:
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + more)
+
+
+def where(model: Model, subgraph: int, index: int) -> str:
+    name = model.subgraphs[subgraph].operators[index].name
+    return f"{name} (operator {index}{f' of subgraph {subgraph}' if subgraph else ''})"
+
+
+class Fallbacks:
+    """The operators that have run, or will run, on the reference instead: a reason for each (subgraph, index)."""
+
+    def __init__(self, model: Model, backend: str, strict: bool) -> None:
+        self._model, self._backend, self.strict = model, backend, strict
+        self.reasons: dict[tuple[int, int], str] = {}
+        self._has_warned = False
+
+    def add(self, reasons: Mapping[tuple[int, int], str]) -> None:
+        lines = {key: f"{where(self._model, *key)}: {reason}" for key, reason in reasons.items()}
+        if self.strict and lines:
+            raise UnsupportedError(
+                f"the {self._backend} back end cannot run{listing(list(lines.values()))}\n"
+                "Without `strict`, such operators run on the slower reference back end."
+            )
+        self.reasons.update(reasons)
+        unforeseen = [line for key, line in lines.items() if not reasons[key].endswith(PYTHON_OPERATOR)]
+        if unforeseen and not self._has_warned:
+            self._has_warned = True
+            message = f"running on the slower reference back end instead of {self._backend}:{listing(unforeseen, 3)}"
+            warnings.warn(message, FallbackWarning, stacklevel=_levels_to_caller())
+
+
+def _levels_to_caller() -> int:
+    frame, level = _getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,182 @@
+"""A stage is as much of a subgraph as can be planned from known shapes: compiled regions, and nodes between them.
+
+Most models are one stage of one region. An operator whose output shapes only a run can tell ends its stage, and the
+next stage is made once they are known.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from nnkiln.backends.interface import Backend, Executable
+from nnkiln.compiler.lowering import lower_region
+from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
+from nnkiln.graph import Array, Model, Shape, Tensor
+from nnkiln.ops import Node
+from nnkiln.ops.state import Layout
+from nnkiln.runtime.costs import multiply_adds
+from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
+
+MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes depend on data
+# Where data decides shapes, each run may bring new ones. After this many, compiling a small stage for yet another is
+# slower than the reference would be, and an input's value is no longer taken for a constant.
+MOST_VARIANTS = 24
+_WORTH_COMPILING = 10_000_000  # multiply-adds
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Operators compiled as one call, whose arguments are these inputs, outputs and states, in order."""
+
+    executable: Executable
+    inputs: tuple[int, ...]
+    outputs: Mapping[int, Tensor]
+    states: Mapping[Hashable, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    steps: Sequence[Region | Node]
+    releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
+    walk: Walk  # as it stands at the end of the stage
+    unresolved: Node | None  # the last step, if another stage must follow
+
+
+@dataclass(eq=False)
+class _Entry:
+    by_value: set[int] = field(default_factory=set)
+    values_seen: set[Hashable] = field(default_factory=set)
+
+
+class Stages:
+    """Makes stages on demand, and keeps those last used. Clones and signatures of a network share this."""
+
+    def __init__(self, specializer: Specializer, backend: Backend | None, fallbacks: Fallbacks) -> None:
+        self.specializer, self.backend, self.fallbacks = specializer, backend, fallbacks
+        self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
+        self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
+        self._variants: defaultdict[tuple[int, int], int] = defaultdict(int)
+        self._turns, self._making = Turns(), Turns()
+
+    @property
+    def model(self) -> Model:
+        return self.specializer.model
+
+    def by_value(self, index: int) -> set[int]:
+        """The inputs of an entry subgraph whose elements are part of the key."""
+        return self._entries[index].by_value
+
+    def entry(self, index: int, shapes: Sequence[Shape], arrays: Sequence[Array] | None, layout: Layout) -> Stage:
+        """The first stage of a subgraph that the user runs. `arrays` may be left out if `by_value` is empty."""
+        subgraph, entry = self.model.subgraphs[index], self._entries[index]
+        while True:
+            known = {n: a for n, a in zip(subgraph.inputs, arrays or (), strict=False) if n in entry.by_value}
+            values = tuple((number, array.tobytes()) for number, array in known.items())
+            key = index, tuple(shapes), values, layout
+            if stage := self._find(key):
+                return stage
+            with self._making.lock:
+                if stage := self._find(key):
+                    return stage
+                takes_values = self.fallbacks.strict or len(entry.values_seen) < MOST_VARIANTS
+                if not takes_values and known:
+                    entry.by_value = set()
+                    continue
+                arguments = [
+                    subgraph.tensors[n].with_value(known[n].copy())
+                    if n in known
+                    else subgraph.tensors[n].with_shape(shape)
+                    for n, shape in zip(subgraph.inputs, shapes, strict=True)
+                ]
+                walk = self.specializer.walk(index, arguments, layout)
+                nodes, unresolved = walk.advance()
+                if takes_values and arrays is not None and unresolved and unresolved.needed is not None:
+                    wanted = walk.deciding_inputs(unresolved.needed)
+                    if not wanted <= known.keys():
+                        entry.by_value = entry.by_value | wanted
+                        continue
+                if known and not self.fallbacks.strict:
+                    entry.values_seen.add(values)
+                return self._keep(key, self._make(walk, nodes, unresolved, set()))
+
+    def called(self, index: int, arrays: Sequence[Array], constants: Sequence[Tensor], layout: Layout) -> Stage:
+        """The first stage of a subgraph that an operator runs, to which it may pass some of its `constants`."""
+        known = {id(tensor.value): tensor for tensor in constants}
+        key = "called", index, tuple((array.shape, known.get(id(array))) for array in arrays), layout
+        if stage := self._find(key):
+            return stage
+        subgraph = self.model.subgraphs[index]
+        arguments = [
+            known.get(id(array)) or subgraph.tensors[number].with_shape(array.shape)
+            for number, array in zip(subgraph.inputs, arrays, strict=True)
+        ]
+        return self._continued(key, self.specializer.walk(index, arguments, layout))
+
+    def after(self, stage: Stage, shapes: tuple[tuple[int, Shape], ...], layout: Layout) -> Stage:
+        """The stage that follows `stage`, whose last operator has given tensors of these `shapes`."""
+        key = stage, shapes, layout
+        return self._find(key) or self._continued(key, stage.walk.resumed(shapes, layout))
+
+    def _continued(self, key: Hashable, walk: Walk) -> Stage:
+        with self._making.lock:
+            if stage := self._find(key):
+                return stage
+            place = walk.graph.index, walk.position
+            self._variants[place] += 1
+            nodes, unresolved = walk.advance()
+            is_restless = self._variants[place] > MOST_VARIANTS and not self.fallbacks.strict
+            uncompiled = is_restless and sum(map(multiply_adds, nodes)) < _WORTH_COMPILING
+            return self._keep(key, self._make(walk, nodes, unresolved, set(nodes if uncompiled else ())))
+
+    def _find(self, key: Hashable) -> Stage | None:
+        with self._turns.lock:
+            if key not in self._stages:
+                return None
+            self._stages.move_to_end(key)
+            return self._stages[key]
+
+    def _keep(self, key: Hashable, stage: Stage) -> Stage:
+        with self._turns.lock:
+            self._stages[key] = stage
+            while len(self._stages) > MOST_STAGES + 2 * len(self._variants):
+                self._stages.popitem(last=False)
+        return stage
+
+    def _make(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, restless: set[Node]) -> Stage:
+        reasons: dict[Node, str] = {}
+        if self.backend is not None:
+            reasons = {node: "its shapes keep changing" if node in restless else obstacle(node) for node in nodes}
+        if unresolved:
+            nodes = [*nodes, unresolved.node]
+            reasons[unresolved.node] = unresolved.reason
+        if self.backend is not None:
+            self.fallbacks.add({(n.subgraph, n.index): reason_for(n, why) for n, why in reasons.items() if why})
+
+        groups: list[tuple[bool, list[Node]]] = []
+        for compiled, run in groupby(nodes, lambda node: self.backend is not None and not reasons[node]):
+            group = list(run)
+            groups += [(True, group)] if compiled else [(False, [node]) for node in group]
+        read_later = {number for number, position in walk.graph.last_reads.items() if position >= walk.position}
+        steps: list[Region | Node] = []
+        releases = []
+        for compiled, group in reversed(groups):
+            read = dict.fromkeys(number for node in group for number in node.operator.inputs)
+            steps.append(self._region(walk, group, list(read), read_later) if compiled else group[0])
+            releases.append([number for number in read if number not in read_later])
+            read_later.update(read)
+        return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)
+
+    def _region(self, walk: Walk, nodes: list[Node], read: list[int], read_later: set[int]) -> Region:
+        assert self.backend is not None
+        tensors, subgraph = walk.tensors, walk.graph.subgraph
+        written = dict.fromkeys(number for node in nodes for number in node.operator.outputs)
+        fed = {
+            n for n in read if n >= 0 and n not in written and tensors[n].data is None and not tensors[n].is_variable
+        }
+        # The subgraph's own order comes first: a region that is the whole of it can then be called directly.
+        inputs = [n for n in dict.fromkeys((*subgraph.inputs, *read)) if n in fed]
+        outputs = [n for n in dict.fromkeys((*subgraph.outputs, *written)) if n in written and n in read_later]
+        program, states = lower_region(nodes, {n: tensors[n] for n in inputs}, outputs, walk.graph.index)
+        return Region(self.backend.build(program), tuple(inputs), {n: tensors[n] for n in outputs}, states)

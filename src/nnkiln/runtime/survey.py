@@ -1,0 +1,139 @@
+"""Looks over everything that a subgraph may run, before anything does, and refuses all that it must at once.
+
+Past an operator whose output shapes only a run can tell, the survey goes on with the shapes in the file. Those are
+guesses: they still show an unsupported type or option, but a contradiction among them proves nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nnkiln import ops
+from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
+from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, ModelError, Operator, Shape, Tensor, UnsupportedError
+from nnkiln.ops.families.control_flow import BRANCHES, callees
+from nnkiln.ops.state import Layout
+from nnkiln.runtime.costs import multiply_adds
+from nnkiln.runtime.placement import listing, obstacle, reason_for
+
+_MOST_LISTED = 200
+_LISTED_PLACES = 3
+
+
+@dataclass(frozen=True)
+class OperatorSummary:
+    output_shapes: tuple[Shape | None, ...]  # None where only a run can tell
+    multiply_adds: int = 0
+
+
+@dataclass
+class Survey:
+    """What is known of a subgraph at the input shapes in the file."""
+
+    operators: list[OperatorSummary] = field(default_factory=list)
+    output_shapes: list[Shape] = field(default_factory=list)
+    fallbacks: dict[tuple[int, int], str] = field(default_factory=dict)
+    by_value: set[int] = field(default_factory=set)  # the inputs that shapes depend on
+    accepts_file_shapes: bool = True
+
+
+def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool) -> Survey:
+    subgraph = specializer.model.subgraphs[index]
+    inputs = [subgraph.tensors[number] for number in subgraph.inputs]
+    surveyor = _Surveyor(specializer, layout, compiles)
+    result = surveyor.visit(index, inputs, is_guess=False)
+    if surveyor.refusals:
+        lines = [_line(problem, places) for problem, places in surveyor.refusals.items()]
+        raise UnsupportedError(f"nnkiln cannot run this model:{listing(lines, _MOST_LISTED)}")
+    # A size that the author left open is stored as 1, which the model need not accept.
+    if surveyor.contradiction and not any(-1 in (t.shape_signature or ()) or not t.has_rank for t in inputs):
+        raise surveyor.contradiction
+    result.accepts_file_shapes = surveyor.contradiction is None
+    return result
+
+
+def _line(problem: tuple[str, str], places: list[str]) -> str:
+    more = f" and {len(places) - _LISTED_PLACES} more" if len(places) > _LISTED_PLACES else ""
+    return f"{problem[0]} (operator{'s' * (len(places) > 1)} {', '.join(places[:_LISTED_PLACES])}{more}): {problem[1]}"
+
+
+def _why_missing(name: str) -> str:
+    custom = name.removeprefix(CUSTOM_PREFIX)
+    if name.startswith(UNKNOWN_PREFIX):
+        return "this builtin operator is newer than nnkiln. Upgrade nnkiln, or use an older converter."
+    if custom == name:
+        return "nnkiln does not implement this builtin operator."
+    if custom == "edgetpu-custom-op":
+        return (
+            "the model was compiled for a Coral Edge TPU, and only that chip can run it. "
+            "Use the model from before edgetpu_compiler, usually the file without '_edgetpu' in its name."
+        )
+    if custom.startswith("Flex"):
+        return (
+            "this is a TensorFlow operator that needs the Flex delegate. Convert the model with builtin operators "
+            f"only (without SELECT_TF_OPS), or supply it in Python with nnkiln.custom_operator({custom!r})."
+        )
+    return f"nnkiln does not know this custom operator. Supply it in Python with nnkiln.custom_operator({custom!r})."
+
+
+class _Surveyor:
+    def __init__(self, specializer: Specializer, layout: Layout, compiles: bool) -> None:
+        self._specializer, self._layout, self._compiles = specializer, layout, compiles
+        self._visited: set[int] = set()
+        self.refusals: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        self.contradiction: ModelError | None = None
+
+    def visit(self, index: int, arguments: Sequence[Tensor], is_guess: bool) -> Survey:
+        self._visited.add(index)
+        walk = self._specializer.walk(index, arguments, self._layout)
+        subgraph, result = walk.graph.subgraph, Survey()
+        guessed = set(subgraph.inputs if is_guess else ())
+        costs: dict[int, int] = {}
+        while not walk.is_done:
+            at = walk.graph.live[walk.position]
+            operator = subgraph.operators[at]
+            is_exact = guessed.isdisjoint(operator.inputs)
+            cost = self._step(walk, at, result, is_exact)
+            costs[at] = cost or 0
+            if cost is None:
+                self._visit_callees(walk, operator, is_exact)
+            if cost is None or not is_exact:
+                guessed.update(operator.outputs)
+        for at, operator in enumerate(subgraph.operators):
+            shapes = (None if n in guessed or at not in costs else walk.tensors[n].shape for n in operator.outputs)
+            result.operators.append(OperatorSummary(tuple(shapes), costs.get(at, 0)))
+        result.output_shapes = [(subgraph if n in guessed else walk).tensors[n].shape for n in subgraph.outputs]
+        return result
+
+    def _step(self, walk: Walk, at: int, result: Survey, is_exact: bool) -> int | None:
+        """Take one operator. Returns its multiply-adds, or None if its output shapes stay unknown."""
+        index, name = walk.graph.index, walk.graph.subgraph.operators[at].name
+        try:
+            node = walk.step()
+        except Unresolved as unresolved:
+            inputs = set() if unresolved.needed is None else walk.deciding_inputs(unresolved.needed)
+            result.by_value |= inputs
+            is_certain = is_exact or (unresolved.needed is None and not callees(unresolved.node.operator))
+            if self._compiles and is_certain and not inputs:
+                result.fallbacks[index, at] = reason_for(unresolved.node, unresolved.reason)
+        except UnsupportedError as error:
+            problem = str(error).removeprefix(f"{name} (operator {at}): ")
+            place = f"{at} of subgraph {index}" if index else str(at)
+            self.refusals[name, problem if name in ops.definitions() else _why_missing(name)].append(place)
+        except ModelError as error:
+            if is_exact and self.contradiction is None:
+                self.contradiction = ModelError(f"subgraph {index}, {error}" if index else str(error))
+        else:
+            if node and self._compiles and is_exact and (reason := obstacle(node)):
+                result.fallbacks[index, at] = reason_for(node, reason)
+            return multiply_adds(node) if node else 0
+        return None
+
+    def _visit_callees(self, walk: Walk, operator: Operator, is_exact: bool) -> None:
+        passed = [walk.tensors[number] for number in operator.inputs[operator.name in BRANCHES :]]
+        for index in callees(operator):
+            if index not in self._visited:
+                callee = self._specializer.model.subgraphs[index]
+                inputs = [callee.tensors[number] for number in callee.inputs]
+                as_declared = [tensor.shape for tensor in inputs] == [tensor.shape for tensor in passed]
+                self.visit(index, inputs, is_guess=not (is_exact and as_declared))
