@@ -1,7 +1,7 @@
 """What a network keeps between runs. References and compiled code work on the very same arrays."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -41,6 +41,12 @@ class State:
         self.arrays[key] = value.copy()
         variables = ((key, a.shape, a.dtype) for key, a in self.arrays.items() if isinstance(key, int))
         self.layout = replace(self.layout, variables=frozenset(variables))
+
+    def forget(self, keys: Iterable[Hashable]) -> None:
+        """Let variable tensors start over."""
+        for key in keys:
+            if self.arrays.pop(key, None) is not None:
+                self.layout = replace(self.layout)
 
     def mark_called(self, subgraph: int) -> None:
         self.layout = replace(self.layout, called_once=self.layout.called_once | {subgraph})

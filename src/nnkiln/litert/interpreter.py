@@ -1,0 +1,203 @@
+"""The classes and functions of `ai_edge_litert.interpreter`, with the same names, arguments and exception types."""
+
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from enum import Enum
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nnkiln.formats import load
+from nnkiln.graph import Array, ExecutionError, InputError, Model, ModelError, Signature, Subgraph, UnsupportedError
+from nnkiln.litert.details import Details, operator_details
+from nnkiln.litert.tensors import Tensors
+from nnkiln.runtime.network import Network, stages_for
+
+_NO_DELEGATES = "nnkiln compiles the whole model itself and takes no delegate. Leave out experimental_delegates."
+
+
+class OpResolverType(Enum):
+    """BUILTIN_REF picks nnkiln's reference back end, and the others its CPU back end."""
+
+    AUTO = 0
+    BUILTIN = 1
+    BUILTIN_REF = 2
+    BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
+
+
+def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoReturn:
+    """Raise the ValueError on which programs go on without their delegate."""
+    raise InputError(f"Failed to load delegate from {library}\n{_NO_DELEGATES}")
+
+
+class Interpreter:
+    """Runs a model as LiteRT's class of this name does. Like that, one is for one thread at a time."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        experimental_delegates: Sequence[Any] | None = None,
+        num_threads: int | None = None,
+        experimental_op_resolver_type: Enum = OpResolverType.AUTO,
+        experimental_preserve_all_tensors: bool = False,
+        # These tune LiteRT's delegates and storage, and change no result.
+        experimental_disable_delegate_clustering: bool = False,
+        experimental_default_delegate_latest_features: bool = False,
+        experimental_compress_quantization_zero_points: bool = False,
+        experimental_disable_delegate_node_fusion: bool = False,
+        experimental_force_delegate_node_profiling: bool = False,
+    ) -> None:
+        resolver = getattr(experimental_op_resolver_type, "name", None)  # LiteRT's own enumeration will do too
+        if resolver not in OpResolverType.__members__:
+            raise InputError(f"Unrecognized passed in op resolver type: {experimental_op_resolver_type}")
+        if num_threads is not None and (not isinstance(num_threads, int) or num_threads < 1):
+            raise InputError(f"num_threads should be an int >= 1, not {num_threads!r}")
+        source = model_path or model_content
+        if not source or (model_path and model_content):
+            raise InputError("One of `model_path` or `model_content` must be specified, and not both.")
+        if experimental_delegates:
+            raise InputError(_NO_DELEGATES)
+        try:
+            model = self._model = load(os.fsdecode(model_path) if model_path else source)
+        except UnsupportedError as error:
+            raise ModelError(str(error)) from None
+        if experimental_preserve_all_tensors:
+            model = _with_all_outputs(model)
+        stages = stages_for(model, "reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1)
+        keys = {signature.subgraph: signature.key for signature in model.signatures}
+        networks: list[Network] = []
+
+        def make_network(index: int) -> Network:
+            networks.append(Network(stages, keys.get(index), networks[0] if networks else None))
+            return networks[-1]
+
+        self._subgraphs = [Tensors(graph, partial(make_network, at)) for at, graph in enumerate(model.subgraphs)]
+        self._main = self._subgraphs[0]
+        self._loans: weakref.WeakSet[_Loan] | None = None
+
+    def allocate_tensors(self) -> None:
+        """Compile the model for the inputs' present sizes."""
+        self._ensure_safe()
+        self._main.allocate()
+
+    def resize_tensor_input(self, input_index: int, tensor_size: Sequence[int] | Array, strict: bool = False) -> None:
+        self._ensure_safe()
+        self._main.resize(input_index, tensor_size, strict)
+
+    def set_tensor(self, tensor_index: int, value: Any) -> None:
+        self._main.set(tensor_index, value)
+
+    def invoke(self) -> None:
+        self._ensure_safe()
+        self._main.invoke()
+
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
+        """A copy of a tensor's elements."""
+        return (self._tensors_of(subgraph_index) if subgraph_index else self._main).array(tensor_index).copy()
+
+    def tensor(self, tensor_index: int) -> Callable[[], Array]:
+        """A function that gives a view of a tensor. Drop each view before the next `invoke` or `allocate_tensors`."""
+
+        def view() -> Array:
+            loan = _Loan(self._main.array(tensor_index))
+            self._loans = self._loans or weakref.WeakSet()
+            self._loans.add(loan)
+            return np.asarray(loan)
+
+        return view
+
+    def reset_all_variables(self) -> None:
+        self._main.reset_variables()
+
+    def num_subgraphs(self) -> int:
+        return len(self._subgraphs)
+
+    def get_input_details(self) -> list[Details]:
+        return list(map(self._main.details, self._model.subgraphs[0].inputs))
+
+    def get_output_details(self) -> list[Details]:
+        return list(map(self._main.details, self._model.subgraphs[0].outputs))
+
+    def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
+        tensors = self._tensors_of(subgraph_index)
+        return list(map(tensors.details, range(len(tensors))))
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        signatures = sorted(self._model.signatures, key=lambda signature: signature.key)
+        return {s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in signatures}
+
+    def get_signature_runner(self, signature_key: str | None = None) -> "SignatureRunner":
+        signatures = self._model.signatures
+        if signature_key is None and len(signatures) != 1:
+            raise InputError(f"signature_key may be None only with one signature, and the model has {len(signatures)}")
+        return SignatureRunner(self, signatures[0].key if signature_key is None else signature_key)
+
+    def _get_ops_details(self) -> list[Details]:
+        """Private in LiteRT too, but many programs call it."""
+        main = self._model.subgraphs[0]
+        return [operator_details(main, index) for index in range(len(main.operators))]
+
+    def _tensors_of(self, index: int) -> Tensors:
+        if not 0 <= index < len(self._subgraphs):
+            raise InputError(f"subgraph_index is out of range: {index}, where the model has {len(self._subgraphs)}")
+        return self._subgraphs[index]
+
+    def _ensure_safe(self) -> None:
+        if self._loans:
+            raise ExecutionError(
+                "There is at least 1 reference to internal data in the interpreter in the form of a numpy array or "
+                "slice. Hold only the function that tensor() returns, and not the arrays that it gives."
+            )
+
+
+class SignatureRunner:
+    """Runs one signature on inputs by name. All runners of an interpreter share its variables."""
+
+    def __init__(self, interpreter: Interpreter, signature_key: str) -> None:
+        signatures = {signature.key: signature for signature in interpreter._model.signatures}
+        if signature_key not in signatures:
+            raise InputError(f'Invalid signature_key provided: "{signature_key}". The model has {sorted(signatures)}.')
+        self._signature: Signature = signatures[signature_key]
+        self._tensors = interpreter._subgraphs[self._signature.subgraph]
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Array]:
+        numbers, tensors = self._signature.inputs, self._tensors
+        if inputs.keys() != numbers.keys():
+            raise InputError(f"The signature takes the inputs {sorted(numbers)}, but got {sorted(inputs)}")
+        for name, value in inputs.items():
+            tensors.resize(numbers[name], np.shape(value), strict=False)
+        tensors.allocate()
+        for name, value in inputs.items():
+            tensors.set(numbers[name], value)
+        tensors.invoke()
+        return {name: tensors.array(number).copy() for name, number in sorted(self._signature.outputs.items())}
+
+    def get_input_details(self) -> dict[str, Details]:
+        return {name: self._tensors.details(number) for name, number in sorted(self._signature.inputs.items())}
+
+    def get_output_details(self) -> dict[str, Details]:
+        return {name: self._tensors.details(number) for name, number in sorted(self._signature.outputs.items())}
+
+
+class _Loan:
+    """The base of a view that `tensor` gave out: it keeps the memory alive, and lives as long as any slice of that."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__
+
+
+def _with_all_outputs(model: Model) -> Model:
+    """`model` with every computed tensor of its entry points as an output."""
+    called = {index for graph in model.subgraphs for op in graph.operators for index in op.called_subgraphs}
+
+    def exposed(subgraph: Subgraph) -> Subgraph:
+        computed = (number for operator in subgraph.operators for number in operator.outputs)
+        return replace(subgraph, outputs=tuple(dict.fromkeys((*subgraph.outputs, *computed))))
+
+    subgraphs = (graph if index in called else exposed(graph) for index, graph in enumerate(model.subgraphs))
+    return replace(model, subgraphs=tuple(subgraphs))
