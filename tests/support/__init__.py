@@ -27,7 +27,7 @@ Checks
     run_litert(model or bytes, inputs)              LiteRT's reference kernels
     COMPILED, BACKENDS                              the names of the back ends, without and with the reference
 
-`support.corpus` gives the real models.
+`support.flow` builds models of several operators and subgraphs, and `support.corpus` gives the real ones.
 """
 
 from support.models import (

@@ -9,12 +9,7 @@ from nnkiln.graph import Model
 from support.guard import guarded, guarded_garbage
 from support.models import random_inputs
 
-try:
-    from nnkiln.backends.llvm import CpuBackend  # noqa: F401
-
-    COMPILED = ["cpu"]
-except ImportError:
-    COMPILED = []
+COMPILED = ["cpu"]
 BACKENDS = ["reference", *COMPILED]
 
 

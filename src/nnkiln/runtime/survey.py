@@ -54,7 +54,8 @@ def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool)
 
 def _line(problem: tuple[str, str], places: list[str]) -> str:
     more = f" and {len(places) - _LISTED_PLACES} more" if len(places) > _LISTED_PLACES else ""
-    return f"{problem[0]} (operator{'s' * (len(places) > 1)} {', '.join(places[:_LISTED_PLACES])}{more}): {problem[1]}"
+    name = problem[0] if problem[0].isprintable() else repr(problem[0])
+    return f"{name} (operator{'s' * (len(places) > 1)} {', '.join(places[:_LISTED_PLACES])}{more}): {problem[1]}"
 
 
 def _why_missing(name: str) -> str:
