@@ -1,0 +1,60 @@
+"""Element-wise operators, reductions and normalisations. Each is a formula, which only needs expressions to run on."""
+
+from nnkiln.compiler.ir import Expr, Type, View
+from nnkiln.compiler.lowering.context import Lowering
+from nnkiln.compiler.lowering.line_fit import fitted_line
+from nnkiln.compiler.lowering.registry import lowers
+from nnkiln.compiler.lowering.symbolic import Symbolic
+from nnkiln.graph import DType
+from nnkiln.ops import Node, definitions
+from nnkiln.ops.formula import FORMULAS
+
+definitions()  # loading the families is what fills FORMULAS
+
+
+@lowers(*FORMULAS, when=lambda node: not (node.name == "ATAN2" and node.output.dtype is DType.FLOAT64))
+def _formula(node: Node, lowering: Lowering) -> None:
+    formula = FORMULAS[node.name]
+    m = Symbolic(node, lowering, formula.domain(node))
+    shapes = formula.operand_shapes(node)
+    operands = [m.read(lowering.reshape(lowering.input(k), shape)) for k, shape in enumerate(shapes)]
+    line = fitted_line(node, operands)
+    m.write(lowering.output(), formula.body(node, m, *operands) if line is None else line)
+
+
+def _moves_bits_exactly(node: Node) -> bool:
+    """A float16 is widened as it is loaded, which hides its bits."""
+    return not {node.input(0).dtype, node.output.dtype} & {DType.FLOAT16, DType.BOOL}
+
+
+@lowers("BITCAST", when=_moves_bits_exactly)
+def _bitcast(node: Node, lowering: Lowering) -> None:
+    """Pieces are in little-endian order."""
+    source, output = lowering.input(0), lowering.output()
+    old, new = source.dtype.bits, output.dtype.bits
+
+    def piece(*at: Expr) -> Expr:
+        return _bits(source[at[:-1]]) >> (at[-1] * new).cast(_integer(source.type))
+
+    def joined(*at: Expr) -> Expr:
+        pieces = (_bits(source[(*at, k)]).cast(_integer(output.type)) & (1 << old) - 1 for k in range(new // old))
+        first, *others = (part << k * old for k, part in enumerate(pieces))
+        return sum(others, first)
+
+    def element(*at: Expr) -> Expr:
+        bits = piece(*at) if old > new else joined(*at) if old < new else _bits(source[at])
+        return _from_bits(bits, output)
+
+    lowering.map(output, element)
+
+
+def _integer(type: Type) -> Type:
+    return Type.I64 if type.bits == 64 else Type.I32
+
+
+def _bits(x: Expr) -> Expr:
+    return x.bitcast(_integer(x.type))
+
+
+def _from_bits(bits: Expr, like: View) -> Expr:
+    return bits.cast(_integer(like.type)).bitcast(like.type)

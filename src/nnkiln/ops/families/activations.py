@@ -1,0 +1,104 @@
+"""Activation functions as operators of their own."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnkiln.graph import Array, DType
+from nnkiln.ops.algebra import Algebra, Number
+from nnkiln.ops.formula import BYTES, FLOATS, NARROW, formula
+from nnkiln.ops.fused_activation import activation_range
+from nnkiln.ops.logistic16 import logistic16, tanh16
+from nnkiln.ops.node import Node
+from nnkiln.ops.quantized import applied, centred, factor_of, scale_of, scaled, stored, tabulated
+from nnkiln.ops.rescale import Rounding, rounding_right_shift
+
+_TYPES = (*FLOATS, *NARROW)
+
+
+def _ratio(node: Node) -> np.float32:
+    return scale_of(node, node.input(0)) / scale_of(node, node.output)
+
+
+@formula("RELU", types=_TYPES)
+@formula("RELU6", types=_TYPES)
+@formula("RELU_N1_TO_1", types=_TYPES)
+@formula("RELU_0_TO_1", types=_TYPES)
+def _relu(node: Node, m: Algebra, x: Number) -> Number:
+    def limits(name: str) -> tuple[float, float]:
+        return activation_range(replace(node, options={"fused_activation_function": name}))
+
+    steps = x if node.output.dtype.is_float else scaled(m, centred(m, x), _ratio(node))
+    low, high = (limits("RELU")[0], limits("RELU_N1_TO_1")[1]) if node.name == "RELU_0_TO_1" else limits(node.name)
+    return m.clamp(x, low, high) if node.output.dtype.is_float else stored(m, steps, (low, high))
+
+
+@formula("LEAKY_RELU", types=_TYPES, defaults={"alpha": 0.0})
+def _leaky_relu(node: Node, m: Algebra, x: Number) -> Number:
+    alpha = np.float32(node.options["alpha"])
+    if node.output.dtype.is_float:
+        return m.select(x > 0, x, x * alpha)
+
+    def code(m: Algebra, x: Number) -> Number:
+        x, slope = centred(m, x), scale_of(node, node.input(0)) * alpha / scale_of(node, node.output)
+        return stored(m, m.select(x >= 0, scaled(m, x, _ratio(node)), scaled(m, x, slope)))
+
+    return tabulated(m, x, code) if node.output.dtype in BYTES else code(m, x)
+
+
+@formula("PRELU", types=_TYPES, operands=2)
+def _prelu(node: Node, m: Algebra, x: Number, alpha: Number) -> Number:
+    if node.output.dtype.is_float:
+        return m.select(x >= 0, x, x * alpha)
+    slope = scale_of(node, node.input(0)) * scale_of(node, node.input(1)) / scale_of(node, node.output)
+    x = centred(m, x)
+    return stored(m, m.select(x >= 0, scaled(m, x, _ratio(node)), scaled(m, x * centred(m, alpha, 1), slope)))
+
+
+@formula("LOGISTIC", types=_TYPES)
+def _logistic(node: Node, m: Algebra, x: Number) -> Number:
+    return logistic16(m, x) if node.output.dtype is DType.INT16 else applied(m, x, lambda m, x: m.logistic(x))
+
+
+@formula("TANH", types=_TYPES)
+def _tanh(node: Node, m: Algebra, x: Number) -> Number:
+    return tanh16(m, x) if node.output.dtype is DType.INT16 else applied(m, x, lambda m, x: m.tanh(x))
+
+
+@formula("ELU", types=_TYPES)
+def _elu(node: Node, m: Algebra, x: Number) -> Number:
+    return applied(m, x, lambda m, x: m.select(x < 0, m.expm1(x), x))
+
+
+@formula("GELU", types=_TYPES, defaults={"approximate": False})
+def _gelu(node: Node, m: Algebra, x: Number) -> Number:
+    return applied(m, x, lambda m, x: m.gelu(x, bool(node.options["approximate"])))
+
+
+@formula("HARD_SWISH", types=_TYPES)
+def _hard_swish(node: Node, m: Algebra, x: Number) -> Number:
+    if node.output.dtype in BYTES:
+        return tabulated(m, x, _hard_swish_in_16_bits)
+    return applied(m, x, lambda m, x: x * m.clamp(m.mul_add(x, 1 / 6, 0.5), 0, 1))
+
+
+def _hard_swish_in_16_bits(m: Algebra, codes: Array) -> Number:
+    """x times a gate in [0, 1], each a 16-bit product of x × 128 and a Q15 multiplier."""
+    node = m.node
+    fine_scale = scale_of(node, node.input(0)) / 128
+    multiplier, shift = factor_of(node, fine_scale / scale_of(node, node.output), Rounding.Q15).fixed_point
+    gate_multiplier, gate_shift = factor_of(node, fine_scale / np.float32(3 / 32768), Rounding.Q15).fixed_point
+    if shift > 0:
+        node.refuse("the input's scale must be less than 128 times the output's")
+
+    def times(x: Array, q15: Array) -> Array:
+        return np.asarray(x * q15 + (1 << 14) >> 15)
+
+    fine = centred(m, codes).astype(np.int64) << 7
+    if gate_shift > 0:
+        gate = times(np.clip(fine << gate_shift - 1, *DType.INT16.limits), gate_multiplier)
+        gate = np.clip(gate * 2, *DType.INT16.limits)
+    else:
+        gate = rounding_right_shift(times(fine, gate_multiplier), -gate_shift)
+    product = m.divide_toward_zero((gate + (1 << 15) >> 1) * times(fine, multiplier), 1 << 15)
+    return stored(m, rounding_right_shift(product, -shift))

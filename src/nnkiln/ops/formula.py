@@ -1,0 +1,113 @@
+"""Operators that are a formula over broadcast operands. One function is their check, their reference and their kernel.
+
+    @formula("SQUARE", types=FLOATS)
+    def _square(node: Node, m: Algebra, x: Number) -> Number:
+        return x * x
+
+The shape rule runs the formula on no elements, so whatever it rejects is rejected when the model loads.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnkiln.graph import Array, DType, Shape, Tensor
+from nnkiln.ops.algebra import Algebra, Number, working_type
+from nnkiln.ops.node import Node
+from nnkiln.ops.registry import MANY, Shapes, define
+
+FLOATS = (DType.FLOAT32, DType.FLOAT16)
+BYTES = (DType.INT8, DType.UINT8)
+NARROW = (*BYTES, DType.INT16)  # the types that are quantised if they have a scale
+WIDE = (DType.INT32, DType.INT64)
+
+Body: TypeAlias = Callable[..., Number]  # takes the node, an Algebra and each operand
+
+
+def same_types(node: Node) -> None:
+    for tensor in (*operands_of(node), node.output):
+        node.require_type(tensor, node.input(0).dtype)
+
+
+def _own_shapes(node: Node) -> Sequence[Shape]:
+    return [tensor.shape for tensor in operands_of(node)]
+
+
+@dataclass(frozen=True)
+class Formula:
+    body: Body
+    operands: int  # how many of the inputs the body takes; the others are parameters, such as axes
+    check_types: Callable[[Node], None]
+    operand_shapes: Callable[[Node], Sequence[Shape]]  # as they broadcast
+    reduced_shape: Callable[[Node], Shape] | None  # the output's, where the body reduces axes
+
+    def domain(self, node: Node) -> Shape:
+        """The shape that the operands broadcast to."""
+        shapes = self.operand_shapes(node)
+        rank = max(map(len, shapes))
+        axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
+        if any(len(sizes) > 1 for sizes in axes):
+            node.reject(f"{' and '.join(map(str, operands_of(node)))} do not broadcast together")
+        return tuple(min(sizes, default=1) for sizes in axes)
+
+    def shapes(self, node: Node) -> Shapes:
+        self.check_types(node)
+        domain = self.domain(node)
+        shape = self.reduced_shape(node) if self.reduced_shape else domain
+        self.apply(node, [np.empty((0, *domain), tensor.dtype.numpy) for tensor in operands_of(node)], domain)
+        return [shape]
+
+    def reference(self, node: Node, *values: Array) -> Array:
+        arrays = [value.reshape(shape) for value, shape in zip(values, self.operand_shapes(node), strict=False)]
+        result = self.apply(node, arrays, self.domain(node))
+        return result.reshape(node.output.shape) if result.size == node.output.size else _spread(result, node.output)
+
+    def apply(self, node: Node, arrays: Sequence[Array], domain: Shape = ()) -> Array:
+        m = Algebra(node, domain)
+        with np.errstate(all="ignore"):
+            numbers = [m.cast(array, tensor.dtype) for array, tensor in zip(arrays, operands_of(node), strict=True)]
+            return np.asarray(self.body(node, m, *numbers)).astype(node.output.dtype.numpy, copy=False)
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def formula(
+    name: str,
+    *,
+    types: Sequence[DType],
+    operands: int = 1,
+    parameters: int = 0,
+    check_types: Callable[[Node], None] = same_types,
+    operand_shapes: Callable[[Node], Sequence[Shape]] = _own_shapes,
+    reduced_shape: Callable[[Node], Shape] | None = None,
+    typed_input: int = 0,
+    defaults: Mapping[str, Any] | None = None,
+    note: str = "",
+) -> Callable[[Body], Body]:
+    """Define the operator `name` by the decorated function. `operands` may be MANY."""
+
+    def register(body: Body) -> Body:
+        entry = FORMULAS[name] = Formula(body, operands, check_types, operand_shapes, reduced_shape)
+        inputs = (1, MANY) if operands == MANY else operands + parameters
+        define(name, entry.shapes, types=types, inputs=inputs, typed_input=typed_input, defaults=defaults, note=note)(
+            entry.reference
+        )
+        return body
+
+    return register
+
+
+def operands_of(node: Node) -> list[Tensor]:
+    return [node.input(position) for position in range(min(len(node.inputs), FORMULAS[node.name].operands))]
+
+
+def filled(m: Algebra, value: float, dtype: DType) -> Number:
+    """One value, with a type."""
+    return m.constant(np.array(value, working_type(dtype).numpy))
+
+
+def _spread(value: Array, output: Tensor) -> Array:
+    return np.broadcast_to(value, output.shape)
