@@ -10,7 +10,7 @@ from functools import cached_property
 
 from nnkiln import ops
 from nnkiln.compiler.rewrites import has_effect, live_operators, producers_of, rewrite_tensor_lists
-from nnkiln.graph import DType, Error, Model, Operator, Shape, Subgraph, Tensor
+from nnkiln.graph import DType, Error, Model, ModelError, Operator, Shape, Subgraph, Tensor
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
 from nnkiln.ops.state import Layout
@@ -153,6 +153,13 @@ class Walk:
             tensor = node.input(error.position)
             reason = f"its output's shape depends on the elements of {tensor.name!r}"
             raise Unresolved(node, reason, operator.inputs[error.position]) from None
+        except ModelError as error:  # a constant is usually what forbids a new input size
+            unnamed = [
+                str(t) for t in node.inputs if t is not None and is_constant(t) and repr(t.name) not in str(error)
+            ]
+            if unnamed:
+                error.add_note(f"(with the constant{'s' * (len(unnamed) > 1)} {', '.join(unnamed[:3])})")
+            raise
         node = ops.with_output_shapes(node, shapes)
         if self._fold(node, fixed=None not in shapes):
             return None

@@ -43,7 +43,9 @@ class Tensors:
         if min(shape, default=0) < 0:
             raise InputError(f"Cannot resize tensor {index} to {list(shape)}: a size is negative.")
         allowed = tensor.shape_signature or self._shapes[index]
-        if strict and (len(shape) != len(allowed) or any(a not in (-1, s) for a, s in zip(allowed, shape, strict=True))):
+        if strict and (
+            len(shape) != len(allowed) or any(a not in (-1, s) for a, s in zip(allowed, shape, strict=True))
+        ):
             raise ExecutionError(f"Cannot resize tensor {index} to {list(shape)}: its signature is {list(allowed)}.")
         if shape == self._shapes[index]:
             return

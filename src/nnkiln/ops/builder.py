@@ -1,12 +1,13 @@
 """Builds a subgraph one operator at a time, with output shapes from the operators' own rules."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnkiln.graph import OMITTED, DType, Operator, Quantization, Subgraph, Tensor
+from nnkiln.graph import OMITTED, DType, ModelError, Operator, Quantization, Subgraph, Tensor
 from nnkiln.ops.node import ValueNeeded
 from nnkiln.ops.registry import bind, output_shapes
 
@@ -19,6 +20,7 @@ class GraphBuilder:
         self.tensors: list[Tensor] = []
         self.operators: list[Operator] = []
         self.inputs: list[int] = []
+        self._unsettled: set[int] = set()  # tensors whose shapes are placeholders, since only a run can tell
 
     def add(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
@@ -37,15 +39,23 @@ class GraphBuilder:
         """Add `operator`, check it, and give its outputs their shapes where those can be known."""
         node = bind(operator, len(self.operators), self.tensors)
         self.operators.append(operator)
+        is_settled = self._unsettled.isdisjoint(operator.inputs)
         try:
             shapes = output_shapes(node)
-        except ValueNeeded:
-            return
+        except (ValueNeeded, ModelError) as error:
+            if isinstance(error, ModelError) and is_settled:
+                raise
+            shapes = [None] * len(operator.outputs)
         for number, shape in zip(operator.outputs, shapes, strict=True):
-            if shape is not None:
-                self.tensors[number] = self.tensors[number].with_shape(shape)
+            tensor = self.tensors[number] if shape is None else self.tensors[number].with_shape(shape)
+            if shape is None or not is_settled:
+                self._unsettled.add(number)
+                tensor = replace(tensor, shape_signature=(-1,) * tensor.rank or None)
+            self.tensors[number] = tensor
 
-    def apply_many(self, name: str, inputs: Sequence[int | None], like: Sequence[Tensor], **options: Any) -> list[int]:
+    def apply_many(
+        self, name: str, /, inputs: Sequence[int | None], like: Sequence[Tensor], **options: Any
+    ) -> list[int]:
         """Add an operator whose outputs have the types and quantisation of the tensors `like`."""
         outputs = [
             self.add(Tensor(f"{name.lower()}_{len(self.tensors)}", tensor.dtype, tensor.shape, tensor.quantization))

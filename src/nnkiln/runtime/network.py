@@ -231,7 +231,7 @@ class Network:
         try:
             stage = self._stages.entry(self._subgraph, shapes, arrays, layout)
         except ModelError as error:
-            raise InputError(f"{self._blame(shapes)}: {error}") from None
+            raise InputError(" ".join([f"{self._blame(shapes)}: {error}", *getattr(error, "__notes__", ())])) from None
         if not self._stages.by_value(self._subgraph) and stage.walk.layout == layout:
             self._direct = direct_call(stage, self._state, self._turns)
         return stage
