@@ -87,7 +87,7 @@ def _vector_width(kernel: Map, isa: Isa) -> int:
     along = kernel.indices[-1]
     nodes = [node for node in walk(kernel.value) if along in node.variables and node.args]
     reductions = [node for node in nodes if node.op is Op.REDUCE]
-    if any(_gathers(node, along) and contiguous_index(node.args[0], node.attr[1]) for node in reductions):
+    if any(_gathers(node, along) and contiguous_index(node.args[0], node.attr[1]) is not None for node in reductions):
         return 1
     registers = 1 if _gathers(kernel.value, along) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
     candidates = [isa.lanes * count for count in (4, 2, 1) if count <= registers]
