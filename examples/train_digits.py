@@ -8,7 +8,7 @@ Learning Repository, in the copy that scikit-learn ships: 1,797 digits of 8×8 p
 Every layer is a convolution without padding. The last two leave a single pixel, so they are saved as FULLY_CONNECTED.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +118,7 @@ def quantize(layers, images):
             **options,
         )
     probabilities = graph.apply("SOFTMAX", x, like=int8_tensor("", (), 0, 255 / 256), beta=1.0)
+    graph.tensors[probabilities] = replace(graph.tensors[probabilities], name="probabilities")
     return Model((graph.finish(probabilities),), description="nnkiln's examples/train_digits.py")
 
 
@@ -128,7 +129,7 @@ def main():
     model = quantize(train(images, digits, np.random.default_rng(0)), images)
 
     test_pixels, test_digits = pixels[-HELD_OUT:], data.target[-HELD_OUT:]
-    (scores,) = nnkiln.compile(model).run((test_pixels.astype(int) - 128).astype(np.int8))
+    (scores,) = nnkiln.compile(model, backend="reference").run((test_pixels.astype(int) - 128).astype(np.int8))
     print(f"the int8 model gets {np.sum(scores.argmax(axis=1) == test_digits)} of {HELD_OUT} held-out digits right")
 
     nnkiln.save(model, FOLDER / "digits_int8.tflite")

@@ -97,6 +97,7 @@ PER_CHANNEL = Scaling((1, 2, 3), (2, 4, 8), "asked")
     ("target", "scaling", "expected", "note"),
     [
         (port(DType.INT8, quantization=Quantization.of(0.01, 5)), None, COLOUR - 128.0, "less 128"),
+        (port(quantization=Quantization.of(1 / 128, 128), mean=(127.5,), std=(127.5,)), None, COLOUR, "implies"),
         (port(DType.INT32), None, COLOUR, "kept"),
         (port(DType.UINT8, mean=(127.5,), std=(127.5,)), None, COLOUR, "kept"),
         (port(DType.INT16, quantization=Quantization.of(1 / 128)), None, COLOUR * 128.0, "kept"),

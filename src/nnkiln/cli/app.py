@@ -1,12 +1,13 @@
 """The list of commands, and the one place where an error becomes a message and an exit status."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
-from nnkiln._version import VERSION
+import nnkiln
 from nnkiln.cli import display
 from nnkiln.cli.commands import bench, inspect, run
 from nnkiln.graph import Error
@@ -23,15 +24,18 @@ for command in (run.run, inspect.inspect, bench.bench):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        display.line(f"nnkiln {VERSION}")
+        display.line(f"nnkiln {nnkiln.__version__}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Compile and run TFLite and Circle models."""
+    # Each command reports the operators that fell back in its own way.
+    context.with_resource(warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

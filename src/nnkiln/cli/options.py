@@ -19,7 +19,7 @@ ModelPath = Annotated[
 InputFiles = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[INPUT]...",
+        metavar="INPUT",
         help="An image or .npy file for each input, in order or as NAME=FILE; or one .npz file for all.",
     ),
 ]

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nnkiln.graph import Array, InputError, Shape, Tensor
 
@@ -58,7 +58,7 @@ def open_image(contents: bytes) -> Image.Image | None:
         with warnings.catch_warnings(action="ignore"):  # about size and odd tags; what cannot be read raises
             image = Image.open(io.BytesIO(contents), formats=FORMATS)
             image.load()
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return None
     except Image.DecompressionBombError as error:
         raise InputError(f"the image is too large; scale it down first. {error}") from None

@@ -46,15 +46,20 @@ def from_pixels(pixels: Array, port: Port, scaling: Scaling | None, channel_axis
     """`pixels` from 0 to 255 as the input `port`: scaled as asked, else as its metadata or its type suggests."""
     tensor, metadata = port.tensor, port.metadata
     integral = tensor.dtype.is_integer and not _is_quantized(tensor)  # the model then scales the pixels itself
+    source = ""
     if scaling is None and metadata.mean and metadata.std and not integral:
         scaling = Scaling(metadata.mean, metadata.std, "from the model's metadata")
+        if _fills_range(scaling, tensor):
+            scaling, source = None, ", as the model's metadata implies"
     if scaling is None:
         # A quantised input's range is that of the pictures it was calibrated on, so pixels fill that range.
         if tensor.dtype is DType.INT8:
-            return (pixels.astype(np.int16) - 128).astype(np.int8), ["pixels less 128, to fill the int8 range"]
-        if tensor.dtype is DType.UINT8 or integral or tensor.scale * 0x7FFF > _HALF_RANGE:
-            stored, _ = _store(pixels, tensor) if tensor.dtype is not DType.UINT8 else (pixels, [])
-            return stored, ["pixels kept at 0 to 255"]
+            return (pixels.astype(np.int16) - 128).astype(np.int8), [f"pixels less 128, to fill the int8 range{source}"]
+        if tensor.dtype is DType.UINT8:
+            return pixels, [f"pixels kept at 0 to 255{source}"]
+        if integral or (_is_quantized(tensor) and tensor.scale * tensor.dtype.limits[1] > _HALF_RANGE):
+            stored, steps = _store(pixels, tensor)
+            return stored, ["pixels kept at 0 to 255", *steps]
         scaling = Scaling((_HALF_RANGE,), (_HALF_RANGE,), "a guess, as the model does not say; see --mean and --std")
     return _scaled(pixels, tensor, scaling, channel_axis)
 
@@ -77,6 +82,15 @@ def from_array(array: Array, tensor: Tensor, scaling: Scaling | None, channel_ax
 
 def _is_quantized(tensor: Tensor) -> bool:
     return tensor.dtype.is_integer and 0 < tensor.scale < float("inf")
+
+
+def _fills_range(scaling: Scaling, tensor: Tensor) -> bool:
+    """Whether scaling and quantising cancel to within a step, so that doing both would only add rounding noise."""
+    if tensor.dtype not in (DType.INT8, DType.UINT8):
+        return False
+    black_and_white = np.tile([[0], [255]], max(len(scaling.mean), len(scaling.std)))
+    ends = scaling.apply(black_and_white, -1) / tensor.scale + tensor.zero_point
+    return bool((np.abs(ends.T - tensor.dtype.limits) < 1.01).all())
 
 
 def _scaled(values: Array, tensor: Tensor, scaling: Scaling, channel_axis: int) -> tuple[Array, list[str]]:

@@ -119,7 +119,7 @@ def _show(report: dict[str, Any]) -> None:
     )
     display.line()
     places = Counter(entry["backend"] for entry in operators if entry["backend"])
-    where = "".join(f", {count} on {name}" for name, count in places.items())
+    where = "".join(f"; {count} on {name}" for name, count in places.items())
     others = f"; {report['subgraphs']} subgraphs in all" if report["subgraphs"] > 1 else ""
     display.line(f"operators: {len(operators)}{where}{others}")
     for title, key, unit in (
