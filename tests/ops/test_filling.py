@@ -1,11 +1,16 @@
+import numpy as np
 import pytest
-from support import check, check_refused, const, f32, given, i32, i64, single_op
+from support import check, check_refused, const, f32, given, i8, i32, i64, single_op
 
 
 @pytest.mark.parametrize("shape", [(), (3, 19), (2, 0)])
 @pytest.mark.parametrize("value", [const(1.5), f32()])
 def test_fill(shape, value):
     check(single_op("FILL", [const(shape, i64()), value], f32()))
+
+
+def test_quantised_zeros_are_the_zero_point():
+    check(single_op("ZEROS_LIKE", [i8(3, scale=1)], i8(scale=1, zero_point=-5)), expected=np.full(3, -5))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
-from support import check, check_fails, check_refused, const, f32, given, i8, i16, i32, i64, single_op
+from support import check, check_fails, check_refused, const, f32, given, i8, i16, i32, i64, single_op, tensor, weights
+
+from nnkiln.graph import DType
 
 
 @pytest.mark.parametrize("index", [i16, i32, i64])
@@ -18,6 +20,13 @@ def test_gather(table, indices, axis, batch_dims, index):
 @pytest.mark.parametrize("indices", [3, [4, 2, 0], [1, 1, 1], [[0, 1], [2, 3]], [0, 1, 3]])
 def test_gather_by_constants(indices):
     check(single_op("GATHER", [i8(2, 5, 3), const(indices)], i8(), axis=1))
+
+
+def test_gather_unpacks_its_table():
+    rows = i32(9, span=(0, 4))
+    check(single_op("GATHER", [weights(tensor(DType.INT4, 5, 6, scale=1)), rows], i8(scale=1), axis=0))
+    blocks = weights(tensor(DType.GGML_Q4_0, 5, 32))
+    check(single_op("GATHER", [blocks, rows], f32(), axis=0), expected=blocks.value.__getitem__, format="circle")
 
 
 @pytest.mark.parametrize("index", [i16, i32, i64])

@@ -104,3 +104,13 @@ def test_type(name, dtype):
         check_refused(model, f"{name}.*must be")
     else:
         check(model, inputs, expected=expected, compiled=compiled, atol=0, ulps=0)
+
+
+@pytest.mark.parametrize("name", sorted(set(CASES) - {"CONCATENATION", "ZEROS_LIKE", "DILATE"}))
+def test_another_scale_is_ignored_or_refused_as_in_litert(name):
+    operands, _, options = CASES[name](partial(tensor, DType.UINT8, scale=0.5))
+    model = single_op(name, operands, CASES[name](partial(tensor, DType.UINT8, scale=0.25))[1], **options)
+    if litert_runs(model, random_inputs(model, np.random.default_rng(0))):
+        check(model, compiled=name not in ("UNIQUE", "WHERE"))
+    else:
+        check_refused(model, "quantisation|must be")

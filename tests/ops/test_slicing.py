@@ -74,6 +74,10 @@ def test_a_strided_slice_that_sticks_out(begin, options):
     check_refused(model(const), "out of range")
 
 
+def test_strided_slice_ignores_entries_past_the_last_axis():
+    check(single_op("STRIDED_SLICE", [f32(4), const([1, 0]), const([3, 1]), const([1, 1, 1])], f32(), offset=False))
+
+
 def test_strided_slice_with_extreme_operands():
     inputs = [f32(4, 5), const([2**31 - 1, -(2**31)]), const([-(2**31), 2**31 - 1]), const([-(2**31), 2**31 - 1])]
     check(single_op("STRIDED_SLICE", inputs, f32()), expected=lambda x: x[3:, :1])
@@ -111,7 +115,7 @@ def test_dynamic_update_slice_clamps_its_start(update, index):
         ("SLICE", [f32(4), i32(1), const([5])], {}, "leaves"),
         ("SLICE", [f32(4), const([0]), const([-2])], {}, "leaves"),
         ("STRIDED_SLICE", [f32(4), const([0]), const([4]), const([0])], {}, "zero"),
-        ("STRIDED_SLICE", [f32(4), *[const([1, 1])] * 3], {}, "more entries"),
+        ("STRIDED_SLICE", [f32(4), *[const([1, 1, 1])] * 3], {"new_axis_mask": 1}, "more entries"),
         ("STRIDED_SLICE", [f32(4, 4), *[const([1, 1])] * 3], {"ellipsis_mask": 3}, "ellipsis"),
         ("SPLIT", [const(0), f32(4)], {"num_splits": 2}, "options say 2"),
         ("SPLIT_V", [f32(4), const([3]), const(0)], {"num_splits": 1}, "does not split"),

@@ -1,6 +1,8 @@
 """What the operators that only move elements share. They copy stored values, whatever the quantisation says."""
 
-from nnkiln.graph import Array, DType, Shape, Tensor
+from collections.abc import Iterable
+
+from nnkiln.graph import Array, DType, Shape, Tensor, ggml
 from nnkiln.graph.limits import MAX_RANK
 from nnkiln.ops.node import Node
 
@@ -10,6 +12,7 @@ NUMBERS = (
     DType.INT64, DType.UINT64, DType.BOOL, DType.COMPLEX64,
 )  # fmt: skip
 MOVABLE = (*NUMBERS, DType.STRING)
+TABLES = (*MOVABLE, DType.INT2, *ggml.BLOCKS)
 QUANTIZED = (DType.INT8, DType.UINT8, DType.INT16)
 INDICES = (DType.INT32, DType.INT64, DType.INT16)
 
@@ -20,6 +23,20 @@ def moved(node: Node, position: int = 0) -> Tensor:
     for output in node.outputs:
         node.require_type(output, source.dtype)
     return source
+
+
+def moved_unscaled(node: Node, position: int = 0) -> Tensor:
+    """`moved`, for the operators that in LiteRT also insist on the same quantisation."""
+    source = moved(node, position)
+    for output in node.outputs if source.dtype in QUANTIZED else ():
+        same = (source.scale, source.zero_point) == (output.scale, output.zero_point)
+        node.require(same, f"{source} and {output} must have the same quantisation")
+    return source
+
+
+def row_types(table: Tensor) -> list[DType]:
+    """The types in which rows of a table come as they are: its own, or the one that it unpacks to."""
+    return list(dict.fromkeys([table.dtype, DType.of(table.dtype.numpy)]))
 
 
 def index_vector(node: Node, position: int, length: int | None = None) -> Tensor:
@@ -64,6 +81,11 @@ def with_size(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def box(starts: Iterable[int], shape: Shape) -> tuple[slice, ...]:
+    """The NumPy index of the box of this shape that begins at `starts`."""
+    return tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))
+
+
 def check_indices(node: Node, indices: Array, extent: int) -> None:
     """Fail the run unless each of `indices` is in [0, extent)."""
     if indices.size and not 0 <= int(indices.min()) <= int(indices.max()) < extent:
@@ -74,6 +96,13 @@ def check_indices(node: Node, indices: Array, extent: int) -> None:
 def stored_zero(tensor: Tensor) -> int:
     """What is stored for a real zero."""
     return tensor.zero_point if tensor.dtype in QUANTIZED else 0
+
+
+def require_zero(node: Node) -> None:
+    """The output's zero point, which it is filled with, is a value of its type."""
+    if zero := stored_zero(node.output):
+        least, greatest = node.output.dtype.limits
+        node.require(least <= zero <= greatest, f"{node.output} cannot hold its zero point")
 
 
 def zero_element(tensor: Tensor) -> int | bytes:

@@ -1,6 +1,6 @@
 """What the rules for operators that only move elements share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, View
@@ -22,3 +22,12 @@ def only_element(node: Node, lowering: Lowering, position: int) -> Expr:
 def checked_point(indices: View, at: Sequence[Expr], extents: Sequence[int]) -> list[Expr]:
     """The coordinates that lie along the last axis of `indices`, each safe to use."""
     return [ir.checked_index(indices[*at, axis], extent) for axis, extent in enumerate(extents)]
+
+
+def count_up_to(x: Expr, element: Callable[[Expr], Expr], count: int) -> Expr:
+    """How many of `count` sorted elements are not above `x`, found by halving. NaN is above them all."""
+    passed = ir.const(0)
+    for bit in reversed(range(count.bit_length())):
+        probe = ir.minimum(passed + (1 << bit), count)
+        passed = ir.select(x < element(probe - 1), passed, probe)
+    return passed

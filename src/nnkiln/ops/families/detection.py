@@ -1,18 +1,18 @@
 """Non-max suppression: of boxes that overlap much, keep the one with the best score. Boxes are (y, x, y, x)."""
 
-import struct
-from dataclasses import dataclass, fields
-from functools import lru_cache
+from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Tensor
+from nnkiln.ops.flex_options import flex_options
 from nnkiln.ops.heap import Heap, first_in_order
 from nnkiln.ops.movement import integer, single
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
 POST_PROCESS = f"{CUSTOM_PREFIX}TFLite_Detection_PostProcess"
+_GREATEST_FLOAT = float(np.finfo(np.float32).max)
 
 
 def _overlaps(box: Array, others: Array) -> Array:
@@ -44,7 +44,8 @@ def _suppression(node: Node, boxes: Array, scores: Array, *settings: Array) -> l
 
     As in LiteRT, a selected box queues again too. Only its overlap with itself removes it, so a flat one repeats.
     """
-    most, too_much, too_low, sigma = (*(setting.reshape(())[()] for setting in settings), np.float32(0))[:4]
+    most, too_much, too_low = node.output.size, settings[1].flat[0], settings[2].flat[0]
+    sigma = settings[3].flat[0] if len(settings) == 4 else 0
     if sigma < 0:
         node.fail(f"the sigma {sigma} is negative")
     corners = np.concatenate([np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])], axis=1).T
@@ -88,7 +89,8 @@ class PostProcess:
 
     @property
     def least_score(self) -> np.float32:
-        return np.maximum(np.float32(self.nms_score_threshold), np.finfo(np.float32).min)  # type: ignore[no-any-return]
+        """Finite, so that minus infinity can mark a box that is out."""
+        return np.float32(min(max(self.nms_score_threshold, -_GREATEST_FLOAT), _GREATEST_FLOAT))
 
     @property
     def box_scales(self) -> Array:
@@ -105,32 +107,8 @@ class PostProcess:
         return 1 if self.use_regular_nms else self.max_classes_per_detection
 
 
-@lru_cache(64)
-def _parsed(contents: bytes) -> PostProcess:
-    from flatbuffers import flexbuffers
-
-    options, stated = flexbuffers.GetRoot(contents).AsMap, {}
-    for field in fields(PostProcess):
-        try:
-            value = options[field.name]
-        except KeyError:
-            continue
-        if value.IsNumeric or value.IsBool:
-            stated[field.name] = type(field.default)(value.Value)  # type: ignore[call-arg]
-        elif not value.IsNull:
-            raise TypeError(f"{field.name} is not a number")
-    return PostProcess(**stated)  # type: ignore[arg-type]
-
-
-def post_process_options(node: Node) -> PostProcess:
-    try:
-        return _parsed(bytes(node.operator.custom_options))
-    except (ValueError, TypeError, LookupError, OverflowError, AssertionError, struct.error):
-        node.reject("its options are not a FlexBuffer map of numbers")
-
-
 def _post_process_shapes(node: Node) -> Shapes:
-    options, (encodings, scores, anchors) = post_process_options(node), map(node.input, range(3))
+    options, (encodings, scores, anchors) = flex_options(node, PostProcess), map(node.input, range(3))
     for tensor in (encodings, scores, anchors):
         node.require_type(tensor, DType.FLOAT32, DType.UINT8, DType.INT8)
         if tensor.dtype.is_integer:
@@ -198,7 +176,7 @@ def _post_process(node: Node, encodings: Array, scores: Array, anchors: Array) -
 
     Rows past the last detection are zero.
     """
-    options, scores_tensor = post_process_options(node), node.input(1)
+    options, scores_tensor = flex_options(node, PostProcess), node.input(1)
     scores = scores[0, :, -options.num_classes :]
     best = real_values(np.fmax.reduce(scores, axis=1), scores_tensor)
     candidates = np.flatnonzero(best >= options.least_score)

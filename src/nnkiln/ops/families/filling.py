@@ -5,13 +5,24 @@ import math
 import numpy as np
 
 from nnkiln.graph import Array, DType
-from nnkiln.ops.movement import INDICES, MOVABLE, NUMBERS, integer, moved, shape_from, single
+from nnkiln.ops.movement import (
+    INDICES,
+    MOVABLE,
+    NUMBERS,
+    integer,
+    moved,
+    moved_unscaled,
+    require_zero,
+    shape_from,
+    single,
+    stored_zero,
+)
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
 
 def _fill_shapes(node: Node) -> Shapes:
-    single(node, 1, moved(node, 1).dtype)
+    single(node, 1, moved_unscaled(node, 1).dtype)
     return [shape_from(node, 0)]
 
 
@@ -20,9 +31,14 @@ def _fill(node: Node, _: Array, value: Array) -> Array:
     return np.broadcast_to(value.reshape(()), node.output.shape)
 
 
-@define("ZEROS_LIKE", lambda node: [moved(node).shape], types=NUMBERS)
+def _zeros_like_shapes(node: Node) -> Shapes:
+    require_zero(node)
+    return [moved(node).shape]
+
+
+@define("ZEROS_LIKE", _zeros_like_shapes, types=NUMBERS)
 def _zeros_like(node: Node, x: Array) -> Array:
-    return np.zeros_like(x)
+    return np.full(x.shape, stored_zero(node.output)).astype(x.dtype)
 
 
 def _range_shapes(node: Node) -> Shapes:

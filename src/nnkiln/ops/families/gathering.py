@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nnkiln.graph import Array
-from nnkiln.ops.movement import INDICES, MOVABLE, check_indices, moved
+from nnkiln.ops.movement import INDICES, MOVABLE, TABLES, check_indices, moved, row_types
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -21,7 +21,8 @@ def gather_axes(node: Node) -> tuple[int, int]:
 
 
 def _gather_shapes(node: Node) -> Shapes:
-    table, indices = moved(node), node.input(1)
+    table, indices = node.input(0), node.input(1)
+    node.require_type(node.output, *row_types(table))
     node.require_type(indices, *INDICES)
     axis, shared = gather_axes(node)
     shape = (*table.shape[:axis], *indices.shape[shared:], *table.shape[axis + 1 :])
@@ -29,7 +30,7 @@ def _gather_shapes(node: Node) -> Shapes:
     return [shape]
 
 
-@define("GATHER", _gather_shapes, types=MOVABLE, inputs=2, defaults={"axis": 0, "batch_dims": 0})
+@define("GATHER", _gather_shapes, types=TABLES, inputs=2, defaults={"axis": 0, "batch_dims": 0})
 def _gather(node: Node, table: Array, indices: Array) -> Array:
     if not node.output.size:
         return np.empty(node.output.shape, table.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnkiln.graph import Array, DType
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range, clamp
-from nnkiln.ops.movement import MOVABLE, QUANTIZED, moved, with_size
+from nnkiln.ops.movement import MOVABLE, moved, moved_unscaled, with_size
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import MANY, Shapes, define
 from nnkiln.ops.rescale import round_half_away
@@ -24,9 +24,8 @@ class Requantization:
 def requantization(node: Node, position: int) -> Requantization | None:
     """How an 8-bit input of CONCATENATION comes to the output's scale; None if it is there already."""
     source, output = node.input(position), node.output
-    if source.dtype not in (DType.UINT8, DType.INT8) or source.quantization == output.quantization:
-        return None
-    if (source.scale, source.zero_point) == (output.scale, output.zero_point):
+    is_there = (source.scale, source.zero_point) == (output.scale, output.zero_point)
+    if is_there or source.dtype not in (DType.UINT8, DType.INT8):
         return None
     node.require_quantized(source, output)
     lift = -source.dtype.limits[0]
@@ -79,11 +78,8 @@ def _pack_shapes(node: Node) -> Shapes:
     stated = node.options["values_count"]
     node.require(stated == count, f"it has {count} input(s) but its options say {stated}")
     for position in range(count):
-        source = moved(node, position)
+        source = moved_unscaled(node, position)
         node.require(source.shape == first.shape, f"{source} and {first} must have the same shape")
-        if source.dtype in QUANTIZED:
-            same = (source.scale, source.zero_point) == (node.output.scale, node.output.zero_point)
-            node.require(same, f"{source} and {node.output} must have the same quantisation")
     return [(*first.shape[:axis], count, *first.shape[axis:])]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnkiln.graph import Array, DType
 from nnkiln.ops.families.gathering import flat_indices
-from nnkiln.ops.movement import MOVABLE, check_indices, index_vector, moved, shape_from
+from nnkiln.ops.movement import MOVABLE, TABLES, check_indices, index_vector, moved, row_types, shape_from
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -16,7 +16,7 @@ _HYBRID_TABLES = (DType.INT8, DType.UINT8, DType.INT4, DType.INT2)
 def row_scales(node: Node) -> Array | None:
     """For a table that EMBEDDING_LOOKUP dequantises, its scales as [rows or 1, the equal runs of a row]."""
     table, output = node.input(1), node.output
-    if table.dtype is output.dtype or (table.dtype.is_float and table.dtype.numpy == output.dtype.numpy):
+    if output.dtype in row_types(table):
         return None
     node.require_type(output, table.dtype, DType.FLOAT32, DType.FLOAT16)
     node.require_type(table, output.dtype, *_HYBRID_TABLES)
@@ -43,7 +43,7 @@ def _embedding_shapes(node: Node) -> Shapes:
 @define(
     "EMBEDDING_LOOKUP",
     _embedding_shapes,
-    types=(*MOVABLE, DType.INT2),
+    types=TABLES,
     inputs=2,
     typed_input=1,
     note="Gives floats from int8, int4 and int2 tables with a scale for the table, each row or each block.",

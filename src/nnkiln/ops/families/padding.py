@@ -3,7 +3,18 @@
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
-from nnkiln.ops.movement import INDICES, MOVABLE, QUANTIZED, integers, moved, single, zero_element
+from nnkiln.ops.movement import (
+    INDICES,
+    MOVABLE,
+    QUANTIZED,
+    box,
+    integers,
+    moved,
+    moved_unscaled,
+    require_zero,
+    single,
+    zero_element,
+)
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -16,14 +27,6 @@ def borders(node: Node, position: int, axes: int) -> tuple[Shape, Shape]:
     pairs = node.value(position)
     node.require((pairs >= 0).all(), f"{widths} holds a negative width: {pairs.tolist()}")
     return tuple(pairs[:, 0].tolist()), tuple(pairs[:, 1].tolist())
-
-
-def require_zero(node: Node) -> None:
-    """The output's zero point, which fills its border, is a value of its type."""
-    output = node.output
-    if zero_element(output):
-        least, greatest = output.dtype.limits
-        node.require(least <= output.zero_point <= greatest, f"{output} cannot hold its zero point")
 
 
 def _padded_shape(node: Node) -> Shape:
@@ -44,7 +47,7 @@ def _pad_shapes(node: Node) -> Shapes:
 def pad(x: Array, before: Shape, shape: Shape, fill: Array | int | bytes) -> Array:
     result = np.empty(shape, x.dtype)
     result[...] = fill
-    result[(*(slice(start, start + size) for start, size in zip(before, x.shape, strict=True)), ...)] = x
+    result[box(before, x.shape)] = x[()]
     return result
 
 
@@ -63,7 +66,7 @@ def mirror_skip(node: Node) -> int:
 
 
 def _mirror_pad_shapes(node: Node) -> Shapes:
-    source, skip = node.input(0), mirror_skip(node)
+    source, skip = moved_unscaled(node), mirror_skip(node)
     for axis, (extent, *widths) in enumerate(zip(source.shape, *borders(node, 1, source.rank), strict=True)):
         node.require(max(widths) <= max(extent - skip, 0), f"axis {axis} of {source} is too short to mirror {widths}")
     return [_padded_shape(node)]
@@ -91,5 +94,5 @@ def _dilate_shapes(node: Node) -> Shapes:
 @define("DILATE", _dilate_shapes, types=MOVABLE, inputs=3)
 def _dilate(node: Node, x: Array, _: Array, fill: Array) -> Array:
     result = np.full(node.output.shape, fill.reshape(()), x.dtype)
-    result[(*(slice(None, None, step) for step in dilations(node)), ...)] = x
+    result[tuple(slice(None, None, step) for step in dilations(node))] = x[()]
     return result

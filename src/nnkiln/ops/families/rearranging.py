@@ -7,8 +7,19 @@ from itertools import chain
 import numpy as np
 
 from nnkiln.graph import Array, Shape
-from nnkiln.ops.families.padding import borders, pad, require_zero
-from nnkiln.ops.movement import INDICES, MOVABLE, check_indices, index_vector, integers, moved, zero_element
+from nnkiln.ops.families.padding import borders, pad
+from nnkiln.ops.movement import (
+    INDICES,
+    MOVABLE,
+    box,
+    check_indices,
+    index_vector,
+    integers,
+    moved,
+    moved_unscaled,
+    require_zero,
+    zero_element,
+)
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -140,7 +151,7 @@ class Blocks:
 
 
 def blocks(node: Node) -> Blocks:
-    source, block = moved(node), tuple(integers(node, 1))
+    source, block = moved_unscaled(node), tuple(integers(node, 1))
     node.require(0 < len(block) < source.rank, f"{source} has no batch axis and {len(block)} more to put blocks on")
     node.require(min(block) > 0, f"the block shape {list(block)} must be positive")
     others = (0,) * (source.rank - 1 - len(block))
@@ -177,5 +188,4 @@ def _batch_to_space_shapes(node: Node) -> Shapes:
 @define("BATCH_TO_SPACE_ND", _batch_to_space_shapes, types=MOVABLE, inputs=3)
 def _batch_to_space(node: Node, x: Array, *_: Array) -> Array:
     layout = blocks(node)
-    kept = (slice(start, start + size) for start, size in zip(layout.before, node.output.shape, strict=True))
-    return layout.to_space().apply(x)[tuple(kept)]
+    return layout.to_space().apply(x)[box(layout.before, node.output.shape)]

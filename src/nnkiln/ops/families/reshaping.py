@@ -6,7 +6,17 @@ import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.graph.limits import MAX_RANK
-from nnkiln.ops.movement import INDICES, MOVABLE, NUMBERS, index_vector, integer, integers, moved, shape_from
+from nnkiln.ops.movement import (
+    INDICES,
+    MOVABLE,
+    NUMBERS,
+    index_vector,
+    integer,
+    integers,
+    moved,
+    moved_unscaled,
+    shape_from,
+)
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -43,7 +53,7 @@ def _squeeze_shapes(node: Node) -> Shapes:
 
 
 def _expand_dims_shapes(node: Node) -> Shapes:
-    source = moved(node)
+    source = moved_unscaled(node)
     axis = node.axis(integer(node, 1), source.rank + 1)
     return [(*source.shape[:axis], 1, *source.shape[axis:])]
 

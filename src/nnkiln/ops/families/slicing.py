@@ -7,7 +7,7 @@ import numpy as np
 
 from nnkiln.graph import Array
 from nnkiln.graph.limits import MAX_RANK
-from nnkiln.ops.movement import MOVABLE, index_vector, integer, integers, moved, with_size
+from nnkiln.ops.movement import MOVABLE, box, index_vector, integer, integers, moved, moved_unscaled, with_size
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -48,13 +48,13 @@ class Cut:
 def _cut(node: Node, x: Array, cuts: list[Cut]) -> Array:
     if not node.output.size:
         return np.empty(node.output.shape, x.dtype)
-    box = []
+    index = []
     for cut, extent in zip(cuts, x.shape, strict=True):
         if cut.start not in cut.starts(extent):
             node.fail(f"{cut.count} element(s) from the index {cut.start} on are out of range for an axis of {extent}")
         stop = cut.start + cut.count * cut.step
-        box.append(slice(cut.start, stop if stop >= 0 else None, cut.step))
-    return x[(*box, ...)].reshape(node.output.shape)
+        index.append(slice(cut.start, stop if stop >= 0 else None, cut.step))
+    return x[*index, ...].reshape(node.output.shape)
 
 
 def _clamped(index: int, extent: int, step: int) -> int:
@@ -92,7 +92,10 @@ def strided_cuts(node: Node) -> tuple[list[Cut], list[int]]:
     source, entries = node.input(0), index_vector(node, 1).size
     node.require(entries <= MAX_RANK, f"a slice has at most {MAX_RANK} entries")
     index_vector(node, 2, entries)
-    steps = integers(node, 3, entries)
+    steps = integers(node, 3)
+    node.require(len(steps) >= entries, f"{node.input(3)} must have {entries} element(s)")
+    if not (node.options["ellipsis_mask"] or node.options["new_axis_mask"]):
+        entries = min(entries, source.rank)  # LiteRT ignores the rest
     ellipses = [entry for entry in range(entries) if _is_set(node, "ellipsis_mask", entry)]
     node.require(len(ellipses) <= 1, "the slice has more than one ellipsis")
     ellipsis = ellipses[0] if ellipses else entries  # the axes that no entry names are taken whole
@@ -151,7 +154,7 @@ class Parts:
 
 def parts(node: Node) -> Parts:
     position, count = int(node.name == "SPLIT"), len(node.outputs)
-    source = moved(node, position)
+    source = moved_unscaled(node) if node.name == "UNPACK" else moved(node, position)
     stated = node.options["num" if node.name == "UNPACK" else "num_splits"]
     node.require(stated == count, f"it has {count} output(s) but its options say {stated}")
     given_axis = node.options["axis"] if node.name == "UNPACK" else integer(node, 0 if node.name == "SPLIT" else 2)
@@ -195,5 +198,5 @@ def _update_slice(node: Node, x: Array, update: Array, begin: Array) -> Array:
     """An update that would stick out is moved back in."""
     starts = np.clip(begin, 0, np.array(x.shape, np.int64) - np.array(update.shape, np.int64))
     result = x.copy()
-    result[(*(slice(start, start + size) for start, size in zip(starts, update.shape, strict=True)), ...)] = update
+    result[box(starts, update.shape)] = update[()]
     return result

@@ -8,6 +8,7 @@ from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import known_or_input, only_element
 from nnkiln.ops import Node
 from nnkiln.ops.families.filling import one_hot_axis, range_elements
+from nnkiln.ops.movement import stored_zero
 
 
 @lowers("FILL")
@@ -17,7 +18,8 @@ def _fill(node: Node, lowering: Lowering) -> None:
 
 @lowers("ZEROS_LIKE")
 def _zeros_like(node: Node, lowering: Lowering) -> None:
-    lowering.bind(View.constant(np.zeros((), node.output.dtype.numpy)).broadcast_to(node.output.shape))
+    zero = np.array(stored_zero(node.output), node.output.dtype.numpy)
+    lowering.bind(View.constant(zero).broadcast_to(node.output.shape))
 
 
 @lowers("RANGE")

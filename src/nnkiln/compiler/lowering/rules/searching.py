@@ -6,6 +6,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.heap import first_in_order
+from nnkiln.compiler.lowering.movement import count_up_to
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.searching import boundaries
@@ -34,12 +35,4 @@ def _top_k(node: Node, lowering: Lowering) -> None:
 @lowers("BUCKETIZE")
 def _bucketize(node: Node, lowering: Lowering) -> None:
     limits = View.constant(boundaries(node))
-
-    def bucket(x: Expr) -> Expr:
-        passed = ir.const(0)
-        for bit in reversed(range(limits.size.bit_length())):
-            probe = ir.minimum(passed + (1 << bit), limits.size)
-            passed = ir.select(x.cast(limits.type) < limits[probe - 1], passed, probe)
-        return passed
-
-    lowering.elementwise(bucket, lowering.input(0))
+    lowering.elementwise(lambda x: count_up_to(x.cast(limits.type), limits.__getitem__, limits.size), lowering.input(0))

@@ -1,0 +1,182 @@
+"""Non-max suppression as a routine. Candidates wait in a heap, so only those that come up are ever compared."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnkiln.compiler import ir
+from nnkiln.compiler.ir import Expr, Op, RoutineBuilder, Type, View
+from nnkiln.compiler.lowering import Lowering, lowers
+from nnkiln.compiler.lowering.double_exp import double_exp
+from nnkiln.compiler.lowering.heap import Heap, first_in_order
+from nnkiln.compiler.lowering.movement import only_element
+from nnkiln.graph import DType, Tensor
+from nnkiln.ops import Node
+from nnkiln.ops.families.detection import POST_PROCESS, PostProcess, real_values
+from nnkiln.ops.flex_options import flex_options
+
+Box = Sequence[Expr]
+
+
+def _overlap(a: Box, b: Box) -> Expr:
+    height, width = (ir.maximum(ir.minimum(a[k + 2], b[k + 2]) - ir.maximum(a[k], b[k]), 0) for k in range(2))
+    first, second = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
+    return ir.select((first <= 0) | (second <= 0), 0, height * width / (first + second - height * width))
+
+
+def _zeroed_outputs(node: Node, lowering: Lowering) -> list[View]:
+    return [lowering.map(lowering.output(position), lambda *_: 0) for position in range(len(node.outputs))]
+
+
+@lowers("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
+def _suppression(node: Node, lowering: Lowering) -> None:
+    boxes, scores, is_soft = lowering.input(0), lowering.input(1), len(node.inputs) == 6
+    too_much, too_low = only_element(node, lowering, 3), only_element(node, lowering, 4)
+    sigma = only_element(node, lowering, 5) if is_soft else ir.const(0.0)
+    chosen, *chosen_scores, total = _zeroed_outputs(node, lowering)
+    if not (scores.size and chosen.size):
+        return
+
+    def corners(box: Expr) -> Box:
+        return [choose(boxes[box, k], boxes[box, k + 2]) for choose in (ir.minimum, ir.maximum) for k in range(2)]
+
+    def place(number: Expr) -> Expr:
+        return ir.clamp(number, 0, chosen.size - 1)
+
+    current, compared = lowering.temporary(DType.FLOAT32, scores.shape), lowering.temporary(DType.INT32, scores.shape)
+    with lowering.routine() as routine:
+        sigma = routine.local(ir.require(~(sigma < 0), sigma, "the sigma is negative"))
+        queue = Heap(
+            routine, lowering.temporary(DType.INT32, scores.shape), scores.size, lambda a, b: current[a] < current[b]
+        )
+        with routine.loop(scores.size) as box, routine.when(scores[box] > too_low):
+            routine.store(current, [box], scores[box])
+            routine.store(compared, [box], 0)
+            queue.push(box)
+        wanted, count = routine.local(ir.minimum(queue.size, chosen.size)), routine.local(0)
+        with routine.repeat_while((count < wanted) & (queue.size > 0)):
+            box = queue.pop()
+            score, earlier, survives = routine.local(current[box]), routine.local(count - 1), routine.local(True)
+            with routine.repeat_while(survives & (earlier >= compared[box])):
+                other = ir.clamp(chosen[place(earlier)], 0, scores.size - 1)
+                overlap = routine.local(_overlap(corners(box), corners(other)))
+                if is_soft:
+                    with routine.when(sigma > 0):
+                        routine.assign(score, score * double_exp(-0.5 / sigma * overlap * overlap).cast(Type.F32))
+                routine.assign(survives, ~((overlap >= too_much) | (score <= too_low)))
+                routine.assign(earlier, earlier - 1)
+            with routine.when(survives & (score > too_low)):
+                routine.store(compared, [box], count)
+                with routine.when(score.equals(current[box])):
+                    for output, value in zip((chosen, *chosen_scores), (box, score), strict=False):
+                        routine.store(output, [place(count)], value)
+                    routine.assign(count, count + 1)
+                routine.store(current, [box], score)
+                queue.push(box)
+        routine.store(total, [], count)
+
+
+def _real(stored: Expr, tensor: Tensor) -> Expr:
+    return stored if tensor.dtype.is_float else (stored - tensor.zero_point).cast(Type.F32) * tensor.scale
+
+
+class _Detector:
+    """Fills `ranks` with what boxes are sorted by: [classes, boxes] for the regular kind, else [1, boxes]."""
+
+    def __init__(self, node: Node, lowering: Lowering) -> None:
+        self.node, self.lowering, self.options = node, lowering, flex_options(node, PostProcess)
+        self.encodings, scores, self.anchors = lowering.input(0).at(0, 0), lowering.input(1).at(0, 0), lowering.input(2)
+        (self.boxes, columns), classes = scores.shape, self.options.num_classes
+        self.scores = scores.sliced(1, columns - classes, classes)
+        groups = classes if self.options.use_regular_nms else 1
+        self.ranks = lowering.reshape(
+            lowering.compute(DType.FLOAT32, (groups, self.boxes), self._rank), [groups * self.boxes]
+        )
+
+    def _rank(self, group: Expr, box: Expr) -> Expr:
+        if self.options.use_regular_nms:
+            return self._score(box, group)
+        best = ir.reduce(Op.MAX, [self.options.num_classes], lambda label: self.scores[box, label])
+        return _real(best, self.node.input(1))
+
+    def _score(self, box: Expr, label: Expr) -> Expr:
+        return _real(self.scores[box, label], self.node.input(1))
+
+    def _growth(self, stored: Expr, scale: float) -> Expr:
+        tensor = self.node.input(0)
+        if tensor.dtype.is_float:
+            return double_exp(stored.cast(Type.F64) / scale)
+        least, greatest = tensor.dtype.limits
+        with np.errstate(all="ignore"):
+            table = np.exp(real_values(np.arange(least, greatest + 1), tensor).astype(np.float64) / scale)
+        return View.constant(table)[stored - least]
+
+    def _decoded(self, box: Expr) -> Box:
+        centres, halves, scales = [], [], self.options.box_scales.tolist()
+        for k in range(2):
+            centre, size = (_real(self.anchors[box, at], self.node.input(2)).cast(Type.F64) for at in (k, k + 2))
+            move = _real(self.encodings[box, k], self.node.input(0)).cast(Type.F64) / scales[k]
+            centres.append((move * size + centre).cast(Type.F32))
+            halves.append((self._growth(self.encodings[box, k + 2], scales[k + 2]) * 0.5 * size).cast(Type.F32))
+        return [centres[0] - halves[0], centres[1] - halves[1], centres[0] + halves[0], centres[1] + halves[1]]
+
+    def _row(self, detection: Expr) -> Expr:
+        return ir.clamp(detection, 0, self.options.max_detections - 1) * self.options.pitch
+
+    def select(self, routine: RoutineBuilder, outputs: Sequence[View]) -> None:
+        options, ranks = self.options, self.ranks
+
+        def ranks_lower(a: Expr, b: Expr) -> Expr:
+            return (ranks[a] < ranks[b]) | (ranks[a].equals(ranks[b]) & (a > b))
+
+        queue = Heap(routine, self.lowering.temporary(DType.INT32, ranks.shape), ranks.size, ranks_lower)
+        with routine.loop(ranks.size) as candidate, routine.when(ranks[candidate] >= options.least_score):
+            queue.push(candidate)
+        count = routine.local(0)
+        with routine.repeat_while((count < options.max_detections) & (queue.size > 0)):
+            group, box = ir.unravel(queue.pop(), (ranks.size // self.boxes, self.boxes))
+            corners = [routine.local(corner) for corner in self._decoded(box)]
+            with routine.when(self._survives(routine, outputs, count, group, corners)):
+                self._report(routine, outputs, count, group, box, corners)
+                routine.assign(count, count + 1)
+        routine.store(outputs[3], [0], count.cast(Type.F32))
+
+    def _survives(self, routine: RoutineBuilder, outputs: Sequence[View], count: Expr, group: Expr, box: Box) -> Expr:
+        """Compare `box` with the detections so far, which the outputs hold."""
+        earlier, rivals, survives = routine.local(0), routine.local(0), routine.local(True)
+        is_regular, row = self.options.use_regular_nms, self._row(earlier)
+        with routine.repeat_while(survives & (earlier < count)):
+            with routine.when(outputs[1][0, row].equals(group.cast(Type.F32)) | (not is_regular)):
+                overlap = _overlap([outputs[0][0, row, k] for k in range(4)], box)
+                routine.assign(survives, ~(overlap > self.options.nms_iou_threshold))
+                routine.assign(rivals, rivals + 1)
+            routine.assign(earlier, earlier + 1)
+        return survives & (rivals < self.options.detections_per_class) if is_regular else survives
+
+    def _report(
+        self, routine: RoutineBuilder, outputs: Sequence[View], count: Expr, group: Expr, box: Expr, corners: Box
+    ) -> None:
+        def write(row: Expr, label: Expr) -> None:
+            for k, corner in enumerate(corners):
+                routine.store(outputs[0], [0, row, k], corner)
+            routine.store(outputs[1], [0, row], label.cast(Type.F32))
+            routine.store(outputs[2], [0, row], self._score(box, label))
+
+        if self.options.use_regular_nms:
+            write(self._row(count), group)
+            return
+        slots = self.lowering.temporary(DType.INT32, [self.options.labels])
+        best = first_in_order(
+            routine, slots, self.options.num_classes, lambda a, b: self._score(box, a) > self._score(box, b)
+        )
+        with routine.loop(slots.size) as rank:
+            write(self._row(count) + rank, best(rank))
+
+
+@lowers(POST_PROCESS)
+def _post_process(node: Node, lowering: Lowering) -> None:
+    outputs = _zeroed_outputs(node, lowering)
+    if node.input(2).size and node.output.size:
+        detector = _Detector(node, lowering)
+        with lowering.routine() as routine:
+            detector.select(routine, outputs)
