@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from support import boolean, check, check_refused, f16, f32, f64, given, i8, i16, i32, single_op, string, u8
 
+pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+
 
 @pytest.mark.parametrize("row_bytes", [1, 3, 4, 12, 13, 28, 29, 60, 61, 124, 125])
 def test_projection_hashes_keys_of_every_length(row_bytes):
