@@ -5,89 +5,98 @@ data, so that is ours to define: exact integer sums, then the formula in float64
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Shape, Tensor
-from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range, clamp
-from nnkiln.ops.movement import QUANTIZED
+from nnkiln.graph import DType, Shape
+from nnkiln.ops.algebra import Algebra, Number
+from nnkiln.ops.formula import NARROW, formula, operands_of
+from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range
 from nnkiln.ops.node import Node
-from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.rescale import round_half_away
-
-_TYPES = (DType.FLOAT32, *QUANTIZED)
-_DEFAULTS = {"epsilon": 0.0, **NO_ACTIVATION}
+from nnkiln.ops.registry import MANY
 
 
-@dataclass(frozen=True)
-class Normalization:
-    axes: Shape  # that the statistics are taken over
-    channel_axis: int  # that gamma and beta run along
-    is_centred: bool
-    count: int  # of elements in each statistic
-
-    @staticmethod
-    def of(node: Node) -> "Normalization":
-        x = node.input(0)
-        if node.name == "RMS_NORM":
-            last = node.axis(-1, x.rank)
-            return Normalization((last,), last, False, x.shape[last])
-        node.require_rank(x, 3, 4)
-        axes, channel_axis = ((1, 2), 3) if x.rank == 4 else ((2,), 1)  # NHWC, but NCL
-        return Normalization(axes, channel_axis, True, math.prod(x.shape[axis] for axis in axes))
+def _axes(node: Node) -> tuple[Shape, int]:
+    """The axes that the statistics are taken over, and the one that gamma and beta run along."""
+    x = node.input(0)
+    if node.name == "RMS_NORM":
+        node.axis(-1, x.rank)
+        return (-1,), -1
+    node.require_rank(x, 3, 4)
+    return ((-2, -3), -1) if x.rank == 4 else ((-1,), -2)  # NHWC, but NCL
 
 
-def steps_of(tensor: Tensor) -> tuple[Array, Array]:
-    """The scales, as float64, and the zero points that give a tensor's real values."""
-    if tensor.dtype.is_float or tensor.quantization is None:
-        return np.ones(1), np.zeros(1, np.int64)
-    return tensor.quantization.scales.astype(np.float64), tensor.quantization.zero_points
-
-
-def _shapes(node: Node) -> Shapes:
-    x, epsilon = node.input(0), node.options["epsilon"]
-    channels = x.shape[Normalization.of(node).channel_axis]
+def _check(node: Node) -> None:
+    x, *parameters = operands_of(node)
+    channels, epsilon = x.shape[_axes(node)[1]], node.options["epsilon"]
+    counts = (1, 2) if node.name == "RMS_NORM" else (2,)
+    node.require(len(parameters) in counts, "its inputs must be the data, gamma and beta")
     node.require_type(node.output, x.dtype)
     node.require(0 <= epsilon < math.inf, f"epsilon is {epsilon}")
     if x.dtype.is_integer:
         node.require_quantized(x, node.output)
         node.require(epsilon > 0, "epsilon must be positive for quantised data")
-    for parameter in map(node.input, range(1, len(node.inputs))):
+    for parameter in parameters:
         is_vector = parameter.size in (1, channels) and parameter.size == max(parameter.shape, default=1)
         node.require(is_vector, f"{parameter} must have one element, or one for each of {channels} channel(s)")
-        node.require_type(parameter, *([DType.FLOAT32] if x.dtype.is_float else [*QUANTIZED, DType.INT32, DType.INT64]))
+        node.require_type(parameter, *([DType.FLOAT32] if x.dtype.is_float else [*NARROW, DType.INT32, DType.INT64]))
         if x.dtype.is_integer:
             quantization = parameter.quantization
             is_usable = quantization and not quantization.block_size and np.isfinite(quantization.scales).all()
             node.require(is_usable, f"{parameter} needs a finite scale, or one for each channel")
-    activation_range(node)
-    return [x.shape]
 
 
-@define("INSTANCE_NORM", _shapes, types=_TYPES, inputs=3, defaults=_DEFAULTS)
-@define("RMS_NORM", _shapes, types=_TYPES, inputs=(2, 3), defaults=_DEFAULTS)
-def _normalize(node: Node, x: Array, *parameters: Array) -> Array:
-    norm, output = Normalization.of(node), node.output
+def _along_channels(node: Node, size: int) -> Shape:
+    return (size, *[1] * (-1 - _axes(node)[1]))
 
-    def mean_of(values: Array) -> Array:
-        return np.asarray(values.sum(norm.axes, keepdims=True) / norm.count)
 
-    def real(position: int) -> Array:
-        scales, zero_points = steps_of(node.input(position))
-        values = (parameters[position - 1].reshape(-1).astype(np.float64) - zero_points) * scales
-        return np.asarray(values.reshape(-1, *[1] * (x.ndim - 1 - norm.channel_axis)))
+def _operand_shapes(node: Node) -> Sequence[Shape]:
+    x, *parameters = operands_of(node)
+    return [x.shape, *(_along_channels(node, parameter.size) for parameter in parameters)]
 
+
+def _mean(m: Algebra, x: Number, dtype: DType) -> Number:
+    """Summing one axis at a time keeps a large image's float32 sum accurate."""
+    axes = _axes(m.node)[0]
+    for axis in axes:
+        x = m.keep(m.reduce("sum", x, [axis]))
+    return m.cast(x, dtype) / max(math.prod(m.node.input(0).shape[axis] for axis in axes), 1)
+
+
+def _real(m: Algebra, position: int, stored: Number) -> Number:
+    quantization = m.node.input(position).quantization
+    assert quantization is not None
+    shape = _along_channels(m.node, quantization.scales.size)
+    scales, zero_points = (v.astype(np.float64).reshape(shape) for v in (quantization.scales, quantization.zero_points))
+    return (m.cast(stored, DType.FLOAT64) - m.constant(zero_points)) * m.constant(scales)
+
+
+def _normalize(node: Node, m: Algebra, x: Number, *parameters: Number) -> Number:
+    output, epsilon, is_centred = node.output, node.options["epsilon"], node.name == "INSTANCE_NORM"
     if output.dtype.is_float:
-        x = x.astype(np.float64)
-        x = x - mean_of(x) if norm.is_centred else x
-        normal = x / np.sqrt(mean_of(x * x) + node.options["epsilon"])
+        # The variance is taken about the mean: a difference of squares would cancel in float32.
+        x = x - m.keep(_mean(m, x, DType.FLOAT32)) if is_centred else x
+        normal = x * m.keep(1 / m.sqrt(_mean(m, x * x, DType.FLOAT32) + epsilon))
     else:
-        x, scale = x.astype(np.int64) - node.input(0).zero_point, node.input(0).scale
-        mean = mean_of(x) if norm.is_centred else 0.0
-        variance = np.maximum(mean_of(x * x) - mean * mean, 0.0) * (scale * scale)
-        normal = (x - mean) * (scale / np.sqrt(variance + node.options["epsilon"]))
-    y = normal * real(1) + real(2) if len(parameters) == 2 else normal * real(1)
+        steps, scale = x - node.input(0).zero_point, node.input(0).scale
+        wide = m.cast(steps, DType.INT64)
+        mean = m.keep(_mean(m, wide, DType.FLOAT64)) if is_centred else 0.0
+        variance = m.maximum(_mean(m, wide * wide, DType.FLOAT64) - mean * mean, 0.0) * (scale * scale)
+        normal = (m.cast(steps, DType.FLOAT64) - mean) * m.keep(scale / m.sqrt(variance + epsilon))
+        parameters = tuple(_real(m, position, stored) for position, stored in enumerate(parameters, 1))
+    y = sum(parameters[1:], normal * parameters[0])
     if output.dtype.is_integer:
-        y = round_half_away(y / output.scale) + output.zero_point
-    return clamp(y, activation_range(node))
+        y = m.round_half_away(y / output.scale) + output.zero_point
+    return m.cast(m.clamp(y, *activation_range(node)), output.dtype)
+
+
+for _name in ("INSTANCE_NORM", "RMS_NORM"):
+    formula(
+        _name,
+        types=[DType.FLOAT32, *NARROW],
+        operands=MANY,
+        check_types=_check,
+        operand_shapes=_operand_shapes,
+        defaults={"epsilon": 0.0, **NO_ACTIVATION},
+    )(_normalize)

@@ -5,8 +5,8 @@ from typing import Any
 
 from nnkiln.graph import DType
 from nnkiln.ops.fused_activation import NO_ACTIVATION
-from nnkiln.ops.recurrent.arrays import run_recurrence
 from nnkiln.ops.recurrent.operators import recurrence_of
+from nnkiln.ops.recurrent.reference import run_recurrence
 from nnkiln.ops.registry import define
 
 _FLOAT, _INT8 = DType.FLOAT32, DType.INT8

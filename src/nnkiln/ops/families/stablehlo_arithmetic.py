@@ -2,48 +2,44 @@
 broadcast. Integers wrap, and on booleans a sum is "or" and a product "and".
 """
 
-from collections.abc import Callable
-
-import numpy as np
-
-from nnkiln.graph import Array, DType, Subgraph
+from nnkiln.graph import DType, Subgraph
+from nnkiln.ops.algebra import Algebra, Number
+from nnkiln.ops.formula import formula, same_types
 from nnkiln.ops.node import Node
-from nnkiln.ops.registry import Shapes, define
 
 INTEGERS = (DType.INT8, DType.INT16, DType.INT32, DType.INT64, DType.UINT8, DType.UINT16, DType.UINT32, DType.UINT64)
 ARITHMETIC_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.FLOAT64, *INTEGERS, DType.BOOL)
+COMBINERS = ("STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM")
 
 
-def _shift_left(x: Array, amount: Array) -> Array:
-    """As x86 shifts a 32-bit register: only five bits of the amount count."""
-    return np.asarray(x.astype(np.int32) << (amount & 31)).astype(x.dtype)
+def combine(m: Algebra, name: str, a: Number, b: Number) -> Number:
+    """What the operator `name` gives for elements of the type of the node's output."""
+    dtype = m.node.output.dtype
+    match name.removeprefix("STABLEHLO_"):
+        case "ADD":
+            return a | b if dtype is DType.BOOL else a + b
+        case "MULTIPLY":
+            return a & b if dtype is DType.BOOL else a * b
+        case "AND":
+            return a & b
+        case "SHIFT_LEFT":
+            return a << (b & 31)  # as x86 shifts a 32-bit register
+    extreme = m.maximum if name == "STABLEHLO_MAXIMUM" else m.minimum
+    top_bit = DType.INT64.limits[0]  # flipping it makes the signed order the unsigned one
+    return extreme(a ^ top_bit, b ^ top_bit) ^ top_bit if dtype is DType.UINT64 else extreme(a, b)
 
 
-FUNCTIONS: dict[str, Callable[[Array, Array], Array]] = {
-    "STABLEHLO_ADD": np.add,
-    "STABLEHLO_MULTIPLY": np.multiply,
-    "STABLEHLO_MAXIMUM": lambda a, b: np.where(a < b, b, a),  # as in C++, only a NaN on the left passes
-    "STABLEHLO_MINIMUM": lambda a, b: np.where(b < a, b, a),
-    "STABLEHLO_AND": np.bitwise_and,
-    "STABLEHLO_SHIFT_LEFT": _shift_left,
-}
-_NARROWER_TYPES = {"STABLEHLO_AND": (*INTEGERS, DType.BOOL), "STABLEHLO_SHIFT_LEFT": INTEGERS[:3]}
+def _check(node: Node) -> None:
+    same_types(node)
+    node.require(node.input(0).shape == node.input(1).shape, f"{node.input(0)} and {node.input(1)} differ in shape")
 
 
-def _shapes(node: Node) -> Shapes:
-    a, b = node.input(0), node.input(1)
-    node.require_type(b, a.dtype)
-    node.require_type(node.output, a.dtype)
-    node.require(a.shape == b.shape, f"{a} and {b} differ in shape")
-    return [a.shape]
-
-
-def _apply(node: Node, a: Array, b: Array) -> Array:
-    return FUNCTIONS[node.name](a, b)
-
-
-for _name in FUNCTIONS:
-    define(_name, _shapes, types=_NARROWER_TYPES.get(_name, ARITHMETIC_TYPES), inputs=2)(_apply)
+for _name, _types in {
+    **dict.fromkeys(COMBINERS, ARITHMETIC_TYPES),
+    "STABLEHLO_AND": (*INTEGERS, DType.BOOL),
+    "STABLEHLO_SHIFT_LEFT": (DType.INT8, DType.INT16, DType.INT32),
+}.items():
+    formula(_name, types=_types, operands=2, check_types=_check)(lambda node, m, a, b: combine(m, node.name, a, b))
 
 
 def combining_body(node: Node, option: str) -> Subgraph:

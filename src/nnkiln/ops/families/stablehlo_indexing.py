@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
-from nnkiln.ops.families.stablehlo_arithmetic import ARITHMETIC_TYPES, FUNCTIONS, combining_body
+from nnkiln.ops.algebra import Algebra
+from nnkiln.ops.families.stablehlo_arithmetic import ARITHMETIC_TYPES, COMBINERS, combine, combining_body
 from nnkiln.ops.movement import NUMBERS, moved, with_size
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
 _GATHER_OPTIONS = ("offset_dims", "collapsed_slice_dims", "start_index_map")
 _SCATTER_OPTIONS = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
-_SCATTER_FUNCTIONS = ("STABLEHLO_ADD", "STABLEHLO_MULTIPLY", "STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM")
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ def scatter_function(node: Node) -> str | None:
     body = combining_body(node, "update_computation_subgraph_index")
     if not body.operators and body.outputs[0] == body.inputs[1]:
         return None
-    if not body.operators or body.operators[0].name not in _SCATTER_FUNCTIONS:
-        node.refuse(f"its body must return the update, or be one of {', '.join(_SCATTER_FUNCTIONS)}")
+    if not body.operators or body.operators[0].name not in COMBINERS:
+        node.refuse(f"its body must return the update, or be one of {', '.join(COMBINERS)}")
     return body.operators[0].name
 
 
@@ -135,7 +135,7 @@ def _scatter_shapes(node: Node) -> Shapes:
     note="the body replaces, adds, multiplies, or takes the maximum or the minimum",
 )
 def _scatter(node: Node, operand: Array, indices: Array, updates: Array) -> Array:
-    result, name = operand.flatten(), scatter_function(node)
+    result, name, m = operand.flatten(), scatter_function(node), Algebra(node)
     if not updates.size:
         return operand
     targets, inside = np.zeros(updates.shape, np.int64), np.ones(updates.shape, bool)
@@ -148,6 +148,6 @@ def _scatter(node: Node, operand: Array, indices: Array, updates: Array) -> Arra
     order = np.argsort(targets, kind="stable")
     turns = np.arange(order.size) - np.searchsorted(targets[order], targets[order])
     for chosen in np.split(order[np.argsort(turns)], np.cumsum(np.bincount(turns))[:-1]):
-        at = targets[chosen]
-        result[at] = FUNCTIONS[name](result[at], values[chosen]) if name else values[chosen]
+        old, new = (m.cast(x, node.output.dtype) for x in (result[targets[chosen]], values[chosen]))
+        result[targets[chosen]] = combine(m, name, old, new) if name else new
     return result.reshape(operand.shape)

@@ -11,7 +11,7 @@ import numpy as np
 from nnkiln.graph import DType
 from nnkiln.ops.node import Node
 from nnkiln.ops.recurrent import q15
-from nnkiln.ops.recurrent.algebra import Algebra, Rows, saturate
+from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course, Layer
 
 _HIDDEN, _WEIGHTS, _BIAS, _CELL = 1, 2, 3, 4
@@ -36,34 +36,34 @@ class BasicLstm(Layer):
             self.power_of_two(node.outputs[1], -11, -11)
             self.sum_factor = self.factor(np.float32(4096) * np.float32(node.input(_BIAS).scale))
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
         return list(inputs)
 
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
         width, features, cells = self.features + self.cells, self.features, self.cells
-        column = algebra.column_numbers(width)
-        left = algebra.take(projected[0], features, algebra.clamp(column, 0, features - 1))
-        right = algebra.take(algebra.state(_HIDDEN), cells, algebra.clamp(column - features, 0, cells - 1))
-        joined = algebra.keep(algebra.select(column < features, left, right), width, self.input.dtype)
+        column = m.column_numbers(width)
+        left = m.take(projected[0], features, m.clamp(column, 0, features - 1))
+        right = m.take(m.state(_HIDDEN), cells, m.clamp(column - features, 0, cells - 1))
+        joined = m.store(m.select(column < features, left, right), width, self.input.dtype)
         is_float = self.input.dtype.is_float
-        sums = algebra.products(joined, [_WEIGHTS], 0 if is_float else _ZERO_POINT)[0] + algebra.vector(_BIAS)
+        sums = m.products(joined, [_WEIGHTS], 0 if is_float else _ZERO_POINT)[0] + m.vector(_BIAS)
         if not is_float:
-            sums = saturate(algebra, algebra.rescale(sums, self.sum_factor), DType.INT16)
-        gates = [algebra.take(sums, 4 * cells, algebra.column_numbers(cells) + gate * cells) for gate in range(4)]
-        hidden, cell = (_float_update if is_float else _fixed_point_update)(algebra, *gates)
-        return [algebra.update(_HIDDEN, hidden), cell, joined, sums]
+            sums = m.saturate(m.rescale(sums, self.sum_factor), DType.INT16)
+        gates = [m.take(sums, 4 * cells, m.column_numbers(cells) + gate * cells) for gate in range(4)]
+        hidden, cell = (_float_update if is_float else _fixed_point_update)(m, *gates)
+        return [m.update(_HIDDEN, hidden), cell, joined, sums]
 
 
-def _float_update(algebra: Algebra, admit: Rows, news: Rows, forget: Rows, output: Rows) -> tuple[Rows, Rows]:
-    kept = algebra.logistic(forget) * algebra.state(_CELL)
-    cell = algebra.update(_CELL, algebra.logistic(admit) * algebra.tanh(news) + kept)
-    return algebra.logistic(output) * algebra.tanh(cell), cell
+def _float_update(m: CellAlgebra, admit: Rows, news: Rows, forget: Rows, output: Rows) -> tuple[Rows, Rows]:
+    kept = m.logistic(forget) * m.state(_CELL)
+    cell = m.update(_CELL, m.logistic(admit) * m.tanh(news) + kept)
+    return m.logistic(output) * m.tanh(cell), cell
 
 
-def _fixed_point_update(algebra: Algebra, admit: Rows, news: Rows, forget: Rows, output: Rows) -> tuple[Rows, Rows]:
-    kept = q15.multiply(q15.logistic(algebra, forget), algebra.state(_CELL))
-    added = q15.shift_right(q15.multiply(q15.logistic(algebra, admit), q15.tanh(algebra, news, 3)), 4)
-    cell = algebra.update(_CELL, saturate(algebra, kept + added, DType.INT16))
-    squashed = q15.tanh(algebra, saturate(algebra, cell * 2, DType.INT16), 3)
-    hidden = q15.shift_right(q15.multiply(q15.logistic(algebra, output), squashed), 8)
-    return saturate(algebra, hidden, DType.INT8) + _ZERO_POINT, cell
+def _fixed_point_update(m: CellAlgebra, admit: Rows, news: Rows, forget: Rows, output: Rows) -> tuple[Rows, Rows]:
+    kept = q15.multiply(q15.logistic(m, forget), m.state(_CELL))
+    added = q15.shift_right(q15.multiply(q15.logistic(m, admit), q15.tanh(m, news, 3)), 4)
+    cell = m.update(_CELL, m.saturate(kept + added, DType.INT16))
+    squashed = q15.tanh(m, m.saturate(cell * 2, DType.INT16), 3)
+    hidden = q15.shift_right(q15.multiply(q15.logistic(m, output), squashed), 8)
+    return m.saturate(hidden, DType.INT8) + _ZERO_POINT, cell

@@ -12,9 +12,10 @@ from functools import cache
 import numpy as np
 
 from nnkiln.graph import Array, DType, Tensor
+from nnkiln.ops import fixed_point
 from nnkiln.ops.node import Node
 from nnkiln.ops.recurrent import q15
-from nnkiln.ops.recurrent.algebra import Algebra, Rows, clip, divide_toward_zero, saturate
+from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course
 from nnkiln.ops.recurrent.lstm import Gate, Lstm, LstmLayout
 from nnkiln.ops.rescale import Rescale, Rounding
@@ -36,25 +37,25 @@ class IntegerLstm(Lstm):
         self.projection_limit = int(min(np.float32(self.projection_clip) / np.float32(node.output.scale), 127))
 
     @abstractmethod
-    def gate(self, algebra: Algebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
+    def gate(self, m: CellAlgebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
         """From the gate's share of `project`, and its product with the hidden state."""
 
     @abstractmethod
-    def hidden(self, algebra: Algebra, output_gate: Rows, cell: Rows) -> Rows: ...
+    def hidden(self, m: CellAlgebra, output_gate: Rows, cell: Rows) -> Rows: ...
 
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
-        hidden, cell = algebra.state(self.hidden_state), algebra.state(self.cell_state)
-        recurrent = self.by_gate(algebra, hidden, self.recurrent_weights, self.hidden_zero_point)
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
+        hidden, cell = m.state(self.hidden_state), m.state(self.cell_state)
+        recurrent = self.by_gate(m, hidden, self.recurrent_weights, self.hidden_zero_point)
 
         def gate(name: Gate, cell: Rows) -> Rows:
-            return self.gate(algebra, name, projected[self.gates.index(name)], recurrent[name], cell)
+            return self.gate(m, name, projected[self.gates.index(name)], recurrent[name], cell)
 
         forget = gate(Gate.FORGET, cell)
         admit = gate(Gate.INPUT, cell) if Gate.INPUT in self.gates else q15.ONE - forget
         added = q15.shift_right(admit * gate(Gate.CELL, cell), 30 + self.cell_exponent)
-        cell = saturate(algebra, q15.shift_right(forget * cell, 15) + added, DType.INT16)
-        cell = algebra.update(self.cell_state, clip(algebra, cell, self.cell_limit))
-        return [algebra.update(self.hidden_state, self.hidden(algebra, gate(Gate.OUTPUT, cell), cell))]
+        cell = m.saturate(q15.shift_right(forget * cell, 15) + added, DType.INT16)
+        cell = m.update(self.cell_state, m.clip(cell, self.cell_limit))
+        return [m.update(self.hidden_state, self.hidden(m, gate(Gate.OUTPUT, cell), cell))]
 
     def scale(self, position: int) -> np.float32:
         return np.float32(self.node.input(position).scale)
@@ -69,9 +70,9 @@ class IntegerLstm(Lstm):
     def product_factor(self, weights: int, source: int, scale: float | np.float32) -> Rescale:
         return self.factor(self.scale(weights) * self.scale(source) / np.float32(scale))
 
-    def finish_projection(self, algebra: Algebra, sums: Rows, factor: Rescale) -> Rows:
-        hidden = algebra.rescale(sums, factor) + self.hidden_zero_point
-        return clip(algebra, saturate(algebra, hidden, DType.INT8), self.projection_limit)
+    def finish_projection(self, m: CellAlgebra, sums: Rows, factor: Rescale) -> Rows:
+        hidden = m.rescale(sums, factor) + self.hidden_zero_point
+        return m.clip(m.saturate(hidden, DType.INT8), self.projection_limit)
 
 
 class Lstm8x8x16(IntegerLstm):
@@ -99,52 +100,52 @@ class Lstm8x8x16(IntegerLstm):
             product_scale = self.scale(self.projection) * np.float32(self.gated.scale)
             self.projection_factor = self.factor(product_scale / self.scale(self.hidden_state))
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
-        sums = self.by_gate(algebra, inputs[0], self.input_weights[0], self.input.zero_point)
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
+        sums = self.by_gate(m, inputs[0], self.input_weights[0], self.input.zero_point)
         if not self.norms:
-            sums = {gate: x + algebra.vector(self.biases[gate]) for gate, x in sums.items()}
-        return [saturate(algebra, algebra.rescale(x, self.input_factors[g]), DType.INT16) for g, x in sums.items()]
+            sums = {gate: x + m.vector(self.biases[gate]) for gate, x in sums.items()}
+        return [m.saturate(m.rescale(x, self.input_factors[g]), DType.INT16) for g, x in sums.items()]
 
-    def gate(self, algebra: Algebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
-        x = saturate(algebra, projected + algebra.rescale(recurrent, self.recurrent_factors[name]), DType.INT16)
+    def gate(self, m: CellAlgebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
+        x = m.saturate(projected + m.rescale(recurrent, self.recurrent_factors[name]), DType.INT16)
         if name in self.peepholes:
-            seen = algebra.rescale(self._peephole(algebra, name) * cell, self.peephole_factors[name])
-            x = saturate(algebra, x + seen, DType.INT16)
+            seen = m.rescale(self._peephole(m, name) * cell, self.peephole_factors[name])
+            x = m.saturate(x + seen, DType.INT16)
         if self.norms:
-            x = self._normalise(algebra, name, algebra.keep(x, self.cells, DType.INT16))
-        return q15.tanh(algebra, x, 3) if name is Gate.CELL else q15.logistic(algebra, x)
+            x = self._normalise(m, name, m.store(x, self.cells, DType.INT16))
+        return q15.tanh(m, x, 3) if name is Gate.CELL else q15.logistic(m, x)
 
-    def hidden(self, algebra: Algebra, output_gate: Rows, cell: Rows) -> Rows:
-        gated = algebra.rescale(output_gate * q15.tanh(algebra, cell, 15 + self.cell_exponent), self.gated_factor)
+    def hidden(self, m: CellAlgebra, output_gate: Rows, cell: Rows) -> Rows:
+        gated = m.rescale(output_gate * q15.tanh(m, cell, 15 + self.cell_exponent), self.gated_factor)
         if not self.is_given(self.projection):
-            return saturate(algebra, gated + self.gated.zero_point, DType.INT8)
+            return m.saturate(gated + self.gated.zero_point, DType.INT8)
         # Before a projection LiteRT negates the zero point, which moves the range that saturates.
-        gated = saturate(algebra, gated - self.gated.zero_point, DType.INT8) + self.gated.zero_point
-        (sums,) = algebra.products(algebra.keep(gated, self.cells, DType.INT16), [self.projection])
-        return self.finish_projection(algebra, self.add_projection_bias(algebra, sums), self.projection_factor)
+        gated = m.saturate(gated - self.gated.zero_point, DType.INT8) + self.gated.zero_point
+        (sums,) = m.products(m.store(gated, self.cells, DType.INT16), [self.projection])
+        return self.finish_projection(m, self.add_projection_bias(m, sums), self.projection_factor)
 
-    def _peephole(self, algebra: Algebra, name: Gate) -> Rows:
+    def _peephole(self, m: CellAlgebra, name: Gate) -> Rows:
         """LiteRT takes the cell state for rows of `units`, and so misses its end if a projection narrows it."""
-        weights = algebra.vector(self.peepholes[name])
+        weights = m.vector(self.peepholes[name])
         if self.units == self.cells:
             return weights
-        flat, rows_at_once = algebra.column_numbers(self.cells), 1
+        flat, rows_at_once = m.column_numbers(self.cells), 1
         if self.time_axis == 0:
-            flat, rows_at_once = flat + algebra.row_numbers() * self.cells, self.batch
-        return algebra.select(flat < rows_at_once * self.units, algebra.take(weights, self.cells, flat % self.units), 0)
+            flat, rows_at_once = flat + m.row_numbers() * self.cells, self.batch
+        return m.select(flat < rows_at_once * self.units, m.take(weights, self.cells, flat % self.units), 0)
 
-    def _normalise(self, algebra: Algebra, name: Gate, x: Rows) -> Rows:
+    def _normalise(self, m: CellAlgebra, name: Gate, x: Rows) -> Rows:
         """The mean and the normalised values carry ten more bits."""
-        count, wide = self.cells, algebra.convert(x, DType.INT64)
-        mean = divide_toward_zero(algebra, algebra.totals(wide, count, count) * 1024, count)
-        mean_square = algebra.totals(wide * wide, count, count) * ((1 << 20) // count)
-        variance = algebra.convert(mean_square - mean * mean >> 20, DType.INT32)
+        count, wide = self.cells, m.cast(x, DType.INT64)
+        mean = m.divide_toward_zero(m.totals(wide, count, count) * 1024, count)
+        mean_square = m.totals(wide * wide, count, count) * ((1 << 20) // count)
+        variance = m.cast(mean_square - mean * mean >> 20, DType.INT32)
         stand_in = max(1, int(np.float32(10000) * self.scale(self.norms[name])))
-        variance = algebra.select(variance < 1, stand_in, variance)
-        normal = algebra.divide_by_root(x * 1024 - algebra.convert(mean, DType.INT32), variance)
-        weighted = normal * algebra.vector(self.norms[name]) + algebra.vector(self.biases[name])
+        variance = m.select(variance < 1, stand_in, variance)
+        normal = fixed_point.rescale(m, x * 1024 - m.cast(mean, DType.INT32), *fixed_point.inverse_sqrt(m, variance))
+        weighted = normal * m.vector(self.norms[name]) + m.vector(self.biases[name])
         rounded = (weighted >> 10) + ((weighted & 1023) + 512 + (weighted >> 31) >> 10)  # away from 0, with no overflow
-        return saturate(algebra, algebra.rescale(rounded, self.norm_factors[name]), DType.INT16)
+        return m.saturate(m.rescale(rounded, self.norm_factors[name]), DType.INT16)
 
 
 class Lstm8x8x8(IntegerLstm):
@@ -165,41 +166,41 @@ class Lstm8x8x8(IntegerLstm):
         factor = node.input(self.projection).scale * 2.0**-15 / node.input(self.hidden_state).scale
         self.projection_factor = self.factor(np.float32(factor), Rounding.Q15)
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
-        sums = self.by_gate(algebra, inputs[0], self.input_weights[0], self.input.zero_point)
-        return [self.input_parts[gate](algebra, x) for gate, x in sums.items()]
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
+        sums = self.by_gate(m, inputs[0], self.input_weights[0], self.input.zero_point)
+        return [self.input_parts[gate](m, x) for gate, x in sums.items()]
 
-    def gate(self, algebra: Algebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
+    def gate(self, m: CellAlgebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
         # For the output gate LiteRT mistakes a shift for the recurrent part's multiplier, which rounds it to zero.
-        x = projected if name is Gate.OUTPUT else projected + self.recurrent_parts[name](algebra, recurrent)
-        x = algebra.convert(algebra.keep(saturate(algebra, x, DType.INT16), self.cells, DType.INT16), DType.FLOAT32)
-        mean = algebra.total_in_order(x, self.cells) / self.cells
-        variance = algebra.total_in_order(x * x, self.cells) / self.cells - mean * mean
-        normal = (x - mean) * (1.0 / algebra.sqrt(algebra.select(abs(variance) > 0, variance, 1e-8)))
-        weights, bias = (algebra.convert(algebra.vector(t[name]), DType.FLOAT32) for t in (self.norms, self.biases))
+        x = projected if name is Gate.OUTPUT else projected + self.recurrent_parts[name](m, recurrent)
+        x = m.cast(m.store(m.saturate(x, DType.INT16), self.cells, DType.INT16), DType.FLOAT32)
+        mean = m.total_in_order(x, self.cells) / self.cells
+        variance = m.total_in_order(x * x, self.cells) / self.cells - mean * mean
+        normal = (x - mean) * (1.0 / m.sqrt(m.select(abs(variance) > 0, variance, 1e-8)))
+        weights, bias = (m.cast(m.vector(t[name]), DType.FLOAT32) for t in (self.norms, self.biases))
         scale = self.scale(self.norms[name])
-        steps = algebra.round((normal * weights * scale + bias * (scale / 1024)) * 4096.0)
+        steps = m.round_half_away((normal * weights * scale + bias * (scale / 1024)) * 4096.0)
         # Rounding may leave the variance negative. x86 turns the NaN, and what int32 cannot hold, into the least value.
-        steps = algebra.select(abs(steps) < 2.0**31, algebra.clamp(steps, -32768.0, 32767.0), -32768.0)
-        index = saturate(algebra, algebra.convert(steps, DType.INT32), DType.INT16) + 32768
-        return algebra.look_up(_table(np.tanh if name is Gate.CELL else _logistic, -12), index)
+        steps = m.select(abs(steps) < 2.0**31, m.clamp(steps, -32768.0, 32767.0), -32768.0)
+        index = m.saturate(m.cast(steps, DType.INT32), DType.INT16) + 32768
+        return m.lookup(_table(np.tanh if name is Gate.CELL else _logistic, -12), index)
 
-    def hidden(self, algebra: Algebra, output_gate: Rows, cell: Rows) -> Rows:
-        gated = q15.shift_right(output_gate * algebra.look_up(_table(np.tanh, -15), cell + 32768), 15)
-        (sums,) = algebra.products(algebra.keep(gated, self.cells, DType.INT16), [self.projection], wide=True)
-        bias = algebra.convert(algebra.vector(self.projection_bias), DType.INT64)
-        return self.finish_projection(algebra, sums + bias, self.projection_factor)
+    def hidden(self, m: CellAlgebra, output_gate: Rows, cell: Rows) -> Rows:
+        gated = q15.shift_right(output_gate * m.lookup(_table(np.tanh, -15), cell + 32768), 15)
+        (sums,) = m.products(m.store(gated, self.cells, DType.INT16), [self.projection], wide=True)
+        bias = m.cast(m.vector(self.projection_bias), DType.INT64)
+        return self.finish_projection(m, sums + bias, self.projection_factor)
 
-    def _part(self, gate: Gate, number: int, weights: int, source: int) -> Callable[[Algebra, Rows], Rows]:
+    def _part(self, gate: Gate, number: int, weights: int, source: int) -> Callable[[CellAlgebra, Rows], Rows]:
         """Takes a product to the scale of the gate's sum, by way of int8."""
         total, part = self.intermediate(3 * gate), self.intermediate(3 * gate + number)
         self.node.require(-128 <= part.zero_point <= 127, f"the zero point of {part} is not an int8")
         to_part = self.product_factor(weights, source, part.scale)
         to_total = self.factor(np.float32(part.scale) / np.float32(total.scale))
 
-        def requantise(algebra: Algebra, sums: Rows) -> Rows:
-            stored = saturate(algebra, algebra.rescale(sums, to_part) + part.zero_point, DType.INT8)
-            return algebra.rescale(stored - part.zero_point, to_total)
+        def requantise(m: CellAlgebra, sums: Rows) -> Rows:
+            stored = m.saturate(m.rescale(sums, to_part) + part.zero_point, DType.INT8)
+            return m.rescale(stored - part.zero_point, to_total)
 
         return requantise
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops.node import Node
-from nnkiln.ops.recurrent.algebra import ACTIVATIONS, Algebra, Rows
+from nnkiln.ops.recurrent.algebra import ACTIVATIONS, CellAlgebra, Rows
 from nnkiln.ops.rescale import Rescale, Rounding
 
-HYBRID_TYPES = (DType.INT8, DType.UINT8)  # old converters labelled signed weights as uint8
+HYBRID_TYPES = (DType.INT8, DType.UINT8)
 
 
 @dataclass(frozen=True)
@@ -50,29 +50,22 @@ class Layer(ABC):
         self.outputs: list[tuple[int, DType]] = []  # the width and the type of each
 
     @abstractmethod
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
         """The work that needs no state, which is done for all steps at once."""
 
     @abstractmethod
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
         """Update the states from one step's rows of what `project` gave, and return the outputs."""
 
-    def activate(self, algebra: Algebra, x: Rows) -> Rows:
-        return ACTIVATIONS[self.activation](algebra, x)
+    def activate(self, m: CellAlgebra, x: Rows) -> Rows:
+        return ACTIVATIONS[self.activation](m, x)
 
-    def real_vector(self, algebra: Algebra, position: int) -> Rows:
+    def real_vector(self, m: CellAlgebra, position: int) -> Rows:
         """Float or hybrid weights as one row of floats."""
-        tensor, stored = self.node.input(position), algebra.vector(position)
+        tensor, stored = self.node.input(position), m.vector(position)
         if tensor.dtype.is_float:
             return stored
-        return algebra.convert(stored << 24 >> 24, DType.FLOAT32) * tensor.scale
-
-    def stored_weights(self, position: int) -> tuple[DType, int]:
-        """The type and the zero point that a matrix of weights is read with."""
-        tensor = self.node.input(position)
-        if tensor.dtype is not DType.UINT8:
-            return tensor.dtype, 0
-        return (DType.INT8, 0) if self.input.dtype.is_float else (DType.UINT8, tensor.zero_point)
+        return m.cast(stored << 24 >> 24, DType.FLOAT32) * tensor.scale
 
     def is_given(self, position: int) -> bool:
         return self.node.optional(position) is not None

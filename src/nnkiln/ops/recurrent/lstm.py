@@ -13,7 +13,7 @@ from enum import IntEnum
 
 from nnkiln.graph import DType
 from nnkiln.ops.node import Node
-from nnkiln.ops.recurrent.algebra import Algebra, Rows, clip
+from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course, Layer
 
 _VARIANCE_FLOOR = 1e-8
@@ -70,11 +70,11 @@ class Lstm(Layer):
         self.add_state(self.cell_state, self.cells, cell)
         self.outputs = [(self.units, self.input.dtype)]
 
-    def by_gate(self, algebra: Algebra, x: Rows, weights: Mapping[Gate, int], zero_point: int = 0) -> dict[Gate, Rows]:
-        return dict(zip(weights, algebra.products(x, list(weights.values()), zero_point), strict=True))
+    def by_gate(self, m: CellAlgebra, x: Rows, weights: Mapping[Gate, int], zero_point: int = 0) -> dict[Gate, Rows]:
+        return dict(zip(weights, m.products(x, list(weights.values()), zero_point), strict=True))
 
-    def add_projection_bias(self, algebra: Algebra, x: Rows) -> Rows:
-        return x + algebra.vector(self.projection_bias) if self.is_given(self.projection_bias) else x
+    def add_projection_bias(self, m: CellAlgebra, x: Rows) -> Rows:
+        return x + m.vector(self.projection_bias) if self.is_given(self.projection_bias) else x
 
     def _by_gate(self, start: int) -> dict[Gate, int]:
         return {gate: start + gate for gate in self.gates}
@@ -96,39 +96,39 @@ class FloatLstm(Lstm):
         self.expect(self.diagonals.values(), (self.cells,), DType.FLOAT32)
         node.require(not self.diagonals or self.units == self.cells, "diagonal weights need an output for each cell")
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
-        terms = {gate: [] if self.norms else [algebra.vector(at)] for gate, at in self.biases.items()}
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
+        terms = {gate: [] if self.norms else [m.vector(at)] for gate, at in self.biases.items()}
         for x, weights in zip(inputs, self.input_weights, strict=True):
-            for gate, product in self.by_gate(algebra, x, weights).items():
+            for gate, product in self.by_gate(m, x, weights).items():
                 terms[gate].append(product)
         return [sum(rest, first) for first, *rest in terms.values()]
 
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
-        hidden, cell = algebra.state(self.hidden_state), algebra.state(self.cell_state)
-        recurrent = self.by_gate(algebra, hidden, self.matrices) if self.matrices else {}
-        recurrent |= {gate: algebra.vector(at) * hidden for gate, at in self.diagonals.items()}
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
+        hidden, cell = m.state(self.hidden_state), m.state(self.cell_state)
+        recurrent = self.by_gate(m, hidden, self.matrices) if self.matrices else {}
+        recurrent |= {gate: m.vector(at) * hidden for gate, at in self.diagonals.items()}
         sums = {gate: part + recurrent[gate] for gate, part in zip(self.gates, projected, strict=True)}
 
         def gate(name: Gate, cell: Rows) -> Rows:
             x = sums[name]
             if name in self.peepholes:
-                x = x + self.real_vector(algebra, self.peepholes[name]) * cell
+                x = x + self.real_vector(m, self.peepholes[name]) * cell
             if self.norms:
-                x = self._normalise(algebra, x) * algebra.vector(self.norms[name]) + algebra.vector(self.biases[name])
-            return self.activate(algebra, x) if name is Gate.CELL else algebra.logistic(x)
+                x = self._normalise(m, x) * m.vector(self.norms[name]) + m.vector(self.biases[name])
+            return self.activate(m, x) if name is Gate.CELL else m.logistic(x)
 
         forget = gate(Gate.FORGET, cell)
         admit = gate(Gate.INPUT, cell) if Gate.INPUT in sums else 1.0 - forget
-        cell = clip(algebra, forget * cell + admit * gate(Gate.CELL, cell), self.cell_clip)
-        cell = algebra.update(self.cell_state, cell)
-        hidden = gate(Gate.OUTPUT, cell) * self.activate(algebra, cell)
+        cell = m.clip(forget * cell + admit * gate(Gate.CELL, cell), self.cell_clip)
+        cell = m.update(self.cell_state, cell)
+        hidden = gate(Gate.OUTPUT, cell) * self.activate(m, cell)
         if self.is_given(self.projection):
-            (hidden,) = algebra.products(hidden, [self.projection])
-            hidden = clip(algebra, self.add_projection_bias(algebra, hidden), self.projection_clip)
-        return [algebra.update(self.hidden_state, hidden)]
+            (hidden,) = m.products(hidden, [self.projection])
+            hidden = m.clip(self.add_projection_bias(m, hidden), self.projection_clip)
+        return [m.update(self.hidden_state, hidden)]
 
-    def _normalise(self, algebra: Algebra, x: Rows) -> Rows:
-        x = algebra.keep(x, self.cells, DType.FLOAT32)
-        centred = x - algebra.totals(x, self.cells, self.cells) / self.cells
-        variance = algebra.totals(centred * centred, self.cells, self.cells) / self.cells
-        return centred * (1.0 / algebra.sqrt(variance + _VARIANCE_FLOOR))
+    def _normalise(self, m: CellAlgebra, x: Rows) -> Rows:
+        x = m.store(x, self.cells, DType.FLOAT32)
+        centred = x - m.totals(x, self.cells, self.cells) / self.cells
+        variance = m.totals(centred * centred, self.cells, self.cells) / self.cells
+        return centred * (1.0 / m.sqrt(variance + _VARIANCE_FLOOR))

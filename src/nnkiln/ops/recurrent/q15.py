@@ -8,7 +8,7 @@ exp(-|x|) and a division by Newton's method. They take some hundred cheap operat
 import math
 
 from nnkiln.graph import DType
-from nnkiln.ops.recurrent.algebra import Algebra, Rows, saturate
+from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 
 ONE = 32767  # as near as Q0 gets
 
@@ -23,24 +23,24 @@ def shift_right(x: Rows, amount: int) -> Rows:
     return x + (1 << amount - 1) + (x >> 31) >> amount
 
 
-def logistic(algebra: Algebra, x: Rows) -> Rows:
+def logistic(m: CellAlgebra, x: Rows) -> Rows:
     """Q3 to Q0."""
-    positive = saturate(algebra, 2 * _reciprocal(_exp(algebra, -abs(x), 3)), DType.INT16)
-    return algebra.select(x > 0, positive, algebra.select(x < 0, ONE - positive, 1 << 14))
+    positive = m.saturate(2 * _reciprocal(_exp(m, -abs(x), 3)), DType.INT16)
+    return m.select(x > 0, positive, m.select(x < 0, ONE - positive, 1 << 14))
 
 
-def tanh(algebra: Algebra, x: Rows, integer_bits: int) -> Rows:
+def tanh(m: CellAlgebra, x: Rows, integer_bits: int) -> Rows:
     """To Q0: tanh |x| = 2 / (1 + exp(-2|x|)) − 1, where one more integer bit doubles x."""
-    reciprocal = _reciprocal(_exp(algebra, -abs(x), integer_bits + 1))
-    positive = saturate(algebra, 4 * (reciprocal - _fixed(1, 2)), DType.INT16)
-    return algebra.select(x > 0, positive, algebra.select(x < 0, -positive, 0))
+    reciprocal = _reciprocal(_exp(m, -abs(x), integer_bits + 1))
+    positive = m.saturate(4 * (reciprocal - _fixed(1, 2)), DType.INT16)
+    return m.select(x > 0, positive, m.select(x < 0, -positive, 0))
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
     return round(real * (1 << 15 - integer_bits))
 
 
-def _exp(algebra: Algebra, x: Rows, integer_bits: int) -> Rows:
+def _exp(m: CellAlgebra, x: Rows, integer_bits: int) -> Rows:
     """exp(x) as Q0, for x < 0: a series for the last quarter, times exp(-2^k) for each bit k of the rest."""
     quarter = _fixed(1 / 4, integer_bits)
     last_quarter = (x & quarter - 1) - quarter
@@ -49,11 +49,11 @@ def _exp(algebra: Algebra, x: Rows, integer_bits: int) -> Rows:
     t2 = multiply(t, t)
     higher_terms = multiply(shift_right(multiply(t2, t2), 2) + multiply(t2, t), _fixed(1 / 3)) + t2
     centre = _fixed(math.exp(-1 / 8))
-    result = algebra.clamp(centre + multiply(centre, t + shift_right(higher_terms, 1)), 0, ONE)
+    result = m.clamp(centre + multiply(centre, t + shift_right(higher_terms, 1)), 0, ONE)
     for k in range(-2, min(integer_bits, 5)):
         is_set = rest & _fixed(2.0**k, integer_bits) > 0
-        result = algebra.select(is_set, multiply(result, _fixed(math.exp(-(2.0**k)))), result)
-    return algebra.select(x < _fixed(-32, integer_bits), 0, result) if integer_bits > 5 else result
+        result = m.select(is_set, multiply(result, _fixed(math.exp(-(2.0**k)))), result)
+    return m.select(x < _fixed(-32, integer_bits), 0, result) if integer_bits > 5 else result
 
 
 def _reciprocal(x: Rows) -> Rows:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnkiln.graph import DType
 from nnkiln.ops.node import Node
-from nnkiln.ops.recurrent.algebra import Algebra, Rows
+from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course, Layer
 
 
@@ -23,13 +23,13 @@ class Rnn(Layer):
         self.add_state(self.hidden_state, units, DType.FLOAT32)
         self.outputs = [(units, DType.FLOAT32)]
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
-        products = (algebra.products(x, [weights])[0] for x, weights in zip(inputs, self.input_weights, strict=True))
-        return [sum(products, algebra.vector(self.bias))]
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
+        products = (m.products(x, [weights])[0] for x, weights in zip(inputs, self.input_weights, strict=True))
+        return [sum(products, m.vector(self.bias))]
 
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
-        (recurrent,) = algebra.products(algebra.state(self.hidden_state), [self.recurrent_weights])
-        return [algebra.update(self.hidden_state, self.activate(algebra, projected[0] + recurrent))]
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
+        (recurrent,) = m.products(m.state(self.hidden_state), [self.recurrent_weights])
+        return [m.update(self.hidden_state, self.activate(m, projected[0] + recurrent))]
 
 
 class Gru(Layer):
@@ -52,19 +52,19 @@ class Gru(Layer):
             node.refuse("its first state must be a constant or an input, not a variable tensor")
         self.outputs = [(self.units, DType.FLOAT32)]
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
-        return self._by_gate(algebra, inputs[0], self.INPUT_WEIGHTS)
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
+        return self._by_gate(m, inputs[0], self.INPUT_WEIGHTS)
 
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
-        hidden = algebra.state(self.STATE)
-        recurrent = self._by_gate(algebra, hidden, self.RECURRENT_WEIGHTS)
-        retain, reset = (algebra.logistic(projected[gate] + recurrent[gate]) for gate in range(2))
-        news = algebra.tanh(projected[2] + reset * recurrent[2])
-        return [algebra.update(self.STATE, retain * hidden + (1.0 - retain) * news)]
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
+        hidden = m.state(self.STATE)
+        recurrent = self._by_gate(m, hidden, self.RECURRENT_WEIGHTS)
+        retain, reset = (m.logistic(projected[gate] + recurrent[gate]) for gate in range(2))
+        news = m.tanh(projected[2] + reset * recurrent[2])
+        return [m.update(self.STATE, retain * hidden + (1.0 - retain) * news)]
 
-    def _by_gate(self, algebra: Algebra, x: Rows, weights: int) -> list[Rows]:
-        (sums,) = algebra.products(x, [weights])
+    def _by_gate(self, m: CellAlgebra, x: Rows, weights: int) -> list[Rows]:
+        (sums,) = m.products(x, [weights])
         if self.is_given(weights + 1):
-            sums = sums + algebra.vector(weights + 1)
-        column = algebra.column_numbers(self.units)
-        return [algebra.take(sums, 3 * self.units, column + gate * self.units) for gate in range(3)]
+            sums = sums + m.vector(weights + 1)
+        column = m.column_numbers(self.units)
+        return [m.take(sums, 3 * self.units, column + gate * self.units) for gate in range(3)]

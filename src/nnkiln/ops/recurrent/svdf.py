@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from nnkiln.graph import DType
 from nnkiln.ops.node import Node
-from nnkiln.ops.recurrent.algebra import Algebra, Rows, saturate
+from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import HYBRID_TYPES, Course, Layer
 
 _FEATURE_WEIGHTS, _TIME_WEIGHTS, _BIAS, _STATE = 1, 2, 3, 4
@@ -42,24 +42,24 @@ class Svdf(Layer):
             self.feature_factor = self.factor(self.input.scale * node.input(_FEATURE_WEIGHTS).scale / state.scale)
             self.time_factor = self.factor(state.scale * node.input(_TIME_WEIGHTS).scale / node.output.scale)
 
-    def project(self, algebra: Algebra, *inputs: Rows) -> list[Rows]:
+    def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
         if not self.is_integer:
-            return algebra.products(inputs[0], [_FEATURE_WEIGHTS])
-        (sums,) = algebra.products(inputs[0], [_FEATURE_WEIGHTS], self.input.zero_point)
-        newest = saturate(algebra, algebra.rescale(sums, self.feature_factor), DType.INT16)
-        return [algebra.keep(newest, self.filters, DType.INT16)]
+            return m.products(inputs[0], [_FEATURE_WEIGHTS])
+        (sums,) = m.products(inputs[0], [_FEATURE_WEIGHTS], self.input.zero_point)
+        newest = m.saturate(m.rescale(sums, self.feature_factor), DType.INT16)
+        return [m.store(newest, self.filters, DType.INT16)]
 
-    def step(self, algebra: Algebra, projected: Sequence[Rows]) -> list[Rows]:
+    def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
         width = self.filters * self.memory
-        column = algebra.column_numbers(width)
-        older = algebra.take(algebra.state(_STATE), width, algebra.clamp(column + 1, 0, width - 1))
-        newest = algebra.take(projected[0], self.filters, column // self.memory)
-        state = algebra.select(column % self.memory < self.memory - 1, older, newest)
-        state = algebra.update(_STATE, algebra.keep(state, width, self.node.input(_STATE).dtype))
-        weights = algebra.vector(_TIME_WEIGHTS) if self.is_integer else self.real_vector(algebra, _TIME_WEIGHTS)
-        sums = algebra.totals(state * weights, width, self.rank * self.memory)
+        column = m.column_numbers(width)
+        older = m.take(m.state(_STATE), width, m.clamp(column + 1, 0, width - 1))
+        newest = m.take(projected[0], self.filters, column // self.memory)
+        state = m.select(column % self.memory < self.memory - 1, older, newest)
+        state = m.update(_STATE, m.store(state, width, self.node.input(_STATE).dtype))
+        weights = m.vector(_TIME_WEIGHTS) if self.is_integer else self.real_vector(m, _TIME_WEIGHTS)
+        sums = m.totals(state * weights, width, self.rank * self.memory)
         if self.is_given(_BIAS):
-            sums = sums + algebra.vector(_BIAS)
+            sums = sums + m.vector(_BIAS)
         if not self.is_integer:
-            return [self.activate(algebra, sums)]
-        return [saturate(algebra, algebra.rescale(sums, self.time_factor) + self.node.output.zero_point, DType.INT8)]
+            return [self.activate(m, sums)]
+        return [m.saturate(m.rescale(sums, self.time_factor) + self.node.output.zero_point, DType.INT8)]

@@ -1,4 +1,4 @@
-"""StableHLO's operators. Only scatter, whose updates may meet, needs more than maps."""
+"""The StableHLO operators that are no formula. Only scatter, whose updates may meet, needs more than maps."""
 
 import operator
 from collections.abc import Callable
@@ -8,38 +8,19 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, Value, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import only_element
-from nnkiln.graph import DType
+from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.ops import Node
+from nnkiln.ops.families.stablehlo_arithmetic import combine
 from nnkiln.ops.families.stablehlo_indexing import Windows, last_starts, scatter_function
 from nnkiln.ops.families.stablehlo_random import block_count, block_size, random_block
 from nnkiln.ops.families.stablehlo_windows import padded_shape, slides, spreads, window_function
 
-_FUNCTIONS: dict[str, Callable[[Expr, Expr], Expr]] = {
-    "STABLEHLO_ADD": lambda a, b: a | b if a.type is Type.BOOL else a + b,
-    "STABLEHLO_MULTIPLY": lambda a, b: a & b if a.type is Type.BOOL else a * b,
-    "STABLEHLO_MAXIMUM": ir.maximum,
-    "STABLEHLO_MINIMUM": ir.minimum,
-    "STABLEHLO_AND": operator.and_,
-    "STABLEHLO_SHIFT_LEFT": operator.lshift,
+_REDUCTIONS: dict[str, tuple[Op, Callable[[Expr, Expr], Expr]]] = {
+    "ADD": (Op.ADD, operator.add),
+    "MUL": (Op.MUL, operator.mul),
+    "MAXIMUM": (Op.MAX, ir.maximum),
+    "MINIMUM": (Op.MIN, ir.minimum),
 }
-_REDUCTIONS = {
-    "ADD": (Op.ADD, "STABLEHLO_ADD"),
-    "MUL": (Op.MUL, "STABLEHLO_MULTIPLY"),
-    "MAXIMUM": (Op.MAX, "STABLEHLO_MAXIMUM"),
-    "MINIMUM": (Op.MIN, "STABLEHLO_MINIMUM"),
-}
-
-
-def _combine(name: str, dtype: DType, a: Expr, b: Expr) -> Expr:
-    if dtype is DType.UINT64 and name in ("STABLEHLO_MAXIMUM", "STABLEHLO_MINIMUM"):
-        top_bit = Type.I64.limits[0]  # flipping it makes the signed order the unsigned one
-        return _FUNCTIONS[name](a ^ top_bit, b ^ top_bit) ^ top_bit
-    return _FUNCTIONS[name](a, b)
-
-
-@lowers(*_FUNCTIONS)
-def _elementwise(node: Node, lowering: Lowering) -> None:
-    lowering.elementwise(lambda a, b: _combine(node.name, node.output.dtype, a, b), *map(lowering.input, range(2)))
 
 
 @lowers("STABLEHLO_GATHER")
@@ -72,7 +53,7 @@ def _scatter(node: Node, lowering: Lowering) -> None:
             inside &= (index >= 0) & (index < extent)
             point.append(ir.clamp(index, 0, extent - 1).cast(Type.I32))
         with routine.when(inside):
-            value = _combine(name, output.dtype, output[point], updates[at]) if name else updates[at]
+            value = combine(Symbolic(node, lowering), name, output[point], updates[at]) if name else updates[at]
             routine.store(output, point, value)
 
 
@@ -101,14 +82,14 @@ def _reduce_window(node: Node, lowering: Lowering) -> None:
     type = source.type
     if type is Type.BOOL or function in ("ALL", "ANY"):
         type, function = Type.BOOL, "MAXIMUM" if function in ("ADD", "MAXIMUM", "ANY") else "MINIMUM"
-    reduction, name = _REDUCTIONS[function]
+    reduction, join = _REDUCTIONS[function]
     initial = only_element(node, lowering, 1).cast(type)
 
     def element(*at: Expr) -> Value:
         def tap(*taps: Expr) -> Expr:
             return source[[i * a.stride + t * a.dilation for i, t, a in zip(at, taps, axes, strict=True)]].cast(type)
 
-        return _FUNCTIONS[name](ir.reduce(reduction, [axis.taps for axis in axes], tap), initial).cast(source.type)
+        return join(ir.reduce(reduction, [axis.taps for axis in axes], tap), initial).cast(source.type)
 
     lowering.map(lowering.output(), element)
 
