@@ -12,9 +12,11 @@ from support import (
     const,
     corpus,
     f32,
+    given,
     i8,
     i16,
     i32,
+    model_of,
     random_inputs,
     run_litert,
     single_op,
@@ -25,6 +27,7 @@ from support import (
 from support.recurrent import Cell, changed, lstm, lstm_inputs
 
 import nnkiln
+from nnkiln.ops.builder import GraphBuilder
 
 FEATURES = {
     "plain": {},
@@ -54,6 +57,14 @@ def test_one_step(kind, features):
 def test_sequence_with_clipping(kind, time_major, features):
     cell = Cell(kind, **FEATURES[features], cells=19, batch=3)
     check(lstm(cell, 6, time_major=time_major, cell_clip=0.8, proj_clip=0.6), runs=2)
+
+
+def test_a_sequence_feeds_another_operator():
+    """The arena must keep the steps that are done while the loop goes on."""
+    main = lstm(Cell(batch=1, cells=16), 4, time_major=True).subgraphs[0]
+    builder = GraphBuilder()
+    builder.tensors, builder.operators, builder.inputs = list(main.tensors), list(main.operators), list(main.inputs)
+    check(model_of(builder.finish(builder.apply("NEG", main.outputs[0]))))
 
 
 def test_twenty_inputs():
@@ -105,6 +116,20 @@ def test_integer_run_time_weights_act_as_constant_ones():
 @pytest.mark.parametrize("exponent", [-15, -14, -13, -12, -10, -9])
 def test_integer_cell_scales(exponent):
     check(lstm(Cell("integer", cell_scale=2.0**exponent, cells=16, batch=8), 30, time_major=True), runs=2)
+
+
+@pytest.mark.parametrize("swept", [0, 2], ids=["logistic", "tanh"])
+def test_fixed_point_functions_on_every_input(swept):
+    """One gate's sum is 256 × the row + the column, the others are as large as can be, and the cell state shows."""
+    cell = Cell("integer", cells=256, batch=256, cell_scale=2**-15)
+    inputs = lstm_inputs(cell)
+    inputs[0] = given(np.arange(-128, 128).repeat(4).reshape(256, 4), like=i8(scale=2**-6))
+    for gate in range(4):
+        inputs[1 + gate] = const(np.full((256, 4), 64 * (gate == swept)), like=i8(scale=2**-6))
+        inputs[12 + gate] = const(np.arange(256) if gate == swept else np.full(256, 32767), like=i32(scale=2**-12))
+    main = lstm(cell, inputs=inputs).subgraphs[0]
+    (states,) = check(model_of(replace(main, outputs=(main.operators[0].inputs[19],))))
+    assert np.unique(states).size > 5000
 
 
 def test_integer_normalisation_of_equal_sums():

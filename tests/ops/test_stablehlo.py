@@ -84,7 +84,7 @@ def gather(operand, indices, sizes, offsets, collapsed, index_map, vector_axis):
         (i8(5, 19), i32(4, 1, span=(-1, 6)), ((1, 19), (1,), (0,), (0,), 1)),
         (f16(5, 6), i32(2, 3, span=(0, 5)), ((2, 3), (0, 2), (), (0, 1), 0)),
         (i64(4, 5, 3), i32(2, 2, 3, span=(0, 4)), ((1, 4, 1), (0,), (0, 2), (2, 0), 1)),
-        (boolean(7, 2), i64(3, span=(-(2**40), 2**40)), ((2, 2), (1, 2), (), (0,), 1)),
+        (boolean(7, 2), i64(3, 1, span=(-(2**40), 2**40)), ((2, 2), (1, 2), (), (0,), 1)),
     ],
 )
 def test_gather(operand, indices, layout):
@@ -116,11 +116,23 @@ def test_scatter_with_repeated_and_stray_indices(body, make):
     [
         ((3, 4, 2), (2, 3, 2), (2, 3, 2, 2), ((2, 3), (0,), (1, 0), 2)),
         ((5, 6), (2, 4), (2, 4, 3), ((0, 2), (), (0, 1), 0)),
-        ((6, 2), (5,), (5, 2), ((1,), (0,), (0,), 1)),
     ],
 )
 def test_scatter_layouts(operand, indices, updates, layout):
     check(scatter("ADD", f32(*operand), i64(*indices, span=(-1, 4)), f32(*updates), *layout), runs=2)
+
+
+def test_indices_without_a_vector_axis():
+    """Each is then a vector of one. LiteRT crashes on these."""
+
+    def scattered(operand, indices, updates):
+        result = operand.copy()
+        np.add.at(result, indices, updates)
+        return result
+
+    indices = i32(5, span=(0, 3))
+    check(gather(f32(4, 2), indices, (1, 2), (1,), (0,), (0,), 1), expected=lambda operand, at: operand[at])
+    check(scatter("ADD", f32(4, 2), indices, f32(5, 2)), expected=scattered)
 
 
 def pad(x, low, high, interior):

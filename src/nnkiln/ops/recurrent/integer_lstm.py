@@ -48,7 +48,8 @@ class IntegerLstm(Lstm):
         recurrent = self.by_gate(m, hidden, self.recurrent_weights, self.hidden_zero_point)
 
         def gate(name: Gate, cell: Rows) -> Rows:
-            return self.gate(m, name, projected[self.gates.index(name)], recurrent[name], cell)
+            x = self.gate(m, name, projected[self.gates.index(name)], recurrent[name], cell)
+            return m.store(x, self.cells, DType.INT16)  # each gate's function is a long kernel already
 
         forget = gate(Gate.FORGET, cell)
         admit = gate(Gate.INPUT, cell) if Gate.INPUT in self.gates else q15.ONE - forget
