@@ -113,6 +113,7 @@ def test_signed_bytes_give_what_unsigned_ones_do():
         (float_inputs(), {"num_classes": 5}, "5 classes"),
         (float_inputs(), {"nms_iou_threshold": 0}, "nms_iou_threshold"),
         (float_inputs(), {"max_detections": -1}, "negative"),
+        (float_inputs(), {"detections_per_class": 2**32}, "32 bits"),
         (float_inputs(), {"max_detections": "ten"}, "map of numbers"),
         (float_inputs(), {"max_detections": float("inf")}, "map of numbers"),
         (float_inputs(), {"use_regular_nms": True, "detections_per_class": 0}, "positive"),

@@ -28,6 +28,11 @@ def test_one_hot(shape, axis, index):
     check(single_op("ONE_HOT", [index(*shape, span=(-1, 11)), const(10), const(2.0), f32()], f32(), axis=axis))
 
 
+def test_one_hot_of_nothing_allocates_nothing():
+    depth = 2**31 - 1
+    check(single_op("ONE_HOT", [i32(0), const(depth), f32(), f32()], f32(), axis=-1), expected=np.empty((0, depth)))
+
+
 def test_one_hot_of_wide_indices():
     check(single_op("ONE_HOT", [given([2**32 + 1, 1], i64()), const(3), const(1), const(0)], i32(), axis=-1))
 

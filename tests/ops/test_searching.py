@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from support import boolean, check, check_refused, const, f32, f64, given, i8, i16, i32, i64, single_op
 
-pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
-
 from nnkiln.graph import DType
+
+pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 
 
 @pytest.mark.parametrize(

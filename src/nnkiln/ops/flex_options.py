@@ -15,7 +15,7 @@ def flex_options(node: Node, kind: Callable[..., _OptionsT]) -> _OptionsT:
     try:
         return cast(_OptionsT, _parsed(bytes(node.operator.custom_options), kind))
     except (ValueError, TypeError, LookupError, OverflowError, AssertionError, struct.error):
-        node.reject("its options are not a FlexBuffer map of numbers")
+        node.reject("its options are not a FlexBuffer map of numbers that fit in 32 bits")
 
 
 @lru_cache(64)
@@ -31,6 +31,7 @@ def _parsed(contents: bytes, kind: Callable[..., Any]) -> Any:
             continue
         if value.IsNumeric or value.IsBool:
             options[name] = type(default)(value.Value)
+            struct.pack("<f" if isinstance(default, float) else "<i", options[name])  # raises unless 32 bits hold it
         elif not value.IsNull:
             raise TypeError(f"{name} is not a number")
     return kind(**options)

@@ -85,6 +85,8 @@ def _one_hot_shapes(node: Node) -> Shapes:
 @define("ONE_HOT", _one_hot_shapes, types=NUMBERS, inputs=4, typed_input=2, defaults={"axis": 0})
 def _one_hot(node: Node, indices: Array, depth: Array, on: Array, off: Array) -> Array:
     """An index out of range switches nothing on. LiteRT looks at the low 32 bits alone."""
+    if not node.output.size:
+        return np.empty(node.output.shape, on.dtype)
     hot = indices.astype(np.int32)[..., None] == np.arange(depth.item())
     return np.moveaxis(np.where(hot, on.reshape(()), off.reshape(())), -1, one_hot_axis(node))
 

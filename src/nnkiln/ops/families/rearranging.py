@@ -187,5 +187,7 @@ def _batch_to_space_shapes(node: Node) -> Shapes:
 
 @define("BATCH_TO_SPACE_ND", _batch_to_space_shapes, types=MOVABLE, inputs=3)
 def _batch_to_space(node: Node, x: Array, *_: Array) -> Array:
+    if not node.output.size:
+        return np.empty(node.output.shape, x.dtype)
     layout = blocks(node)
     return layout.to_space().apply(x)[box(layout.before, node.output.shape)]
