@@ -1,6 +1,7 @@
 """Writes LLVM IR as text. That is several times quicker than building objects, and equal kernels are equal strings.
 
-No optimisation pass runs on the result, so loops carry their values in phi nodes from the start.
+No optimisation pass runs on the result, not even strength reduction: loops carry their values in phi nodes from the
+start, and the hot ones step their own pointers.
 """
 
 import struct
@@ -77,6 +78,7 @@ class Builder:
         self._lines: list[str] = []
         self._count = 0
         self._block = "entry"
+        self._halves: dict[Value, tuple[Value, Value]] = {}
 
     def body(self) -> str:
         return "\n".join(["entry:", *self._prologue, *self._lines])
@@ -164,9 +166,13 @@ class Builder:
         if len(parts) == 1:
             return parts[0]
         low, high = self.concatenate(parts[: len(parts) // 2]), self.concatenate(parts[len(parts) // 2 :])
-        return self.shuffle(low, range(2 * low.lanes), high)
+        whole = self.shuffle(low, range(2 * low.lanes), high)
+        self._halves[whole] = low, high
+        return whole
 
     def split(self, value: Value, lanes: int) -> list[Value]:
+        if value in self._halves and lanes < value.lanes:
+            return [part for half in self._halves[value] for part in self.split(half, lanes)]
         return [self.shuffle(value, range(start, start + lanes)) for start in range(0, value.lanes, lanes)]
 
     def extract(self, value: Value, lane: int) -> Value:
@@ -231,9 +237,10 @@ class Builder:
         end: Value | int,
         body: Callable[[Value, list[Value]], Sequence[Value]],
         carried: Sequence[Value] = (),
+        step: int = 1,
     ) -> list[Value]:
-        """carried = body(i, carried) for each i from `begin` up to `end`. There must be at least one."""
-        if isinstance(begin, int) and isinstance(end, int) and end == begin + 1:
+        """carried = body(i, carried) for each i from `begin` up to `end`, which it must reach exactly, and not at once."""
+        if isinstance(begin, int) and isinstance(end, int) and end == begin + step:
             return list(body(index(begin), list(carried)))
         before, head, after = self._block, self.fresh_name(), self.fresh_name()
         self.jump(head)
@@ -241,7 +248,7 @@ class Builder:
         first_phi, initial = len(self._lines), [index(begin), *carried]
         counter, *current = [self.emit(value.element, value.lanes, "phi") for value in initial]
         results = list(body(counter, current))
-        following = self.binary("add nuw nsw", counter, 1)
+        following = self.binary("add nuw nsw", counter, step)
         for line, (start, result) in enumerate(zip(initial, [following, *results], strict=True), first_phi):
             self._lines[line] += f" {start.type} [{start.text}, %{before}], [{result.text}, %{self._block}]"
         self.branch(self.compare("ne", following, index(end)), head, after)
@@ -249,8 +256,8 @@ class Builder:
         return results
 
     def for_each(self, begin: Value | int, end: Value | int, body: Callable[[Value], object]) -> None:
-        def step(counter: Value, _: list[Value]) -> list[Value]:
+        def iterate(counter: Value, _: list[Value]) -> list[Value]:
             body(counter)
             return []
 
-        self.loop(begin, end, step)
+        self.loop(begin, end, iterate)

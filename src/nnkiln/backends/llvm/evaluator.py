@@ -91,6 +91,8 @@ class Evaluator:
         return arithmetic.apply(self.b, node, [evaluate(arg) for arg in node.args])
 
     def _rescale(self, node: Expr) -> Value:
+        if (exact := _exact_quotient(node)) is not None:
+            return self.vector(exact) if self.is_vector(node) else self.value(exact)
         if self.is_vector(node) and node.args[1].op is Op.CONST and FixedPoint.suits(node, self.function.isa):
             return FixedPoint(node).apply(self.function, [self.vector(node.args[0])])[0]
         return self.value(expand_rescale(node))
@@ -246,3 +248,10 @@ def contiguous_index(body: Expr, indices: Sequence[Expr]) -> Expr | None:
         if index.extent >= 4 and 2 * strides.count(1) >= len(strides):
             return index
     return None
+
+
+def _exact_quotient(node: Expr) -> Expr | None:
+    """A RESCALE that halves an even number, as a quantised ADD does to one of its inputs, needs no rounding."""
+    value, (terms, offset) = node.args[0], node.args[0].linear()
+    halves = node.attr.factors.tolist() == [0.5] and value.type is Type.I32 and value.bounds != value.type.limits
+    return value // 2 if halves and not any(number % 2 for number in (offset, *terms.values())) else None

@@ -1,5 +1,7 @@
 """All that touches LLVM itself: turning IR into an object file, and loading one into this process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -51,15 +53,27 @@ def _parse(source: str, target: Any, context: Any) -> Any:
     return module
 
 
+@contextmanager
+def _without_strength_reduction() -> Iterator[None]:
+    """That pass takes a third of the compile time and finds nothing. The switch is global, and Numba may share it."""
+    llvm.set_option("nnkiln", "-disable-lsr=true")
+    try:
+        yield
+    finally:
+        llvm.set_option("nnkiln", "-disable-lsr=false")
+
+
 def emit_object(source: str, isa: Isa) -> bytes:
     # The global context would keep every type and constant for good.
     with _target_machine(isa) as target, llvm.create_context() as context, _parse(source, target, context) as module:
-        return bytes(target.emit_object(module))
+        with _without_strength_reduction():
+            return bytes(target.emit_object(module))
 
 
 def emit_assembly(source: str, isa: Isa) -> str:
     with _target_machine(isa) as target, llvm.create_context() as context, _parse(source, target, context) as module:
-        return str(target.emit_assembly(module))
+        with _without_strength_reduction():
+            return str(target.emit_assembly(module))
 
 
 class LoadedCode:

@@ -42,6 +42,7 @@ class FixedPoint:
             "right": right - 1 + doubled,
             "corrected": -(right > 0).astype(np.int64),
         }
+        self._shared = {name: int(row[0]) for name, row in self._rows.items() if (row == row[0]).all()}
         self._channel_order = channel_order
 
     @staticmethod
@@ -66,15 +67,15 @@ class FixedPoint:
 
     def _apply(self, b: Builder, x: Value, operands: dict[tuple[str, int], Value]) -> Value:
         lanes = x.lanes
-        scaled = b.binary("shl", x, operands["left", 0]) if self._rows["left"].any() else x
+        scaled = b.binary("shl", x, operands["left", 0]) if self._shared.get("left") != 0 else x
         products = []
         for parity, source in enumerate((scaled, b.shuffle(scaled, [lane | 1 for lane in range(lanes)]))):
-            product = b.binary("mul", _low_halves(b, source), _low_halves(b, operands["multiplier", parity]))
+            product = b.binary("mul", _low_halves(b, source), operands["multiplier", parity])
             products.append(b.bitcast(b.binary("add", product, operands["addend", parity]), "i32"))
         upper = b.shuffle(products[0], [lane + (lanes if lane % 2 else 1) for lane in range(lanes)], products[1])
         if self._is_signed:
             correction = b.binary("ashr", x, 31)
-            if not self._rows["corrected"].all():
+            if "corrected" not in self._shared:
                 correction = b.binary("and", correction, operands["corrected", 0])
             upper = b.binary("add", upper, correction)
         return b.binary("ashr", upper, operands["right", 0])
@@ -84,17 +85,19 @@ class FixedPoint:
     ) -> dict[tuple[str, int], Value]:
         """Each row as a vector; those of the 64-bit step once for the even lanes and once for the odd ones."""
         b, operands = function.b, {}
-        for name, row in self._rows.items():
+        for name in self._rows:
             is_wide = name in ("multiplier", "addend")
             element, count = ("i64", lanes // 2) if is_wide else ("i32", lanes)
             for parity in range(1 + is_wide):
-                if (row == row[0]).all():
-                    operands[name, parity] = constant(element, int(row[0]), count)
+                if name in self._shared:
+                    operands[name, parity] = constant(element, self._shared[name], count)
                     continue
                 assert first_lane is not None
                 table, starts = self._table
                 pointer = b.advance(function.pointer(table), first_lane, "i32")
                 operands[name, parity] = b.load(b.advance(pointer, starts[name, parity] + skip, "i32"), element, count)
+                if name == "multiplier":
+                    operands[name, parity] = _low_halves(b, operands[name, parity])
         return operands
 
     @cached_property
@@ -106,7 +109,7 @@ class FixedPoint:
             ordered = row[self._channel_order]
             if name in ("multiplier", "addend"):
                 rows |= {(name, parity): ordered[parity::2].copy().view(np.int32) for parity in range(2)}
-            elif (row != row[0]).any():
+            elif name not in self._shared:
                 rows[name, 0] = ordered.astype(np.int32)
         starts = {key: number * self._channel_order.size for number, key in enumerate(rows)}
         return Buffer.constant(np.concatenate(list(rows.values()))), starts

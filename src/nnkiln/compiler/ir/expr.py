@@ -30,6 +30,8 @@ class Type(Enum):
     F32 = "float32"
     F64 = "float64"
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every node is hashed with its type and its Op
+
     def __init__(self, numpy_name: str) -> None:
         self.numpy = np.dtype(numpy_name)
         self.is_float = self.numpy.kind == "f"
@@ -52,6 +54,8 @@ class Type(Enum):
 
 
 class Op(Enum):
+    __hash__ = object.__hash__
+
     CONST = auto()  # attr: the value
     VAR = auto()  # a loop index, an accumulator or a local; attr: a number of its own
     LOAD = auto()  # attr: the buffer; args: the offset, and maybe a guard that gives zero, unread, where it is false
@@ -109,7 +113,10 @@ class Expr:
         self.attr = attr
         self.bounds = bounds  # means nothing for a float
         self.serial = next(_SERIALS)
-        variables: frozenset[Expr] = frozenset().union(*(arg.variables for arg in args))
+        variables: frozenset[Expr] = args[0].variables if args else frozenset()
+        for arg in args[1:]:
+            if not arg.variables <= variables:
+                variables |= arg.variables
         if op is Op.VAR:
             variables = frozenset([self])
         elif op is Op.REDUCE:
@@ -133,6 +140,8 @@ class Expr:
         return {self: 1}, 0
 
     def __add__(self, other: Value) -> "Expr":
+        if type(other) is int and self.type.is_integer:
+            return _displaced(self, other)
         return add(*unify(self, other))
 
     def __radd__(self, other: Value) -> "Expr":
@@ -277,30 +286,44 @@ def linear_sum(terms: Iterable[tuple[Expr, int]], constant: int, type: Type) -> 
     """Σ coefficient × term + constant, in its one normal form."""
     merged: dict[Expr, int] = {}
     for term, coefficient in terms:
-        inner, offset = term.linear()
-        constant += coefficient * offset
-        for atom, factor in inner.items():
-            if atom.bounds[0] == atom.bounds[1] and atom.op is Op.VAR:
-                constant += coefficient * factor * atom.bounds[0]
-            else:
+        if term.op is Op.LINEAR:
+            constant += coefficient * term.attr[1]
+            for atom, factor in zip(term.args, term.attr[0], strict=True):
                 merged[atom] = merged.get(atom, 0) + coefficient * factor
+        elif not term.args and term.bounds[0] == term.bounds[1]:
+            constant += coefficient * term.bounds[0]
+        else:
+            merged[term] = merged.get(term, 0) + coefficient
     for atom, coefficient in merged.items():
         # (x // n)·n + x % n is x: what a reshape leaves behind.
-        if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient:
+        if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].attr in merged.values():
             dividend, divisor = atom.args
             quotient = floor_divide(dividend, divisor)
-            if merged.get(quotient) == coefficient * divisor.attr:
+            if coefficient and merged.get(quotient) == coefficient * divisor.attr:
                 rest = [(other, factor) for other, factor in merged.items() if other not in (atom, quotient)]
                 return linear_sum([*rest, (dividend, coefficient)], constant, type)
-    atoms = sorted((atom for atom in merged if type.wrap(merged[atom])), key=lambda atom: atom.serial)
-    coefficients, constant = tuple(type.wrap(merged[atom]) for atom in atoms), type.wrap(constant)
-    if not atoms:
+    wrapped = sorted([(atom.serial, atom, c) for atom, factor in merged.items() if (c := type.wrap(factor))])
+    if not wrapped:
         return const(constant, type)
+    _, atoms, coefficients = zip(*wrapped, strict=True)
+    return _linear(atoms, coefficients, constant, type)
+
+
+def _linear(atoms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: int, type: Type) -> Expr:
+    least = greatest = constant = type.wrap(constant)
     if coefficients == (1,) and not constant:
         return atoms[0]
-    ends = [sorted((c * atom.bounds[0], c * atom.bounds[1])) for atom, c in zip(atoms, coefficients, strict=True)]
-    bounds = constant + sum(low for low, _ in ends), constant + sum(high for _, high in ends)
-    return make(Op.LINEAR, type, tuple(atoms), (coefficients, constant), bounds)
+    for atom, coefficient in zip(atoms, coefficients, strict=True):
+        least += coefficient * atom.bounds[coefficient < 0]
+        greatest += coefficient * atom.bounds[coefficient > 0]
+    return make(Op.LINEAR, type, atoms, (coefficients, constant), (least, greatest))
+
+
+def _displaced(a: Expr, constant: int) -> Expr:
+    """a + constant. Unrolled tiles do little else, so it skips the merging of terms."""
+    if a.op is Op.LINEAR:
+        return _linear(a.args, a.attr[0], a.attr[1] + constant, a.type)
+    return linear_sum([(a, 1)], constant, a.type)
 
 
 def add(a: Expr, b: Expr) -> Expr:
@@ -330,6 +353,8 @@ def float_op(op: Op, *args: Expr) -> Expr:
 def _split(a: Expr, divisor: int) -> tuple[Expr, Expr]:
     """q and r with a = q × divisor + r, where q takes every term that the divisor divides."""
     terms, constant = a.linear()
+    if 0 <= a.bounds[0] < divisor and all(coefficient % divisor for coefficient in terms.values()):
+        return const(0, a.type), a
     quotient = linear_sum([(t, c // divisor) for t, c in terms.items() if c % divisor == 0], 0, a.type)
     rest = linear_sum([(t, c) for t, c in terms.items() if c % divisor], constant, a.type)
     if a.type.limits in (a.bounds, rest.bounds):  # it may have wrapped
@@ -354,6 +379,8 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
     divisor: int = b.attr
     if divisor == 1:
         return a
+    if a.within(0, divisor - 1):
+        return const(0, a.type)
     quotient, rest = _split(a, divisor)
     if rest.within(0, divisor - 1):
         return quotient
@@ -372,7 +399,7 @@ def modulo(a: Expr, b: Expr) -> Expr:
     divisor: int = b.attr
     if divisor == 1:
         return const(0, a.type)
-    rest = _split(a, divisor)[1]
+    rest = a if a.within(0, divisor - 1) else _split(a, divisor)[1]
     if rest.within(0, divisor - 1):
         return rest
     if factored := _common_factor(rest, divisor):

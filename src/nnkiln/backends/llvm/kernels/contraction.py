@@ -5,6 +5,7 @@ to the store.
 """
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from nnkiln.backends.llvm.builder import Value, constant, element_of
 from nnkiln.backends.llvm.evaluator import Evaluator
@@ -15,6 +16,9 @@ from nnkiln.backends.llvm.kernels.operands import needs_wide_sums
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.kernels.tiling import input_offset, pixel_count
 from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
+
+# The distinct pointers of a tile's pixels, and for each pixel which it uses and how many elements further on it starts.
+_Inputs: TypeAlias = tuple[Sequence[Value], Sequence[tuple[int, int]]]
 
 
 def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
@@ -82,8 +86,20 @@ class _Generator:
         batch, height, row = kernel.output.shape[:3]
         line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
         start = minimum(tile % tiling.tiles_per_line * tiling.pixels, tiling.line - tiling.pixels)
-        pixels = [unravel(line * tiling.line + start + k, (batch, height, row)) for k in range(tiling.pixels)]
-        inputs = [scope.address(kernel.input.buffer, input_offset(kernel, at) + group * kernel.depth) for at in pixels]
+        first = unravel(line * tiling.line + start, (batch, height, row))
+        pixels = [
+            (*first[:2], first[2] + k)
+            if first[2].bounds[1] + k < row
+            else unravel(line * tiling.line + start + k, (batch, height, row))
+            for k in range(tiling.pixels)
+        ]
+        bases: dict[Expr, int] = {}
+        places = []
+        for at in pixels:
+            offset = input_offset(kernel, at) + group * kernel.depth
+            distance = offset.linear()[1]
+            places.append((bases.setdefault(offset + -distance, len(bases)), distance))
+        inputs = [scope.address(kernel.input.buffer, base) for base in bases], places
         lane = image * kernel.order.size + first_lane
         weights = scope.address(kernel.panels, lane * (self.depth.total_steps * kernel.dot.depth))
         vectors = -(-width // lanes)
@@ -96,7 +112,7 @@ class _Generator:
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
         self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
 
-    def _sum_runs(self, inputs: Sequence[Value], weights: Value, initial: list[Value]) -> list[Value]:
+    def _sum_runs(self, inputs: _Inputs, weights: Value, initial: list[Value]) -> list[Value]:
         kernel, depth, b = self.kernel, self.depth, self.b
         is_wide, shape = needs_wide_sums(kernel), (depth.rows, depth.columns, depth.parts)
         run = loop_index(shape[0] * shape[1] * shape[2])
@@ -106,36 +122,38 @@ class _Generator:
             y * (dilation[0] * strides[1]) + x * (dilation[1] * strides[2]) + part * (depth.steps * kernel.dot.depth)
         )
 
-        def add_run(counter: Value, sums: list[Value]) -> list[Value]:
-            scope = Evaluator(self.function).scope({run: counter})
-            starts = scope.index(start), scope.index(run * depth.steps)
-            if not is_wide:
-                return self._sum_run(inputs, weights, *starts, sums)
-            partial = self._sum_run(inputs, weights, *starts, initial)
-            return [b.binary("add", s, b.convert("sext", p, "i64")) for s, p in zip(sums, partial, strict=True)]
+        def add_run(counter: Value, carried: list[Value]) -> list[Value]:
+            offset = Evaluator(self.function).scope({run: counter}).index(start)
+            row, *sums = self._sum_run(inputs, offset, carried[0], initial if is_wide else carried[1:])
+            if is_wide:
+                sums = [b.binary("add", t, b.convert("sext", s, "i64")) for t, s in zip(carried[1:], sums, strict=True)]
+            return [row, *sums]
 
         totals = [constant("i64", 0, self.isa.lanes)] * len(initial) if is_wide else initial
-        return b.loop(0, run.extent, add_run, totals)
+        return b.loop(0, run.extent, add_run, [weights, *totals])[1:]
 
-    def _sum_run(
-        self, inputs: Sequence[Value], weights: Value, start: Value, first_step: Value, sums: list[Value]
-    ) -> list[Value]:
+    def _sum_run(self, inputs: _Inputs, start: Value, weights: Value, sums: list[Value]) -> list[Value]:
+        """Returns where the next run's weights start, and then the sums."""
+        bases, places = inputs
         b, dot, steps = self.b, self.kernel.dot, self.depth.steps
         input_element, weight_element = element_of(dot.input.numpy), element_of(self.kernel.panels.dtype.numpy)
         step_weights = self.tile_channels * dot.depth
         unroll = next(count for count in (2, 3, 1) if steps % count == 0)
 
-        def add_steps(counter: Value, sums: list[Value]) -> list[Value]:
-            step = b.binary("mul nuw nsw", counter, unroll)
-            along = b.binary("add", start, b.binary("mul nuw nsw", step, dot.depth))
-            sources = [b.advance(pointer, along, input_element) for pointer in inputs]
-            row = b.advance(weights, b.binary("mul", b.binary("add", first_step, step), step_weights), weight_element)
-            for k in range(unroll):
-                shifted = [b.advance(source, k * dot.depth, input_element) for source in sources]
-                sums = self._step(shifted, b.advance(row, k * step_weights, weight_element), sums)
-            return sums
+        starts = [b.advance(pointer, start, input_element) for pointer in bases]
 
-        return b.loop(0, steps // unroll, add_steps, sums)
+        def add_steps(along: Value, carried: list[Value]) -> list[Value]:
+            row, *sums = carried
+            sources = [b.advance(pointer, along, input_element) for pointer in starts]
+            for k in range(unroll):
+                shifted = [
+                    b.advance(sources[base], distance + k * dot.depth, input_element) for base, distance in places
+                ]
+                sums = self._step(shifted, b.advance(row, k * step_weights, weight_element), sums)
+            return [b.advance(row, unroll * step_weights, weight_element), *sums]
+
+        weights, *sums = b.loop(0, steps * dot.depth, add_steps, [weights, *sums], step=unroll * dot.depth)
+        return [weights, *sums]
 
     def _step(self, inputs: Sequence[Value], weights: Value, sums: Sequence[Value]) -> list[Value]:
         b, dot, lanes = self.b, self.kernel.dot, self.isa.lanes
