@@ -23,6 +23,8 @@ import nnkiln
 from nnkiln.formats import serialize
 from nnkiln.graph import DType
 
+pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+
 CASES = {
     "RESHAPE": lambda t: ([t(2, 3), const([3, -1])], t(), {}),
     "SQUEEZE": lambda t: ([t(2, 1, 3)], t(), {"squeeze_dims": ()}),
@@ -114,3 +116,10 @@ def test_another_scale_is_ignored_or_refused_as_in_litert(name):
         check(model, compiled=name not in ("UNIQUE", "WHERE"))
     else:
         check_refused(model, "quantisation|must be")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_operand_may_arrive_at_run_time(name):
+    operands, outputs, options = CASES[name](partial(tensor, DType.FLOAT32))
+    operands = [operand if operand.value is None else given(operand.value) for operand in operands]
+    check(single_op(name, operands, outputs, **options), compiled=name not in ("UNIQUE", "WHERE"), runs=2)
