@@ -34,6 +34,7 @@ def plan_arena(steps: Sequence[Step], alignment: int) -> Plan:
 def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     """The first and the last moment at which each temporary matters."""
     spans: dict[Buffer, tuple[int, int]] = {}
+    loop_starts: dict[Buffer, int] = {}  # of the last finished loop that touched each buffer
     clock = 0
 
     def touch(buffers: Iterable[Buffer]) -> set[Buffer]:
@@ -41,7 +42,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
         clock += 1
         temporaries = [buffer for buffer in buffers if buffer.role is Role.TEMPORARY]
         for buffer in temporaries:
-            spans[buffer] = spans.get(buffer, (clock,))[0], clock
+            spans[buffer] = min(spans.get(buffer, (clock,))[0], loop_starts.get(buffer, clock)), clock
         return set(temporaries)
 
     def visit(block: Iterable[Step]) -> set[Buffer]:
@@ -57,6 +58,8 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
             inside = visit(first) | touch([step.condition]) | visit(second)
             # What a loop takes from outside is needed again by its next round.
             touched |= inside | touch(buffer for buffer in inside if spans[buffer][0] <= start)
+            # What is used after a loop may have been filled a part in each round.
+            loop_starts.update(dict.fromkeys(inside, start + 1))
         return touched
 
     visit(steps)

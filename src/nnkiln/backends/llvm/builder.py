@@ -52,7 +52,7 @@ def element_of(dtype: np.dtype[np.generic]) -> str:
 
 def _literal(element: str, number: float) -> str:
     if element in _SUFFIXES:
-        return "0x" + struct.pack(">d", number).hex()
+        return "0x" + struct.pack(">d", np.float32(number) if element == "float" else number).hex()
     return ("true" if number else "false") if element == "i1" else str(int(number))
 
 

@@ -1,5 +1,6 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from nnkiln.backends.llvm.entry import Call, entry_points
 from nnkiln.backends.llvm.function import PARAMETERS, KernelCode
 from nnkiln.backends.llvm.image import Image, KernelRecord
 from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.kernels import winograd
 from nnkiln.backends.llvm.kernels.contraction import generate_contraction
 from nnkiln.backends.llvm.kernels.depthwise import generate_depthwise, without_multiplier
 from nnkiln.backends.llvm.kernels.elementwise import generate_map
@@ -45,7 +47,12 @@ def compile_program(program: Program, isa: Isa) -> Image:
 def prepare(program: Program, isa: Isa) -> Program:
     program = transform_kernels(fuse(drop_dead_kernels(program)), without_multiplier)
     program = choose_storage(program, _Target(isa))
-    return transform_kernels(program, lambda kernel: pack(kernel, isa) if isinstance(kernel, Contraction) else [kernel])
+
+    def with_packed_weights(kernel: Kernel) -> Iterator[Kernel]:
+        for part in winograd.with_winograd(kernel, isa):
+            yield from pack(part, isa) if type(part) is Contraction else [part]
+
+    return transform_kernels(program, with_packed_weights)
 
 
 def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
@@ -92,6 +99,10 @@ def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
     match kernel:
         case PackedContraction():
             return generate_contraction(kernel, isa)
+        case winograd.InputStage():
+            return winograd.generate_input_stage(kernel, isa)
+        case winograd.OutputStage():
+            return winograd.generate_output_stage(kernel, isa)
         case Depthwise():
             return generate_depthwise(kernel, isa)
         case Routine():

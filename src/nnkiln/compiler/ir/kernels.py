@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self, TypeAlias
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self, TypeAlias
 
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, const, loop_index, variable
@@ -271,6 +271,11 @@ def transform_blocks(steps: Sequence[Step], change: Callable[[list[Step]], Seque
             step = type(step)(step.condition, first, second)
         rebuilt.append(step)
     return tuple(change(rebuilt))
+
+
+def fields_of(kernel: Map, kind: type[Map]) -> dict[str, Any]:
+    """The fields that `kernel` has from `kind`, to make another kind of kernel from."""
+    return {field.name: getattr(kernel, field.name) for field in fields(kind)}
 
 
 def accumulator_for(input: View, input_zero_point: int, weight_reach: int, type: Type) -> Expr:

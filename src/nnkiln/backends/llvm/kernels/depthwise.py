@@ -5,7 +5,7 @@ taps are interleaved: from two rows where possible, since neighbouring pixels th
 """
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ from nnkiln.compiler.ir import (
     minimum,
     unravel,
 )
+from nnkiln.compiler.ir.kernels import fields_of
 
 Tap: TypeAlias = tuple[int, int]
 _UNROLLED_TAPS = 9
@@ -43,8 +44,7 @@ def without_multiplier(kernel: Kernel) -> list[Kernel]:
     source = kernel.input
     if source.shape[3] == 1:
         weights = kernel.weights.broadcast_to((1, 1, *kernel.weights.shape)).transposed((0, 4, 2, 3, 1))
-        shared = {field.name: getattr(kernel, field.name) for field in fields(Filter)}
-        return [replace(Contraction(**shared), weights=weights)]
+        return [replace(Contraction(**fields_of(kernel, Filter)), weights=weights)]
     if kernel.multiplier == 1:
         return [kernel]
     bounds = source.buffer.bounds if source.dtype.is_integer else None

@@ -3,7 +3,7 @@
 A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed now; others by a kernel of their own.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, need
 from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling, pixel_count
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
+from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.compiler.ir.rewrite import loads
 from nnkiln.graph import Array, DType
 
@@ -56,7 +57,7 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
         panels = packer.output.buffer
     sums = initial[:, order].astype(np.float32 if dot.input.is_float else np.int32)
     packed = PackedContraction(
-        **{field.name: getattr(kernel, field.name) for field in fields(Contraction)},
+        **fields_of(kernel, Contraction),
         dot=dot,
         depth_runs=depth,
         tiling=tiling,
