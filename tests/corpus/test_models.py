@@ -99,7 +99,7 @@ def test_compiled_code_agrees_with_the_reference(name, backend):
     assert_known_answers(name, network)
     fallen = {place.op for place in network.placement if place.backend != backend}
     assert fallen <= MAY_FALL_BACK
-    assert fallen or len(network._prepare().steps) == 1
+    assert fallen or network._prepare().whole
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -192,3 +192,18 @@ def test_a_condition_has_one_element():
     check_fails(
         model_of(graph([f32(2)], lambda g, x: loop(g, [x])), test, graph([f32(2)], negated)), match="one element"
     )
+
+
+def test_calls_that_double_at_each_level_are_not_all_inlined(monkeypatch):
+    monkeypatch.setattr("nnkiln.compiler.specialize._MOST_INLINED", 20)
+
+    def level(callee):
+        def choose(g, flag, x):
+            branches = {"then_subgraph_index": callee, "else_subgraph_index": callee}
+            return g.apply_many("IF", [flag, flag, x], [f32(1)], **branches)
+
+        return graph([boolean(), f32(1)], choose)
+
+    model = model_of(*map(level, range(1, 60)), graph([boolean(), f32(1)], lambda g, flag, x: negated(g, x)))
+    with pytest.warns(nnkiln.FallbackWarning, match="too many operators"):
+        assert nnkiln.compile(model).run(True, [2])[0] == -2

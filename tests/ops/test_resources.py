@@ -81,7 +81,7 @@ def test_a_loop_updates_a_variable():
         g.apply_many("STABLEHLO_COMPOSITE", [x], [f32(2)], decomposition_subgraph_index=3)
         return read(g, "v", f32(2))
 
-    check(model_of(graph([f32(2)], outer), test, body, main), runs=2, expected=lambda x: x + [1, 2] + x + x)
+    check(model_of(graph([f32(2)], outer), test, body, main), runs=2, expected=lambda x: x + np.float32([1, 2]) + x + x)
 
 
 @falls_back

@@ -1,7 +1,9 @@
 """What `compile` and `run` take and give."""
 
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -206,3 +208,15 @@ def test_importing_nnkiln_loads_no_dependency():
     subprocess.run([sys.executable, "-c", program], check=True)
     assert all(getattr(nnkiln, name) for name in dir(nnkiln))
     assert not hasattr(nnkiln, "validate")
+
+
+def test_a_dropped_network_is_freed_without_the_cycle_collector():
+    gc.disable()
+    try:
+        net = nnkiln.compile(sum_and_difference())
+        net.run(A, B)
+        executable = weakref.ref(net._prepare().whole.executable)
+        del net
+        assert executable() is None
+    finally:
+        gc.enable()

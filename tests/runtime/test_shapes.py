@@ -135,3 +135,21 @@ def test_the_summary_counts_multiply_adds_and_the_arena():
     summary = nnkiln.compile(model_of(graph([f32(3, 8)], build)))._summary()
     assert [(op.output_shapes, op.multiply_adds) for op in summary.operators] == [(((3, 16),), 384), (((3, 4),), 192)]
     assert summary.arena_bytes >= 3 * 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "filters", "fine", "wrong"),
+    [
+        ("CONV_2D", (1, 4, 4, 1), (2, 1, 1, 1), (2, 3, 5, 1), (1, 4, 4, 2)),
+        ("FULLY_CONNECTED", (1, 4), (3, 4), (5, 4), (1, 8)),
+        ("FULLY_CONNECTED", (1, 2, 4), (3, 4), (1, 7, 4), (1, 4, 2)),
+        ("FULLY_CONNECTED", (1, 2, 2), (3, 4), (5, 2, 2), (1, 4, 2)),
+    ],
+)
+def test_a_new_size_may_not_give_weights_another_meaning(name, stored, filters, fine, wrong):
+    options = {"stride_h": 1, "stride_w": 1} if name == "CONV_2D" else {}
+    model = single_op(name, [f32(*stored), weights(f32(*filters)), weights(f32(filters[0]))], f32(), **options)
+    net = nnkiln.compile(model, "reference")
+    assert net.run(ramp(*fine))[0].shape[-1] == filters[0]
+    with pytest.raises(nnkiln.InputError, match=r"'input_0' is float32.* where the model has.*its weights 'input_1'"):
+        net.run(ramp(*wrong))

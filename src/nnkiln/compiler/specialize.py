@@ -21,6 +21,7 @@ _FOLDED_ELEMENTS = 1 << 16  # a larger result is folded only if it is not much l
 # An input that gives shapes joins the key of the compiled code by value. One that does so only after some arithmetic
 # must be very small, or it is probably data, and each run would compile anew.
 _KEY_ELEMENTS, _INDIRECT_KEY_ELEMENTS = 256, 8
+_MOST_INLINED = 10_000  # callees are inlined, so a few that call each other twice would make code without bound
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +37,11 @@ class Body:
     @property
     def shapes(self) -> list[Shape]:
         return [self.tensors[number].shape for number in self.outputs]
+
+    @cached_property
+    def size(self) -> int:
+        """How many nodes it has, with those of its callees."""
+        return len(self.nodes) + sum(body.size for node in self.nodes if isinstance(node, Call) for body in node.bodies)
 
     def passes_on(self, position: int) -> bool:
         return self.inputs[position] == self.outputs[position]
@@ -245,6 +251,8 @@ class Walk:
             invariant = (before == after for before, after in zip(body.inputs, body.outputs, strict=True))
             arguments = [t if same else replace(t, data=None) for t, same in zip(arguments, invariant, strict=True)]
         bodies = tuple(self._body(node, index, arguments) for index in called)
+        if sum(body.size for body in bodies) > _MOST_INLINED:
+            raise Unresolved(node, "it calls too many operators to compile as one")
         shapes = bodies[-1].shapes
         if node.name in LOOPS:
             if shapes != [tensor.shape for tensor in arguments]:

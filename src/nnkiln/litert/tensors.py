@@ -98,8 +98,7 @@ class Tensors:
         """The tensor's own storage."""
         array = self._arrays.get(index)
         if array is not None and array.shape == self._shapes[index]:
-            if not self._subgraph.tensors[index].is_variable or index in self._subgraph.inputs:
-                return array
+            return array
         tensor = self._tensor(index)
         if tensor.is_variable and self._network is not None:
             return self._network._state.array((self._network._subgraph, index), tensor)

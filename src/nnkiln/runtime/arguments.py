@@ -42,7 +42,8 @@ def arrange(
 ) -> list[Array]:
     """One checked array for each input, from those given by position and by name."""
     if len(given) == 1 and isinstance(given[0], Mapping):
-        given, named = (), {**given[0], **named}
+        named = {**given[0], **named}
+        given = ()
     if len(given) > len(inputs):
         raise InputError(f"the model takes {_catalogue(inputs)}, but {len(given)} were given")
     values = dict(enumerate(given))
@@ -80,7 +81,7 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
         items = np.array(value, object)
         if not all(isinstance(item, str | bytes) for item in items.flat):
             raise TypeError("its elements are not all str or bytes")
-        items.flat = [item.encode() if isinstance(item, str) else bytes(item) for item in items.flat]
+        items.flat[:] = [item.encode() if isinstance(item, str) else bytes(item) for item in items.flat]
         return items
     array = np.asarray(value)
     if not isinstance(value, int | float | complex | list | tuple) or isinstance(value, np.generic):

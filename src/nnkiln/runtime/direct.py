@@ -13,7 +13,7 @@ from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import DENSE, OWNED
 from nnkiln.runtime.execution import state_arguments
 from nnkiln.runtime.locks import Turns
-from nnkiln.runtime.stages import Region, Stage
+from nnkiln.runtime.stages import Region
 
 # Takes the inputs and `out`. Gives the outputs, or None before anything has run if the long way must be taken.
 Direct: TypeAlias = Callable[[tuple[Any, ...], Any], list[Array] | None]
@@ -25,14 +25,10 @@ def decline(inputs: tuple[Any, ...], out: Any) -> None:
     return None
 
 
-def direct_call(stage: Stage, state: State, turns: Turns | None) -> Direct:
-    """The short way to run `stage`, which depends on no input's value. `turns` guards the state, if there is any."""
-    subgraph, tensors = stage.walk.graph.subgraph, stage.walk.tensors
-    region = stage.steps[0] if len(stage.steps) == 1 else None
-    if not isinstance(region, Region) or (region.inputs, tuple(region.outputs)) != (subgraph.inputs, subgraph.outputs):
-        return decline
+def direct_call(region: Region, state: State, turns: Turns | None) -> Direct:
+    """The short way to run a network that is all in `region`. `turns` guards the state, if there is any."""
     executable, states = region.executable, state_arguments(region, state)
-    wanted, made = ([(tensors[n].shape, tensors[n].dtype.numpy) for n in ns] for ns in (region.inputs, region.outputs))
+    wanted, made = ([(t.shape, t.dtype.numpy) for t in ends.values()] for ends in (region.inputs, region.outputs))
     count = len(wanted)
 
     def call(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ from nnkiln.graph import (
     ModelError,
     Shape,
     Signature,
-    UnsupportedError,
     validate,
 )
 from nnkiln.ops import bind, definitions
@@ -118,9 +117,11 @@ class Network:
         self._turns: Turns | None = sibling._turns if sibling else Turns() if _is_stateful(model) else None
         self._direct: Direct = decline
         with self._turn():
-            with suppress(UnsupportedError):  # the survey lists this one along with all the others
+            try:
                 self._initialize()
-            self._survey = survey(stages.specializer, self._subgraph, self._state.layout, stages.backend is not None)
+            finally:  # if that failed, the survey can say more: it lists all that is wrong with the model
+                compiles = stages.backend is not None
+                self._survey = survey(stages.specializer, self._subgraph, self._state.layout, compiles)
         stages.fallbacks.add(self._survey.fallbacks)
         stages.by_value(self._subgraph).update(self._survey.by_value)
 
@@ -232,8 +233,8 @@ class Network:
             stage = self._stages.entry(self._subgraph, shapes, arrays, layout)
         except ModelError as error:
             raise InputError(" ".join([f"{self._blame(shapes)}: {error}", *getattr(error, "__notes__", ())])) from None
-        if not self._stages.by_value(self._subgraph) and stage.walk.layout == layout:
-            self._direct = direct_call(stage, self._state, self._turns)
+        if (region := stage.whole) and stage.walk.layout == layout:
+            self._direct = direct_call(region, self._state, self._turns)
         return stage
 
     def _blame(self, shapes: Sequence[Shape]) -> str:

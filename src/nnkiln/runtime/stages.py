@@ -18,6 +18,7 @@ from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
+from nnkiln.runtime.resizing import check_resize
 
 MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes depend on data
 # Where data decides shapes, each run may bring new ones. After this many, compiling a small stage for yet another is
@@ -31,7 +32,7 @@ class Region:
     """Operators compiled as one call, whose arguments are these inputs, outputs and states, in order."""
 
     executable: Executable
-    inputs: tuple[int, ...]
+    inputs: Mapping[int, Tensor]
     outputs: Mapping[int, Tensor]
     states: Mapping[Hashable, Tensor]
 
@@ -42,6 +43,17 @@ class Stage:
     releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
     walk: Walk  # as it stands at the end of the stage
     unresolved: Node | None  # the last step, if another stage must follow
+
+    @property
+    def whole(self) -> Region | None:
+        """The stage's one region, if that takes and gives just what the subgraph does, in the same order."""
+        subgraph = self.walk.graph.subgraph
+        match self.steps:
+            case [Region() as region] if (*region.inputs,) == subgraph.inputs and (
+                *region.outputs,
+            ) == subgraph.outputs:
+                return region
+        return None
 
 
 @dataclass(eq=False)
@@ -97,6 +109,7 @@ class Stages:
                     if not wanted <= known.keys():
                         entry.by_value = entry.by_value | wanted
                         continue
+                check_resize(subgraph, shapes, nodes)
                 if known and not self.fallbacks.strict:
                     entry.values_seen.add(values)
                 return self._keep(key, self._make(walk, nodes, unresolved, set()))
@@ -176,7 +189,7 @@ class Stages:
             n for n in read if n >= 0 and n not in written and tensors[n].data is None and not tensors[n].is_variable
         }
         # The subgraph's own order comes first: a region that is the whole of it can then be called directly.
-        inputs = [n for n in dict.fromkeys((*subgraph.inputs, *read)) if n in fed]
-        outputs = [n for n in dict.fromkeys((*subgraph.outputs, *written)) if n in written and n in read_later]
-        program, states = lower_region(nodes, {n: tensors[n] for n in inputs}, outputs, walk.graph.index)
-        return Region(self.backend.build(program), tuple(inputs), {n: tensors[n] for n in outputs}, states)
+        inputs = {n: tensors[n] for n in (*subgraph.inputs, *read) if n in fed}
+        outputs = {n: tensors[n] for n in (*subgraph.outputs, *written) if n in written and n in read_later}
+        program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
+        return Region(self.backend.build(program), inputs, outputs, states)

@@ -1,0 +1,33 @@
+"""Turns down a new input size that the operators' rules allow, but that gives the weights another meaning.
+
+With twice the channels, a convolution is a valid grouped one; with twice the features, a fully connected layer sees
+two rows. Whoever passes such an input has made a mistake, and would get numbers instead of an error.
+"""
+
+import math
+from collections.abc import Sequence
+
+from nnkiln.graph import Shape, Subgraph, Tensor
+from nnkiln.ops import Node
+
+
+def check_resize(subgraph: Subgraph, shapes: Sequence[Shape], nodes: Sequence[Node]) -> None:
+    """Raise ModelError if `nodes`, made for inputs of `shapes`, use their weights otherwise than in the file."""
+    if all(_is_foreseen(subgraph.tensors[n], shape) for n, shape in zip(subgraph.inputs, shapes, strict=True)):
+        return
+    for node in nodes:
+        if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") or node.constant(1) is None:
+            continue
+        stored, now, weights = subgraph.tensors[node.operator.inputs[0]], node.input(0), node.input(1)
+        before = stored.shape_signature or stored.shape
+        if len(before) != now.rank or not before:
+            continue
+        flattens = node.name == "FULLY_CONNECTED" and before[-1] != weights.shape[-1]
+        features = slice(1, None) if flattens else slice(-1, None)
+        if -1 not in before[features] and math.prod(before[features]) != math.prod(now.shape[features]):
+            node.reject(f"its weights {weights} are for {list(before[features])} features, not those of {now}")
+
+
+def _is_foreseen(tensor: Tensor, shape: Shape) -> bool:
+    allowed = tensor.shape_signature or tensor.shape
+    return not tensor.has_rank or all(size in (-1, given) for size, given in zip(allowed, shape, strict=False))
