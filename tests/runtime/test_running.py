@@ -220,3 +220,11 @@ def test_a_dropped_network_is_freed_without_the_cycle_collector():
         assert executable() is None
     finally:
         gc.enable()
+
+
+def test_only_an_input_without_any_shape_takes_any_rank():
+    unranked = nnkiln.compile(single_op("NEG", [f32(has_rank=False)], f32()), "reference")
+    assert_array_equal(unranked.run(A)[0], -A)
+    from_an_old_file = nnkiln.compile(single_op("NEG", [f32(6, has_rank=False)], f32()), "reference")
+    with pytest.raises(nnkiln.InputError, match=r"must be float32\[6\]"):
+        from_an_old_file.run(A)

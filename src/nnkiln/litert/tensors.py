@@ -96,12 +96,11 @@ class Tensors:
 
     def array(self, index: int) -> Array:
         """The tensor's own storage."""
-        array = self._arrays.get(index)
+        tensor, array = self._tensor(index), self._arrays.get(index)
+        if tensor.is_variable and self._network is not None and index not in self._subgraph.inputs:
+            return self._network._state.array((self._network._subgraph, index), tensor)
         if array is not None and array.shape == self._shapes[index]:
             return array
-        tensor = self._tensor(index)
-        if tensor.is_variable and self._network is not None:
-            return self._network._state.array((self._network._subgraph, index), tensor)
         if tensor.value is not None:
             return tensor.value
         if not self._is_allocated:
@@ -139,6 +138,6 @@ class Tensors:
         return array
 
     def _tensor(self, index: int) -> Tensor:
-        if not 0 <= index < len(self):
+        if not 0 <= index < len(self._shapes):
             raise InputError(f"Invalid tensor index {index} exceeds max tensor index {len(self) - 1}")
         return self._subgraph.tensors[index]

@@ -29,6 +29,10 @@ class TensorInfo:
         return f"{self._tensor.dtype}[{', '.join('any' if size < 0 else str(size) for size in shape)}]"
 
 
+def takes_any_rank(tensor: Tensor) -> bool:
+    return not tensor.has_rank and not tensor.shape  # older files never set `has_rank`
+
+
 def is_dense(array: Array) -> bool:
     return array.flags.num & DENSE == DENSE
 
@@ -70,7 +74,7 @@ def _as_input(info: TensorInfo, value: Any) -> Array:
         raise InputError(
             f"input {info.name!r} must be {info}, but this {type(value).__name__} is not: {error}"
         ) from None
-    if array.dtype != info.dtype or (array.ndim != len(info.shape) and info._tensor.has_rank):
+    if array.dtype != info.dtype or (array.ndim != len(info.shape) and not takes_any_rank(info._tensor)):
         raise InputError(f"input {info.name!r} must be {info}, but it is {describe(array)}")
     return array
 

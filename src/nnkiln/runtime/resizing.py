@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from nnkiln.graph import Shape, Subgraph, Tensor
 from nnkiln.ops import Node
+from nnkiln.runtime.arguments import takes_any_rank
 
 
 def check_resize(subgraph: Subgraph, shapes: Sequence[Shape], nodes: Sequence[Node]) -> None:
@@ -30,4 +31,4 @@ def check_resize(subgraph: Subgraph, shapes: Sequence[Shape], nodes: Sequence[No
 
 def _is_foreseen(tensor: Tensor, shape: Shape) -> bool:
     allowed = tensor.shape_signature or tensor.shape
-    return not tensor.has_rank or all(size in (-1, given) for size, given in zip(allowed, shape, strict=False))
+    return takes_any_rank(tensor) or all(size in (-1, given) for size, given in zip(allowed, shape, strict=False))

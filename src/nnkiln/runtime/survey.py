@@ -13,6 +13,7 @@ from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
 from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, ModelError, Operator, Shape, Tensor, UnsupportedError
 from nnkiln.ops.families.control_flow import BRANCHES, callees
 from nnkiln.ops.state import Layout
+from nnkiln.runtime.arguments import takes_any_rank
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.placement import listing, obstacle, reason_for
 
@@ -46,7 +47,7 @@ def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool)
         lines = [_line(problem, places) for problem, places in surveyor.refusals.items()]
         raise UnsupportedError(f"nnkiln cannot run this model:{listing(lines, _MOST_LISTED)}")
     # A size that the author left open is stored as 1, which the model need not accept.
-    if surveyor.contradiction and not any(-1 in (t.shape_signature or ()) or not t.has_rank for t in inputs):
+    if surveyor.contradiction and not any(-1 in (t.shape_signature or ()) or takes_any_rank(t) for t in inputs):
         raise surveyor.contradiction
     result.accepts_file_shapes = surveyor.contradiction is None
     return result
