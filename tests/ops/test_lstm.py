@@ -118,6 +118,7 @@ def test_integer_cell_scales(exponent):
     check(lstm(Cell("integer", cell_scale=2.0**exponent, cells=16, batch=8), 30, time_major=True), runs=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swept", [0, 2], ids=["logistic", "tanh"])
 def test_fixed_point_functions_on_every_input(swept):
     """One gate's sum is 256 × the row + the column, the others are as large as can be, and the cell state shows."""
@@ -302,6 +303,7 @@ def test_wrong_options_are_refused():
     check_refused(basic_lstm(True, cell_scale=2**-12), r"2\^-11")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", corpus.cases(["mnist_lstm_f32", "mnist_lstm_int8"]))
 def test_real_models(name):
     check(nnkiln.load(corpus.path(name)), runs=2)

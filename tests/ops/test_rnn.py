@@ -4,8 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import check, check_refused, f32, i8, i16, i32, run_litert, single_op, variable, weights
+from support import (
+    BACKENDS,
+    assert_matches,
+    check,
+    check_refused,
+    f32,
+    i8,
+    i16,
+    i32,
+    random_inputs,
+    run_litert,
+    single_op,
+    variable,
+    weights,
+)
 from support.recurrent import Cell, changed
+
+import nnkiln
 
 ARITHMETIC = [("float", False), ("int8", False), ("int8", True), ("uint8", False)]
 
@@ -70,6 +86,16 @@ def test_explicit_state():
     inputs = [f32(2, 3), f32(4, 3), f32(4, 4), f32(4), f32(2, 4)]
     model = single_op("RNN", inputs, [f32(), f32()], fused_activation_function="RELU")
     check(model, expected=lambda x, w, r, b, h: [np.maximum(x @ w.T + h @ r.T + b, 0)] * 2)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sigmoid_activation(backend):
+    """Only NNAPI has it, so no file can hold this model."""
+    inputs = [f32(2, 3), f32(4, 3), f32(4, 4), f32(4), f32(2, 4)]
+    model = single_op("RNN", inputs, f32(), fused_activation_function="SIGMOID")
+    x, w, r, b, h = random_inputs(model, np.random.default_rng(0))
+    (output,) = nnkiln.compile(model, backend=backend).run(x, w, r, b, h)
+    assert_matches(output, 1 / (1 + np.exp(-(x @ w.T + h @ r.T + b))))
 
 
 def svdf_inputs(cell, filters=6, memory=4, rank=2, bias=True):

@@ -44,8 +44,9 @@ for _name, _types in {
 
 def combining_body(node: Node, option: str) -> Subgraph:
     """The subgraph that tells how two elements combine. It is only looked at, so it must be as plain as that."""
-    node.require(0 <= node.options[option] < len(node.subgraphs), f"there is no subgraph {node.options[option]}")
-    body = node.subgraphs[node.options[option]]
+    number: int = node.options[option]
+    node.require(0 <= number < len(node.subgraphs), f"there is no subgraph {number}")
+    body = node.subgraphs[number]
     node.require(len(body.inputs) == 2 and len(body.outputs) == 1, "its body must combine two elements into one")
     if len(body.operators) > 1:
         node.refuse(f"its body has {len(body.operators)} operators, and may have only one")

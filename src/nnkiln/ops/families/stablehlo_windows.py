@@ -96,7 +96,7 @@ def padded_shape(node: Node) -> Shape:
 def _pad(node: Node, x: Array, fill: Array) -> Array:
     result, axes = np.full(padded_shape(node), fill.reshape(()), x.dtype), spreads(node)
     targets = (slice(axis.start, axis.start + axis.count * axis.step, axis.step) for axis in axes)
-    result[(*targets, ...)] = x[(*(slice(axis.first, axis.first + axis.count) for axis in axes), ...)]
+    result[tuple(targets)] = x[tuple(slice(axis.first, axis.first + axis.count) for axis in axes)]
     return result
 
 

@@ -33,8 +33,8 @@ class IntegerLstm(Lstm):
         self.expect(self.recurrent_weights.values(), (self.cells, self.units), DType.INT8)
         self.hidden_zero_point = node.input(self.hidden_state).zero_point
         self.cell_exponent = self.power_of_two(node.input(self.cell_state), *cell_exponents)
-        self.cell_limit = int(min(np.float32(self.cell_clip) / self.scale(self.cell_state), 32767))
-        self.projection_limit = int(min(np.float32(self.projection_clip) / np.float32(node.output.scale), 127))
+        self.cell_limit = int(np.minimum(np.float32(self.cell_clip) / self.scale(self.cell_state), 32767))
+        self.projection_limit = int(np.minimum(np.float32(self.projection_clip) / np.float32(node.output.scale), 127))
 
     @abstractmethod
     def gate(self, m: CellAlgebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
@@ -212,6 +212,9 @@ def _logistic(x: Array) -> Array:
 
 @cache
 def _table(function: Callable[[Array], Array], exponent: int) -> Array:
-    """A function of each int16 × 2^exponent, cut to Q0. Evaluating it in float64 gives one table on every CPU."""
+    """A function of each int16 × 2^exponent, cut to Q0. Evaluating it in float64 gives one table on every CPU.
+
+    LiteRT calls the C library instead, whose `tanhf` may leave a few dozen entries one step away.
+    """
     results = function(np.arange(-32768, 32768) * 2.0**exponent).astype(np.float32)
     return np.asarray(np.minimum(np.trunc(results * 32768), q15.ONE), np.int16)

@@ -12,7 +12,8 @@ from nnkiln.ops.recurrent.operators import RECURRENCES, recurrence_of
 
 @lowers(*RECURRENCES)
 def _recurrence(node: Node, lowering: Lowering) -> None:
-    recurrence, states = recurrence_of(node), {}
+    recurrence = recurrence_of(node)
+    states: dict[int, View] = {}
     first = recurrence.layers[0]
     grid = list(first.grid)
     if recurrence.last_only:
