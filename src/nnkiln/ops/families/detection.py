@@ -170,12 +170,15 @@ def _best_classes(scores: list[float], count: int) -> list[int]:
     return first_in_order(count, len(scores), lambda a, b: scores[a] > scores[b])
 
 
-@define(POST_PROCESS, _post_process_shapes, types=[DType.FLOAT32, DType.UINT8, DType.INT8], inputs=3)
+@define(
+    POST_PROCESS,
+    _post_process_shapes,
+    types=[DType.FLOAT32, DType.UINT8, DType.INT8],
+    inputs=3,
+    note="Fast and regular suppression. Rows without a detection are zero.",
+)
 def _post_process(node: Node, encodings: Array, scores: Array, anchors: Array) -> list[Array]:
-    """The regular kind suppresses within each class. The fast kind does so once, by each box's best score.
-
-    Rows past the last detection are zero.
-    """
+    """The regular kind suppresses within each class. The fast kind does so once, by each box's best score."""
     options, scores_tensor = flex_options(node, PostProcess), node.input(1)
     scores = scores[0, :, -options.num_classes :]
     best = real_values(np.fmax.reduce(scores, axis=1), scores_tensor)

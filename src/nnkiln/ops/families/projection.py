@@ -38,6 +38,7 @@ def _projection_shapes(node: Node) -> Shapes:
     inputs=(2, 3),
     typed_input=1,
     defaults={"type": "UNKNOWN"},
+    note="Rows of float16, or of more than 1,024 bytes, run on the reference.",
 )
 def _projection(node: Node, seeds: Array, items: Array, weights: Array | None = None) -> Array:
     """A bit for each seed: whether the weighted sum of the hashes of (seed, row), over all rows, is positive.
