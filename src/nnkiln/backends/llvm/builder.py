@@ -197,6 +197,10 @@ class Builder:
     def store(self, pointer: Value, value: Value) -> None:
         self.statement(f"store {value}, {pointer}, align 1")
 
+    def prefetch(self, pointer: Value) -> None:
+        """For reading, into the second-level cache."""
+        self.call("llvm.prefetch.p0", "void", 1, pointer, *(constant("i32", option) for option in (0, 2, 1)))
+
     def local(self, element: str, count: int = 1) -> Value:
         """Room on the stack."""
         return self.emit("ptr", 1, f"alloca {element}, i32 {count}, align 16", at_entry=True)
@@ -239,7 +243,7 @@ class Builder:
         carried: Sequence[Value] = (),
         step: int = 1,
     ) -> list[Value]:
-        """carried = body(i, carried) for each i from `begin` up to `end`, which it must reach exactly, and not at once."""
+        """carried = body(i, carried) for each i from `begin` up to `end`, which takes one or more whole steps."""
         if isinstance(begin, int) and isinstance(end, int) and end == begin + step:
             return list(body(index(begin), list(carried)))
         before, head, after = self._block, self.fresh_name(), self.fresh_name()

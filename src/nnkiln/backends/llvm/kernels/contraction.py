@@ -15,10 +15,12 @@ from nnkiln.backends.llvm.kernels.epilogue import Epilogue, strips_of
 from nnkiln.backends.llvm.kernels.operands import needs_wide_sums
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.kernels.tiling import input_offset, pixel_count
+from nnkiln.backends.llvm.memory import ALIGNMENT
 from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
 
 # The distinct pointers of a tile's pixels, and for each pixel which it uses and how many elements further on it starts.
 _Inputs: TypeAlias = tuple[Sequence[Value], Sequence[tuple[int, int]]]
+_PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
 
 
 def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
@@ -32,6 +34,12 @@ class _Generator:
         self.b = self.function.b
         self.epilogue = Epilogue(kernel, isa, kernel.order)
         self.tile_channels = self.tiling.vectors * isa.lanes
+        self.tiles = pixel_count(kernel) // self.tiling.line * self.tiling.tiles_per_line
+        self.block_tiles = -(-self.tiles // -(-self.tiles // self.tiling.block))
+        # Each tile of a block fetches its share of the next panel, so that memory and multipliers work at once.
+        step_bytes = self.tile_channels * kernel.dot.depth * kernel.panels.element_bytes
+        prefetches = kernel.panels.nbytes >= _PREFETCHED_BYTES and self.block_tiles > 1
+        self.prefetched_per_step = -(-step_bytes // self.block_tiles) if prefetches else 0
         self.sum_element = "float" if kernel.dot.input.is_float else "i32"
 
     def generate(self) -> KernelCode:
@@ -39,9 +47,7 @@ class _Generator:
         channels = kernel.output.shape[3] // kernel.groups
         whole_panels, rest = divmod(channels, self.tile_channels)
         panels = whole_panels + bool(rest)
-        tiles = pixel_count(kernel) // tiling.line * tiling.tiles_per_line
-        blocks = -(-tiles // tiling.block)
-        block_tiles = -(-tiles // blocks)
+        tiles, block_tiles = self.tiles, self.block_tiles
         work = (kernel.weights.shape[0], -(-tiles // block_tiles), kernel.groups, panels)
         item = loop_index(work[0] * work[1] * work[2] * work[3])
         image, block, group, panel = unravel(item, work)
@@ -101,18 +107,22 @@ class _Generator:
             places.append((bases.setdefault(offset + -distance, len(bases)), distance))
         inputs = [scope.address(kernel.input.buffer, base) for base in bases], places
         lane = image * kernel.order.size + first_lane
-        weights = scope.address(kernel.panels, lane * (self.depth.total_steps * kernel.dot.depth))
+        panel_depth = self.depth.total_steps * kernel.dot.depth
+        weights = scope.address(kernel.panels, lane * panel_depth)
         vectors = -(-width // lanes)
         initial = [constant(self.sum_element, 0, lanes)] * vectors
         if kernel.initial_sums:
             addresses = (scope.address(kernel.initial_sums, lane + vector * lanes) for vector in range(vectors))
             initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
-        sums = self._sum_runs(inputs, weights, initial * tiling.pixels)
+        share = scope.index(tile % self.block_tiles * (self.prefetched_per_step * self.depth.total_steps))
+        next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
+        sums = self._sum_runs(inputs, [weights, self.b.advance(next_panel, share)], initial * tiling.pixels)
         by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
         self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
 
-    def _sum_runs(self, inputs: _Inputs, weights: Value, initial: list[Value]) -> list[Value]:
+    def _sum_runs(self, inputs: _Inputs, cursors: list[Value], initial: list[Value]) -> list[Value]:
+        """`cursors` point at the weights, and at those to prefetch."""
         kernel, depth, b = self.kernel, self.depth, self.b
         is_wide, shape = needs_wide_sums(kernel), (depth.rows, depth.columns, depth.parts)
         run = loop_index(shape[0] * shape[1] * shape[2])
@@ -124,16 +134,16 @@ class _Generator:
 
         def add_run(counter: Value, carried: list[Value]) -> list[Value]:
             offset = Evaluator(self.function).scope({run: counter}).index(start)
-            row, *sums = self._sum_run(inputs, offset, carried[0], initial if is_wide else carried[1:])
+            row, ahead, *sums = self._sum_run(inputs, offset, [*carried[:2], *initial] if is_wide else carried)
             if is_wide:
-                sums = [b.binary("add", t, b.convert("sext", s, "i64")) for t, s in zip(carried[1:], sums, strict=True)]
-            return [row, *sums]
+                sums = [b.binary("add", t, b.convert("sext", s, "i64")) for t, s in zip(carried[2:], sums, strict=True)]
+            return [row, ahead, *sums]
 
         totals = [constant("i64", 0, self.isa.lanes)] * len(initial) if is_wide else initial
-        return b.loop(0, run.extent, add_run, [weights, *totals])[1:]
+        return b.loop(0, run.extent, add_run, [*cursors, *totals])[2:]
 
-    def _sum_run(self, inputs: _Inputs, start: Value, weights: Value, sums: list[Value]) -> list[Value]:
-        """Returns where the next run's weights start, and then the sums."""
+    def _sum_run(self, inputs: _Inputs, start: Value, carried: list[Value]) -> list[Value]:
+        """Advances the two cursors and the sums over one run."""
         bases, places = inputs
         b, dot, steps = self.b, self.kernel.dot, self.depth.steps
         input_element, weight_element = element_of(dot.input.numpy), element_of(self.kernel.panels.dtype.numpy)
@@ -143,17 +153,19 @@ class _Generator:
         starts = [b.advance(pointer, start, input_element) for pointer in bases]
 
         def add_steps(along: Value, carried: list[Value]) -> list[Value]:
-            row, *sums = carried
+            row, ahead, *sums = carried
+            for line in range(0, unroll * self.prefetched_per_step, ALIGNMENT):
+                b.prefetch(b.advance(ahead, line))
             sources = [b.advance(pointer, along, input_element) for pointer in starts]
             for k in range(unroll):
                 shifted = [
                     b.advance(sources[base], distance + k * dot.depth, input_element) for base, distance in places
                 ]
                 sums = self._step(shifted, b.advance(row, k * step_weights, weight_element), sums)
-            return [b.advance(row, unroll * step_weights, weight_element), *sums]
+            ahead = b.advance(ahead, unroll * self.prefetched_per_step)
+            return [b.advance(row, unroll * step_weights, weight_element), ahead, *sums]
 
-        weights, *sums = b.loop(0, steps * dot.depth, add_steps, [weights, *sums], step=unroll * dot.depth)
-        return [weights, *sums]
+        return b.loop(0, steps * dot.depth, add_steps, carried, step=unroll * dot.depth)
 
     def _step(self, inputs: Sequence[Value], weights: Value, sums: Sequence[Value]) -> list[Value]:
         b, dot, lanes = self.b, self.kernel.dot, self.isa.lanes

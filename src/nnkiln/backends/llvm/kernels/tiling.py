@@ -1,7 +1,7 @@
 """Chooses a contraction's register tile and cache block from a small model of the core.
 
 A tile is `pixels` × `vectors` registers of sums. One step of its inner loop loads `vectors` registers of weights,
-broadcasts `pixels` inputs and multiplies each pair. The model counts two multiplies and two loads a cycle.
+broadcasts `pixels` inputs and multiplies each pair. The model counts two multiplies and one and a half loads a cycle.
 """
 
 import math
@@ -15,6 +15,7 @@ from nnkiln.compiler.ir.rewrite import stride_along
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
 _L2_BYTES = 192 << 10
+_MOST_PIXELS = 12  # a taller tile saves no loads worth having
 _MOST_POINTERS = 8  # that stay in general registers through the inner loop
 
 
@@ -81,20 +82,20 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
 
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
         products, loads = rows * columns, rows + columns
-        streams_weights = depth.total_steps * columns * register_bytes > _L1_BYTES or pixels <= 2 * rows
+        streams_weights = depth.total_steps * columns * register_bytes > _L1_BYTES // 2
         step = max(
             products / 2 + loads / 16,  # loads are not quite free, which breaks ties
-            loads / 2,
+            loads / 1.5,
             dot.latency * 1.2,
-            columns * register_bytes / 20 if streams_weights else 0,
         )
+        step += columns * register_bytes / 256 if streams_weights else 0
         return depth.total_steps * step + 16 + products * (1 if is_float else 3) + rows * addressing
 
     def candidates() -> Iterator[tuple[float, int, int, int]]:
         for line in {pixels, kernel.output.shape[2]}:
             crosses_rows = line > kernel.output.shape[2]
             addressing = 2 * (scattered_input + scattered_output) if crosses_rows else 0
-            most_rows = _MOST_POINTERS if crosses_rows and scattered_input else 14
+            most_rows = _MOST_POINTERS if crosses_rows and scattered_input else _MOST_PIXELS
             for rows in range(1, min(line, most_rows) + 1):
                 for columns in range(1, min(vectors, 8) + 1):
                     if rows * columns + min(rows, columns) + 1 + dot.temporaries > isa.registers:
