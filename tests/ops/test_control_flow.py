@@ -8,6 +8,7 @@ from support import BACKENDS, boolean, check, check_fails, check_refused, f32, g
 from support.flow import counted_loop, floats, graph, ints, loop
 
 import nnkiln
+from nnkiln.compiler import ir
 from nnkiln.runtime import LoopTimeout
 
 falls_back = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
@@ -152,6 +153,17 @@ def tensor_list(count=None, after=1, reads_old=False):
 def test_a_tensor_list_has_a_fixed_shape(reads_old):
     check(tensor_list(count=4, reads_old=reads_old))
     check(tensor_list(count=2, reads_old=reads_old))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 64])
+def test_a_loop_updates_a_slice_in_place(rows, builds):
+    def step(g, i, items, row):
+        at = g.apply("PACK", i, ints(g, 0), values_count=2)
+        return g.apply("DYNAMIC_UPDATE_SLICE", items, row, at), g.apply("ADD", row, row)
+
+    check(counted_loop([f32(rows, 3), f32(1, 3)], step, count=3))
+    (repeated,) = (step for step in builds[0].steps if isinstance(step, ir.While))
+    assert not any(isinstance(kernel, ir.Map) and kernel.output.size == 64 * 3 for kernel in repeated.body)
 
 
 def test_a_tensor_list_index_is_checked():

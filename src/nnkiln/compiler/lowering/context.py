@@ -68,6 +68,10 @@ class Lowering(Emitter):
         else:
             self._views[self._node.operator.outputs[position]] = self.reshape(view, tensor.shape)
 
+    def copy(self, output: View, source: View) -> View:
+        """A loop has some operators update their input in place, by giving them that as their output."""
+        return output if output == source else super().copy(output, source)
+
     def elementwise(self, function: Callable[..., Value], *operands: View) -> None:
         """Fill the first output with `function` of the operands' elements, which broadcast."""
         output = self.output()

@@ -95,16 +95,18 @@ def _sets_item_in_place(body: Body, position: int) -> bool:
     readers = [node.operator for node in body.nodes for number in node.operator.inputs if number == old]
     if len(readers) != 1 or old in body.outputs:
         return False
-    return (readers[0].name, readers[0].inputs[0], readers[0].outputs) == (LIST_SET_ITEM, old, (new,))
+    (reader,) = readers
+    return reader.name in (LIST_SET_ITEM, "DYNAMIC_UPDATE_SLICE") and (reader.inputs[0], reader.outputs) == (
+        old,
+        (new,),
+    )
 
 
 @lowers(LIST_SET_ITEM, when=lambda node: node.input(1).shape[0] == 1 and node.output.dtype is not DType.COMPLEX64)
 def _set_item(node: Node, lowering: Lowering) -> None:
-    (items, item, index), output = _arguments(node, lowering), lowering.output()
-    if output != items:
-        lowering.copy(output, items)
+    items, item, index = _arguments(node, lowering)
     at = ir.checked_index(_only_element(index), items.shape[0], f"{node}: a list index is out of range")
-    lowering.store_at(output, [at] + [0] * (len(items.shape) - 1), item)
+    lowering.store_at(lowering.copy(lowering.output(), items), [at] + [0] * (len(items.shape) - 1), item)
 
 
 def _variable(node: Node, lowering: Lowering, tensor: Tensor) -> View:
