@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support import BACKENDS
 
@@ -6,12 +8,15 @@ from support import BACKENDS
 def backend(request):
     return request.param
 
+# The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
+os.environ["NNKILN_CACHE_MB"] = "0"
+
 
 @pytest.fixture
 def builds(monkeypatch):
     """The programs that the CPU back end is asked to compile during the test."""
     from nnkiln.backends.llvm import CpuBackend
 
-    programs, build = [], CpuBackend.build
-    monkeypatch.setattr(CpuBackend, "build", lambda self, program: programs.append(program) or build(self, program))
+    programs, build = [], CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", lambda self, program: programs.append(program) or build(self, program))
     return programs

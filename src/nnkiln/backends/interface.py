@@ -1,9 +1,11 @@
 """What the runtime asks of a back end that compiles."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from nnkiln.compiler.ir import Program
 from nnkiln.graph import Array
+
+if TYPE_CHECKING:
+    from nnkiln.compiler.ir import Program
 
 
 class Executable(Protocol):
@@ -23,5 +25,15 @@ class Backend(Protocol):
     @property
     def name(self) -> str: ...
 
-    def build(self, program: Program) -> Executable:
-        """Fuse, plan and compile a freshly lowered program."""
+    @property
+    def identity(self) -> object:
+        """Plain data that differs wherever an image would: the device, and the versions of its compiler."""
+
+    @property
+    def image_kinds(self) -> tuple[type, ...]:
+        """The dataclasses that an image is made of."""
+
+    def compile(self, program: "Program") -> Any:
+        """Fuse, plan and compile a freshly lowered program to an image: plain data, which the disk cache can keep."""
+
+    def load(self, image: Any) -> Executable: ...

@@ -68,8 +68,11 @@ class Graph:
     def __init__(self, index: int, subgraph: Subgraph) -> None:
         self.index = index
         self.subgraph = rewrite_tensor_lists(subgraph)
-        self.live = live_operators(self.subgraph, range(len(subgraph.operators)), self.subgraph.outputs)
         self.constants: dict[int, Tensor] = {}  # folded from the file's constants alone, so all walks share them
+
+    @cached_property
+    def live(self) -> list[int]:
+        return live_operators(self.subgraph, range(len(self.subgraph.operators)), self.subgraph.outputs)
 
     @cached_property
     def producers(self) -> dict[int, Operator]:

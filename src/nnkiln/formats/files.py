@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
@@ -17,12 +18,16 @@ _ALIGNMENT = 64
 def read_file(path: Path) -> Array:
     """The file's bytes, read-only. A mapping would be quicker, but would fault once the file is replaced."""
     with path.open("rb") as stream:
-        status = os.fstat(stream.fileno())
-        if stat.S_ISFIFO(status.st_mode):
-            return np.frombuffer(stream.read(), np.uint8)
-        block = np.empty(status.st_size + _ALIGNMENT, np.uint8)
-        data = block[-block.ctypes.data % _ALIGNMENT :][: status.st_size]
-        data = data[: stream.readinto(data.data)]
+        return read_stream(stream)
+
+
+def read_stream(stream: BufferedReader) -> Array:
+    status = os.fstat(stream.fileno())
+    if stat.S_ISFIFO(status.st_mode):
+        return np.frombuffer(stream.read(), np.uint8)
+    block = np.empty(status.st_size + _ALIGNMENT, np.uint8)
+    data = block[-block.ctypes.data % _ALIGNMENT :][: status.st_size]
+    data = data[: stream.readinto(data.data)]
     data.flags.writeable = block.flags.writeable = False
     return data
 

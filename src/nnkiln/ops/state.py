@@ -9,6 +9,8 @@ import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor
 
+CANCELLED = "cancelled"  # the key of a flag that each run passes like a state: every WHILE ends once it is set
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -11,6 +11,8 @@ from nnkiln.runtime.arguments import convert, describe
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+PYTHON_OPERATORS: set[str] = set()  # the names registered so far
+
 
 def custom_operator(name: str) -> Callable[[_Function], _Function]:
     """Register the decorated function as the custom operator `name`, for all models that are compiled afterwards.
@@ -42,6 +44,7 @@ def custom_operator(name: str) -> Callable[[_Function], _Function]:
             return [None] * len(node.outputs)
 
         redefine(Definition(CUSTOM_PREFIX + name, shapes, reference, (), (0, MANY), pure=False, is_python=True))
+        PYTHON_OPERATORS.add(name)
         return function
 
     return register

@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nnkiln.backends import reference
-from nnkiln.compiler.lowering.context import CANCELLED
 from nnkiln.compiler.specialize import is_constant
 from nnkiln.graph import Array, ExecutionError, ModelError
 from nnkiln.ops import Node
-from nnkiln.ops.state import State
+from nnkiln.ops.state import CANCELLED, State
 from nnkiln.runtime.arguments import is_dense
 from nnkiln.runtime.stages import Region, Stage, Stages
 

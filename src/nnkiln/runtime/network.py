@@ -23,16 +23,15 @@ from nnkiln.graph import (
     Signature,
     validate,
 )
-from nnkiln.ops import bind, definitions
-from nnkiln.ops.families.control_flow import CALLERS
+from nnkiln.ops import bind
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
 from nnkiln.runtime.direct import Direct, decline, direct_call
 from nnkiln.runtime.execution import Execution
-from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.locks import COMPILING, Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
-from nnkiln.runtime.survey import OperatorSummary, survey
+from nnkiln.runtime.survey import OperatorSummary
 
 BACKENDS = ("cpu", reference.NAME)
 
@@ -67,11 +66,12 @@ def stages_for(model: Model | Source, backend: str, threads: int | None, strict:
         raise InputError(f"`threads` must be a positive integer or None, not {threads!r}")
     if backend not in BACKENDS:
         raise InputError(f"there is no back end {backend!r}; choose {' or '.join(map(repr, BACKENDS))}")
-    if isinstance(model, Model):
-        validate(model)
-    else:
-        model = load(model)
-    compiler = None if backend == reference.NAME else _cpu(None if threads is None else int(threads))
+    with COMPILING:
+        if isinstance(model, Model):
+            validate(model)
+        else:
+            model = load(model)
+        compiler = None if backend == reference.NAME else _cpu(None if threads is None else int(threads))
     return Stages(Specializer(model), compiler, Fallbacks(model, backend, strict and compiler is not None))
 
 
@@ -91,17 +91,6 @@ def _find_signature(model: Model, key: str | None) -> Signature | None:
     return None
 
 
-def _is_stateful(model: Model) -> bool:
-    known = definitions()
-    for subgraph in model.subgraphs:
-        impure = [known[op.name] for op in subgraph.operators if op.name in known and not known[op.name].pure]
-        if any(d.name == "CALL_ONCE" or not (d.name in CALLERS or d.is_python) for d in impure):
-            return True
-        if any(tensor.is_variable for tensor in subgraph.tensors):
-            return True
-    return False
-
-
 class Network:
     """A compiled model, as `nnkiln.compile` returns it. Several threads may use one at once."""
 
@@ -114,14 +103,15 @@ class Network:
         self._stages = stages
         self._subgraph = signature.subgraph if signature else 0
         self._state: State = sibling._state if sibling else State()
-        self._turns: Turns | None = sibling._turns if sibling else Turns() if _is_stateful(model) else None
+        self._turns: Turns | None = sibling._turns if sibling else None
         self._direct: Direct = decline
         with self._turn():
             try:
                 self._initialize()
             finally:  # if that failed, the survey can say more: it lists all that is wrong with the model
-                compiles = stages.backend is not None
-                self._survey = survey(stages.specializer, self._subgraph, self._state.layout, compiles)
+                self._survey = stages.survey(self._subgraph, self._state.layout)
+        if self._survey.is_stateful and not sibling:
+            self._turns = Turns()
         stages.fallbacks.add(self._survey.fallbacks)
         stages.by_value(self._subgraph).update(self._survey.by_value)
 
@@ -254,6 +244,8 @@ class Network:
         """Run the CALL_ONCE operators that come before any other effect: the code depends on the shapes they give."""
         specializer, state = self._stages.specializer, self._state
         subgraph = specializer.model.subgraphs[self._subgraph]
+        if all(operator.name != "CALL_ONCE" for operator in subgraph.operators):
+            return  # without loading the operators' definitions
         for index, operator in enumerate(subgraph.operators):
             if operator.name != "CALL_ONCE":
                 if has_effect(operator, subgraph):

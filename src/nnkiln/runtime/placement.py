@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from sys import _getframe
 
-from nnkiln.compiler.lowering import can_lower, lowering_rules
-from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
 from nnkiln.compiler.specialize import Call
 from nnkiln.graph import Model, UnsupportedError
 from nnkiln.ops import Node, ValueNeeded, definition_of
@@ -30,6 +28,8 @@ class Placement:
 
 def obstacle(node: Node) -> str:
     """Why a node with fixed shapes cannot be compiled; empty if it can."""
+    from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES, can_lower, lowering_rules  # not for a cached run
+
     try:
         if can_lower(node):
             return ""

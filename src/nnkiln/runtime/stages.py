@@ -10,15 +10,16 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from nnkiln.backends.interface import Backend, Executable
-from nnkiln.compiler.lowering import lower_region
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
-from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.locks import COMPILING, Turns
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
+from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, cache_for, entry_name, region_kinds
+from nnkiln.runtime.survey import OperatorSummary, Survey, survey
 
 MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes depend on data
 # Where data decides shapes, each run may bring new ones. After this many, compiling a small stage for yet another is
@@ -35,6 +36,7 @@ class Region:
     inputs: Mapping[int, Tensor]
     outputs: Mapping[int, Tensor]
     states: Mapping[Hashable, Tensor]
+    saved_as: str  # in the disk cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +72,20 @@ class Stages:
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
         self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
         self._variants: defaultdict[tuple[int, int], int] = defaultdict(int)
-        self._turns, self._making = Turns(), Turns()
+        self._turns = Turns()
+        self._disk = cache_for(specializer.model, backend)
 
     @property
     def model(self) -> Model:
         return self.specializer.model
+
+    def survey(self, index: int, layout: Layout) -> Survey:
+        with COMPILING:
+            return self._disk.remember(
+                entry_name(self._disk, "survey", index, layout),
+                lambda: survey(self.specializer, index, layout, self.backend is not None),
+                (Survey, OperatorSummary),
+            )
 
     def by_value(self, index: int) -> set[int]:
         """The inputs of an entry subgraph whose elements are part of the key."""
@@ -89,9 +100,12 @@ class Stages:
             key = index, tuple(shapes), values, layout
             if stage := self._find(key):
                 return stage
-            with self._making.lock:
+            with COMPILING:
                 if stage := self._find(key):
                     return stage
+                saved_as = entry_name(self._disk, "stage", key)
+                if stage := self._restored(saved_as, index):
+                    return self._keep(key, stage)
                 takes_values = self.fallbacks.strict or len(entry.values_seen) < MOST_VARIANTS
                 if not takes_values and known:
                     entry.by_value = set()
@@ -112,7 +126,10 @@ class Stages:
                 check_resize(subgraph, shapes, nodes)
                 if known and not self.fallbacks.strict:
                     entry.values_seen.add(values)
-                return self._keep(key, self._make(walk, nodes, unresolved, set()))
+                stage = self._make(walk, nodes, unresolved, set())
+                if not known:
+                    self._save(saved_as, stage)
+                return self._keep(key, stage)
 
     def called(self, index: int, arrays: Sequence[Array], constants: Sequence[Tensor], layout: Layout) -> Stage:
         """The first stage of a subgraph that an operator runs, to which it may pass some of its `constants`."""
@@ -133,7 +150,7 @@ class Stages:
         return self._find(key) or self._continued(key, stage.walk.resumed(shapes, layout))
 
     def _continued(self, key: Hashable, walk: Walk) -> Stage:
-        with self._making.lock:
+        with COMPILING:
             if stage := self._find(key):
                 return stage
             place = walk.graph.index, walk.position
@@ -156,6 +173,23 @@ class Stages:
             while len(self._stages) > MOST_STAGES + 2 * len(self._variants):
                 self._stages.popitem(last=False)
         return stage
+
+    def _save(self, name: str, stage: Stage) -> None:
+        """Only a stage of one region that gives every output can do without its nodes and folded constants."""
+        walk, region = stage.walk, stage.steps[0] if len(stage.steps) == 1 else None
+        if isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs):
+            ends, shapes = (list(region.inputs), list(region.outputs)), [tensor.shape for tensor in walk.tensors]
+            self._disk.write(name, SavedStage(region.saved_as, *ends, shapes, walk.layout, walk.position))
+
+    def _restored(self, name: str, index: int) -> Stage | None:
+        saved: SavedStage | None = self._disk.read(name, (SavedStage, Layout))
+        if not (saved and self.backend and (compiled := self._disk.read(saved.region, region_kinds(self.backend)))):
+            return None
+        graph = self.specializer.graph(index)
+        tensors = list(map(Tensor.with_shape, graph.subgraph.tensors, saved.shapes))
+        inputs, outputs = ({n: tensors[n] for n in numbers} for numbers in (saved.inputs, saved.outputs))
+        region = Region(self.backend.load(compiled.image), inputs, outputs, compiled.states, saved.region)
+        return Stage([region], [()], Walk(self.specializer, graph, tensors, saved.layout, saved.position), None)
 
     def _make(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, restless: set[Node]) -> Stage:
         reasons: dict[Node, str] = {}
@@ -182,7 +216,8 @@ class Stages:
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)
 
     def _region(self, walk: Walk, nodes: list[Node], read: list[int], read_later: set[int]) -> Region:
-        assert self.backend is not None
+        backend = self.backend
+        assert backend is not None
         tensors, subgraph = walk.tensors, walk.graph.subgraph
         written = dict.fromkeys(number for node in nodes for number in node.operator.outputs)
         fed = {
@@ -191,5 +226,13 @@ class Stages:
         # The subgraph's own order comes first: a region that is the whole of it can then be called directly.
         inputs = {n: tensors[n] for n in (*subgraph.inputs, *read) if n in fed}
         outputs = {n: tensors[n] for n in (*subgraph.outputs, *written) if n in written and n in read_later}
-        program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
-        return Region(self.backend.build(program), inputs, outputs, states)
+
+        def compile_region() -> SavedRegion:
+            from nnkiln.compiler.lowering import lower_region  # not for a cached run
+
+            program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
+            return SavedRegion(backend.compile(program), states)
+
+        name = entry_name(self._disk, "region", beyond_the_model(self.model, nodes), list(inputs), list(outputs))
+        compiled = self._disk.remember(name, compile_region, region_kinds(backend))
+        return Region(backend.load(compiled.image), inputs, outputs, compiled.states, name)

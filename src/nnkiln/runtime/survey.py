@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from nnkiln import ops
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
-from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, ModelError, Operator, Shape, Tensor, UnsupportedError
-from nnkiln.ops.families.control_flow import BRANCHES, callees
+from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, Model, ModelError, Operator, Shape, Tensor, UnsupportedError
+from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.arguments import takes_any_rank
 from nnkiln.runtime.costs import multiply_adds
@@ -36,6 +36,7 @@ class Survey:
     fallbacks: dict[tuple[int, int], str] = field(default_factory=dict)
     by_value: set[int] = field(default_factory=set)  # the inputs that shapes depend on
     accepts_file_shapes: bool = True
+    is_stateful: bool = False  # any subgraph of the model
 
 
 def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool) -> Survey:
@@ -50,7 +51,19 @@ def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool)
     if surveyor.contradiction and not any(-1 in (t.shape_signature or ()) or takes_any_rank(t) for t in inputs):
         raise surveyor.contradiction
     result.accepts_file_shapes = surveyor.contradiction is None
+    result.is_stateful = _is_stateful(specializer.model)
     return result
+
+
+def _is_stateful(model: Model) -> bool:
+    known = ops.definitions()
+    for subgraph in model.subgraphs:
+        impure = [known[op.name] for op in subgraph.operators if op.name in known and not known[op.name].pure]
+        if any(d.name == "CALL_ONCE" or not (d.name in CALLERS or d.is_python) for d in impure):
+            return True
+        if any(tensor.is_variable for tensor in subgraph.tensors):
+            return True
+    return False
 
 
 def _line(problem: tuple[str, str], places: list[str]) -> str:

@@ -1,18 +1,30 @@
 """Joins the compiler's half of the back end to the half that runs its result."""
 
-from nnkiln.backends.llvm.codegen import compile_program
-from nnkiln.backends.llvm.cores import usable_cores
+from typing import TYPE_CHECKING
+
+from nnkiln.backends.llvm.cores import allowed_cores, usable_cores
 from nnkiln.backends.llvm.executable import CpuExecutable
+from nnkiln.backends.llvm.image import Image, KernelRecord
 from nnkiln.backends.llvm.isa.choice import chosen_isa
-from nnkiln.compiler.ir import Program
+from nnkiln.backends.llvm.machine import host_identity
+
+if TYPE_CHECKING:
+    from nnkiln.compiler.ir import Program
 
 
 class CpuBackend:
     name = "cpu"
+    image_kinds = (Image, KernelRecord)
 
     def __init__(self, threads: int | None = None) -> None:
         self.isa = chosen_isa()
-        self.threads = threads or usable_cores()
+        self.threads = min(threads, allowed_cores()) if threads else usable_cores()  # more could only take turns
+        self.identity = self.isa.name, host_identity()  # the code is the same at any thread count
 
-    def build(self, program: Program) -> CpuExecutable:
-        return CpuExecutable(compile_program(program, self.isa), self.threads)
+    def compile(self, program: "Program") -> Image:
+        from nnkiln.backends.llvm.codegen import compile_program  # a run from the cache does without
+
+        return compile_program(program, self.isa)
+
+    def load(self, image: Image) -> CpuExecutable:
+        return CpuExecutable(image, self.threads)

@@ -7,15 +7,19 @@ from pathlib import Path
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min(allowed, cgroup_quota(_CGROUPS, _read(Path("/proc/self/cgroup"))))))
+    """Rounds a quota down: a process that overspends it is stopped for the rest of each period."""
+    return max(1, math.floor(min(allowed_cores(), cgroup_quota(_CGROUPS, _read(Path("/proc/self/cgroup"))))))
 
 
 def cgroup_quota(root: Path, membership: str) -> float:
     """The tightest CPU limit, in cores, on the groups that `membership` lists and on those above them."""
     quota = math.inf
-    for line in membership.splitlines():
+    for line in filter(None, membership.split("\n")):
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -30,6 +34,6 @@ def cgroup_quota(root: Path, membership: str) -> float:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())
     except OSError:
         return ""

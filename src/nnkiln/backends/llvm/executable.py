@@ -1,7 +1,9 @@
 """Runs an image in this process. Each call in progress has a context and an arena of its own."""
 
 import ctypes
+import os
 import time
+import weakref
 
 import numpy as np
 
@@ -43,6 +45,8 @@ class CpuExecutable:
         self._code = LoadedCode(image.code)
         self._entry = _Entry(self._code.address("run_from_python"))
         self._idle: list[_Context] = []
+        if self._threads > 1:
+            _THREADED.add(self)
 
     @property
     def arena_bytes(self) -> int:
@@ -75,3 +79,16 @@ class CpuExecutable:
         kernel = self.image.kernels[status - 1]
         operators = ", ".join(f"{name} (operator {index})" for _, index, name in kernel.operators)
         return ExecutionError(f"{operators}: {' or '.join(kernel.problems)}")
+
+
+_THREADED: weakref.WeakSet[CpuExecutable] = weakref.WeakSet()
+
+
+def _drop_contexts() -> None:
+    """In a forked child, they point to a pool whose workers are gone."""
+    for executable in _THREADED:
+        executable._idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_contexts)

@@ -1,13 +1,24 @@
 """All that touches LLVM itself: turning IR into an object file, and loading one into this process."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions, undefined_symbols
+from nnkiln.graph import BackendError
+
+# llvmlite lets one thread into LLVM at a time. A fork waits its turn, or the child would find the lock taken for good.
+_LOCK = llvm.ffi.lib._lock._lock
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 @cache
@@ -24,6 +35,11 @@ def host_cpu() -> str:
 
 def host_architecture() -> str:
     return str(llvm.get_process_triple()).split("-")[0].replace("arm64", "aarch64")
+
+
+def host_identity() -> tuple[object, ...]:
+    """All outside nnkiln that code for this machine depends on."""
+    return llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple(), host_cpu(), host_features()
 
 
 def _target_machine(isa: Isa) -> Any:
@@ -56,34 +72,79 @@ def _parse(source: str, target: Any, context: Any) -> Any:
 @contextmanager
 def _without_strength_reduction() -> Iterator[None]:
     """That pass takes a third of the compile time and finds nothing. The switch is global, and Numba may share it."""
-    llvm.set_option("nnkiln", "-disable-lsr=true")
-    try:
-        yield
-    finally:
-        llvm.set_option("nnkiln", "-disable-lsr=false")
+    with _LOCK:
+        llvm.set_option("nnkiln", "-disable-lsr=true")
+        try:
+            yield
+        finally:
+            llvm.set_option("nnkiln", "-disable-lsr=false")
+
+
+@contextmanager
+def _ready_to_emit(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
+    with (
+        _target_machine(isa) as target,
+        llvm.create_context() as context,  # the global one would keep every type and constant for good
+        _parse(source, target, context) as module,
+        _without_strength_reduction(),
+    ):
+        yield target, module
 
 
 def emit_object(source: str, isa: Isa) -> bytes:
-    # The global context would keep every type and constant for good.
-    with _target_machine(isa) as target, llvm.create_context() as context, _parse(source, target, context) as module:
-        with _without_strength_reduction():
-            return bytes(target.emit_object(module))
+    with _ready_to_emit(source, isa) as (target, module):
+        return bytes(target.emit_object(module))
 
 
 def emit_assembly(source: str, isa: Isa) -> str:
-    with _target_machine(isa) as target, llvm.create_context() as context, _parse(source, target, context) as module:
-        with _without_strength_reduction():
-            return str(target.emit_assembly(module))
+    with _ready_to_emit(source, isa) as (target, module):
+        return str(target.emit_assembly(module))
+
+
+@cache
+def _half_conversions() -> bytes:
+    return emit_object(half_conversions(), Isa())
+
+
+def _with_support(code: bytes) -> list[bytes]:
+    """The objects to load for `code`. LLVM would abort the process over a function that it cannot find."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        raise BackendError('this system forbids running generated code; use backend="reference"') from None
+    wanted = undefined_symbols(code)
+    missing = sorted(name for name in wanted - HALF_CONVERSIONS if not _find_in_libraries(name))
+    if missing:
+        raise BackendError(
+            f'the code for this CPU calls {", ".join(missing)}, which the C library lacks; use backend="reference"'
+        )
+    return [code, _half_conversions()] if wanted & HALF_CONVERSIONS else [code]
+
+
+@cache
+def _find_in_libraries(name: str) -> bool:
+    """Tells LLVM where the function is. Python need not have been linked with the mathematical library."""
+    for library in (None, "libm.so.6", "libgcc_s.so.1"):
+        with suppress(OSError, AttributeError):
+            llvm.add_symbol(name, ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value)
+            return True
+    return False
 
 
 class LoadedCode:
     """An object file's functions, callable for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
-        target = _target_machine(Isa())
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        objects = _with_support(code)
+        with ExitStack() as stack:  # the engine goes before the context that its module lives in
+            module = llvm.parse_assembly("", stack.enter_context(llvm.create_context()))
+            # llvmlite's memory manager keeps code and constants together, as the small code model needs. LLVM's own
+            # may put them more than 2 GB apart in a large process.
+            self._engine = stack.enter_context(llvm.create_mcjit_compiler(module, _target_machine(Isa()), use_lmm=True))
+            for contents in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(contents))
+            self._engine.finalize_object()
+            weakref.finalize(self, stack.pop_all().close).atexit = False  # a daemon thread may still be running it
 
     def address(self, symbol: str) -> int:
         return int(self._engine.get_function_address(symbol))

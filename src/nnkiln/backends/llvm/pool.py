@@ -3,14 +3,16 @@
 import ctypes
 import os
 import threading
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.machine import LoadedCode, emit_object, host_architecture
+from nnkiln.backends.llvm.machine import LoadedCode, emit_object, host_architecture, host_identity
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool_code import LINE_WORDS, WORKERS_START, Field, WorkerField, pool_module
+from nnkiln.cache import DiskCache
 
 
 def _address(function: object) -> int:
@@ -19,32 +21,32 @@ def _address(function: object) -> int:
 
 @cache
 def _code() -> LoadedCode:
-    return LoadedCode(emit_object(pool_module(host_architecture()), Isa()))
+    disk = DiskCache(host_identity())
+    return LoadedCode(disk.remember(disk.name("pool"), lambda: emit_object(pool_module(host_architecture()), Isa())))
 
 
 class Pool:
     def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._words = aligned_zeros([WORKERS_START + threads * LINE_WORDS], np.uint64)
-        self.addresses = self._words.ctypes.data, _code().address("share")
-        self.start()
+        code, words = _code(), aligned_zeros([WORKERS_START + threads * LINE_WORDS], np.uint64)
+        self.addresses = words.ctypes.data, code.address("share")
+        # Workers outlive the interpreter's clean-up at exit, so their code and memory must never be freed.
+        api = ctypes.pythonapi
+        api.Py_IncRef(ctypes.py_object((words, code)))
 
-    def start(self) -> None:
         # Python's own locks are the one way to sleep that every system has. They do not need the GIL.
-        api, words = ctypes.pythonapi, self._words
         allocate_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(_address(api.PyThread_allocate_lock))
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(_address(api.PyThread_acquire_lock))
         system = ctypes.CDLL("kernel32") if os.name == "nt" else ctypes.CDLL(None)
-        words[:] = 0
-        words[Field.THREADS] = self._threads
+        words[Field.THREADS] = threads
         words[Field.ACQUIRE] = _address(api.PyThread_acquire_lock)
         words[Field.RELEASE] = _address(api.PyThread_release_lock)
         words[Field.YIELD] = _address(system.SwitchToThread if os.name == "nt" else system.sched_yield)
-        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_code().address("work"))
-        for number in range(1, self._threads):
+        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address("work"))
+        for number in range(1, threads):
             lock = words[WORKERS_START + number * LINE_WORDS + WorkerField.LOCK] = allocate_lock()
             acquire(lock, 1)
-            threading.Thread(target=work, args=(self.addresses[0], number), name="nnkiln", daemon=True).start()
+            with suppress(RuntimeError):  # no more threads may start, and the others take this one's share
+                threading.Thread(target=work, args=(self.addresses[0], number), name="nnkiln", daemon=True).start()
 
 
 _POOLS: dict[int, Pool] = {}
@@ -55,18 +57,16 @@ def pool_of(threads: int) -> Pool:
     with _POOLS_LOCK:
         if threads not in _POOLS:
             _POOLS[threads] = Pool(threads)
-            # Workers outlive the interpreter's clean-up at exit, so their code and memory must never be freed.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((_POOLS[threads], _code())))
         return _POOLS[threads]
 
 
-def _restart_in_child() -> None:
+def _forget_in_child() -> None:
+    """A child has none of the workers. It starts its own if it ever runs a network."""
+    _POOLS.clear()
     _POOLS_LOCK.release()
-    for pool in _POOLS.values():
-        pool.start()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_POOLS_LOCK.acquire, after_in_parent=_POOLS_LOCK.release, after_in_child=_restart_in_child
+        before=_POOLS_LOCK.acquire, after_in_parent=_POOLS_LOCK.release, after_in_child=_forget_in_child
     )

@@ -9,8 +9,6 @@ from nnkiln.compiler.lowering.registry import lowering_rules
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops import Node, definition_of
 
-CANCELLED = "cancelled"  # the key of a flag that each run passes like a state: every WHILE ends once it is set
-
 
 @dataclass(frozen=True)
 class Padded:

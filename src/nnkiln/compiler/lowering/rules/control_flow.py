@@ -5,12 +5,13 @@ from functools import partial
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, View
-from nnkiln.compiler.lowering.context import CANCELLED, Lowering
+from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import can_lower, lowers
 from nnkiln.compiler.specialize import Body, Call
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, COMPOSITE, LIST_SET_ITEM, LOOPS
+from nnkiln.ops.state import CANCELLED
 
 
 def _bodies_lower(node: Node) -> bool:

@@ -1,0 +1,99 @@
+"""Plain data as JSON with its bytes and arrays set apart, so that those are neither copied nor parsed.
+
+Each JSON list is a tag followed by parts. Decoding builds only containers, arrays and the dataclasses that the caller
+names: unlike a pickle, an entry cannot choose what runs.
+"""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nnkiln.graph import Array, DType
+
+_SCALARS = (type(None), bool, int, float, str)
+_COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    if not dataclasses.is_dataclass(kind):
+        raise TypeError(f"a {kind.__name__} is not plain data")
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.blobs: list[Array] = []
+        self._numbers: dict[tuple[int, int], int] = {}
+
+    def tree(self, value: Any) -> Any:
+        kind: type = type(value)
+        if kind in _SCALARS:
+            return value
+        if kind in (tuple, list):
+            return [kind.__name__, *map(self.tree, value)]
+        if kind in (set, frozenset):
+            return [kind.__name__, *map(self.tree, sorted(value, key=repr))]
+        if kind is DType:
+            return ["DType", value.name]
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return ["array", value.dtype.str, value.shape, self._blob(np.ascontiguousarray(value))]
+        if isinstance(value, np.dtype):
+            return ["dtype", value.str]
+        if isinstance(value, bytes):
+            return ["bytes", self._blob(np.frombuffer(value, np.uint8))]
+        if isinstance(value, Mapping):
+            return ["dict", *map(self.tree, value.items())]
+        return [kind.__name__, *(self.tree(getattr(value, name)) for name in _field_names(kind))]
+
+    def _blob(self, array: Array) -> int:
+        """Many tensors may share one large buffer, which must not count many times."""
+        number = len(self.blobs)
+        if array.nbytes > 4096:
+            number = self._numbers.setdefault((array.ctypes.data, array.nbytes), number)
+        if number == len(self.blobs):
+            self.blobs.append(array.reshape(-1).view(np.uint8))
+        return number
+
+
+def encode(value: Any) -> tuple[bytes, list[Array]]:
+    """The JSON, and the byte arrays that it refers to by number. Raises TypeError for what is not plain data."""
+    encoder = _Encoder()
+    return json.dumps(encoder.tree(value), separators=(",", ":")).encode(), encoder.blobs
+
+
+def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type]) -> Any:
+    """What `encode` was given. Arrays are views of `blobs`. Raises LookupError for a dataclass not in `kinds`."""
+    classes = {kind.__name__: kind for kind in kinds}
+
+    def value(tree: Any) -> Any:
+        if type(tree) is not list:
+            return tree
+        tag, *parts = tree
+        match tag:
+            case "DType":
+                return DType[parts[0]]
+            case "array":
+                return np.frombuffer(blobs[parts[2]], parts[0]).reshape(parts[1])
+            case "dtype":
+                return np.dtype(parts[0])
+            case "bytes":
+                return blobs[parts[0]].tobytes()
+            case "dict":
+                return dict(map(value, parts))
+        return _COLLECTIONS[tag](map(value, parts)) if tag in _COLLECTIONS else classes[tag](*map(value, parts))
+
+    return value(json.loads(text))
+
+
+def digest(value: Any) -> str:
+    text, blobs = encode(value)
+    hasher = hashlib.sha256(b"%d:%b%r" % (len(text), text, [blob.size for blob in blobs]))
+    for blob in blobs:
+        hasher.update(blob.data)
+    return hasher.hexdigest()

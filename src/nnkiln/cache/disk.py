@@ -1,0 +1,46 @@
+"""Plain data in and out of the store, by the digest of what it was made from."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nnkiln.cache import codec
+from nnkiln.cache.environment import chosen_store, source_is_unchanged, versions_and_settings
+
+_T = TypeVar("_T")
+
+
+class DiskCache:
+    """Entries that all depend on `context`, such as a model and a processor. Without one, nothing is kept."""
+
+    def __init__(self, *context: object) -> None:
+        self._store = chosen_store() if context else None
+        try:
+            self._context = codec.digest((versions_and_settings(), context)) if self._store else ""
+        except TypeError:  # a model built by hand can hold anything
+            self._store = None
+
+    def name(self, *key: object) -> str:
+        """The name of the entry for `key`; empty if the cache is off."""
+        return codec.digest((self._context, key)) if self._store else ""
+
+    def read(self, name: str, kinds: Iterable[type] = ()) -> Any:
+        """None unless the entry is there and sound. `kinds` are the dataclasses that it may hold."""
+        try:
+            blobs = self._store.read(name) if self._store else None
+            return codec.decode(blobs[0].tobytes(), blobs[1:], kinds) if blobs else None
+        except (LookupError, TypeError, ValueError):  # the checksum is right, but something else wrote it
+            return None
+
+    def write(self, name: str, value: object) -> None:
+        if self._store and source_is_unchanged():
+            text, blobs = codec.encode(value)
+            self._store.write(name, [np.frombuffer(text, np.uint8), *blobs])
+
+    def remember(self, name: str, make: Callable[[], _T], kinds: Iterable[type] = ()) -> _T:
+        value: _T | None = self.read(name, kinds)
+        if value is None:
+            value = make()
+            self.write(name, value)
+        return value

@@ -1,0 +1,68 @@
+"""Where the cache lies, how large it may grow, and what every entry depends on."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from nnkiln._version import VERSION
+from nnkiln.cache.codec import digest
+from nnkiln.cache.store import Store
+from nnkiln.graph import InputError
+
+_DEFAULT_MEGABYTES = 2000
+_PACKAGE = Path(__file__).parents[1]
+
+
+def chosen_store() -> Store | None:
+    """None if the cache is turned off, or has nowhere to go."""
+    setting = os.environ.get("NNKILN_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not setting.isdecimal():
+        raise InputError(f"NNKILN_CACHE_MB is {setting!r}; it must be a whole number of megabytes, or 0 for no cache")
+    try:
+        return Store(_folder().absolute(), int(setting) * 10**6) if int(setting) else None
+    except (OSError, RuntimeError):  # no working directory, or no home
+        return None
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("NNKILN_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    base = Path(os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME", ""))
+    if not base.is_absolute():
+        base = Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache")
+    return base / "nnkiln"
+
+
+def versions_and_settings() -> tuple[object, ...]:
+    """Any of our own variables may steer the compiler, so all count but the cache's."""
+    ours = (item for item in os.environ.items() if item[0].startswith("NNKILN_"))
+    settings = sorted(item for item in ours if not item[0].startswith("NNKILN_CACHE_"))
+    return VERSION, _first_source_stamp(), sys.version, np.__version__, settings
+
+
+def source_is_unchanged() -> bool:
+    """False once nnkiln was edited or upgraded under this process, which may then hold a mix of old and new modules."""
+    return _source_stamp() == _first_source_stamp()
+
+
+def _source_stamp() -> str:
+    """Changes with any source file, which the version does not in a checkout. Takes about a millisecond."""
+    stamps, folders, prefix = [], [str(_PACKAGE)], len(str(_PACKAGE))
+    try:
+        while folders:
+            with os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if entry.name.endswith(".py"):
+                        status = entry.stat()
+                        stamps.append(f"{entry.path[prefix:]} {status.st_size} {status.st_mtime_ns}")
+                    elif entry.is_dir() and entry.name != "__pycache__":
+                        folders.append(entry.path)
+    except OSError:  # nnkiln is in an archive
+        return ""
+    return digest(sorted(stamps))
+
+
+_first_source_stamp = cache(_source_stamp)

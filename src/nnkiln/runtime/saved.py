@@ -1,0 +1,65 @@
+"""What a network keeps in the disk cache.
+
+A region's entry holds its code and packed weights, and serves any model: with several regions, loops or state. A stage
+that is one region also gets a small entry that points to it. With that and the survey's, a new process can run a model
+without loading an operator's definition or any part of the compiler.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nnkiln.backends.interface import Backend
+from nnkiln.cache import DiskCache
+from nnkiln.compiler.specialize import Call
+from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
+from nnkiln.ops import Node
+from nnkiln.ops.state import Layout
+from nnkiln.runtime.custom import PYTHON_OPERATORS
+
+
+@dataclass(frozen=True)
+class SavedRegion:
+    image: object  # the back end's
+    states: Mapping[Hashable, Tensor]
+
+
+@dataclass(frozen=True)
+class SavedStage:
+    region: str  # the name of its entry
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    shapes: Sequence[Shape]  # of every tensor
+    layout: Layout
+    position: int
+
+
+def cache_for(model: Model, backend: Backend | None) -> DiskCache:
+    return DiskCache(model.subgraphs, backend.name, backend.identity) if backend else DiskCache()
+
+
+def entry_name(cache: DiskCache, *key: object) -> str:
+    """A Python function may take an operator's place at any time, and that changes what is compiled."""
+    return cache.name(PYTHON_OPERATORS, *key)
+
+
+def region_kinds(backend: Backend) -> tuple[type, ...]:
+    return SavedRegion, Tensor, Quantization, Sparsity, SparseLevel, *backend.image_kinds
+
+
+def beyond_the_model(model: Model, nodes: Iterable[Node]) -> list[object]:
+    """All that `nodes` hold and the model does not say: which operators they are, their shapes, and folded values."""
+
+    def specialized(subgraph: int, tensors: Iterable[tuple[int, Tensor | None]]) -> list[object]:
+        originals = model.subgraphs[subgraph].tensors
+        return [t and (t.shape, t.data is originals[n].data or t.data) for n, t in tensors]
+
+    described: list[object] = []
+    for node in nodes:
+        numbers = (*node.operator.inputs, *node.operator.outputs)
+        tensors = specialized(node.subgraph, zip(numbers, (*node.inputs, *node.outputs), strict=True))
+        bodies = [
+            (body.index, specialized(body.index, enumerate(body.tensors)), beyond_the_model(model, body.nodes))
+            for body in (node.bodies if isinstance(node, Call) else ())
+        ]
+        described.append((node.subgraph, node.index, tensors, bodies))
+    return described
