@@ -1,4 +1,4 @@
-"""The tensors of a layer with weights, in each scheme of types, with scales that spread its outputs over their range."""
+"""The tensors of a layer with weights, in each scheme of types, scaled so that its outputs fill their range."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import DType
-from support.models import single_op, tensor, weights
+from support.models import const, single_op, tensor, weights
+from support.oracle import run_litert
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ SCHEMES = {
     "int16x8 bias32": Scheme(DType.INT16, DType.INT8, DType.INT32, True),
     "int16x4": Scheme(DType.INT16, DType.INT4, DType.INT64, True),
     "int16x16": Scheme(DType.INT16, DType.INT16, DType.INT64, True),
+    "int16x16 per tensor": Scheme(DType.INT16, DType.INT16, DType.INT64),
     "hybrid": Scheme(DType.FLOAT32, DType.INT8, DType.FLOAT32),
     "hybrid per channel": Scheme(DType.FLOAT32, DType.INT8, DType.FLOAT32, True),
     "hybrid int4": Scheme(DType.FLOAT32, DType.INT4, DType.FLOAT32, True),
     "hybrid int2": Scheme(DType.FLOAT32, DType.INT2, DType.FLOAT32, True),
-    "hybrid uint8": Scheme(DType.FLOAT32, DType.UINT8, DType.FLOAT32),
     "float16": Scheme(DType.FLOAT16, DType.FLOAT16, DType.FLOAT16),
     "float16 weights": Scheme(DType.FLOAT32, DType.FLOAT16, DType.FLOAT32),
 }
@@ -60,6 +61,7 @@ def layer(scheme, input_shape, weights_shape, *, axis=0, constant=True, zero_poi
     if scheme.weights.is_integer:
         spread = np.random.default_rng(seed).uniform(0.3, 1.2, channels if scheme.per_channel else 1)
         scales = spread * reach / 2 ** (scheme.weights.bits - 1)
+        # LiteRT's hybrid kernels for x86 get the weight -128 wrong, which no converter writes.
         span = (-127, 127) if scheme.weights is DType.INT8 and scheme.input.is_float else None
         w = tensor(scheme.weights, *weights_shape, scale=scales, zero_point=w_zero, axis=axis, span=span)
     if scheme.input.is_integer:
@@ -75,6 +77,13 @@ def window(padding="SAME", stride=(1, 1), dilation=(1, 1), activation="NONE"):
     options = {"padding": padding, "stride_h": stride[0], "stride_w": stride[1]}
     dilations = {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]} if dilation else {}
     return options | dilations | {"fused_activation_function": activation}
+
+
+def volume_options(padding, stride, dilation, activation="NONE"):
+    return window(padding, stride[1:], dilation[1:], activation) | {
+        "stride_d": stride[0],
+        "dilation_d_factor": dilation[0],
+    }
 
 
 def bias_type(bias):
@@ -96,6 +105,47 @@ def depthwise(scheme, input_shape, weights_shape, options=None, **fields):
 def fully_connected(scheme, input_shape, weights_shape, options=None, **fields):
     x, w, bias, y = layer(scheme, input_shape, weights_shape, **fields)
     return single_op("FULLY_CONNECTED", [x, w, bias], y, **(options or {}), **bias_type(bias))
+
+
+def transpose_conv(scheme, input_shape, weights_shape, size, options=None, **fields):
+    x, w, bias, y = layer(scheme, input_shape, weights_shape, **fields)
+    shape = const([input_shape[0], *size, weights_shape[0]])
+    return single_op("TRANSPOSE_CONV", [shape, w, x, bias], y, **(options or window(dilation=None)), **bias_type(bias))
+
+
+def real(described, stored):
+    """The real values, in float64, that `stored` stands for."""
+    quantization, stored = described.quantization, np.asarray(stored, np.float64)
+    if quantization is None:
+        return stored
+    shape = [-1 if axis == quantization.axis else 1 for axis in range(stored.ndim)]
+    return (stored - quantization.zero_points.reshape(shape)) * quantization.scales.reshape(shape)
+
+
+def stored(described, values):
+    """`values` rounded to the type and the grid of `described`."""
+    if described.quantization is None:
+        return values.astype(described.dtype.numpy)
+    return np.clip(np.rint(values / described.scale) + described.zero_point, *described.dtype.limits)
+
+
+def through_floats(model):
+    """For `check`'s `expected`, where LiteRT lacks a layer's types: its float32 kernel on the real values."""
+    graph = model.subgraphs[0]
+    (operator,) = graph.operators
+    options = {key: value for key, value in operator.options.items() if key != "quantized_bias_type"}
+
+    def expected(*arrays):
+        fed = dict(zip(graph.inputs, arrays, strict=True))
+        tensors = [(graph.tensors[number], fed.get(number, graph.tensors[number].value)) for number in operator.inputs]
+        floats = [
+            const(value) if t.dtype is DType.INT32 and not t.quantization else const(real(t, value).astype(np.float32))
+            for t, value in tensors
+        ]
+        (result,) = run_litert(single_op(operator.name, floats, tensor(DType.FLOAT32), **options), [])
+        return stored(graph.tensors[graph.outputs[0]], result)
+
+    return expected
 
 
 def pool(name, x, size, padding="SAME", stride=(1, 1), activation="NONE"):

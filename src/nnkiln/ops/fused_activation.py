@@ -21,7 +21,7 @@ _REAL_RANGES = {
 def activation_range(node: Node, output: Tensor | None = None) -> tuple[float, float]:
     """The clamp's limits as values of `output`. Shape rules call this too, to refuse an unknown activation."""
     output = output or node.output
-    name = node.options["fused_activation_function"]
+    name = node.options.get("fused_activation_function", "NONE")
     if name not in _REAL_RANGES:
         node.refuse(f"the fused activation {name} is none of {', '.join(_REAL_RANGES)}")
     low, high = _REAL_RANGES[name]

@@ -26,7 +26,7 @@ def quantize_rows(x: Array, asymmetric: bool, row_rank: int = 1) -> tuple[Array,
     from_low = 128 - low / step < 127 + high / step
     zero_point = _rounded(np.where(from_low, -128 - low / step, 127 - high / step), ASYMMETRIC_LIMITS)
     scales = step.astype(np.float32)
-    return _rounded(zero_point + x * (1 / scales), ASYMMETRIC_LIMITS) - zero_point, scales
+    return _rounded(zero_point + round_half_away(x * (1 / scales)), ASYMMETRIC_LIMITS) - zero_point, scales
 
 
 def _rounded(x: Array, limits: tuple[int, int]) -> Array:

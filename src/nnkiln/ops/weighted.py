@@ -7,7 +7,7 @@ puts the output channel last.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -20,7 +20,8 @@ from nnkiln.ops.rescale import Rescale, Rounding
 
 Product: TypeAlias = Callable[[Array, Array], Array]
 
-ACTIVATION_TYPES = (DType.FLOAT32, DType.FLOAT16, DType.INT8, DType.UINT8, DType.INT16)
+FLOAT_TYPES = (DType.FLOAT32, DType.FLOAT16)
+ACTIVATION_TYPES = (*FLOAT_TYPES, DType.INT8, DType.UINT8, DType.INT16)
 _SIGNED_WEIGHTS = (DType.INT8, DType.INT4, DType.INT2)
 _INTEGER_WEIGHTS = (*_SIGNED_WEIGHTS, DType.UINT8, DType.UINT4, DType.INT16)
 _UNSCALED = Quantization.of(1)
@@ -93,15 +94,22 @@ class Fixed:
     limits: tuple[float, float]
     input_zero_point: int
     output_zero_point: int
-    rescale: Rescale
+    rescale: Rescale | None
     wide: bool  # sums have 64 bits; else they wrap at 32
+
+    @staticmethod
+    def raw(weights: Weights) -> "Fixed":
+        """The int32 sums of the stored values, whatever their scales and zero points."""
+        unscaled = Weights(replace(weights.tensor, quantization=None), weights.axis)
+        return Fixed(unscaled, DType.INT32.limits, 0, 0, None, wide=False)
 
     def apply(self, product: Product, x: Array, w: Array, bias: Array | None) -> Array:
         largest = _reach(x, np.array(self.input_zero_point)) * _reach(w, self.weights.quantization.zero_points)
         exact = _exact_type(largest * self.weights.depth)
         sums = product(x.astype(exact) - self.input_zero_point, self.weights.centred(w, exact)).astype(np.int64)
         total = _biased(sums, bias).astype(np.int64 if self.wide else np.int32)
-        return clamp(self.rescale.apply(total) + np.int32(self.output_zero_point), self.limits)
+        scaled = self.rescale.apply(total) if self.rescale else total
+        return clamp(scaled + np.int32(self.output_zero_point), self.limits)
 
 
 Arithmetic: TypeAlias = Real | Hybrid | Fixed
@@ -112,7 +120,7 @@ def float_arithmetic(
 ) -> Real | Hybrid:
     """Check an operator with float input. With `asymmetric` None, it has no hybrid form: weights are dequantised."""
     node.require_type(node.output, x.dtype)
-    _check_bias(node, bias, weights, DType.FLOAT32, DType.FLOAT16)
+    _check_bias(node, bias, weights, *FLOAT_TYPES)
     limits, dtype = activation_range(node), weights.tensor.dtype
     if dtype.numpy in (np.float32, np.float16):
         return Real(weights, limits)

@@ -3,7 +3,7 @@
 import math
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Expr, Op, Type, View
+from nnkiln.compiler.ir import Expr, Op, Type, Value, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType
 from nnkiln.ops.hybrid import ASYMMETRIC_LIMITS, SYMMETRIC_LIMITS
@@ -53,12 +53,12 @@ def _asymmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
     zero_points = emitter.compute(DType.FLOAT32, least.shape, zero_point_of)
 
     def centred(row: Expr, k: Expr) -> Expr:
-        stored = _rounded(zero_points[row] + rows[row, k] * (1 / scales[row]), ASYMMETRIC_LIMITS)
-        return (stored - zero_points[row]).cast(Type.I32)
+        low, high = (limit - zero_points[row] for limit in ASYMMETRIC_LIMITS)
+        return _rounded(rows[row, k] * (1 / scales[row]), (low, high)).cast(Type.I32)
 
     return emitter.map(emitter.temporary(DType.INT16, rows.shape, (-255, 255)), centred), scales
 
 
-def _rounded(x: Expr, limits: tuple[int, int]) -> Expr:
+def _rounded(x: Expr, limits: tuple[Value, Value]) -> Expr:
     """NaN gives the lower limit."""
     return ir.round_half_away(ir.minimum(ir.maximum(limits[0], x), limits[1]))

@@ -53,6 +53,13 @@ def as_signed(emitter: Emitter, weights: View) -> View:
     return emitter.compute(DType.INT8, weights.shape, lambda *at: weights[at])
 
 
+def reshape_weights(emitter: Emitter, weights: View, shape: Sequence[int]) -> View:
+    """Like `Emitter.reshape`, but a constant stays one."""
+    if weights.value is not None and weights.reshaped(shape) is None:
+        weights = View.constant(weights.value, weights.buffer.name)
+    return emitter.reshape(weights, shape)
+
+
 def _real(emitter: Emitter, arithmetic: Real, x: View, weights: View, bias: View | None) -> Operands:
     x, quantization = _as_float32(emitter, x), arithmetic.weights.quantization
     if weights.type.is_float or quantization.block_size:
@@ -84,7 +91,7 @@ def _hybrid(emitter: Emitter, arithmetic: Hybrid, x: View, weights: View, bias: 
 def _fixed(arithmetic: Fixed, x: View, weights: View, bias: View | None) -> Operands:
     def finish(total: Expr, _: Sequence[Expr], channel: Expr) -> Expr:
         total = total if bias is None else total + bias[channel].cast(total.type)
-        scaled = ir.rescale(total, arithmetic.rescale, channel)
+        scaled = ir.rescale(total, arithmetic.rescale, channel) if arithmetic.rescale else total
         return ir.clamp(scaled + arithmetic.output_zero_point, *arithmetic.limits)
 
     options = SumOptions(

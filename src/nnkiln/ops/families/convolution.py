@@ -12,6 +12,7 @@ from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.rescale import Rounding
 from nnkiln.ops.weighted import (
     ACTIVATION_TYPES,
+    FLOAT_TYPES,
     Arithmetic,
     Weights,
     check_bias_scale,
@@ -29,6 +30,7 @@ OPTIONS_2D = {
     "dilation_h_factor": 1,
     "dilation_w_factor": 1,
 }
+OPTIONS_3D = {**OPTIONS_2D, "stride_d": 1, "dilation_d_factor": 1}
 _NOTE = "weights also in int4, or quantised under float input"
 
 
@@ -60,7 +62,7 @@ def convolution_window(node: Node) -> tuple[Slide, ...]:
     return slides(node, node.input(0).shape[1:3], node.input(1).shape[1:3])
 
 
-def convolve(window: Sequence[Slide], x: Array, weights: Array) -> Array:
+def _convolve(window: Sequence[Slide], x: Array, weights: Array) -> Array:
     """`weights` is [output channels, *taps, input channels / groups]."""
     channels, depth = weights.shape[0], weights.shape[-1]
     groups = x.shape[-1] // depth
@@ -85,7 +87,7 @@ def _conv_shape(node: Node) -> Shapes:
     "CONV_2D", _conv_shape, types=ACTIVATION_TYPES, inputs=(2, 3), defaults=OPTIONS_2D, note=f"grouped too; {_NOTE}"
 )
 def _conv_2d(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    return convolution_arithmetic(node).apply(partial(convolve, convolution_window(node)), x, weights, bias)
+    return convolution_arithmetic(node).apply(partial(_convolve, convolution_window(node)), x, weights, bias)
 
 
 def _depthwise_shape(node: Node) -> Shapes:
@@ -107,3 +109,26 @@ def _depthwise_conv_2d(node: Node, x: Array, weights: Array, bias: Array | None 
         return sums
 
     return convolution_arithmetic(node).apply(product, x, weights, bias)
+
+
+def volume_arithmetic(node: Node) -> Arithmetic:
+    return float_arithmetic(node, node.input(0), Weights(node.input(1), 4), node.optional(2))
+
+
+def volume_window(node: Node) -> tuple[Slide, ...]:
+    node.require_rank(node.input(0), 5)
+    node.require_rank(node.input(1), 5)
+    return slides(node, node.input(0).shape[1:4], node.input(1).shape[:3])
+
+
+def _conv_3d_shape(node: Node) -> Shapes:
+    window, x, weights = volume_window(node), node.input(0), node.input(1)
+    node.require(0 < x.shape[4] == weights.shape[3], f"the filter {weights} does not take the channels of {x}")
+    volume_arithmetic(node)
+    return [stepped_shape(x.shape[0], window, weights.shape[4])]
+
+
+@define("CONV_3D", _conv_3d_shape, types=FLOAT_TYPES, inputs=(2, 3), defaults=OPTIONS_3D)
+def _conv_3d(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    window = volume_window(node)
+    return volume_arithmetic(node).apply(lambda x, w: _convolve(window, x, np.moveaxis(w, 4, 0)), x, weights, bias)

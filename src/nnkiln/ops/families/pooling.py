@@ -6,7 +6,7 @@ from nnkiln.graph import Array, DType
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range, clamp
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.weighted import ACTIVATION_TYPES
+from nnkiln.ops.weighted import ACTIVATION_TYPES, FLOAT_TYPES
 from nnkiln.ops.windows import Slide, contacts, slides, stepped_shape
 
 _OPTIONS = {**NO_ACTIVATION, "padding": "SAME", "stride_h": 1, "stride_w": 1, "filter_height": 1, "filter_width": 1}
@@ -22,7 +22,7 @@ def lowest(dtype: DType) -> float:
     return dtype.limits[0] if dtype.is_integer else float(np.finfo(dtype.numpy).min)
 
 
-def _shape(node: Node) -> Shapes:
+def pooled_shape(node: Node) -> Shapes:
     x, window = node.input(0), pooling_window(node)
     node.require_type(node.output, x.dtype)
     if x.dtype.is_integer and node.output.quantization:
@@ -47,7 +47,7 @@ def _mean(node: Node, x: Array) -> Array:
     return _pooled(node, x, np.add, 0) / _counts(node).astype(np.float32)
 
 
-@define("AVERAGE_POOL_2D", _shape, types=ACTIVATION_TYPES, defaults=_OPTIONS)
+@define("AVERAGE_POOL_2D", pooled_shape, types=ACTIVATION_TYPES, defaults=_OPTIONS)
 def _average_pool_2d(node: Node, x: Array) -> Array:
     if node.output.dtype.is_float:
         return clamp(_mean(node, x.astype(np.float32)), activation_range(node))
@@ -55,11 +55,11 @@ def _average_pool_2d(node: Node, x: Array) -> Array:
     return clamp(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts), activation_range(node))
 
 
-@define("MAX_POOL_2D", _shape, types=ACTIVATION_TYPES, defaults=_OPTIONS)
+@define("MAX_POOL_2D", pooled_shape, types=ACTIVATION_TYPES, defaults=_OPTIONS)
 def _max_pool_2d(node: Node, x: Array) -> Array:
     return clamp(_pooled(node, x, np.fmax, lowest(node.output.dtype)), activation_range(node))
 
 
-@define("L2_POOL_2D", _shape, types=[DType.FLOAT32, DType.FLOAT16], defaults=_OPTIONS)
+@define("L2_POOL_2D", pooled_shape, types=FLOAT_TYPES, defaults=_OPTIONS)
 def _l2_pool_2d(node: Node, x: Array) -> Array:
     return clamp(np.sqrt(_mean(node, np.square(x, dtype=np.float32))), activation_range(node))

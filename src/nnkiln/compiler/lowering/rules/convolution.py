@@ -1,37 +1,19 @@
 """Convolutions, as contractions and depthwise filters."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nnkiln.compiler.ir import View, Window
+from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.compiler.lowering.weighted import prepare
+from nnkiln.compiler.lowering.windows import convolve
 from nnkiln.ops import Node
-from nnkiln.ops.families.convolution import convolution_arithmetic, convolution_window
+from nnkiln.ops.families.convolution import convolution_arithmetic, convolution_window, volume_arithmetic, volume_window
+from nnkiln.ops.families.transposed_convolution import WITH_BIAS, transposed
 from nnkiln.ops.windows import Slide
-
-
-def live_window(window: Sequence[Slide], weights: View) -> tuple[Window, View]:
-    """The window of OHWI `weights`, and those weights, less the taps at the edges that only ever meet padding."""
-    paddings = []
-    for axis, slide in enumerate(window, start=1):
-        first = min(slide.live_taps.start, slide.padding // slide.dilation)
-        weights = weights.sliced(axis, first, max(slide.live_taps.stop - first, 0))
-        paddings.append(slide.padding - first * slide.dilation)
-    rows, columns = window
-    return Window((rows.stride, columns.stride), (rows.dilation, columns.dilation), (paddings[0], paddings[1])), weights
-
-
-def _without_border(lowering: Lowering, x: View, window: Sequence[Slide], zero: int) -> tuple[View, Sequence[Slide]]:
-    """The image from before a PAD, with the window moved to suit, if the border is one that adds nothing to a sum."""
-    padded = lowering.padded.get(x)
-    if padded is None or padded.fill != zero or padded.source.shape[::3] != x.shape[::3]:
-        return x, window
-    borders = zip(window, padded.source.shape[1:3], padded.before[1:3], strict=True)
-    return padded.source, [
-        replace(slide, pixels=size, padding=slide.padding + before) for slide, size, before in borders
-    ]
 
 
 @lowers("CONV_2D", "DEPTHWISE_CONV_2D")
@@ -39,15 +21,47 @@ def _convolution(node: Node, lowering: Lowering) -> None:
     zero = node.input(0).zero_point if node.input(0).dtype.is_integer else 0
     x, slides = _without_border(lowering, lowering.input(0), convolution_window(node), zero)
     operands = prepare(lowering, convolution_arithmetic(node), x, lowering.input(1), lowering.optional(2))
-    window, weights = live_window(slides, operands.weights)
-    emit, weights = (
-        (lowering.contraction, weights) if node.name == "CONV_2D" else (lowering.depthwise, weights.at(0, 0))
-    )
-    emit(
-        lowering.output(),
-        operands.input,
-        weights,
-        lambda total, *at: operands.finish(total, at, at[3]),
-        window=window,
-        **operands.options,
-    )
+    convolve(lowering, lowering.output(), operands, slides, depthwise=node.name == "DEPTHWISE_CONV_2D")
+
+
+def _without_border(lowering: Lowering, x: View, slides: Sequence[Slide], zero: int) -> tuple[View, Sequence[Slide]]:
+    """The image from before a PAD, with the slides moved to suit, if the border is one that adds nothing to a sum."""
+    padded = lowering.padded.get(x)
+    if padded is None or padded.fill != zero or padded.source.shape[::3] != x.shape[::3]:
+        return x, slides
+    borders = zip(slides, padded.source.shape[1:3], padded.before[1:3], strict=True)
+    return padded.source, [
+        replace(slide, pixels=size, padding=slide.padding + before) for slide, size, before in borders
+    ]
+
+
+@lowers("CONV_3D")
+def _conv_3d(node: Node, lowering: Lowering) -> None:
+    operands = prepare(lowering, volume_arithmetic(node), lowering.input(0), lowering.input(1), lowering.optional(2))
+    operands = replace(operands, weights=operands.weights.transposed((4, 0, 1, 2, 3)))
+    convolve(lowering, lowering.output(), operands, volume_window(node))
+
+
+@lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", WITH_BIAS)
+def _transposed_convolution(node: Node, lowering: Lowering) -> None:
+    """Output pixels that are a whole number of strides apart meet the same taps: a plain convolution for each phase."""
+    layer = transposed(node)
+    x, _, bias = layer.positions
+    operands = prepare(lowering, layer.arithmetic, lowering.input(x), lowering.input(1), lowering.optional(bias))
+    for phases in itertools.product(*(range(min(slide.stride, slide.pixels)) for slide in layer.window)):
+        output, weights, slides = lowering.output(), operands.weights.transposed(layer.weight_axes), []
+        for axis, (slide, phase) in enumerate(zip(layer.window, phases, strict=True), start=1):
+            taps, forward = _phase(slide, phase)
+            output = output.sliced(axis, phase, forward.steps, slide.stride)
+            weights = weights.sliced(axis, taps.start, len(taps), taps.step)
+            slides.append(forward)
+        convolve(lowering, output, replace(operands, weights=weights), slides)
+
+
+def _phase(slide: Slide, phase: int) -> tuple[range, Slide]:
+    """The taps that reach the output pixels phase, phase + stride and so on, last first, and their slide."""
+    stride, dilation, reach = slide.stride, slide.dilation, phase + slide.padding
+    common = math.gcd(stride, dilation)
+    last = next((tap for tap in reversed(range(slide.taps)) if (reach - tap * dilation) % stride == 0), -1)
+    taps, count = range(last, -1, -stride // common), len(range(phase, slide.pixels, stride))
+    return taps, Slide(slide.steps, count, len(taps), 1, dilation // common, (last * dilation - reach) // stride)

@@ -3,7 +3,7 @@
 from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
-from nnkiln.compiler.lowering.weighted import as_signed, prepare
+from nnkiln.compiler.lowering.weighted import as_signed, prepare, reshape_weights
 from nnkiln.ops import Node
 from nnkiln.ops.families.fully_connected import SHUFFLED_TILE, fully_connected_arithmetic, is_shuffled, row_count
 
@@ -30,5 +30,4 @@ def _fully_connected(node: Node, lowering: Lowering) -> None:
 def _unshuffled(lowering: Lowering, weights: View) -> View:
     (channels, depth), (height, width) = weights.shape, SHUFFLED_TILE
     tiles = lowering.reshape(as_signed(lowering, weights), (channels // height, depth // width, height, width))
-    in_order = tiles.transposed((0, 2, 1, 3))
-    return lowering.reshape(in_order if in_order.value is None else View.constant(in_order.value), weights.shape)
+    return reshape_weights(lowering, tiles.transposed((0, 2, 1, 3)), weights.shape)

@@ -7,13 +7,15 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
+from nnkiln.graph import DType
 from nnkiln.ops import Node
+from nnkiln.ops.families.argmax_pooling import POOL, POSITION_MARGIN, UNPOOL, filter_size, with_pool_options
 from nnkiln.ops.families.pooling import lowest, pooling_window
 from nnkiln.ops.fused_activation import activation_range
 from nnkiln.ops.windows import Slide
 
 
-def over_window(combine: Op, window: Sequence[Slide], at: Sequence[Expr], term: Callable[..., Expr]) -> Expr:
+def _over_window(combine: Op, window: Sequence[Slide], at: Sequence[Expr], term: Callable[..., Expr]) -> Expr:
     """`term(batch, y, x, channel)`, combined over the pixels under the filter at `at`. Some may be off the image."""
 
     def at_tap(*taps: Expr) -> Expr:
@@ -31,21 +33,21 @@ def _count(window: Sequence[Slide], at: Sequence[Expr], type: Type) -> Expr:
 
 def _average(x: View, window: Sequence[Slide], at: Sequence[Expr]) -> Expr:
     if x.type.is_float:
-        return over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel)) / _count(window, at, Type.F32)
+        return _over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel)) / _count(window, at, Type.F32)
     taps = math.prod(len(slide.live_taps) for slide in window)
     type = Type.I32 if taps << x.dtype.bits < 1 << 31 else Type.I64
-    total, count = over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel).cast(type)), _count(window, at, type)
+    total, count = _over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel).cast(type)), _count(window, at, type)
     magnitude = ((abs(total) + count // 2) // count).cast(Type.I32)
     return ir.select(total < 0, -magnitude, magnitude)
 
 
 def _maximum(x: View, window: Sequence[Slide], at: Sequence[Expr]) -> Expr:
     least = lowest(x.dtype)
-    return ir.maximum(over_window(Op.MAX, window, at, lambda *pixel: x.get(pixel, least)), least)
+    return ir.maximum(_over_window(Op.MAX, window, at, lambda *pixel: x.get(pixel, least)), least)
 
 
 def _root_mean_square(x: View, window: Sequence[Slide], at: Sequence[Expr]) -> Expr:
-    squares = over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel) * x.get(pixel))
+    squares = _over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel) * x.get(pixel))
     return ir.sqrt(squares / _count(window, at, Type.F32))
 
 
@@ -56,3 +58,35 @@ _POOLS = {"AVERAGE_POOL_2D": _average, "MAX_POOL_2D": _maximum, "L2_POOL_2D": _r
 def _pool(node: Node, lowering: Lowering) -> None:
     pool, x, window = _POOLS[node.name], lowering.input(0), pooling_window(node)
     lowering.map(lowering.output(), lambda *at: ir.clamp(pool(x, window, at), *activation_range(node)))
+
+
+@lowers(POOL)
+def _max_pooling_with_argmax(node: Node, lowering: Lowering) -> None:
+    node = with_pool_options(node)
+    x, window, least = lowering.input(0), pooling_window(node), lowest(DType.FLOAT32)
+    rows, columns = window
+    greatest = lowering.compute(DType.FLOAT32, node.output.shape, lambda *at: _maximum(x, window, at))
+
+    def position(*at: Expr) -> Expr:
+        def candidate(*pixel: Expr) -> Expr:
+            row, column = (pixel[a] - at[a] * slide.stride + slide.padding for a, slide in enumerate(window, start=1))
+            wins = x.get(pixel, least).equals(greatest[at])
+            return ir.select(wins, row * columns.taps + column, rows.taps * columns.taps)
+
+        first = _over_window(Op.MIN, window, at, candidate)
+        return ir.select(greatest[at] > least, first, 0).cast(Type.F32) + POSITION_MARGIN
+
+    lowering.elementwise(lambda value: ir.clamp(value, *activation_range(node)), greatest)
+    lowering.map(lowering.output(1), position)
+
+
+@lowers(UNPOOL)
+def _max_unpooling(node: Node, lowering: Lowering) -> None:
+    x, positions, (height, width) = lowering.input(0), lowering.input(1), filter_size(node)
+
+    def element(n: Expr, row: Expr, tap_y: Expr, column: Expr, tap_x: Expr, channel: Expr) -> Expr:
+        at, tap = (n, row, column, channel), (tap_y * width + tap_x).cast(Type.F32)
+        return ir.select(ir.trunc(positions[at]).equals(tap), x[at], 0)
+
+    batch, rows, columns, channels = x.shape
+    lowering.map(lowering.output(0, (batch, rows, height, columns, width, channels)), element)
