@@ -133,13 +133,14 @@ def test_a_loop_whose_shapes_grow():
         nnkiln.compile(model, strict=True)
 
 
-def tensor_list(count=None, after=1, reads_old=False):
+def tensor_list(count=None, after=1, reads_old=False, skipped=0):
     """items[i] = row × i, as TensorFlow's converter writes it."""
 
     def step(g, i, items, row):
         def vector(first, rest):
             return g.apply("CONCATENATION", g.apply("RESHAPE", first, ints(g, [1])), ints(g, [rest]), axis=0)
 
+        i = g.apply("ADD", i, ints(g, skipped)) if skipped else i
         head = g.apply("SLICE", items, ints(g, [0, 0]), vector(i, -1))
         tail = g.apply("SLICE", items, vector(g.apply("ADD", i, ints(g, after)), 0), ints(g, [-1, -1]))
         item = g.apply("EXPAND_DIMS", g.apply("MUL", row, g.apply("CAST", i, like=f32())), ints(g, 0))
@@ -152,7 +153,7 @@ def tensor_list(count=None, after=1, reads_old=False):
 @pytest.mark.parametrize("reads_old", [False, True])
 def test_a_tensor_list_has_a_fixed_shape(reads_old):
     check(tensor_list(count=4, reads_old=reads_old))
-    check(tensor_list(count=2, reads_old=reads_old))
+    check(tensor_list(count=2, reads_old=reads_old, skipped=1))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 64])

@@ -9,7 +9,7 @@ from nnkiln.ops import definitions
 from nnkiln.ops.families.control_flow import LIST_SET_ITEM
 
 _Element: TypeAlias = tuple[int | None, int]  # the element of a one-element tensor, if any, plus a constant
-_MOST_ELEMENTS = 64
+_MOST_ELEMENTS, _MOST_PARTS = 32, 6
 
 
 def has_effect(operator: Operator, subgraph: Subgraph) -> bool:
@@ -59,6 +59,7 @@ class _ListMatcher:
     def __init__(self, subgraph: Subgraph) -> None:
         self._tensors = subgraph.tensors
         self._producers = producers_of(subgraph)
+        self._holders: dict[_Element, int] = {}  # a tensor that is just that element
 
     def producer(self, number: int, name: str, inputs: int | None = None) -> Operator | None:
         operator = self._producers.get(number)
@@ -78,18 +79,13 @@ class _ListMatcher:
         head_begin, head_size, tail_begin, tail_size = map(self._elements, (*head.inputs[1:], *tail.inputs[1:]))
         if not head_size or not self.alike(items, *join.inputs, *join.outputs):
             return None
-        (index, offset), rest = head_size[0], len(head_size) - 1
-        start, to_end = (None, 0), (None, -1)
-        found = head_begin, head_size, tail_begin, tail_size
-        idiom = (
-            [start] * (1 + rest),
-            [(index, 0), *[to_end] * rest],
-            [(index, 1), *[start] * rest],
-            [to_end] * (1 + rest),
-        )
-        if index is None or offset or found != idiom:
+        index, rest = head_size[0], len(head_size) - 1
+        zeros: list[_Element] = [(None, 0)] * (1 + rest)
+        to_end: list[_Element] = [(None, -1)] * (1 + rest)
+        idiom = zeros, [index, *to_end[1:]], [(index[0], index[1] + 1), *zeros[1:]], to_end
+        if index not in self._holders or (head_begin, head_size, tail_begin, tail_size) != idiom:
             return None
-        return Operator(LIST_SET_ITEM, (items, item, index), join.outputs)
+        return Operator(LIST_SET_ITEM, (items, item, self._holders[index]), join.outputs)
 
     def _is_plain(self, operator: Operator, name: str, inputs: int | None) -> bool:
         return (
@@ -100,7 +96,7 @@ class _ListMatcher:
             and operator.options.get("fused_activation_function", "NONE") == "NONE"
         )
 
-    def _elements(self, number: int, depth: int = 4) -> list[_Element]:
+    def _elements(self, number: int, depth: int = 6) -> list[_Element]:
         """The elements of a short integer vector; none if they cannot be told."""
         tensor = self._tensors[number]
         if tensor.dtype not in (DType.INT32, DType.INT64) or tensor.is_variable or tensor.size > _MOST_ELEMENTS:
@@ -108,8 +104,13 @@ class _ListMatcher:
         if tensor.value is not None:
             return [(None, element) for element in tensor.value.ravel().tolist()]
         operator = self._producers.get(number)
-        if operator and depth and operator.inputs and self._is_plain(operator, operator.name, None):
-            parts = [self._elements(source, depth - 1) for source in operator.inputs[:_MOST_ELEMENTS]]
+        if (
+            operator
+            and depth
+            and 0 < len(operator.inputs) <= _MOST_PARTS
+            and self._is_plain(operator, operator.name, None)
+        ):
+            parts = [self._elements(source, depth - 1) for source in operator.inputs]
             if operator.name in ("RESHAPE", "EXPAND_DIMS"):
                 return parts[0]
             if operator.name in ("CONCATENATION", "PACK") and tensor.rank == 1 and all(parts):
@@ -117,5 +118,9 @@ class _ListMatcher:
             if operator.name == "ADD" and list(map(len, parts)) == [1, 1]:
                 (left, left_offset), (right, right_offset) = parts[0][0], parts[1][0]
                 if left is None or right is None:
-                    return [(right if left is None else left, left_offset + right_offset)]
-        return [(number, 0)] if tensor.size == 1 else []
+                    return self._held(number, (right if left is None else left, left_offset + right_offset))
+        return self._held(number, (number, 0)) if tensor.size == 1 else []
+
+    def _held(self, number: int, element: _Element) -> list[_Element]:
+        self._holders.setdefault(element, number)
+        return [element]
