@@ -186,6 +186,10 @@ def test_outputs_whose_shape_depends_on_data(module):
         assert interpreter.get_output_details()[0]["shape"].tolist() == [sum(mask), 1]
 
 
+def test_a_tensor_without_axes_comes_as_a_scalar(module):
+    assert repr(infer(opened(module, single_op("NEG", [i32()], i32())), np.int32(3))) == "np.int32(-3)"
+
+
 def test_strings(module):
     interpreter = opened(module, single_op("GATHER", [string(2), const([1])], string()))
     assert infer(interpreter, np.array(["a", "bc"])).tolist() == [b"bc"]

@@ -95,9 +95,9 @@ class Interpreter:
         self._ensure_safe()
         self._main.invoke()
 
-    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
         """A copy of a tensor's elements."""
-        return (self._tensors_of(subgraph_index) if subgraph_index else self._main).array(tensor_index).copy()
+        return (self._tensors_of(subgraph_index) if subgraph_index else self._main).get(tensor_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives a view of a tensor. Drop each view before the next `invoke` or `allocate_tensors`."""
@@ -164,7 +164,7 @@ class SignatureRunner:
         self._signature: Signature = signatures[signature_key]
         self._tensors = interpreter._subgraphs[self._signature.subgraph]
 
-    def __call__(self, /, **inputs: Any) -> dict[str, Array]:
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         numbers, tensors = self._signature.inputs, self._tensors
         if inputs.keys() != numbers.keys():
             raise InputError(f"The signature takes the inputs {sorted(numbers)}, but got {sorted(inputs)}")
@@ -174,7 +174,7 @@ class SignatureRunner:
         for name, value in inputs.items():
             tensors.set(numbers[name], value)
         tensors.invoke()
-        return {name: tensors.array(number).copy() for name, number in sorted(self._signature.outputs.items())}
+        return {name: tensors.get(number) for name, number in sorted(self._signature.outputs.items())}
 
     def get_input_details(self) -> dict[str, Details]:
         return {name: self._tensors.details(number) for name, number in sorted(self._signature.inputs.items())}

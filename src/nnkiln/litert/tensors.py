@@ -110,6 +110,11 @@ class Tensors:
             "Make the interpreter with experimental_preserve_all_tensors=True."
         )
 
+    def get(self, index: int) -> Any:
+        """A copy of the tensor; a NumPy scalar if it has no axis."""
+        array = self.array(index)
+        return array.copy() if array.ndim else array[()]
+
     def set(self, index: int, value: Any) -> None:
         target = self.array(index)
         if type(value) is not np.ndarray or value.dtype != target.dtype or target.dtype.hasobject:
