@@ -16,10 +16,7 @@ pytestmark = pytest.mark.slow
 RUNNABLE = corpus.cases(name for name in corpus.MANIFEST if name != "refuse_edgetpu")
 EXPORTED = corpus.cases(sorted(path.stem for path in corpus.CIRCLE.glob("*.circle")))
 RELATIVE = 1e-4  # of an output's largest magnitude
-# A hybrid model quantises computed floats, whose last bit may move the result by a step. Its kernels are checked on
-# equal inputs elsewhere; here it must be as near as LiteRT's two paths are to each other.
-HYBRID = 0.025
-MAY_FALL_BACK = {"CUSTOM:TFLite_Detection_PostProcess"}
+FALLS_BACK = {"one_while": {"WHILE"}}  # its body changes a carried tensor's shape
 
 
 def compiled(model, backend, **options):
@@ -55,11 +52,22 @@ def reference_runs(name):
     return [(arrays, network.run(*arrays)) for arrays in inputs]
 
 
-def assert_within_contract(actual, expected, kind="float32"):
+def tolerance_of(name):
+    """A hybrid model quantises computed floats, whose last bit may move the result by a step.
+
+    Its kernels are checked on equal inputs elsewhere; here it must be as near as LiteRT's two paths are to each other.
+    """
+    entry = corpus.MANIFEST[name]
+    if entry["kind"] != "hybrid":
+        return RELATIVE
+    return min(output["relative"] for output in entry["litert"]["xnnpack_vs_reference"])
+
+
+def assert_within_contract(actual, expected, relative=RELATIVE):
     assert [(array.dtype, array.shape) for array in actual] == [(array.dtype, array.shape) for array in expected]
     for ours, theirs in zip(actual, expected, strict=True):
         if ours.dtype.kind == "f":
-            limit = (HYBRID if kind == "hybrid" else RELATIVE) * np.abs(theirs).max(initial=0)
+            limit = relative * np.abs(theirs).max(initial=0)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=limit)
         else:
             np.testing.assert_array_equal(ours, theirs)
@@ -80,7 +88,7 @@ def test_the_reference_agrees_with_litert(name):
     contents = corpus.path(name).read_bytes() if entry["litert"]["runs"] else serialize(nnkiln.load(corpus.path(name)))
     interpreter = litert_interpreter(contents, "AUTO" if name == "selfie_segment_f16" else "BUILTIN_REF")
     for inputs, outputs in reference_runs(name):
-        assert_within_contract(outputs, invoke(interpreter, inputs), entry["kind"])
+        assert_within_contract(outputs, invoke(interpreter, inputs), tolerance_of(name))
 
 
 @pytest.mark.parametrize(
@@ -95,10 +103,10 @@ def test_the_reference_gives_the_known_answers(name):
 def test_compiled_code_agrees_with_the_reference(name, backend):
     network = compiled(corpus.path(name), backend)
     for inputs, outputs in reference_runs(name):
-        assert_within_contract(network.run(*inputs), outputs, corpus.MANIFEST[name]["kind"])
+        assert_within_contract(network.run(*inputs), outputs, tolerance_of(name))
     assert_known_answers(name, network)
     fallen = {place.op for place in network.placement if place.backend != backend}
-    assert fallen <= MAY_FALL_BACK
+    assert fallen == FALLS_BACK.get(name, set())
     assert fallen or network._prepare().whole
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import f32, i8, model_of, variable
+from support import const, f32, i8, model_of, single_op, variable
 from support.flow import accumulator, graph
 
 import nnkiln
@@ -98,3 +98,10 @@ def test_a_variable_tensor_starts_at_zero_and_may_be_an_operators_output():
     net = nnkiln.compile(model_of(graph([f32(2)], build)), "reference")
     first, second = net.run(ONES), net.run(ONES)
     assert [array[0] for array in (*first, *second)] == [0, 1, 5, 1, 2, 5]
+
+
+def test_an_unseeded_generator_draws_its_seed_with_the_state_and_not_with_the_code(backend):
+    net = nnkiln.compile(single_op("RANDOM_UNIFORM", [const([8])], f32(), seed=0, seed2=0), backend)
+    (first,) = net.run()
+    net.reset()
+    assert net.run()[0].tolist() != first.tolist()

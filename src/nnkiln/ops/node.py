@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from nnkiln.graph import Array, DType, ExecutionError, ModelError, Operator, Subgraph, Tensor, UnsupportedError
-from nnkiln.ops.state import State
+from nnkiln.ops.state import OPERATOR, State
 
 
 class ValueNeeded(Exception):
@@ -76,7 +76,7 @@ class Node:
 
     @property
     def memory_key(self) -> tuple[str, int, int]:
-        return "operator", self.subgraph, self.index
+        return OPERATOR, self.subgraph, self.index
 
     def memory(self, initial: Tensor) -> Array:
         """This operator's own array, which lasts between runs. `Lowering.memory` is the same storage."""

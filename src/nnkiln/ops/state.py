@@ -11,6 +11,11 @@ from nnkiln.graph import Array, DType, Shape, Tensor
 
 CANCELLED = "cancelled"  # the key of a flag that each run passes like a state: every WHILE ends once it is set
 
+OPERATOR = "operator"  # starts the key of an operator's own memory
+# Stands for random bits in the initial value of an operator's memory. They are drawn when the state is made, since
+# compiled code is cached, and would otherwise give each process the same ones.
+ENTROPY = (1 << 63) - 1
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -32,6 +37,8 @@ class State:
         if key not in self.arrays:
             zero = initial.zero_point if initial.dtype is DType.INT8 else 0  # LiteRT offsets no other type
             start = np.full(initial.shape, zero, initial.dtype.numpy) if initial.value is None else initial.value
+            if isinstance(key, tuple) and key[0] == OPERATOR and start.dtype == np.int64:
+                start = np.where(start == ENTROPY, np.random.default_rng().integers(ENTROPY, size=start.shape), start)
             self.assign(key, start)
         return self.arrays[key]
 

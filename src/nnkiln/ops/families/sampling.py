@@ -1,13 +1,12 @@
 """Random numbers, from the same Philox stream as LiteRT's. Each operator goes on where its last run stopped."""
 
-import secrets
-
 import numpy as np
 
 from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.movement import integer, shape_from
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
+from nnkiln.ops.state import ENTROPY
 from nnkiln.ops.words import Word, philox
 
 _SEEDS = {"seed": 0, "seed2": 0}
@@ -15,9 +14,9 @@ LEAST_UNIFORM = 1e-7  # keeps the logarithm finite
 
 
 def generator_at_start(node: Node) -> Tensor:
-    """The blocks drawn so far, the key and the stream. Without seeds these are random themselves."""
+    """The blocks drawn so far, the key and the stream. Without seeds the last two are drawn anew."""
     seeds = np.array([node.options["seed"], node.options["seed2"]], np.int64).astype(np.int32).tolist()
-    start = [0, *seeds] if any(seeds) else [0, secrets.randbits(63), secrets.randbits(63)]
+    start = [0, *seeds] if any(seeds) else [0, ENTROPY, ENTROPY]
     return Tensor("generator", DType.INT64, ()).with_value(np.array(start, np.int64))
 
 
