@@ -8,6 +8,7 @@ from support import BACKENDS
 def backend(request):
     return request.param
 
+
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
 

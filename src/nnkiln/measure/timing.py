@@ -36,16 +36,29 @@ class Timing:
         return Spread.of([theirs / ours for ours, theirs in zip(self.rounds, other.rounds, strict=True)])
 
 
+def wait_for_other_threads(patience: float = 0.3) -> None:
+    """Return once the rest of this process is idle. A runtime's workers spin for a while after its last call."""
+    step = 0.01  # other threads' time is booked at the scheduler's ticks
+    for _ in range(round(patience / step)):
+        before = time.process_time()
+        time.sleep(step)
+        if time.process_time() - before < step / 10:
+            return
+
+
 def interleave(
     contenders: Mapping[str, Callable[[], object]],
     seconds: float = 1.0,
     rounds: int = 15,
     clock: Callable[[], float] = time.perf_counter,
+    settle: Callable[[], None] | None = None,
 ) -> dict[str, Timing]:
-    """Time each contender for about `seconds` in all, and for at least one call a round."""
+    """Time each contender for about `seconds` in all, and for at least one call a round. Each turn follows `settle`."""
 
     def turn(call: Callable[[], object], count: int) -> float:
-        call()  # untimed: the last contender has filled the caches, and its workers may still be spinning
+        if settle:
+            settle()
+        call()  # untimed: the last contender has filled the caches
         start = clock()
         for _ in range(count):
             call()

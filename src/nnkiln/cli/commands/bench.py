@@ -36,7 +36,7 @@ def bench(
     from nnkiln.measure import litert_peer
     from nnkiln.measure.machine import cpu_name
     from nnkiln.measure.samples import sample_inputs
-    from nnkiln.measure.timing import interleave
+    from nnkiln.measure.timing import interleave, wait_for_other_threads
 
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
@@ -55,7 +55,7 @@ def bench(
     if against is not None:
         call = litert_peer.litert_call(model, inputs, threads, signature)
         contenders[litert_peer.litert_title()] = call
-    timings = interleave(contenders, seconds, rounds)
+    timings = interleave(contenders, seconds, rounds, settle=wait_for_other_threads if against else None)
     speedups = [timings[_OURS].speedup_over(timing) for name, timing in timings.items() if name != _OURS]
     result = {
         "cpu": cpu_name(),

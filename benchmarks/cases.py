@@ -1,0 +1,92 @@
+"""The models to time, and the check that a contender must pass on each before its time counts."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from make_models import CONVERTERS
+
+import nnkiln
+from nnkiln.graph import Array, Model, Tensor
+from nnkiln.measure.samples import sample_inputs
+
+DEFAULT_CORPUS = Path(__file__).resolve().parents[2] / "shared" / "models"
+FLOAT_KINDS = ("float32", "float16")
+BYTE_KINDS = ("int8", "uint8")
+# The length of the error, over that of the reference's output. The bound for quantised models is wide: peers round in
+# their own ways, and only one that computes something else should be left out.
+_FLOAT_ERROR, _QUANTIZED_ERROR = 1e-3, 0.3
+
+
+@dataclass
+class Case:
+    path: Path
+    kind: str  # as the corpus's manifest names them
+    answers: Sequence[dict[str, Any]] = ()
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @cached_property
+    def model(self) -> Model:
+        return nnkiln.load(self.path)
+
+    def tensors(self, end: str) -> list[Tensor]:
+        subgraph = self.model.subgraphs[0]
+        return [subgraph.tensors[number] for number in getattr(subgraph, end)]
+
+    def inputs(self) -> list[Array]:
+        """Seeded noise. Token numbers and masks are one, since a mask of zeros would hide every token."""
+        return [x + 1 if x.dtype == np.int32 else x for x in sample_inputs(self.tensors("inputs"))]
+
+    @cached_property
+    def _expected(self) -> list[Array]:
+        """Of the second call, since a contender has made one already, and a model may have state."""
+        network = nnkiln.compile(self.model, "reference")
+        if network._survey.is_stateful:
+            network.run(*self.inputs())
+        return network.run(*self.inputs())
+
+    def objection(self, call: Callable[[], Sequence[Array]], inputs: Sequence[Array]) -> str:
+        """Why `call`, which reads `inputs`, does not count; empty if it does. A real input may be left in them."""
+        for answer in self.answers:
+            values = np.load(self.path.parent / answer["input"]).astype(np.float64)
+            inputs[0][...] = values * answer["mul"] + answer["add"]
+            if not _is_known(answer, call()):
+                return "misses a known answer"
+        if not self.answers:
+            bound = _FLOAT_ERROR if self.kind in FLOAT_KINDS else _QUANTIZED_ERROR
+            for tensor, actual, expected in zip(self.tensors("outputs"), call(), self._expected, strict=True):
+                ours, theirs = (y.astype(np.float64).ravel() - tensor.zero_point for y in (expected, actual))
+                if ours.size != theirs.size or not np.linalg.norm(theirs - ours) <= bound * np.linalg.norm(ours):
+                    return "disagrees with the reference"
+        return ""
+
+
+def _is_known(answer: dict[str, Any], outputs: Sequence[Array]) -> bool:
+    values = outputs[answer["output"]][tuple(answer.get("at", ()))].reshape(-1)[: answer.get("first")]
+    if answer["check"] == "close":
+        return np.allclose(values, answer["expect"], rtol=0, atol=answer["atol"])
+    best = [values.argmax()] if answer["check"] == "argmax" else np.argsort(values, kind="stable")[-answer["k"] :]
+    return answer["expect"] in best
+
+
+def find_cases(corpus: Path, made: Path) -> tuple[list[Case], list[str]]:
+    """The cases, and a note for whatever is missing."""
+    cases, notes = [], []
+    try:
+        entries = json.loads((corpus / "manifest.json").read_text())
+        cases += [Case(corpus / e["file"], e["kind"], e.get("known_answers", ())) for e in entries if e["bench"]]
+    except OSError:
+        notes.append(f"there is no corpus in {corpus}; name its folder with --corpus")
+    for name in (name for converter in CONVERTERS for name in converter.models):
+        if (path := made / f"{name}.tflite").exists():
+            cases.append(Case(path, "int8" if name.endswith("int8") else "float32"))
+        else:
+            notes.append(f"{name} is not in {made}; make_models.py makes it")
+    return cases, notes
