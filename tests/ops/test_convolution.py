@@ -18,13 +18,15 @@ WINDOWS = [
 ]
 
 
-@pytest.mark.parametrize("scheme", [*COMMON, *WIDE, "int8x4", "int16x4", "hybrid", "hybrid per channel", "hybrid int4"])
+@pytest.mark.parametrize("scheme", [*COMMON, *WIDE, "hybrid", "hybrid per channel"])
 @pytest.mark.parametrize("constant", [True, False])
 def test_conv_types(scheme, constant):
-    if constant or "4" not in scheme:
-        check(conv(scheme, (2, 9, 8, 6), (10, 3, 2, 6), window("SAME", (2, 1), (1, 2)), constant=constant))
-    else:
-        check(conv(scheme, (1, 3, 3, 5), (3, 1, 1, 5)))  # an odd count of half bytes
+    check(conv(scheme, (2, 9, 8, 6), (10, 3, 2, 6), window("SAME", (2, 1), (1, 2)), constant=constant))
+
+
+@pytest.mark.parametrize("scheme", ["int8x4", "int16x4", "hybrid int4"])
+def test_an_odd_count_of_int4_weights(scheme):
+    check(conv(scheme, (2, 9, 8, 5), (11, 3, 1, 5)))
 
 
 @pytest.mark.parametrize("scheme", [*COMMON, *WIDE[:2], "hybrid per channel"])

@@ -92,7 +92,7 @@ def test_sparse_weights(scheme):
     check(single_op(NAME, [x, block_sparse(w, 4 if scheme == "float" else 16), bias], y, keep_num_dims=False))
 
 
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 3, 20])
 def test_blockwise_weights(rows):
     scales = np.random.default_rng(0).uniform(0.01, 0.04, (8, 3)).astype(np.float16)
     w = weights(tensor(DType.INT4, 8, 96, scale=scales, axis=1, block_size=32))

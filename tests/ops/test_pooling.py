@@ -31,6 +31,15 @@ def test_average_rounds_ties_away_from_zero():
     assert check(pool("AVERAGE_POOL_2D", x, (1, 2), "VALID", (1, 2)))[0].ravel().tolist() == [2, -2, -1, 127, -128]
 
 
+@pytest.mark.parametrize("dtype", [DType.UINT8, DType.INT16])
+def test_average_of_extremes_over_every_count(dtype):
+    least, greatest = dtype.limits
+    values = np.array([least, least + 1, greatest - 1, greatest])
+    x = given(values + np.zeros((1, 9, 40, 1), int), activations(dtype))
+    for size in ((3, 5), (9, 40)):
+        assert (check(pool("AVERAGE_POOL_2D", x, size))[0] == values).all()
+
+
 def test_average_of_sums_past_32_bits():
     x = given(np.full((1, 300, 300, 1), -32768), i16(scale=1))
     check(pool("AVERAGE_POOL_2D", x, (300, 300), "VALID"), expected=np.full((1, 1, 1, 1), -32768))

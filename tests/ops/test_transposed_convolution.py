@@ -26,6 +26,7 @@ def test_types(scheme, constant):
         ((1, 2), "SAME", (2, 3), (8, 15)),  # some pixels meet no tap
         ((7, 1), "SAME", (2, 1), (8, 5)),
         ((8, 8), "SAME", (4, 4), (16, 20)),
+        ((5, 16), "SAME", (3, 8), (11, 33)),
     ],
 )
 @pytest.mark.parametrize("channels", [1, 17])

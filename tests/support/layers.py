@@ -50,13 +50,13 @@ def activations(dtype, *shape, reach=2.0, zero_point=0):
     return tensor(dtype, *shape, scale=reach / 2 ** (dtype.bits - 1) * 1.03, zero_point=zero_point)
 
 
-def layer(scheme, input_shape, weights_shape, *, axis=0, constant=True, zero_points=None, gain=1.0, seed=0):
-    """Input, weights, bias and output. `zero_points` are those of input, weights and output; `gain` saturates."""
+def layer(scheme, x, weights_shape, *, axis=0, constant=True, zero_points=None, gain=1.0, seed=0):
+    """Input, weights, bias and output, from the input or its shape. `zero_points` are theirs; `gain` saturates."""
     scheme = SCHEMES[scheme]
     x_zero, w_zero, y_zero = zero_points or _ZERO_POINTS.get(scheme.input, (0, 0, 0))
     channels = weights_shape[axis]
     reach = 2 / math.sqrt(max(math.prod(weights_shape) // max(channels, 1), 1))
-    x = activations(scheme.input, *input_shape, zero_point=x_zero)
+    x = activations(scheme.input, *x, zero_point=x_zero) if isinstance(x, tuple) else x
     w, bias = tensor(scheme.weights, *weights_shape, span=(-reach, reach)), tensor(scheme.bias, channels)
     if scheme.weights.is_integer:
         spread = np.random.default_rng(seed).uniform(0.3, 1.2, channels if scheme.per_channel else 1)
@@ -65,7 +65,7 @@ def layer(scheme, input_shape, weights_shape, *, axis=0, constant=True, zero_poi
         span = (-127, 127) if scheme.weights is DType.INT8 and scheme.input.is_float else None
         w = tensor(scheme.weights, *weights_shape, scale=scales, zero_point=w_zero, axis=axis, span=span)
     if scheme.input.is_integer:
-        one = int(1 / (x.scale * w.scale))
+        one = min(int(1 / (x.scale * w.scale)), scheme.bias.limits[1] // 4)
         bias = tensor(scheme.bias, channels, scale=x.scale * w.quantization.scales, span=(-one, one))
     if constant:
         w, bias = weights(w, seed), weights(bias, seed + 1)

@@ -44,6 +44,32 @@ def prepare(emitter: Emitter, arithmetic: Arithmetic, x: View, weights: View, bi
             return _fixed(arithmetic, x, weights, bias)
 
 
+def multiply_by_blocks(
+    emitter: Emitter, arithmetic: Hybrid, output: View, x: View, weights: View, bias: View | None
+) -> None:
+    """A matrix product whose blockwise weights stay integers: a product for each block, then their sum."""
+    quantization, (rows, channels) = arithmetic.weights.quantization, output.shape
+    bias, blocks = bias and emitter.reshape(bias, (channels,)), x.shape[1] // quantization.block_size
+    quantized, row_scales = quantize_rows(emitter, x, arithmetic.asymmetric)
+    left, right = (
+        emitter.reshape(view, (view.shape[0], blocks, quantization.block_size)).transposed((1, 0, 2))
+        for view in (quantized, as_signed(emitter, weights))
+    )
+    block_scales = View.constant(quantization.scales.reshape(channels, blocks).T)
+    parts = emitter.matmul(
+        emitter.temporary(DType.FLOAT32, (blocks, rows, channels)),
+        left,
+        right,
+        lambda total, block, _, channel: total.cast(Type.F32) * block_scales[block, channel],
+    )
+
+    def element(row: Expr, channel: Expr) -> Expr:
+        total = ir.reduce(ir.Op.ADD, [blocks], lambda block: parts[block, row, channel])
+        return _biased_and_clamped(arithmetic, total * row_scales[row], bias, channel)
+
+    emitter.map(output, element)
+
+
 def as_signed(emitter: Emitter, weights: View) -> View:
     """The same bytes as int8."""
     if weights.dtype is DType.INT8:

@@ -1,7 +1,5 @@
 """Convolutions, as contractions and depthwise filters."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +10,6 @@ from nnkiln.compiler.lowering.weighted import prepare
 from nnkiln.compiler.lowering.windows import convolve
 from nnkiln.ops import Node
 from nnkiln.ops.families.convolution import convolution_arithmetic, convolution_window, volume_arithmetic, volume_window
-from nnkiln.ops.families.transposed_convolution import WITH_BIAS, transposed
 from nnkiln.ops.windows import Slide
 
 
@@ -40,28 +37,3 @@ def _conv_3d(node: Node, lowering: Lowering) -> None:
     operands = prepare(lowering, volume_arithmetic(node), lowering.input(0), lowering.input(1), lowering.optional(2))
     operands = replace(operands, weights=operands.weights.transposed((4, 0, 1, 2, 3)))
     convolve(lowering, lowering.output(), operands, volume_window(node))
-
-
-@lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", WITH_BIAS)
-def _transposed_convolution(node: Node, lowering: Lowering) -> None:
-    """Output pixels that are a whole number of strides apart meet the same taps: a plain convolution for each phase."""
-    layer = transposed(node)
-    x, _, bias = layer.positions
-    operands = prepare(lowering, layer.arithmetic, lowering.input(x), lowering.input(1), lowering.optional(bias))
-    for phases in itertools.product(*(range(min(slide.stride, slide.pixels)) for slide in layer.window)):
-        output, weights, slides = lowering.output(), operands.weights.transposed(layer.weight_axes), []
-        for axis, (slide, phase) in enumerate(zip(layer.window, phases, strict=True), start=1):
-            taps, forward = _phase(slide, phase)
-            output = output.sliced(axis, phase, forward.steps, slide.stride)
-            weights = weights.sliced(axis, taps.start, len(taps), taps.step)
-            slides.append(forward)
-        convolve(lowering, output, replace(operands, weights=weights), slides)
-
-
-def _phase(slide: Slide, phase: int) -> tuple[range, Slide]:
-    """The taps that reach the output pixels phase, phase + stride and so on, last first, and their slide."""
-    stride, dilation, reach = slide.stride, slide.dilation, phase + slide.padding
-    common = math.gcd(stride, dilation)
-    last = next((tap for tap in reversed(range(slide.taps)) if (reach - tap * dilation) % stride == 0), -1)
-    taps, count = range(last, -1, -stride // common), len(range(phase, slide.pixels, stride))
-    return taps, Slide(slide.steps, count, len(taps), 1, dilation // common, (last * dilation - reach) // stride)

@@ -3,9 +3,13 @@
 from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
-from nnkiln.compiler.lowering.weighted import as_signed, prepare, reshape_weights
+from nnkiln.compiler.lowering.weighted import as_signed, multiply_by_blocks, prepare, reshape_weights
 from nnkiln.ops import Node
 from nnkiln.ops.families.fully_connected import SHUFFLED_TILE, fully_connected_arithmetic, is_shuffled, row_count
+from nnkiln.ops.weighted import Hybrid
+
+# With few rows, a float for each row and block is less to move than the weights as floats would be.
+_BLOCK_ELEMENTS_PER_ROW = 4
 
 
 @lowers("FULLY_CONNECTED")
@@ -17,9 +21,13 @@ def _fully_connected(node: Node, lowering: Lowering) -> None:
         weights = _unshuffled(lowering, weights)
         strips = lowering.reshape(x, (rows, depth // SHUFFLED_TILE[1], SHUFFLED_TILE[1])).transposed((1, 0, 2))
         lowering.map(lowering.output(1, strips.shape), lambda *at: strips[at] ^ 0x80)
-    operands = prepare(lowering, fully_connected_arithmetic(node), x, weights, lowering.optional(2))
+    arithmetic, output = fully_connected_arithmetic(node), lowering.output(0, (rows, channels))
+    if isinstance(arithmetic, Hybrid) and _BLOCK_ELEMENTS_PER_ROW * rows <= arithmetic.weights.quantization.block_size:
+        multiply_by_blocks(lowering, arithmetic, output, x, weights, lowering.optional(2))
+        return
+    operands = prepare(lowering, arithmetic, x, weights, lowering.optional(2))
     lowering.matmul(
-        lowering.output(0, (rows, channels)),
+        output,
         operands.input,
         operands.weights,
         lambda total, row, channel: operands.finish(total, [row], channel),

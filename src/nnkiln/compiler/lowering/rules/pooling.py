@@ -37,7 +37,12 @@ def _average(x: View, window: Sequence[Slide], at: Sequence[Expr]) -> Expr:
     taps = math.prod(len(slide.live_taps) for slide in window)
     type = Type.I32 if taps << x.dtype.bits < 1 << 31 else Type.I64
     total, count = _over_window(Op.ADD, window, at, lambda *pixel: x.get(pixel).cast(type)), _count(window, at, type)
-    magnitude = ((abs(total) + count // 2) // count).cast(Type.I32)
+    dividend = abs(total) + count // 2
+    if count.op is not Op.CONST and taps << x.dtype.bits < 1 << 21:
+        # Vectors have no integer division. The half keeps the quotient farther from a whole number than floats err.
+        magnitude = ((dividend.cast(Type.F32) + 0.5) * (1 / count.cast(Type.F32))).cast(Type.I32)
+    else:
+        magnitude = (dividend // count).cast(Type.I32)
     return ir.select(total < 0, -magnitude, magnitude)
 
 

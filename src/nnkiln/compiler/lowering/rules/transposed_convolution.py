@@ -1,0 +1,92 @@
+"""Transposed convolutions, as plain ones.
+
+Output pixels that lie a whole number of strides apart are in one phase: they meet the same taps, one stride apart.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnkiln.compiler import ir
+from nnkiln.compiler.ir import Expr, View
+from nnkiln.compiler.lowering.context import Lowering
+from nnkiln.compiler.lowering.registry import lowers
+from nnkiln.compiler.lowering.weighted import Operands, prepare
+from nnkiln.compiler.lowering.windows import convolve
+from nnkiln.graph import Array
+from nnkiln.ops import Node
+from nnkiln.ops.families.transposed_convolution import WITH_BIAS, transposed
+from nnkiln.ops.windows import Slide, stepped_shape
+
+_FEWEST_CHANNELS = 8  # that fill a vector
+_MOST_KERNELS = 9
+
+
+@lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", WITH_BIAS)
+def _transposed_convolution(node: Node, lowering: Lowering) -> None:
+    layer = transposed(node)
+    x, _, bias = layer.positions
+    operands = prepare(lowering, layer.arithmetic, lowering.input(x), lowering.input(1), lowering.optional(bias))
+    operands = replace(operands, weights=operands.weights.transposed(layer.weight_axes))
+    weights, phases = operands.weights.value, math.prod(slide.stride for slide in layer.window)
+    merging_pays = phases > _MOST_KERNELS or (phases > 1 and node.output.shape[-1] < _FEWEST_CHANNELS)
+    has_no_gaps = all(slide.dilation == 1 and slide.taps >= slide.stride for slide in layer.window)
+    shares_zero_point = np.unique(layer.arithmetic.weights.quantization.zero_points).size == 1
+    if weights is not None and weights.size and merging_pays and has_no_gaps and shares_zero_point:
+        _phases_as_channels(lowering, operands, weights, layer.window)
+    else:
+        _phase_by_phase(lowering, operands, layer.window)
+
+
+def _phase_by_phase(lowering: Lowering, operands: Operands, window: Sequence[Slide]) -> None:
+    for phases in itertools.product(*(range(min(slide.stride, slide.pixels)) for slide in window)):
+        output, weights, slides = lowering.output(), operands.weights, []
+        for axis, (slide, phase) in enumerate(zip(window, phases, strict=True), start=1):
+            taps, forward = _phase(slide, phase)
+            output = output.sliced(axis, phase, forward.steps, slide.stride)
+            weights = weights.sliced(axis, taps.start, len(taps), taps.step)
+            slides.append(forward)
+        convolve(lowering, output, replace(operands, weights=weights), slides)
+
+
+def _phase(slide: Slide, phase: int) -> tuple[range, Slide]:
+    """The taps that reach the output pixels phase, phase + stride and so on, last first, and their slide."""
+    stride, dilation, reach = slide.stride, slide.dilation, phase + slide.padding
+    common = math.gcd(stride, dilation)
+    last = next((tap for tap in reversed(range(slide.taps)) if (reach - tap * dilation) % stride == 0), -1)
+    taps, count = range(last, -1, -stride // common), len(range(phase, slide.pixels, stride))
+    return taps, Slide(slide.steps, count, len(taps), 1, dilation // common, (last * dilation - reach) // stride)
+
+
+def _phases_as_channels(lowering: Lowering, operands: Operands, weights: Array, window: Sequence[Slide]) -> None:
+    """One convolution has a set of channels for each phase, with the filter filled up to whole strides."""
+    output, channels, strides = lowering.output(), weights.shape[0], [slide.stride for slide in window]
+    slides = []
+    for slide in window:
+        taps, steps = -(-slide.taps // slide.stride), -(-(slide.pixels + slide.padding) // slide.stride)
+        slides.append(Slide(slide.steps, steps, taps, padding=taps - 1))
+    zero_point = np.ravel(operands.options.get("weight_zero_points", 0))[:1]
+    borders = [(0, 0), *((0, -slide.taps % slide.stride) for slide in window), (0, 0)]
+    filled = np.pad(weights, borders, constant_values=zero_point)
+    by_phase = [
+        filled[:, *(slice(phase - stride, None, -stride) for phase, stride in zip(phases, strides, strict=True))]
+        for phases in np.ndindex(*strides)
+    ]
+    merged = replace(
+        operands,
+        weights=View.constant(np.concatenate(by_phase)),
+        finish=lambda total, at, channel: operands.finish(total, at, channel % channels),
+        options={**operands.options, "weight_zero_points": zero_point},
+    )
+    blocks = lowering.temporary(output.dtype, stepped_shape(output.shape[0], slides, len(by_phase) * channels))
+    convolve(lowering, blocks, merged, slides)
+
+    def element(n: Expr, *at: Expr) -> Expr:
+        places = [(pixel + slide.padding, slide.stride) for pixel, slide in zip(at, window, strict=False)]
+        phase = ir.ravel([place % stride for place, stride in places], strides)
+        return blocks[n, *(place // stride for place, stride in places), phase * channels + at[-1]]
+
+    lowering.map(output, element)
