@@ -17,7 +17,7 @@ def plan_arena(steps: Sequence[Step], alignment: int) -> Plan:
     """Largest first, each at the lowest offset that is free for its whole life."""
     spans = lifetimes(steps)
     sizes = {buffer: -(-buffer.nbytes // alignment) * alignment for buffer in spans}
-    neighbours = _alive_together(spans)
+    neighbours = alive_together(spans)
     offsets: dict[Buffer, int] = {}
     for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
         offset = 0
@@ -31,8 +31,14 @@ def plan_arena(steps: Sequence[Step], alignment: int) -> Plan:
     return Plan(offsets, max(ends, default=0))
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
-    """The first and the last moment at which each temporary matters."""
+def lifetimes(
+    steps: Sequence[Step], given: Sequence[Buffer] = (), kept: Sequence[Buffer] = ()
+) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last moment at which each temporary matters, and each buffer that is `given` or `kept`.
+
+    Those matter from before the first step, and until after the last.
+    """
+    arguments = {*given, *kept}
     spans: dict[Buffer, tuple[int, int]] = {}
     loop_starts: dict[Buffer, int] = {}  # of the last finished loop that touched each buffer
     clock = 0
@@ -40,7 +46,7 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
     def touch(buffers: Iterable[Buffer]) -> set[Buffer]:
         nonlocal clock
         clock += 1
-        temporaries = [buffer for buffer in buffers if buffer.role is Role.TEMPORARY]
+        temporaries = [buffer for buffer in buffers if buffer.role is Role.TEMPORARY or buffer in arguments]
         for buffer in temporaries:
             spans[buffer] = min(spans.get(buffer, (clock,))[0], loop_starts.get(buffer, clock)), clock
         return set(temporaries)
@@ -62,11 +68,13 @@ def lifetimes(steps: Sequence[Step]) -> dict[Buffer, tuple[int, int]]:
             loop_starts.update(dict.fromkeys(inside, start + 1))
         return touched
 
+    touch(given)
     visit(steps)
+    touch(kept)
     return spans
 
 
-def _alive_together(spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, list[Buffer]]:
+def alive_together(spans: dict[Buffer, tuple[int, int]]) -> dict[Buffer, list[Buffer]]:
     neighbours: dict[Buffer, list[Buffer]] = {}
     alive: list[Buffer] = []
     for buffer in sorted(spans, key=spans.__getitem__):

@@ -65,14 +65,16 @@ def constant_vector(element: str, numbers: Sequence[float]) -> Value:
     return Value(element, len(numbers), f"<{', '.join(f'{element} {_literal(element, n)}' for n in numbers)}>")
 
 
-def index(number: "int | Value") -> Value:
-    return number if isinstance(number, Value) else Value(INDEX, 1, str(number))
+def index(number: "int | Value", element: str = INDEX) -> Value:
+    return number if isinstance(number, Value) else Value(element, 1, str(number))
 
 
 class Builder:
     """The body of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, index_type: str = INDEX, *, aligns_elements: bool = False) -> None:
+        self.index_type = index_type
+        self._aligns_elements = aligns_elements
         self.declarations: dict[str, None] = {}
         self._prologue: list[str] = []
         self._lines: list[str] = []
@@ -192,10 +194,13 @@ class Builder:
 
     def load(self, pointer: Value, element: str, lanes: int = 1) -> Value:
         # Claiming no alignment also stops LLVM from widening a short vector's load past the end of a buffer.
-        return self.emit(element, lanes, f"load {vector_type(element, lanes)}, {pointer}, align 1")
+        return self.emit(element, lanes, f"load {vector_type(element, lanes)}, {pointer}, {self._alignment(element)}")
 
     def store(self, pointer: Value, value: Value) -> None:
-        self.statement(f"store {value}, {pointer}, align 1")
+        self.statement(f"store {value}, {pointer}, {self._alignment(value.element)}")
+
+    def _alignment(self, element: str) -> str:
+        return f"align {-(-element_bits(element) // 8) if self._aligns_elements else 1}"
 
     def prefetch(self, pointer: Value) -> None:
         """For reading, into the second-level cache."""
@@ -245,11 +250,11 @@ class Builder:
     ) -> list[Value]:
         """carried = body(i, carried) for each i from `begin` up to `end`, which takes one or more whole steps."""
         if isinstance(begin, int) and isinstance(end, int) and end == begin + step:
-            return list(body(index(begin), list(carried)))
+            return list(body(index(begin, self.index_type), list(carried)))
         before, head, after = self._block, self.fresh_name(), self.fresh_name()
         self.jump(head)
         self.start_block(head)
-        first_phi, initial = len(self._lines), [index(begin), *carried]
+        first_phi, initial = len(self._lines), [index(begin, self.index_type), *carried]
         counter, *current = [self.emit(value.element, value.lanes, "phi") for value in initial]
         results = list(body(counter, current))
         following = self.binary("add nuw nsw", counter, step)

@@ -110,12 +110,13 @@ class Evaluator:
         key = (INDEX, node)
         if key not in self.known:
             if node.op is Op.CONST:
-                return constant(INDEX, node.attr)
+                return constant(self.b.index_type, node.attr)
             if node.op is Op.LINEAR and node.bounds != node.type.limits:
                 terms = [(self.index(term), factor) for term, factor in node.linear()[0].items()]
                 self.known[key] = arithmetic.linear_sum(self.b, terms, node.attr[1])
             else:
-                self.known[key] = self.b.convert("zext" if node.bounds[0] >= 0 else "sext", self.value(node), INDEX)
+                extension = "zext" if node.bounds[0] >= 0 else "sext"
+                self.known[key] = self.b.convert(extension, self.value(node), self.b.index_type)
         return self.known[key]
 
     def address(self, buffer: Buffer, offset: Expr) -> Value:
@@ -190,7 +191,7 @@ class Evaluator:
         total = identity_of(combine, node.type)
         if self.is_vector(node):
             return self._accumulate(combine, indices, body, self.vector(total))
-        along = contiguous_index(body, indices)
+        along = contiguous_index(body, indices) if self.function.isa.lanes > 1 else None
         if along is None:
             return self._without_lanes()._accumulate(combine, indices, body, self.value(total))
         return self._reduce_across_lanes(combine, [index for index in indices if index is not along], along, body)

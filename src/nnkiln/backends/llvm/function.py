@@ -31,13 +31,14 @@ class KernelCode:
 @dataclass
 class KernelFunction:
     isa: Isa
-    b: Builder = field(default_factory=Builder)
-    begin = Value(INDEX, 1, "%begin")
-    end = Value(INDEX, 1, "%end")
     scratch = Value("ptr", 1, "%scratch")
     _pointers: dict[Buffer, Value] = field(default_factory=dict)
     _problems: dict[str, None] = field(default_factory=dict)
     _failed: Value | None = None
+
+    def __post_init__(self) -> None:
+        self.b = Builder(self.isa.index_type, aligns_elements=self.isa.aligns_elements)
+        self.begin, self.end = (Value(self.b.index_type, 1, name) for name in ("%begin", "%end"))
 
     def pointer(self, buffer: Buffer) -> Value:
         if buffer not in self._pointers:

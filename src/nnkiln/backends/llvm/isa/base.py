@@ -6,7 +6,7 @@ An instruction set overrides what it does better. Everything here is plain LLVM 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnkiln.backends.llvm.builder import Builder, Value, element_bits, element_of
+from nnkiln.backends.llvm.builder import INDEX, Builder, Value, element_bits, element_of
 from nnkiln.graph import DType
 
 
@@ -42,6 +42,8 @@ class Isa:
     features: tuple[str, ...] = ()  # that the CPU must have, as LLVM names them
     lanes = 4  # of 32 bits in a register
     registers = 16
+    index_type = INDEX  # as wide as an address
+    aligns_elements = False  # loads and stores say that an element is aligned, or they would be done byte by byte
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8

@@ -82,7 +82,7 @@ def _emit_row(scope: Evaluator, kernel: Map, width: int, share: tuple[Value, Val
 
 def _vector_width(kernel: Map, isa: Isa) -> int:
     """How many elements a step of the innermost loop takes: 1 if its reductions make better use of the lanes."""
-    if not kernel.indices:
+    if not kernel.indices or isa.lanes == 1:
         return 1
     along = kernel.indices[-1]
     nodes = [node for node in walk(kernel.value) if along in node.variables and node.args]
