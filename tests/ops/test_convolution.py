@@ -88,6 +88,14 @@ def test_without_bias(scheme):
     check(single_op("CONV_2D", [x, w, None], y, **window()), inputs, expected=zeros)
 
 
+@pytest.mark.parametrize("scheme", ["int8 per channel", "uint8"])
+def test_sums_that_wrap(scheme):
+    x, w, bias, y = layer(scheme, (1, 6, 6, 16), (16, 3, 3, 16))
+    extremes = bias.with_value(np.resize(np.array([2**31 - 1, -(2**31), 2**31 - 9999, 2**30], np.int32), 16))
+    check(single_op("CONV_2D", [x, w, extremes], y, **window()))
+    check(conv(scheme, x, w.shape, gain=1e9))  # the left shift overflows
+
+
 def test_int16_sums_past_32_bits():
     x = given(np.full((1, 3, 3, 128), -32768), i16(scale=1e-3))
     w = const(np.array([127, -127])[:, None, None, None] * np.ones((3, 3, 128)), i8(scale=1e-3))

@@ -107,7 +107,7 @@ class Fixed:
         largest = _reach(x, np.array(self.input_zero_point)) * _reach(w, self.weights.quantization.zero_points)
         exact = _exact_type(largest * self.weights.depth)
         sums = product(x.astype(exact) - self.input_zero_point, self.weights.centred(w, exact)).astype(np.int64)
-        total = _biased(sums, bias).astype(np.int64 if self.wide else np.int32)
+        total: Array = _biased(sums, bias).astype(np.int64 if self.wide else np.int32)
         scaled = self.rescale.apply(total) if self.rescale else total
         return clamp(scaled + np.int32(self.output_zero_point), self.limits)
 

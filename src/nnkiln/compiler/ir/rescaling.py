@@ -14,7 +14,7 @@ def rescale(x: Expr, factors: Rescale, channel: Value = 0) -> Expr:
     channel = const(channel if factors.factors.size > 1 else 0, Type.I32)
     assert x.type.is_integer and channel.within(0, factors.factors.size - 1)
     if x.op is channel.op is Op.CONST:
-        return const(Rescale.of(factors.factors[channel.attr], factors.rounding).apply(np.array(x.attr))[()])
+        return const(Rescale.of(factors.factors[channel.attr], factors.rounding).apply(np.array(x.attr)).item())
     # Rounding the multiplier and the product moves the result by less than this margin.
     reach = max(map(abs, x.bounds)) * float(np.abs(factors.factors).max()) * (1 + 2**-14) + 2
     bounds = (-int(reach), int(reach)) if reach < 2**31 else None

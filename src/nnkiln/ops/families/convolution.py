@@ -69,7 +69,7 @@ def _convolve(window: Sequence[Slide], x: Array, weights: Array) -> Array:
     sums = np.zeros(stepped_shape(x.shape[0], window, channels), x.dtype)
     for tap, steps, pixels in contacts(window) if sums.size else ():
         rows = x[pixels].reshape(-1, groups, depth).transpose(1, 0, 2)
-        matrices = np.ascontiguousarray(weights[:, *tap]).reshape(groups, -1, depth).transpose(0, 2, 1)
+        matrices = np.ascontiguousarray(np.moveaxis(weights, 0, -2)[tap]).reshape(groups, -1, depth).transpose(0, 2, 1)
         sums[steps] += (rows @ matrices).transpose(1, 0, 2).reshape(sums[steps].shape)
     return sums
 

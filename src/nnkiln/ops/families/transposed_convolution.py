@@ -88,10 +88,10 @@ def _transposed_convolution(node: Node, *arrays: Array) -> Array:
     layer = transposed(node)
 
     def product(x: Array, weights: Array) -> Array:
-        weights = weights.transpose(layer.weight_axes)
+        by_tap = np.moveaxis(weights.transpose(layer.weight_axes), 0, -1)
         sums = np.zeros(node.output.shape, x.dtype)
         for tap, steps, pixels in contacts(layer.window):
-            sums[pixels] += np.tensordot(x[steps], weights[:, *tap], (-1, -1))
+            sums[pixels] += np.tensordot(x[steps], by_tap[tap], 1)
         return sums
 
     x, weights, *bias = (arrays[position] for position in layer.positions if position < len(arrays))
