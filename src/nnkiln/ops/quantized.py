@@ -21,24 +21,28 @@ def is_quantized(*tensors: Tensor) -> bool:
     return any(tensor.dtype in NARROW and tensor.quantization is not None for tensor in tensors)
 
 
-def scale_of(node: Node, tensor: Tensor) -> np.float32:
-    """As a float32, since LiteRT works most factors out in that precision."""
+def scale_of(node: Node, tensor: Tensor) -> float:
     node.require_quantized(tensor)
-    return np.float32(tensor.scale)
+    return tensor.scale
 
 
-def factor_of(node: Node, factor: float | np.floating, rounding: Rounding = Rounding.TWICE) -> Rescale:
+def scale_ratio(node: Node) -> float:
+    """How many of the output's steps one of the first input's is."""
+    return scale_of(node, node.input(0)) / scale_of(node, node.output)
+
+
+def factor_of(node: Node, factor: float, rounding: Rounding = Rounding.TWICE) -> Rescale:
     limit = 2.0**14 if rounding is Rounding.Q15 else 2.0**29
     if not 0 <= factor < limit:
         node.refuse(f"its scales ask for a factor of {factor:.3g}, and integer arithmetic needs one below {limit:.3g}")
     return Rescale.of(factor, rounding)
 
 
-def scaled(m: Algebra, x: Number, factor: float | np.floating) -> Number:
+def scaled(m: Algebra, x: Number, factor: float) -> Number:
     """x × factor, as LiteRT's MultiplyByQuantizedMultiplier rounds it."""
     if factor == 1:
         return x
-    return m.rescale(-x if factor < 0 else x, factor_of(m.node, abs(float(factor))))
+    return m.rescale(-x if factor < 0 else x, factor_of(m.node, abs(factor)))
 
 
 def centred(m: Algebra, x: Number, position: int = 0) -> Number:
@@ -100,7 +104,7 @@ def applied(m: Algebra, x: Number, function: RealFunction) -> Number:
     source, output = node.input(0), node.output
     if source.dtype.is_float:
         return function(m, x)
-    input_scale, output_scale = scale_of(node, source), scale_of(node, output)
+    input_scale, output_scale = np.float32(scale_of(node, source)), np.float32(scale_of(node, output))
     if source.dtype is DType.INT16:
         require_symmetric(node, source, output)
         return interpolated(m, x, table16(lambda real: function(Algebra(node), real), input_scale, 0, output_scale))

@@ -10,14 +10,10 @@ from nnkiln.ops.formula import BYTES, FLOATS, NARROW, formula
 from nnkiln.ops.fused_activation import activation_range
 from nnkiln.ops.logistic16 import logistic16, tanh16
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import applied, centred, factor_of, scale_of, scaled, stored, tabulated
+from nnkiln.ops.quantized import applied, centred, factor_of, scale_of, scale_ratio, scaled, stored, tabulated
 from nnkiln.ops.rescale import Rounding, rounding_right_shift
 
 _TYPES = (*FLOATS, *NARROW)
-
-
-def _ratio(node: Node) -> np.float32:
-    return scale_of(node, node.input(0)) / scale_of(node, node.output)
 
 
 @formula("RELU", types=_TYPES)
@@ -28,31 +24,38 @@ def _relu(node: Node, m: Algebra, x: Number) -> Number:
     def limits(name: str) -> tuple[float, float]:
         return activation_range(replace(node, options={"fused_activation_function": name}))
 
-    steps = x if node.output.dtype.is_float else scaled(m, centred(m, x), _ratio(node))
+    steps = x if node.output.dtype.is_float else scaled(m, centred(m, x), scale_ratio(node))
     low, high = (limits("RELU")[0], limits("RELU_N1_TO_1")[1]) if node.name == "RELU_0_TO_1" else limits(node.name)
     return m.clamp(x, low, high) if node.output.dtype.is_float else stored(m, steps, (low, high))
 
 
 @formula("LEAKY_RELU", types=_TYPES, defaults={"alpha": 0.0})
 def _leaky_relu(node: Node, m: Algebra, x: Number) -> Number:
-    alpha = np.float32(node.options["alpha"])
+    alpha = float(np.float32(node.options["alpha"]))
     if node.output.dtype.is_float:
         return m.select(x > 0, x, x * alpha)
 
     def code(m: Algebra, x: Number) -> Number:
         x, slope = centred(m, x), scale_of(node, node.input(0)) * alpha / scale_of(node, node.output)
-        return stored(m, m.select(x >= 0, scaled(m, x, _ratio(node)), scaled(m, x, slope)))
+        return stored(m, m.select(x >= 0, scaled(m, x, scale_ratio(node)), scaled(m, x, slope)))
 
     return tabulated(m, x, code) if node.output.dtype in BYTES else code(m, x)
 
 
-@formula("PRELU", types=_TYPES, operands=2)
+def _prelu_types(node: Node) -> None:
+    """Slopes are weights, so with int16 activations they may be int8."""
+    dtype = node.input(0).dtype
+    node.require_type(node.input(1), dtype, *([DType.INT8] if dtype is DType.INT16 else []))
+    node.require_type(node.output, dtype)
+
+
+@formula("PRELU", types=_TYPES, operands=2, check_types=_prelu_types)
 def _prelu(node: Node, m: Algebra, x: Number, alpha: Number) -> Number:
     if node.output.dtype.is_float:
         return m.select(x >= 0, x, x * alpha)
     slope = scale_of(node, node.input(0)) * scale_of(node, node.input(1)) / scale_of(node, node.output)
     x = centred(m, x)
-    return stored(m, m.select(x >= 0, scaled(m, x, _ratio(node)), scaled(m, x * centred(m, alpha, 1), slope)))
+    return stored(m, m.select(x >= 0, scaled(m, x, scale_ratio(node)), scaled(m, x * centred(m, alpha, 1), slope)))
 
 
 @formula("LOGISTIC", types=_TYPES)
@@ -85,9 +88,9 @@ def _hard_swish(node: Node, m: Algebra, x: Number) -> Number:
 def _hard_swish_in_16_bits(m: Algebra, codes: Array) -> Number:
     """x times a gate in [0, 1], each a 16-bit product of x × 128 and a Q15 multiplier."""
     node = m.node
-    fine_scale = scale_of(node, node.input(0)) / 128
-    multiplier, shift = factor_of(node, fine_scale / scale_of(node, node.output), Rounding.Q15).fixed_point
-    gate_multiplier, gate_shift = factor_of(node, fine_scale / np.float32(3 / 32768), Rounding.Q15).fixed_point
+    fine_scale = np.float32(scale_of(node, node.input(0))) / 128
+    multiplier, shift = factor_of(node, float(fine_scale / scale_of(node, node.output)), Rounding.Q15).fixed_point
+    gate_multiplier, gate_shift = factor_of(node, float(fine_scale / (3 / 32768)), Rounding.Q15).fixed_point
     if shift > 0:
         node.refuse("the input's scale must be less than 128 times the output's")
 

@@ -20,7 +20,7 @@ def _is_quantized(node: Node) -> bool:
     return is_quantized(*operands_of(node), node.output)
 
 
-def _scales(node: Node) -> list[Number]:
+def _scales(node: Node) -> list[float]:
     return [scale_of(node, tensor) for tensor in (node.input(0), node.input(1), node.output)]
 
 
@@ -38,7 +38,7 @@ def _activated(m: Algebra, x: Number) -> Number:
 
 def _on_common_scale(m: Algebra, a: Number, b: Number, headroom: int) -> tuple[Number, Number, float]:
     """Both operands in steps of the returned scale over 2^headroom."""
-    scales = [float(scale) for scale in _scales(m.node)[:2]]
+    scales = _scales(m.node)[:2]
     common = 2 * max(scales)
 
     def converted(position: int, x: Number) -> Number:
@@ -106,7 +106,13 @@ def _mul(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     if not _is_quantized(node):
         return _activated(m, a * b)
     first, second, output = _scales(node)
-    steps = scaled(m, centred(m, a) * centred(m, b, 1), first * second / output)
+    product, factor = centred(m, a) * centred(m, b, 1), first * second / output
+    if node.output.dtype is node.input(0).dtype:
+        steps = scaled(m, product, factor)
+    elif exact_log2(factor) == -23:
+        steps = fixed_point.shift_right(m, m.minimum(product + (1 << 14) >> 15, 0x7FFF), 8)
+    else:
+        node.refuse("an int16 product has an 8-bit output only from Q15 inputs to a Q7 output")
     return stored(m, steps, activation_range(node))
 
 

@@ -8,7 +8,7 @@ from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.algebra import Algebra, Number, working_type
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, filled, formula
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import centred, rounded, scale_of, scaled, stored
+from nnkiln.ops.quantized import centred, rounded, scale_ratio, scaled, stored
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.rescale import round_half_away
 
@@ -53,7 +53,7 @@ def _gives_codes(node: Node) -> None:
 def _quantize(node: Node, m: Algebra, x: Number) -> Number:
     source, output = node.input(0), node.output
     if source.dtype.is_integer:
-        return stored(m, scaled(m, centred(m, x), float(scale_of(node, source)) / float(scale_of(node, output))))
+        return stored(m, scaled(m, centred(m, x), scale_ratio(node)))
     scale, zero_point = _parameters(m, output)
     node.require(output.quantization and output.quantization.scales.min() > 0, f"{output} needs positive scales")
     return rounded(m, x / scale, zero_point, output.dtype)

@@ -9,7 +9,17 @@ from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import BYTES, FLOATS, NARROW, WIDE, filled, formula
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import applied, centred, is_quantized, rounded, scale_of, scaled, stored, tabulated
+from nnkiln.ops.quantized import (
+    applied,
+    centred,
+    is_quantized,
+    rounded,
+    scale_of,
+    scale_ratio,
+    scaled,
+    stored,
+    tabulated,
+)
 
 _APPROXIMABLE = (*FLOATS, *NARROW)
 _PART_TYPES = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
@@ -19,14 +29,12 @@ _PART_TYPES = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 def _abs(node: Node, m: Algebra, x: Number) -> Number:
     if not is_quantized(node.input(0), node.output):
         return abs(x)
-    return stored(m, scaled(m, abs(centred(m, x)), scale_of(node, node.input(0)) / scale_of(node, node.output)))
+    return stored(m, scaled(m, abs(centred(m, x)), scale_ratio(node)))
 
 
-@formula("NEG", types=(*FLOATS, *NARROW, *WIDE))
+@formula("NEG", types=(*FLOATS, *NARROW, *WIDE), note="ignores scales")
 def _neg(node: Node, m: Algebra, x: Number) -> Number:
-    if not is_quantized(node.input(0), node.output):
-        return -x
-    return stored(m, scaled(m, -centred(m, x), scale_of(node, node.input(0)) / scale_of(node, node.output)))
+    return -x
 
 
 @formula("SIGN", types=(*FLOATS, DType.FLOAT64, *WIDE))
@@ -52,7 +60,7 @@ def _sqrt(node: Node, m: Algebra, x: Number) -> Number:
 
     def code(m: Algebra, x: Number) -> Number:
         real = m.cast(centred(m, x), DType.FLOAT32) * scale_of(node, node.input(0))
-        return rounded(m, m.sqrt(real) / scale_of(node, output), output.zero_point, output.dtype)
+        return rounded(m, m.floor(m.sqrt(real) / scale_of(node, output)), output.zero_point, output.dtype)
 
     x = _not_negative(m, x)
     return tabulated(m, x, code) if output.dtype in BYTES else code(m, x)
@@ -71,7 +79,7 @@ def _rsqrt(node: Node, m: Algebra, x: Number) -> Number:
         x = centred(m, x)
         multiplier, shift = fixed_point.inverse_sqrt(m, x)
         inverse = fixed_point.rescale(m, filled(m, 1, DType.INT32), multiplier, shift + 20)
-        factor = 2.0**-20 / float(np.sqrt(scale_of(node, node.input(0))) * output_scale)
+        factor = 2.0**-20 / (math.sqrt(scale_of(node, node.input(0))) * output_scale)
         return m.select(x <= 0, greatest, stored(m, scaled(m, inverse, factor)))
 
     return tabulated(m, x, code)

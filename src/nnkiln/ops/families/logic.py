@@ -19,12 +19,12 @@ def _gives_truth(node: Node) -> None:
 
 
 def _comparable(m: Algebra, a: Number, b: Number) -> list[Number]:
-    """LiteRT compares 8-bit operands as real numbers rounded to 1/256, and int16 ones by their codes."""
+    """LiteRT compares quantised operands as real numbers rounded to 1/256, but orders int16 ones by their codes."""
     node = m.node
     tensors = operands_of(node)
-    if not is_quantized(*tensors) or tensors[0].dtype not in BYTES:
+    if not is_quantized(*tensors) or (tensors[0].dtype not in BYTES and node.name not in ("EQUAL", "NOT_EQUAL")):
         return [a, b]
-    scales = [float(scale_of(node, tensor)) for tensor in tensors]
+    scales = [scale_of(node, tensor) for tensor in tensors]
     unit = max(1.0, *scales)  # LiteRT takes only scales below 1
     return [scaled(m, centred(m, x, position) << 8, scales[position] / unit) for position, x in enumerate((a, b))]
 

@@ -35,7 +35,7 @@ class _Exponentials:
     """For each of the 256 gaps between an 8-bit code and its row's greatest: −beta × gap in Q5, and its exponential."""
 
     def __init__(self, node: Node, beta: float) -> None:
-        factor = beta * float(scale_of(node, node.input(0))) * 2**26
+        factor = beta * scale_of(node, node.input(0)) * 2**26
         if not factor >= 0:
             node.refuse("a quantised input needs a beta that is not negative")
         self.multiplier, self.shift = map(int, quantize_multiplier(min(factor, 2**31 - 1)))
@@ -82,7 +82,7 @@ def _softmax16(m: Algebra, x: Number, beta: np.float32) -> Number:
     node, (least, greatest), step = m.node, DType.INT16.limits, np.float64(1 / 65535)
     require_symmetric(node, node.input(0))
     require_fixed_output(node, 2**-15, 0)
-    factor = float(scale_of(node, node.input(0)) * beta) / (10 / 65535)
+    factor = scale_of(node, node.input(0)) * float(beta) / (10 / 65535)
     if not 0 <= factor < 2**14:
         node.refuse("beta times the input's scale must be between 0 and 2.5")
     argument = m.clamp(scaled(m, x - m.reduce("max", x, _ROW), factor) + greatest, least, greatest)
@@ -134,6 +134,7 @@ def _l2_normalization(node: Node, m: Algebra, x: Number) -> Number:
     defaults={"radius": 0, "bias": 0.0, "alpha": 0.0, "beta": 0.0},
 )
 def _local_response_normalization(node: Node, m: Algebra, x: Number) -> Number:
+    """The window has `radius` channels on each side. LiteRT's reference kernel alone leaves out the last one."""
     bias, alpha, beta = (np.float32(node.options[name]) for name in ("bias", "alpha", "beta"))
     node.require(node.options["radius"] >= 0, "its radius is negative")
     return x * m.power(m.window_sum(x * x, node.options["radius"]) * alpha + bias, m.constant(np.array(-beta)))

@@ -9,9 +9,9 @@ import numpy as np
 from nnkiln.graph import DType, Shape
 from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Combination, Number
-from nnkiln.ops.formula import FLOATS, NARROW, WIDE, Body, filled, formula
+from nnkiln.ops.formula import FLOATS, NARROW, WIDE, Body, formula
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import centred, factor_of, is_quantized, scale_of, scaled, stored
+from nnkiln.ops.quantized import centred, factor_of, is_quantized, scale_of, scale_ratio, scaled, stored
 from nnkiln.ops.rescale import Rounding
 
 _REAL = (*FLOATS, *NARROW, *WIDE)
@@ -40,10 +40,6 @@ def _reduction(name: str, types: Sequence[DType], **others: Any) -> Callable[[Bo
     return formula(name, types=types, parameters=1, reduced_shape=_reduced_shape, **others)
 
 
-def _ratio(node: Node) -> float:
-    return float(scale_of(node, node.input(0))) / float(scale_of(node, node.output))
-
-
 def _centred_sum(m: Algebra, x: Number) -> Number:
     node = m.node
     node.require_quantized(node.input(0))
@@ -54,7 +50,7 @@ def _centred_sum(m: Algebra, x: Number) -> Number:
 @_reduction("SUM", (*_REAL, DType.BOOL))
 def _sum(node: Node, m: Algebra, x: Number) -> Number:
     if is_quantized(node.input(0), node.output) and _count(node):
-        return stored(m, scaled(m, _centred_sum(m, x), _ratio(node)))
+        return stored(m, scaled(m, _centred_sum(m, x), scale_ratio(node)))
     return m.reduce("max" if node.output.dtype is DType.BOOL else "sum", x, _axes(node))
 
 
@@ -67,7 +63,7 @@ def _mean(node: Node, m: Algebra, x: Number) -> Number:
         total = m.reduce("sum", m.cast(x, DType.INT64), _axes(node))
         return m.cast(m.divide_toward_zero(total, max(count, 1)), dtype)
     # The division joins the multiplier, which is not normalised again.
-    multiplier, shift = (int(part[0]) for part in factor_of(node, _ratio(node)).fixed_point)
+    multiplier, shift = (int(part[0]) for part in factor_of(node, scale_ratio(node)).fixed_point)
     extra = min(count.bit_length() - 1, 31 + shift)
     return stored(m, fixed_point.rescale(m, _centred_sum(m, x), (multiplier << extra) // count, shift - extra))
 
@@ -77,10 +73,10 @@ def _reduce_prod(node: Node, m: Algebra, x: Number) -> Number:
     if not is_quantized(node.input(0), node.output):
         return m.reduce("min" if node.output.dtype is DType.BOOL else "product", x, _axes(node))
     # Each step takes an equal share of the rescaling, which keeps the running product in range.
-    count, output_scale = _count(node), float(scale_of(node, node.output))
+    count, output_scale = _count(node), scale_of(node, node.output)
     if not count:
-        return stored(m, filled(m, round(min(1 / output_scale, 2**20)), DType.INT32))
-    share = factor_of(node, float(scale_of(node, node.input(0))) / output_scale ** (1 / count), Rounding.Q15)
+        return stored(m, m.reduce("product", x, _axes(node)) * round(min(1 / output_scale, 2**20)))
+    share = factor_of(node, scale_of(node, node.input(0)) / output_scale ** (1 / count), Rounding.Q15)
 
     def step(product: Number, factor: Number) -> Number:
         return m.rescale(m.cast(product, DType.INT64) * m.cast(factor, DType.INT64), share)
