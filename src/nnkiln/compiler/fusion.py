@@ -1,7 +1,8 @@
 """Fusion: a tensor with one writer and one reader never reaches memory if the two can be one kernel.
 
-An element-wise writer is inlined into its reader. Any other writer takes an element-wise reader as its epilogue, which
-is how activations, residual adds and the copies of a concatenation disappear into a convolution.
+An element-wise writer is inlined into its reader, and so is a statistic of each row: a layer norm becomes one kernel.
+Any other writer takes an element-wise reader as its epilogue, which is how activations, residual adds and the copies
+of a concatenation disappear into a convolution.
 """
 
 import math
@@ -15,11 +16,13 @@ from nnkiln.compiler.usage import Usage
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
+_CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads
 
 
 def fuse(program: Program) -> Program:
     usage = Usage(program)
-    return _write_outputs_in_place(replace(program, steps=transform_blocks(program.steps, lambda b: _fuse(b, usage))))
+    steps = transform_blocks(program.steps, lambda block: _fuse(block, usage))
+    return _write_outputs_in_place(replace(program, steps=steps))
 
 
 def _fuse(block: list[Step], usage: Usage) -> list[Step]:
@@ -42,12 +45,14 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
         # The latest writer comes first: the others then need not move.
         for buffer in sorted(reader.reads(), key=lambda buffer: -last_write.get(buffer, -1)):
             writer = movable_writer(buffer, reader)
-            if writer is None or _node_count(writer) + _node_count(reader) > _MAX_NODES:
+            if writer is None or len(_nodes(writer)) + len(_nodes(reader)) > _MAX_NODES:
                 continue
-            fused = (_is_elementwise(writer) and _inline(writer, reader)) or _append_epilogue(writer, reader)
+            fused = _inline(writer, reader) or _append_epilogue(writer, reader)
             if fused:
                 del placed[last_write[buffer]]
-                return replace(fused, origins=tuple(sorted({*writer.origins, *reader.origins})))
+                fused = replace(fused, origins=tuple(sorted({*writer.origins, *reader.origins})))
+                usage.merge((writer, reader), fused)
+                return fused
         return None
 
     for position, step in enumerate(block):
@@ -63,8 +68,8 @@ def _is_whole(view: View) -> bool:
     return view.is_contiguous and view.size == view.buffer.size
 
 
-def _node_count(kernel: Map) -> int:
-    return sum(node.op not in (Op.CONST, Op.VAR) for node in walk(kernel.value))
+def _nodes(kernel: Map) -> list[Expr]:
+    return [node for node in walk(kernel.value) if node.args]
 
 
 def _is_elementwise(kernel: Map) -> bool:
@@ -79,10 +84,14 @@ def _irregular_loads(value: Expr) -> int:
 
 def _inline(writer: Map, reader: Map) -> Map | None:
     reads = [load for load in loads(reader.value) if load.attr is writer.output.buffer]
+    if isinstance(writer, Filter) or not (_is_elementwise(writer) or all(_is_per_row(load, reader) for load in reads)):
+        return None
     if any(len(load.args) > 1 or loads(load.args[0]) for load in reads):
         return None  # a guarded or data-dependent offset would spoil the writer's own loads
     is_copy = writer.value.op in (Op.LOAD, Op.CONST)
-    if not is_copy and sum(_evaluations(load, reader) for load in reads) > writer.output.size:
+    is_cheap = _is_elementwise(writer) and sum(node.op not in (Op.LOAD, Op.LINEAR) for node in _nodes(writer)) <= 1
+    evaluations = sum(_evaluations(load, reader) for load in reads)
+    if not is_copy and evaluations > writer.output.size * (_CHEAP_REPEATS if is_cheap else 1):
         return None
     stored = as_stored(writer.value, writer.output.dtype)
     replacements = {
@@ -94,10 +103,20 @@ def _inline(writer: Map, reader: Map) -> Map | None:
     return replace(reader, value=substitute(reader.value, replacements))
 
 
+def _is_per_row(load: Expr, reader: Map) -> bool:
+    """The reader takes one such value for each of its rows, as a normalisation takes a mean."""
+    indices = [index for index in reader.indices if index.extent > 1]
+    return not isinstance(reader, Filter) and bool(indices) and load.variables <= set(indices[:-1])
+
+
 def _evaluations(load: Expr, kernel: Map) -> int:
     """How often `kernel` evaluates `load`, given that it is hoisted out of the loops that it does not depend on."""
     depth = max((axis + 1 for axis, index in enumerate(kernel.indices) if index in load.variables), default=0)
-    reductions = [node.attr[1] for node in walk(kernel.value) if node.op is Op.REDUCE and load in walk(node)]
+    reductions = [
+        node.attr[1]
+        for node in walk(kernel.value)
+        if node.op is Op.REDUCE and load.variables.intersection(node.attr[1])
+    ]
     enclosing = {*kernel.indices[:depth], *(index for indices in reductions for index in indices)}
     return math.prod(index.extent for index in enclosing)
 

@@ -1,6 +1,7 @@
 """Which kernels read and write each buffer, and the removal of those whose results nobody reads."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from nnkiln.compiler.ir import Buffer, Kernel, Program, Role
 from nnkiln.compiler.ir.kernels import conditions_in, transform_kernels
@@ -12,10 +13,22 @@ class Usage:
         self.writers: defaultdict[Buffer, list[Kernel]] = defaultdict(list)
         self._conditions = set(conditions_in(program.steps))
         for kernel in program.kernels():
-            for buffer in kernel.reads():
-                self.readers[buffer].append(kernel)
-            for buffer in kernel.writes():
-                self.writers[buffer].append(kernel)
+            self._add(kernel)
+
+    def merge(self, parts: Sequence[Kernel], whole: Kernel) -> None:
+        """`whole` takes the place of `parts`."""
+        for part in parts:
+            for buffer in part.reads():
+                self.readers[buffer].remove(part)
+            for buffer in part.writes():
+                self.writers[buffer].remove(part)
+        self._add(whole)
+
+    def _add(self, kernel: Kernel) -> None:
+        for buffer in kernel.reads():
+            self.readers[buffer].append(kernel)
+        for buffer in kernel.writes():
+            self.writers[buffer].append(kernel)
 
     def is_private(self, buffer: Buffer) -> bool:
         """Only kernels see it, so a pass may change its form or remove it."""

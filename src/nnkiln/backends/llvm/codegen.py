@@ -8,21 +8,23 @@ import numpy as np
 from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.backends.llvm.entry import Call, entry_points
-from nnkiln.backends.llvm.function import PARAMETERS, KernelCode
+from nnkiln.backends.llvm.function import KernelCode, definition
 from nnkiln.backends.llvm.image import Image, KernelRecord
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.kernels import winograd
 from nnkiln.backends.llvm.kernels.contraction import generate_contraction
-from nnkiln.backends.llvm.kernels.depthwise import generate_depthwise, without_multiplier
+from nnkiln.backends.llvm.kernels.depthwise import as_suited, generate_depthwise
 from nnkiln.backends.llvm.kernels.elementwise import generate_map
 from nnkiln.backends.llvm.kernels.operands import input_format
 from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
 from nnkiln.backends.llvm.kernels.routine import generate_routine
+from nnkiln.backends.llvm.kernels.rows import generate_row_chain
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
 from nnkiln.compiler.fusion import fuse
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.planner import plan_arena
+from nnkiln.compiler.rows import RowChain, fuse_rows
 from nnkiln.compiler.storage import choose_storage
 from nnkiln.compiler.target import InputFormat
 from nnkiln.compiler.usage import drop_dead_kernels
@@ -39,16 +41,19 @@ class _Target:
         return input_format(kernel, self.isa)
 
 
-def compile_program(program: Program, isa: Isa) -> Image:
-    source, image = generate_module(prepare(program, isa), isa)
+def compile_program(program: Program, isa: Isa, threads: int = 1) -> Image:
+    source, image = generate_module(prepare(program, isa, threads), isa)
     return replace(image, code=machine.emit_object(source, isa))
 
 
-def prepare(program: Program, isa: Isa) -> Program:
-    program = transform_kernels(fuse(drop_dead_kernels(program)), without_multiplier)
-    program = choose_storage(program, _Target(isa))
+def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
+    program = transform_kernels(fuse(drop_dead_kernels(program)), as_suited)
+    program = fuse_rows(choose_storage(program, _Target(isa)), threads)
 
     def with_packed_weights(kernel: Kernel) -> Iterator[Kernel]:
+        if isinstance(kernel, RowChain):
+            stages = (pack(stage, isa)[0] if isinstance(stage, Contraction) else stage for stage in kernel.stages)
+            kernel = replace(kernel, stages=tuple(stage for stage in stages if isinstance(stage, Filter)))
         for part in winograd.with_winograd(kernel, isa):
             yield from pack(part, isa) if type(part) is Contraction else [part]
 
@@ -80,7 +85,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
         operators = tuple((origin.subgraph, origin.index, origin.name) for origin in kernel.origins)
         records.append(KernelRecord(code.name, operators, kernel.multiply_adds, code.problems))
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)
-    definitions = [f"define internal i32 @{symbol}({PARAMETERS}) #0 {{\n{body}\n}}" for body, symbol in symbols.items()]
+    definitions = [definition(symbol, body) for body, symbol in symbols.items()]
     entries = entry_points(program.steps, calls, place_of, len(program.arguments))
     image = Image(
         code=b"",
@@ -105,6 +110,8 @@ def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
             return winograd.generate_output_stage(kernel, isa)
         case Depthwise():
             return generate_depthwise(kernel, isa)
+        case RowChain():
+            return generate_row_chain(kernel, isa, lambda stage: _generate(stage, isa))
         case Routine():
             return generate_routine(kernel, isa)
     return generate_map(kernel, isa)

@@ -11,9 +11,13 @@ from dataclasses import dataclass, field
 
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.compiler.ir import Buffer
+from nnkiln.compiler.ir import Buffer, Role
 
 PARAMETERS = f"ptr %bases, ptr %places, ptr %scratch, {INDEX} %begin, {INDEX} %end"
+
+
+def definition(symbol: str, body: str) -> str:
+    return f"define internal i32 @{symbol}({PARAMETERS}) #0 {{\n{body}\n}}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,8 @@ class KernelFunction:
         self.begin, self.end = (Value(self.b.index_type, 1, name) for name in ("%begin", "%end"))
 
     def pointer(self, buffer: Buffer) -> Value:
+        if buffer.role is Role.SCRATCH:
+            return self.scratch
         if buffer not in self._pointers:
 
             def at_entry(element: str, instruction: str) -> Value:

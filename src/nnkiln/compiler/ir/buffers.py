@@ -16,6 +16,7 @@ class Role(Enum):
     STATE = auto()  # the network's; keeps its contents between runs
     CONSTANT = auto()
     TEMPORARY = auto()  # placed in the arena
+    SCRATCH = auto()  # starts at the running thread's own scratch, and lasts for one kernel
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ taps are interleaved: from two rows where possible, since neighbouring pixels th
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -37,8 +38,11 @@ Tap: TypeAlias = tuple[int, int]
 _UNROLLED_TAPS = 9
 
 
-def without_multiplier(kernel: Kernel) -> list[Kernel]:
-    """One input channel makes a plain convolution. Several are repeated beforehand, if they have a multiplier."""
+def as_suited(kernel: Kernel) -> list[Kernel]:
+    """Gives a filter to the kind of kernel that fills its lanes, and leaves no depth multiplier."""
+    if isinstance(kernel, Contraction) and kernel.depth == 1 and kernel.weights.shape[:2] == (1, kernel.groups):
+        weights = kernel.weights.at(4, 0).at(0, 0).transposed((1, 2, 0))
+        kernel = replace(Depthwise(**fields_of(kernel, Filter)), weights=weights)
     if not isinstance(kernel, Depthwise):
         return [kernel]
     source = kernel.input
@@ -135,16 +139,18 @@ class _Generator:
         (strip,) = strips_of(width, self.isa, in_pack_order=True)
         vectors, first_channel = strip.lanes.count // lanes, number * self.tile_channels
         batch, y, x = pixels[0]
-        corner = (batch, y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1])
-        input_start = kernel.input.offset_of((*corner, first_channel))
+        top, left = y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1]
         element = element_of(self.initial_sums.dtype.numpy)
         addresses = (scope.address(self.initial_sums, first_channel + vector * lanes) for vector in range(vectors))
         sums = [b.load(address, element, lanes) for address in addresses] * self.pixels
 
         def add_band(scope: Evaluator, band: Expr, groups: Sequence[tuple[Tap, ...]], sums: list[Value]) -> list[Value]:
-            top = input_start + band * (self.dot.depth * window.dilation[0] * kernel.input.strides[1])
+            rows = (band * self.dot.depth + row for row in range(groups[0][-1][0] + 1))
+            starts = [
+                kernel.input.offset_of((batch, top + row * window.dilation[0], left, first_channel)) for row in rows
+            ]
             weights = self.weights.offset_of((number, band * len(self.bands[0][1]), 0))
-            return self._add_band(scope, strip, top, weights, groups, sums)
+            return self._add_band(scope, strip, starts, weights, groups, sums)
 
         looped = kernel.taps[0] // self.dot.depth if kernel.taps[0] * kernel.taps[1] > _UNROLLED_TAPS else 0
         if looped:
@@ -159,37 +165,33 @@ class _Generator:
         self,
         scope: Evaluator,
         strip: Strip,
-        top: Expr,
+        row_starts: Sequence[Expr],
         weights: Expr,
         groups: Sequence[tuple[Tap, ...]],
         sums: list[Value],
     ) -> list[Value]:
         b, dot, lanes, count = self.b, self.dot, self.isa.lanes, strip.lanes.count
-        window, strides = self.kernel.window, self.kernel.input.strides
+        window, source = self.kernel.window, self.kernel.input
         element, vectors = element_of(dot.input.numpy), count // lanes
-        uses: dict[tuple[int, ...], list[tuple[int, int]]] = {}  # from the offsets of inputs to pixels and multiplies
+        uses: dict[
+            tuple[Tap, ...], list[tuple[int, int]]
+        ] = {}  # from inputs to the pixels and multiplies that take them
         for pixel in range(self.pixels):
             for multiply, group in enumerate(groups):
-                offsets = tuple(
-                    row * window.dilation[0] * strides[1]
-                    + (pixel * window.stride[1] + column * window.dilation[1]) * strides[2]
-                    for row, column in group
-                )
-                uses.setdefault(offsets, []).append((pixel, multiply))
-        loaded: dict[tuple[Buffer, int], Value] = {}
+                taken = tuple((row, pixel * window.stride[1] + column * window.dilation[1]) for row, column in group)
+                uses.setdefault(taken, []).append((pixel, multiply))
 
+        @cache
         def load(buffer: Buffer, start: Expr, offset: int, count: int) -> Value:
-            if (buffer, offset) not in loaded:
-                loaded[buffer, offset] = b.load(scope.address(buffer, start + offset), element, count)
-            return loaded[buffer, offset]
+            return b.load(scope.address(buffer, start + offset), element, count)
 
         sums = list(sums)
-        for offsets in sorted(uses):
-            first, *second = (load(self.kernel.input.buffer, top, offset, count) for offset in offsets)
+        for taken in sorted(uses):
+            first, *second = (load(source.buffer, row_starts[row], x * source.strides[2], count) for row, x in taken)
             for vector in range(vectors):
                 order = strip.lanes.order[vector * lanes : (vector + 1) * lanes]
                 inputs = b.shuffle(first, [lane + tap * count for lane in order for tap in range(dot.depth)], *second)
-                for pixel, multiply in uses[offsets]:
+                for pixel, multiply in uses[taken]:
                     offset = multiply * self.weights.strides[1] + vector * lanes * dot.depth
                     factors = load(self.weights.buffer, weights, offset, lanes * dot.depth)
                     sums[pixel * vectors + vector] = dot.accumulate(b, sums[pixel * vectors + vector], inputs, factors)

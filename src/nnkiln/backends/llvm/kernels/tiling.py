@@ -12,6 +12,7 @@ from nnkiln.backends.llvm.isa.base import Dot, Isa
 from nnkiln.backends.llvm.kernels.operands import needs_wide_sums, products_per_partial_sum
 from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import stride_along
+from nnkiln.compiler.rows import Ring
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
 _L2_BYTES = 192 << 10
@@ -77,6 +78,7 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
     at = unravel(flat, kernel.output.shape[:3])
     scattered_input = stride_along(input_offset(kernel, at), flat) is None
     scattered_output = stride_along(kernel.output.offset_of((*at, 0)), flat) is None
+    by_rows = isinstance(kernel.input, Ring) or isinstance(kernel.output, Ring)
     is_float = dot.input.is_float
     register_bytes = 4 * isa.lanes
 
@@ -92,7 +94,7 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
         return depth.total_steps * step + 16 + products * (1 if is_float else 3) + rows * addressing
 
     def candidates() -> Iterator[tuple[float, int, int, int]]:
-        for line in {pixels, kernel.output.shape[2]}:
+        for line in {kernel.output.shape[2]} if by_rows else {pixels, kernel.output.shape[2]}:
             crosses_rows = line > kernel.output.shape[2]
             addressing = 2 * (scattered_input + scattered_output) if crosses_rows else 0
             most_rows = _MOST_POINTERS if crosses_rows and scattered_input else _MOST_PIXELS
@@ -107,11 +109,11 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
 
     cycles, rows, columns, line = min(candidates())
     weight_bytes = depth.total_steps * vectors * register_bytes * kernel.groups
-    block = _block(kernel, rows, weight_bytes, depth)
+    block = -(-line // rows) if by_rows else _block(kernel, rows, weight_bytes)
     return Tiling(rows, columns, line, block, cycles * kernel.groups * kernel.weights.shape[0])
 
 
-def _block(kernel: Contraction, tile_pixels: int, weight_bytes: int, depth: Depth) -> int:
+def _block(kernel: Contraction, tile_pixels: int, weight_bytes: int) -> int:
     """Small weights are read again for few pixels, which then stay in L1; large ones for as many as L2 holds."""
 
     def pixel_bytes(view: View) -> int:
