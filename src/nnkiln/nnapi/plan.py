@@ -1,0 +1,152 @@
+"""A finished model on one back end: a network for each way in which its executions have needed it translated.
+
+Most models need just one. Others are added for new input shapes, omitted inputs, and new answers to the translation's
+questions.
+"""
+
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from nnkiln import runtime
+from nnkiln.graph import Array, ExecutionError, InputError, Shape
+from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
+from nnkiln.nnapi.errors import bad_data, require_data
+from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
+from nnkiln.nnapi.translation import Question, Translation, translate
+from nnkiln.nnapi.translation.values import is_static
+
+DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
+_MOST_KEPT = 64
+_OPERATOR = re.compile(r"(\S+) \(operator (\d+)")
+Inputs: TypeAlias = Sequence[Array | None]  # None where one is omitted
+
+
+def _threads() -> int | None:
+    setting = os.environ.get("NNKILN_NNAPI_THREADS", "")
+    if setting and not (setting.isdecimal() and int(setting)):
+        raise bad_data(f"NNKILN_NNAPI_THREADS must be a positive integer, not {setting!r}")
+    return int(setting) if setting else None
+
+
+class Variant:
+    """One translation, which is compiled when it is first needed."""
+
+    def __init__(self, translation: Translation, backend: str) -> None:
+        self.translation, self._backend = translation, backend
+        graph = translation.graph
+        names = {operator.name for subgraph in graph.subgraphs for operator in subgraph.operators}
+        self._loops, self._draws = "WHILE" in names, "MULTINOMIAL" in names
+        outputs = [graph.subgraphs[0].tensors[number] for number in graph.subgraphs[0].outputs]
+        self.output_shapes = [tensor.shape for tensor in outputs] if all(map(is_static, outputs)) else None
+        self._lock = threading.Lock()
+        self._network: runtime.Network | None = None
+
+    def compile(self) -> runtime.Network:
+        if self._network is None:
+            with self._lock:
+                self._network = self._network or runtime.compile(self.translation.graph, self._backend, _threads())
+        return self._network
+
+    def run(self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT) -> list[Array]:
+        network = self.compile().clone() if self._draws else self.compile()  # each execution starts from the seeds
+        try:
+            return network._run([x for x in inputs if x is not None], out, loop_timeout if self._loops else None)
+        except (ExecutionError, InputError) as error:
+            raise type(error)(self._in_terms_of_nnapi(str(error))) from None
+
+    def _in_terms_of_nnapi(self, message: str) -> str:
+        """The graph's errors name its own operators, which the client has never seen."""
+        named = {(name, int(index)) for name, index in _OPERATOR.findall(message)}
+        suspects = [
+            source
+            for subgraph, sources in zip(self.translation.graph.subgraphs, self.translation.sources, strict=True)
+            for index, (operator, source) in enumerate(zip(subgraph.operators, sources, strict=True))
+            if (operator.name, index) in named
+        ]
+        culprits = [source for source in suspects if source.problem] or suspects
+        if not culprits:
+            return message
+        operations = " or ".join(dict.fromkeys(str(source.operation) for source in culprits))
+        return f"{operations}: {culprits[0].problem or message.rpartition('): ')[2]}"
+
+    def fallbacks(self) -> list[Operation]:
+        """The operations that run, at least in part, on another back end than the plan's."""
+        pairs = zip(self._network.placement if self._network else (), self.translation.sources[0], strict=False)
+        slow = (source.operation for place, source in pairs if place.backend != self._backend)
+        return list(dict.fromkeys(filter(None, slow)))
+
+
+@dataclass(frozen=True)
+class _Fork:
+    question: Question
+    probe: Variant | None
+
+
+class Plan:
+    def __init__(self, model: Definition, backend: str) -> None:
+        self.model, self._backend = model, backend
+        self._entries: OrderedDict[Hashable, Variant | _Fork] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def declared_variant(self) -> Variant | None:
+        """The variant for the inputs as they are declared, if the declarations tell enough."""
+        if not all(operand.type.nbytes for operand in self.model.inputs):
+            return None
+        entry = self._entry(tuple(operand.type.dimensions for operand in self.model.inputs), {})
+        return entry if isinstance(entry, Variant) else None
+
+    def fallbacks(self) -> list[Operation]:
+        """The operations that any variant so far has left to the reference."""
+        with self._lock:
+            variants = [entry for entry in self._entries.values() if isinstance(entry, Variant)]
+        return list(dict.fromkeys(operation for variant in variants for operation in variant.fallbacks()))
+
+    def variant_for(self, inputs: Inputs, loop_timeout: float = DEFAULT_LOOP_TIMEOUT) -> Variant:
+        shapes = tuple([None if x is None else x.shape for x in inputs])
+        answers: dict[Any, Any] = {}
+        while isinstance(entry := self._entry(shapes, answers), _Fork):
+            question = entry.question
+            if entry.probe:
+                array = entry.probe.run(inputs, None, loop_timeout)[0]
+            else:
+                array = np.asarray(inputs[self.model.inputs.index(question.operand)])
+            answers[question.operand, question.topic] = question.answer(array)
+        return entry
+
+    def _entry(self, shapes: tuple[Shape | None, ...], answers: dict[Any, Any]) -> Variant | _Fork:
+        key = (shapes, *answers.values())  # the questions follow from the earlier answers
+        with self._lock:
+            entry = self._entries.get(key)
+            if entry is not None:
+                self._entries.move_to_end(key)
+                return entry
+            try:
+                entry = Variant(translate(self.model, shapes, answers), self._backend)
+            except Question as question:
+                probe = Variant(question.probe, self._backend) if question.probe else None
+                entry = _Fork(question.with_traceback(None), probe)
+            self._entries[key] = entry
+            if len(self._entries) > _MOST_KEPT:
+                self._entries.popitem(last=False)
+            return entry
+
+
+def input_arrays(model: Definition, values: Sequence[Any]) -> list[Array | None]:
+    """One value for each input of the model, as arrays of the declared types and of the values' own shapes."""
+    require_data(len(values) == len(model.inputs), f"the model takes {len(model.inputs)} input(s), not {len(values)}")
+    return [None if value is None else _as_array(value, operand) for value, operand in zip(values, model.inputs, strict=True)]
+
+
+def _as_array(value: Any, operand: Operand) -> Array:
+    raw, shape = bytes_of(value, operand.type, str(operand)), np.shape(value)
+    fits = allows(operand.type.dimensions, shape) and bool(shape) == operand.type.is_tensor
+    require_data(fits and not isinstance(value, bytes), f"{operand} cannot take an array of the shape {list(shape)}")
+    array = typed(raw, operand.type, shape)
+    return as_truths(array) if array.dtype == bool else array

@@ -1,0 +1,39 @@
+"""Which of a model's operations a device runs by itself, as far as can be told before any input is known."""
+
+from nnkiln import graph, runtime
+from nnkiln.backends import reference
+from nnkiln.nnapi.codes import OperationCode
+from nnkiln.nnapi.device import Device
+from nnkiln.nnapi.operands import Definition, Lifetime, Operation
+from nnkiln.nnapi.translation import Question, translate
+from nnkiln.nnapi.validation import may_omit_an_input
+from nnkiln.runtime.network import stages_for
+
+_DATA_DEPENDENT = (OperationCode.BOX_WITH_NMS_LIMIT, OperationCode.GENERATE_PROPOSALS)
+
+
+def supported_operations(model: Definition, device: Device) -> list[bool]:
+    return [_is_supported(operation, device) for operation in sorted(model.operations, key=lambda each: each.index)]
+
+
+def _alone(operation: Operation) -> Definition:
+    """A model of just this operation, whose inputs are the operands that it does not get as constants."""
+    computed = (Lifetime.INPUT, Lifetime.TEMPORARY, Lifetime.OUTPUT)
+    inputs = tuple(operand for operand in dict.fromkeys(operation.inputs) if operand.lifetime in computed)
+    return Definition([], [operation], inputs, operation.outputs)
+
+
+def _is_supported(operation: Operation, device: Device) -> bool:
+    if operation.code in _DATA_DEPENDENT and device.backend != reference.NAME:
+        return False
+    model = _alone(operation)
+    try:
+        # Strict, and without compiling: the network only looks over what it would have to run.
+        runtime.Network(stages_for(translate(model).graph, device.backend, 1, strict=True), None)
+    except Question:
+        return True  # it takes any value that is valid
+    except graph.ModelError:
+        return may_omit_an_input(model)  # an input that does not fit may yet be left out
+    except graph.Error:
+        return False
+    return True

@@ -1,0 +1,184 @@
+"""The rules that an operation must meet when it is added, and a model when it is finished."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from nnkiln.nnapi.codes import OperandCode, OperationCode
+from nnkiln.nnapi.errors import bad_data, require_data
+from nnkiln.nnapi.operands import Definition, Lifetime, Operand, Operation, merged, same_elements
+from nnkiln.nnapi.signatures import PER_CHANNEL, Signature, signatures
+
+_CONTROL_FLOW = (OperationCode.IF, OperationCode.WHILE)
+
+
+def check_operation(operation: Operation) -> None:
+    if operation.code not in _CONTROL_FLOW:
+        signature = _signature_of(operation)
+        for position, (operand, slot) in enumerate(zip(operation.inputs, signature.inputs, strict=True)):
+            if slot.ranks and operand.type.dimensions and len(operand.type.dimensions) not in slot.ranks:
+                _reject(operation, f"input {position}, {operand}, must have rank {_either(slot.ranks)}")
+    if rule := _RULES.get(operation.code):
+        rule(operation)
+
+
+def may_omit_an_input(model: Definition) -> bool:
+    """Whether an execution can leave out one of the model's inputs, and so change what the model computes."""
+    return any(
+        slot.optional and operand.lifetime is Lifetime.INPUT
+        for operation in model.operations
+        if operation.code not in _CONTROL_FLOW
+        for operand, slot in zip(operation.inputs, _signature_of(operation).inputs, strict=True)
+    )
+
+
+def checked_order(model: Definition) -> list[Operation]:
+    """Check the whole model. Returns its operations, each after those that compute its inputs."""
+    require_data(model.operations, "the model has no operation")
+    require_data(model.outputs, "the model has no output: identify its inputs and outputs first")
+    for operand in model.operands:
+        if operand.type.code is PER_CHANNEL and operand.channels is None:
+            raise bad_data(f"{operand} has not been given the scales of its channels")
+    writers: dict[Operand, Operation] = {}
+    for operation in model.operations:
+        check_operation(operation)  # its operands may have been given values or scales since it was added
+        for operand in operation.outputs:
+            if operand.lifetime not in (Lifetime.TEMPORARY, Lifetime.OUTPUT):
+                _reject(operation, f"it writes {operand}, which is {operand.lifetime.value}")
+            if operand in writers:
+                _reject(operation, f"it writes {operand}, which {writers[operand]} writes too")
+            writers[operand] = operation
+    for operand in (*(operand for operation in model.operations for operand in operation.inputs), *model.outputs):
+        if operand.lifetime in (Lifetime.TEMPORARY, Lifetime.OUTPUT) and operand not in writers:
+            raise bad_data(f"{operand} is used, but it is no input, has no value, and no operation writes it")
+    return _sorted(model.operations, writers)
+
+
+def _sorted(operations: Sequence[Operation], writers: dict[Operand, Operation]) -> list[Operation]:
+    awaited = {op: {writers[operand] for operand in op.inputs if operand in writers} for op in operations}
+    readers = defaultdict(list)
+    for operation, others in awaited.items():
+        for other in others:
+            readers[other].append(operation)
+    ready, order = [operation.index for operation in operations if not awaited[operation]], []
+    while ready:
+        order.append(operations[heapq.heappop(ready)])
+        for reader in readers[order[-1]]:
+            awaited[reader].remove(order[-1])
+            if not awaited[reader]:
+                heapq.heappush(ready, reader.index)
+    for operation in operations:
+        if awaited[operation]:
+            _reject(operation, "its inputs depend on a cycle of operations")
+    return order
+
+
+def _reject(operation: Operation, problem: str) -> NoReturn:
+    raise bad_data(f"{operation}: {problem}")
+
+
+def _either(choices: Sequence[object]) -> str:
+    return " or ".join(map(str, dict.fromkeys(choices)))
+
+
+def _signature_of(operation: Operation) -> Signature:
+    inputs, outputs = len(operation.inputs), len(operation.outputs)
+    candidates = signatures(operation.code, inputs, outputs)
+    if not candidates:
+        _reject(operation, f"it has no form with {inputs} input(s) and {outputs} output(s)")
+    for position, operand in enumerate(operation.inputs + operation.outputs):
+        slots = [each.inputs[position] if position < inputs else each.outputs[position - inputs] for each in candidates]
+        candidates = [each for each, slot in zip(candidates, slots, strict=True) if operand.type.code in slot.types]
+        if not candidates:
+            place = f"input {position}" if position < inputs else f"output {position - inputs}"
+            _reject(operation, f"{place}, {operand}, must be {_either([t.name for s in slots for t in s.types])}")
+    return candidates[0]
+
+
+def _check_channel_axis(operation: Operation) -> None:
+    weights, axis = operation.inputs[1], 3 if operation.code is OperationCode.DEPTHWISE_CONV_2D else 0
+    if weights.channels and weights.channels.axis != axis:
+        _reject(operation, f"the filter, {weights}, must have its scales along dimension {axis}")
+
+
+def _check_fully_connected(operation: Operation) -> None:
+    source, weights, bias = operation.inputs[:3]
+    units, depth = weights.type.dimensions or (0, 0)
+    if merged(bias.type.dimensions, (units,)) is None:
+        _reject(operation, f"the bias, {bias}, must have an element for each row of {weights}")
+    if depth and source.type.dimensions and math.prod(source.type.dimensions) % depth:
+        _reject(operation, f"{source} does not divide into rows as long as those of {weights}")
+
+
+def _check_cast(operation: Operation) -> None:
+    (source,), (output,) = operation.inputs, operation.outputs
+    if merged(source.type.dimensions, output.type.dimensions) is None:
+        _reject(operation, f"{source} and {output} must have the same shape")
+
+
+def _check_same_scale(operation: Operation) -> None:
+    (output,) = operation.outputs
+    for source in operation.inputs[1:] if operation.code is OperationCode.PACK else operation.inputs[:1]:
+        if not same_elements(source.type, output.type):
+            _reject(operation, f"{source} and {output} must have the same scale and zero point")
+
+
+def _referenced(operation: Operation, position: int) -> Definition:
+    operand = operation.inputs[position]
+    if operand.type.code is not OperandCode.MODEL or operand.model is None:
+        _reject(operation, f"input {position}, {operand}, must be a MODEL that has been given its value")
+    return operand.model
+
+
+def _check_condition(operation: Operation, operand: Operand) -> None:
+    if operand.type.code is not OperandCode.TENSOR_BOOL8 or operand.type.dimensions != (1,):
+        _reject(operation, f"the condition, {operand}, must be TENSOR_BOOL8[1]")
+
+
+def _check_alike(operation: Operation, given: Sequence[Operand], expected: Sequence[Operand], what: str) -> None:
+    if len(given) != len(expected):
+        _reject(operation, f"there are {len(given)} operand(s) for the {len(expected)} {what}")
+    for a, b in zip(given, expected, strict=True):
+        alike = same_elements(a.type, b.type) and a.channels == b.channels and a.type.code is not OperandCode.MODEL
+        if not alike or merged(a.type.dimensions, b.type.dimensions) is None:
+            _reject(operation, f"{a} differs in type, shape or scale from {b} among the {what}")
+
+
+def _check_if(operation: Operation) -> None:
+    if len(operation.inputs) < 3 or not operation.outputs:
+        _reject(operation, "it takes a condition and two models, and gives at least one output")
+    _check_condition(operation, operation.inputs[0])
+    for position, name in ((1, "then"), (2, "else")):
+        branch = _referenced(operation, position)
+        _check_alike(operation, operation.inputs[3:], branch.inputs, f"inputs of the {name} model")
+        _check_alike(operation, operation.outputs, branch.outputs, f"outputs of the {name} model")
+
+
+def _check_while(operation: Operation) -> None:
+    if len(operation.inputs) < 3 or not operation.outputs:
+        _reject(operation, "it takes two models and at least one more input, and gives at least one output")
+    condition, body = _referenced(operation, 0), _referenced(operation, 1)
+    _check_alike(operation, operation.inputs[2:], condition.inputs, "inputs of the condition model")
+    _check_alike(operation, operation.inputs[2:], body.inputs, "inputs of the body")
+    if len(condition.outputs) != 1:
+        _reject(operation, "the condition model must have one output")
+    _check_condition(operation, condition.outputs[0])
+    _check_alike(operation, body.outputs, body.inputs[: len(body.outputs)], "inputs of the body")
+    _check_alike(operation, operation.outputs, body.outputs[: len(operation.outputs)], "outputs of the body")
+
+
+_RULES: dict[OperationCode, Callable[[Operation], None]] = {
+    OperationCode.CONV_2D: _check_channel_axis,
+    OperationCode.DEPTHWISE_CONV_2D: _check_channel_axis,
+    OperationCode.GROUPED_CONV_2D: _check_channel_axis,
+    OperationCode.TRANSPOSE_CONV_2D: _check_channel_axis,
+    OperationCode.FULLY_CONNECTED: _check_fully_connected,
+    OperationCode.CAST: _check_cast,
+    OperationCode.PACK: _check_same_scale,
+    OperationCode.MIRROR_PAD: _check_same_scale,
+    OperationCode.REVERSE: _check_same_scale,
+    OperationCode.IF: _check_if,
+    OperationCode.WHILE: _check_while,
+}
