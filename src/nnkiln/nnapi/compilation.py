@@ -9,7 +9,8 @@ from typing import Any
 
 from nnkiln.graph import Array, ModelError, Shape
 from nnkiln.nnapi.codes import BYTE_SIZE_OF_CACHE_TOKEN, PreferenceCode, PriorityCode, ResultCode
-from nnkiln.nnapi.device import Device, checked_devices, devices as all_devices
+from nnkiln.nnapi.device import Device, checked_devices
+from nnkiln.nnapi.device import devices as all_devices
 from nnkiln.nnapi.errors import Error, member, require_data, require_index, require_state, with_result_codes
 from nnkiln.nnapi.model import Model
 from nnkiln.nnapi.operands import Operand, allows

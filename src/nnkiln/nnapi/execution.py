@@ -186,13 +186,17 @@ class Execution:
     def _bind(self, kind: str, index: int, type: OperandType, raw: Array, memory: Memory | None = None) -> None:
         needed = type.nbytes
         if needed and (raw.size < needed or (raw.size > needed and not self._is_padded)):
-            raise bad_data(f"{kind} {index}, {self._compilation._operand(kind, index)}, takes {needed} bytes, not {raw.size}")
+            raise bad_data(
+                f"{kind} {index}, {self._compilation._operand(kind, index)}, takes {needed} bytes, not {raw.size}"
+            )
         if kind == "output":
             require_data(raw.flags.writeable, f"the buffer of output {index} is read-only")
         elif needed:
             raw = typed(raw, type, type.dimensions)
         else:
-            raise bad_data(f"input {index}, {self._compilation._operand(kind, index)}, needs a type with its full shape")
+            raise bad_data(
+                f"input {index}, {self._compilation._operand(kind, index)}, needs a type with its full shape"
+            )
         self._arguments[kind][index] = _Argument(type, raw, memory)
 
     def _bind_memory(
@@ -229,7 +233,9 @@ class Execution:
             for index, operand in enumerate(self._plan.model.outputs):
                 if not self._is_sufficient(index):
                     outcome, problem = _State.TOO_SMALL, f"came out as {list(self._shapes[index])}"
-                    raise Error(ResultCode.OUTPUT_INSUFFICIENT_SIZE, f"{operand} {problem}, which its buffer cannot hold")
+                    raise Error(
+                        ResultCode.OUTPUT_INSUFFICIENT_SIZE, f"{operand} {problem}, which its buffer cannot hold"
+                    )
             ended = time.monotonic_ns()
             self._durations, outcome = [busy, ended - started, busy, ended - ready], _State.SUCCEEDED
         finally:

@@ -54,7 +54,9 @@ class Variant:
                 self._network = self._network or runtime.compile(self.translation.graph, self._backend, _threads())
         return self._network
 
-    def run(self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT) -> list[Array]:
+    def run(
+        self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT
+    ) -> list[Array]:
         network = self.compile().clone() if self._draws else self.compile()  # each execution starts from the seeds
         try:
             return network._run([x for x in inputs if x is not None], out, loop_timeout if self._loops else None)
@@ -141,7 +143,10 @@ class Plan:
 def input_arrays(model: Definition, values: Sequence[Any]) -> list[Array | None]:
     """One value for each input of the model, as arrays of the declared types and of the values' own shapes."""
     require_data(len(values) == len(model.inputs), f"the model takes {len(model.inputs)} input(s), not {len(values)}")
-    return [None if value is None else _as_array(value, operand) for value, operand in zip(values, model.inputs, strict=True)]
+    return [
+        None if value is None else _as_array(value, operand)
+        for value, operand in zip(values, model.inputs, strict=True)
+    ]
 
 
 def _as_array(value: Any, operand: Operand) -> Array:

@@ -32,11 +32,14 @@ _PLAIN: dict[str, tuple[type, Callable[..., object]]] = {
     "Event_wait": (Event, Event.wait),
 }
 # The same, with a last argument that points to where the method's answer goes.
-_QUERIES: dict[str, tuple[type, Callable[..., int]]] = {
+_QUERIES: dict[str, tuple[type, Callable[..., object]]] = {
     "Device_getType": (Device, lambda device: device.type),
     "Device_getFeatureLevel": (Device, lambda device: device.feature_level),
     "Compilation_getPreferredMemoryAlignmentForInput": (Compilation, Compilation.preferred_memory_alignment_for_input),
-    "Compilation_getPreferredMemoryAlignmentForOutput": (Compilation, Compilation.preferred_memory_alignment_for_output),
+    "Compilation_getPreferredMemoryAlignmentForOutput": (
+        Compilation,
+        Compilation.preferred_memory_alignment_for_output,
+    ),
     "Compilation_getPreferredMemoryPaddingForInput": (Compilation, Compilation.preferred_memory_padding_for_input),
     "Compilation_getPreferredMemoryPaddingForOutput": (Compilation, Compilation.preferred_memory_padding_for_output),
 }
@@ -61,7 +64,7 @@ class _Functions(Handles):
     def call(self, kind: type, method: Callable[..., object], handle: Pointer, *numbers: int) -> None:
         method(self.get(handle, kind), *numbers)
 
-    def query(self, kind: type, method: Callable[..., int], handle: Pointer, *rest: Any) -> None:
+    def query(self, kind: type, method: Callable[..., object], handle: Pointer, *rest: Any) -> None:
         given(rest[-1])
         rest[-1][0] = method(self.get(handle, kind), *rest[:-1])
 
@@ -252,7 +255,9 @@ def _with_result_code(name: str, function: Callable[..., object]) -> Callable[..
         except Exception as failure:
             error = as_error(failure)
             if os.environ.get("NNKILN_LOG", "") not in ("", "0"):
-                print(f"nnkiln: ANeuralNetworks{'' if '_' in name else '_'}{name}: {error}", file=sys.stderr, flush=True)
+                print(
+                    f"nnkiln: ANeuralNetworks{'' if '_' in name else '_'}{name}: {error}", file=sys.stderr, flush=True
+                )
             return int(error.code) if returns else None
         return success if returns else None
 

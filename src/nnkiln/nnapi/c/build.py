@@ -120,6 +120,8 @@ def _compile(work: Path) -> None:
     try:
         result = subprocess.run(command, cwd=work, capture_output=True, text=True, errors="replace")
     except OSError as error:
-        raise BackendError(f"cannot run the C compiler {compiler[0]!r}: {error.strerror}. Install one, or set CC.") from None
+        raise BackendError(
+            f"cannot run the C compiler {compiler[0]!r}: {error.strerror}. Install one, or set CC."
+        ) from None
     if result.returncode:
         raise BackendError(f"the C compiler {compiler[0]!r} failed:\n{result.stderr.strip()}")

@@ -32,7 +32,9 @@ def header() -> str:
     blocks = [f"enum {{ ANEURALNETWORKS_{name} = {getattr(codes, name)} }};" for name in _LIMITS]
     for enumeration in vars(codes).values():
         if isinstance(enumeration, type) and issubclass(enumeration, IntEnum) and enumeration.__members__:
-            members = "".join(f"    ANEURALNETWORKS_{name} = {int(code)},\n" for name, code in enumeration.__members__.items())
+            members = "".join(
+                f"    ANEURALNETWORKS_{name} = {int(code)},\n" for name, code in enumeration.__members__.items()
+            )
             blocks.append(f"/* {enumeration.__doc__} */\ntypedef enum {{\n{members}}} {enumeration.__name__};")
     template = resources.files(__package__).joinpath("NeuralNetworks.h.in").read_text("utf-8")
     return template.replace("@ENUMERATIONS@", "\n\n".join(blocks))

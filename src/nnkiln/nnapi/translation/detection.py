@@ -4,7 +4,7 @@ import numpy as np
 
 from nnkiln.nnapi.translation.regions import boxes_of, moved_boxes
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.nnapi.translation.values import FLOAT, INTEGER, Value, with_sizes
+from nnkiln.nnapi.translation.values import FLOAT, INTEGER, Argument, Value, with_sizes
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_DETECTIONS, SELECT_PROPOSALS
 
 
@@ -26,10 +26,14 @@ def _generate_proposals(call: Call) -> list[Value]:
     layout = Layout(call, 10)
     scores, deltas = layout.image(0).real(), layout.image(1).real()
     batch, height, width, anchors = map(layout.size, range(4))
-    shapes = [[call.size(1, layout.axis(axis)) for axis in range(4)], call.size(2, 0), [call.size(3, 0), call.size(3, 1)]]
+    shapes = [
+        [call.size(1, layout.axis(axis)) for axis in range(4)],
+        call.size(2, 0),
+        [call.size(3, 0), call.size(3, 1)],
+    ]
     fits = shapes == [[batch, height, width, anchors * 4], anchors, [batch, 2]]
     call.require(fits, f"the deltas, anchors and image sizes do not fit scores of {[batch, height, width, anchors]}")
-    y, x = np.indices((height, width), np.float32) * np.float32([call.real(4), call.real(5)]).reshape(2, 1, 1)
+    y, x = np.indices((height, width), np.float32) * np.array([call.real(4), call.real(5)], np.float32).reshape(2, 1, 1)
     placed = (boxes_of(call, 2) + np.stack([x, y, x, y], axis=-1).reshape(-1, 1, 4)).reshape(-1, 4)
     sizes = call[3].real()
     boxes = moved_boxes(placed, deltas.reshape(batch, -1, 4), sizes.reshape(batch, 1, 2))
@@ -48,5 +52,5 @@ def _detection_postprocessing(call: Call) -> list[Value]:
     middle, size = boxes_of(call, 2).split(2, axis=1)
     centre, half = shift * size + middle, growth.apply("EXP") * size * 0.5
     boxes = (centre - half).join(centre + half, axis=2)
-    settings = [call.flag(7), *call.integers(8, 3), call[11], call[12], call.flag(13)]
+    settings: list[Argument] = [call.flag(7), *call.integers(8, 3), call[11], call[12], call.flag(13)]
     return call.builder.emit(SELECT_DETECTIONS, [call[0], boxes, *settings], [FLOAT, FLOAT, INTEGER, INTEGER])

@@ -125,7 +125,9 @@ def _transposed_convolution(call: Call) -> Value:
     else:
         overhang = [size - stride for size, stride in zip(taps, window.strides, strict=True)]
         shape = x.shape() * [1, *window.strides, 0] + [0, *overhang, channels]
-    y = _weighted(call, "TRANSPOSE_CONV", x, shape, fused_activation_function=call.activation(window.next), **window.options)
+    y = _weighted(
+        call, "TRANSPOSE_CONV", x, shape, fused_activation_function=call.activation(window.next), **window.options
+    )
     if window.borders:
         (top, bottom), (left, right) = window.borders
         y = y.crop((0, top, left, 0), (0, bottom, right, 0))

@@ -1,5 +1,7 @@
 """Operations that reshape, cut, join, pad and look up."""
 
+from typing import Any
+
 import numpy as np
 
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
@@ -37,7 +39,7 @@ def _transpose(call: Call) -> Value:
 
 @translates("STRIDED_SLICE")
 def _strided_slice(call: Call) -> Value:
-    masks = dict(zip(("begin_mask", "end_mask", "shrink_axis_mask"), call.integers(4, 3), strict=True))
+    masks: dict[str, Any] = dict(zip(("begin_mask", "end_mask", "shrink_axis_mask"), call.integers(4, 3), strict=True))
     return at_least_vector(call, call[0].apply("STRIDED_SLICE", call[1], call[2], call[3], **masks))
 
 

@@ -88,7 +88,8 @@ def _basic_lstm(call: Call) -> list[Value]:
         return top.join(*others, axis=0)
 
     x, cell, hidden = call[0], call[13], call[14]
-    inputs = [x, hidden, stacked(1).join(stacked(5), axis=1), stacked(9), cell]
+    # Android lays the recurrent weights before the input's, yet multiplies them by the input and then the state.
+    inputs = [x, hidden, stacked(5).join(stacked(1), axis=1), stacked(9), cell]
     like = [hidden.tensor, cell.tensor, x.tensor, element(DType.INT16, 2**-12)]
     output, cell, *_ = call.builder.emit("LSTM", inputs, like, kernel_type="BASIC", fused_activation_function="TANH")
     return [cell, output]

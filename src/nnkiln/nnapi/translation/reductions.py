@@ -47,7 +47,9 @@ def _softmax(call: Call) -> Value:
 def _log_softmax(call: Call) -> Value:
     beta = call.real(1)
     # With the maximum taken off first, large inputs lose no precision to the scaling.
-    return _along(call, 2, lambda x: (x if beta == 1 else (x - x.reduce("REDUCE_MAX", -1, keep=True)) * beta).apply("LOG_SOFTMAX"))
+    return _along(
+        call, 2, lambda x: (x if beta == 1 else (x - x.reduce("REDUCE_MAX", -1, keep=True)) * beta).apply("LOG_SOFTMAX")
+    )
 
 
 @translates("L2_NORMALIZATION")
@@ -57,13 +59,13 @@ def _l2_normalization(call: Call) -> Value:
 
 @translates("LOCAL_RESPONSE_NORMALIZATION")
 def _local_response_normalization(call: Call) -> Value:
-    options = {"radius": call.integer(1), "bias": call.real(2), "alpha": call.real(3), "beta": call.real(4)}
+    radius, bias, alpha, beta = call.integer(1), call.real(2), call.real(3), call.real(4)
 
     def normalize(x: Value) -> Value:
         missing = 4 - call.rank(0)  # the builtin takes images only
         for _ in range(missing):
             x = x.apply("EXPAND_DIMS", 0)
-        y = x.apply("LOCAL_RESPONSE_NORMALIZATION", **options)
+        y = x.apply("LOCAL_RESPONSE_NORMALIZATION", radius=radius, bias=bias, alpha=alpha, beta=beta)
         return y.apply("SQUEEZE", squeeze_dims=tuple(range(missing))) if missing > 0 else y
 
     return _along(call, 5, normalize)

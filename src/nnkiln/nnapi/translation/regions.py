@@ -80,7 +80,9 @@ def _roi_align(call: Call) -> Value:
     layout = Layout(call, 9)
     x, (batch, height, width, channels) = layout.image().real(), map(layout.size, range(4))
     images, rows, columns = _regions(call, layout, np.eye(batch))
-    down = _interpolation(call, rows, call.integer(7)).reshape(-1, rows.bins, 1, height) * images.reshape(-1, 1, batch, 1)
+    down = _interpolation(call, rows, call.integer(7)).reshape(-1, rows.bins, 1, height) * images.reshape(
+        -1, 1, batch, 1
+    )
     across = _interpolation(call, columns, call.integer(8)).reshape(-1, 1, columns.bins, width)
     strips = down.reshape(-1, batch * height).apply("BATCH_MATMUL", x.reshape(batch * height, width * channels))
     return layout.restored(across.apply("BATCH_MATMUL", strips.reshape(-1, rows.bins, width, channels)))
@@ -111,7 +113,7 @@ def _roi_pooling(call: Call) -> Value:
 
 
 def moved_boxes(boxes: Value, deltas: Value, image_sizes: Value) -> Value:
-    """Shift and scale boxes by (dx, dy, dw, dh), and clip them to (height, width). All broadcast along the last axis."""
+    """Shift and scale boxes by (dx, dy, dw, dh), and clip them to (height, width). All three broadcast."""
     (low, high), (shift, growth) = boxes.split(2, axis=-1), deltas.split(2, axis=-1)
     size = high - low
     centre, half = (low + high) * 0.5 + shift * size, growth.apply("EXP") * size * 0.5
@@ -152,7 +154,9 @@ def _keypoints(call: Call) -> list[Value]:
     determinant = hxx * hyy - hxy * hxy
     tolerance = 1e-3 if call.operation.inputs[0].type.dtype == np.float16 else 1e-5
     is_curved = abs(determinant).compare("GREATER_EQUAL", hxx * hyy * tolerance + tolerance)
-    shift = ((hxy * gy - hyy * gx).join(hxy * gx - hxx * gy, axis=1) / determinant.where(is_curved, 1)).where(is_curved, 0)
+    shift = ((hxy * gy - hyy * gx).join(hxy * gx - hxx * gy, axis=1) / determinant.where(is_curved, 1)).where(
+        is_curved, 0
+    )
     shift /= (abs(shift).reduce("REDUCE_MAX", 1, keep=True) / _LONGEST_KEYPOINT_SHIFT).maximum(1)
     dx, dy = shift.split(2, axis=1)
     score = centre + gx * dx + gy * dy + ((hxx * dx + hxy * dy) * dx + (hxy * dx + hyy * dy) * dy) * 0.5

@@ -242,7 +242,12 @@ class Builder(GraphBuilder):
             return tuple(numbers[old] for old in olds)
 
         operators = tuple(
-            replace(op, inputs=renumbered(op.inputs), outputs=renumbered(op.outputs), intermediates=renumbered(op.intermediates))
+            replace(
+                op,
+                inputs=renumbered(op.inputs),
+                outputs=renumbered(op.outputs),
+                intermediates=renumbered(op.intermediates),
+            )
             for op, _ in reversed(kept)
         )
         ends = renumbered(self.inputs), renumbered([output.index for output in outputs])

@@ -172,7 +172,7 @@ def _select_detections(node: Node, all_scores: Array, all_boxes: Array, *setting
             for_each_class = np.broadcast_to(boxes[:, None], (*scores.shape, 4))
             rows, labels = _suppress_by_class(scores, for_each_class, threshold, each, limit, penalty)
         else:
-            best = scores[:, 1:].max(axis=1)
+            best = np.fmax.reduce(scores[:, 1:], axis=1)
             rows = _suppress(best, boxes, np.flatnonzero(best > threshold), limit, penalty)
             ranked = _best_first(scores[rows, 1:])[:, :each] + 1
             rows, labels = np.repeat(rows, ranked.shape[1]), ranked.reshape(-1)
