@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import check, check_refused, const, f32, given, i8, i16, i32, single_op, tensor, u8, weights
+from support import check, check_refused, const, f32, given, i8, i16, i32, model_of, single_op, tensor, u8, weights
+from support.flow import graph, ints
 from support.layers import ACTIVATIONS, COMMON, conv, depthwise, layer, through_floats, volume_options, window
 
 from nnkiln.graph import DType, Quantization
@@ -94,6 +95,19 @@ def test_sums_that_wrap(scheme):
     extremes = bias.with_value(np.resize(np.array([2**31 - 1, -(2**31), 2**31 - 9999, 2**30], np.int32), 16))
     check(single_op("CONV_2D", [x, w, extremes], y, **window()))
     check(conv(scheme, x, w.shape, gain=1e9))  # the left shift overflows
+
+
+@pytest.mark.parametrize(("scheme", "fill"), [("float", 0), ("float", 1), ("int8", -7), ("int8", 0)])
+def test_a_border_of_zeros_is_not_copied(scheme, fill, builds):
+    x, w, bias, y = layer(scheme, (1, 6, 7, 8), (8, 3, 3, 8))
+
+    def chain(b, image):
+        padded = b.apply("PADV2", image, ints(b, [[0, 0], [0, 1], [4, 2], [0, 0]]), b.add(const(fill, x)))
+        return b.apply("CONV_2D", padded, b.add(w), b.add(bias), like=y, **window("SAME", (2, 2)))
+
+    check(model_of(graph([x], chain)))
+    (kernel,) = (kernel for kernel in builds[0].kernels() if kernel.multiply_adds)
+    assert kernel.input.shape == (x.shape if fill == x.zero_point else (1, 7, 13, 8))
 
 
 def test_int16_sums_past_32_bits():

@@ -146,9 +146,9 @@ def fixed_arithmetic(
         node.refuse(f"{weights.tensor} needs int16 input, not {x}")
     node.require((quantization.scales >= 0).all(), f"{weights.tensor} has a negative scale")
     factors = x.scale * quantization.scales.astype(np.float64) / output.scale
-    if factors.max() >= (2.0**13 if rounding is Rounding.Q15 else 2.0**29):
-        node.refuse(f"the scale of {output} is too small: sums would be multiplied by {factors.max():.3g}")
     rescale = Rescale.of(factors, rounding)
+    if rounding is not Rounding.FLOAT64 and rescale.fixed_point[1].max() > (14 if rounding is Rounding.Q15 else 30):
+        node.refuse(f"the scale of {output} is too small: sums would be multiplied by {factors.max():.3g}")
     return Fixed(weights, activation_range(node), x.zero_point, output.zero_point, rescale, wide)
 
 
