@@ -1,6 +1,7 @@
 """Each runtime as one whole call from Python: arrays in, fresh arrays out, in the model's order."""
 
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata
@@ -53,7 +54,10 @@ def openvino_compile(path: object, threads: int) -> Any:
 
 
 def _openvino(case: Case, inputs: Sequence[Array], threads: int) -> Call:
-    compiled = openvino_compile(case.path, threads)
+    # Written anew, as for LiteRT: OpenVINO cannot read weights that lie past the FlatBuffer, as the quantiser's do.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        nnkiln.save(case.model, path := f"{folder}/model.tflite")
+        compiled = openvino_compile(path, threads)
 
     def positions(ports: Sequence[Any], end: str) -> list[int]:
         """By name, as its order need not be the model's."""

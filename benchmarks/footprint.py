@@ -1,0 +1,135 @@
+"""Measures what nnkiln costs besides its run time: start-up, memory, and how they grow. Needs Linux.
+
+    python benchmarks/footprint.py [start] [peak] [leaks] [growth] --json footprint.json
+
+It prints Markdown. Each figure comes from a new process with one thread and a disk cache of its own.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cases import DEFAULT_CORPUS
+from make_models import DEFAULT_FOLDER
+from report import table
+from stacks import stack
+
+import nnkiln
+from nnkiln.measure.machine import cpu_name
+
+Row = dict[str, Any]
+_BASE = {"side": 48, "channels": 64, "blocks": 4, "batch": 1}
+_TENFOLD = {"pixels": {"side": round(48 * math.sqrt(10))}, "batch": {"batch": 10}, "layers": {"blocks": 40}}
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
+        self._arguments, self._scratch = arguments, scratch
+
+    def probe(self, name: str, argument: object, cache: str = "") -> dict[str, float]:
+        """The probe's figures, and the seconds that its whole process took. `cache` names a disk cache to use."""
+        environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+        environment["PYTHONPYCACHEPREFIX"] = str(self._scratch / "bytecode")  # all have it, as after an installation
+        environment["NNKILN_CACHE_DIR"] = str(self._scratch / cache)
+        environment["NNKILN_CACHE_MB"] = "" if cache else "0"
+        command = [sys.executable, Path(__file__).with_name("probes.py"), name, str(argument)]
+        start = time.perf_counter()
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        seconds = time.perf_counter() - start
+        if done.returncode:
+            sys.exit(f"the probe {name} failed:\n{done.stderr}")
+        return json.loads(done.stdout.splitlines()[-1]) | {"process": seconds}
+
+    def medians(self, probes: list[str], path: Path, figure: str, cache: str = "") -> list[float]:
+        """The probes take turns. A first round, which fills the caches, does not count."""
+        rounds = [
+            [self.probe(name, path, cache)[figure] for name in probes] for _ in range(1 + self._arguments.repeats)
+        ]
+        return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+    def start(self) -> Iterator[Row]:
+        folders = {"int8": self._arguments.corpus, "f32": self._arguments.made}
+        for path in _existing(*(folder / f"mobilenet_v2_224_{kind}.tflite" for kind, folder in folders.items())):
+            cold = self.medians(["nnkiln_compile", "openvino_compile"], path, "seconds")
+            yield _against(path, "cold compile, ms", "OpenVINO", *(1e3 * seconds for seconds in cold))
+            warm = self.medians(["nnkiln_result", "litert_result"], path, "process", "warm")
+            yield _against(
+                path, "process to first result, warm cache, ms", "LiteRT", *(1e3 * seconds for seconds in warm)
+            )
+
+    def peak(self) -> Iterator[Row]:
+        for path in _existing(*(self._arguments.made / f"resnet50_{kind}.tflite" for kind in ("f32", "int8"))):
+            theirs = self.probe("litert_result", path)["peak"]
+            for state in ("cold", "warm"):
+                ours = self.probe("nnkiln_result", path, "peak")["peak"]
+                yield _against(path, f"peak memory, {state} cache, MB", "LiteRT", ours, theirs)
+
+    def leaks(self) -> Iterator[Row]:
+        for name, count, what in (
+            ("calls", 100_000, "calls"),
+            ("rounds", self._arguments.rounds, "compile-and-drop rounds"),
+        ):
+            yield {"over": f"{count:,} {what}", "MB gained": round(self.probe(name, count)["gain"], 2)}
+
+    def growth(self) -> Iterator[Row]:
+        def costs(kind: str, sizes: dict[str, int]) -> dict[str, float]:
+            nnkiln.save(stack(kind, **sizes), path := self._scratch / "stack.tflite")
+            return self.probe("growth", path)
+
+        for kind in ("float", "int8"):
+            base = costs(kind, _BASE)
+            for what, sizes in _TENFOLD.items():
+                large = costs(kind, _BASE | sizes)
+                ratios = {f"{cost} ×": round(large[cost] / base[cost], 1) for cost in ("run", "compile", "memory")}
+                yield {"model": f"{kind}, ten times the {what}"} | ratios
+
+
+def _existing(*paths: Path) -> Iterator[Path]:
+    for path in paths:
+        if path.exists():
+            yield path
+        else:
+            print(f"note: there is no {path}; see --corpus, --made and make_models.py", file=sys.stderr)
+
+
+def _against(path: Path, what: str, peer: str, ours: float, theirs: float) -> Row:
+    figures = {"nnkiln": round(ours), "the peer": round(theirs), "ratio": round(ours / theirs, 2)}
+    return {"model": path.stem, "what": what, "peer": peer} | figures
+
+
+SECTIONS = {"start": Bench.start, "peak": Bench.peak, "leaks": Bench.leaks, "growth": Bench.growth}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
+    parser.add_argument("--corpus", type=Path, default=DEFAULT_CORPUS, help="the folder with manifest.json")
+    parser.add_argument("--made", type=Path, default=DEFAULT_FOLDER, help="the folder that make_models.py filled")
+    parser.add_argument("--repeats", type=int, default=5, help="of each start-up")
+    parser.add_argument("--rounds", type=int, default=1000, help="of compiling and dropping")
+    parser.add_argument("--json", type=Path, help="write all figures here")
+    arguments = parser.parse_args()
+    if not SECTIONS.keys() >= set(arguments.sections) or min(arguments.repeats, arguments.rounds) < 1:
+        parser.error(f"the sections are {', '.join(SECTIONS)}, and --repeats and --rounds must be positive")
+    results: dict[str, Any] = {"cpu": cpu_name()}
+    with tempfile.TemporaryDirectory() as scratch:
+        for section in arguments.sections or SECTIONS:
+            rows = results[section] = list(SECTIONS[section](Bench(arguments, Path(scratch))))
+            if rows:
+                texts = sum(isinstance(value, str) for value in rows[0].values())
+                print(table(list(rows[0]), (list(row.values()) for row in rows), texts), end="\n\n", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
