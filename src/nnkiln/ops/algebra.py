@@ -90,8 +90,8 @@ class Algebra:
     def clamp(self, x: Number, low: Number, high: Number) -> Number:
         return self.minimum(self.maximum(x, low), high)
 
-    def rescale(self, x: Number, factor: rescale.Rescale) -> Number:
-        return factor.apply(x)
+    def rescale(self, x: Number, factors: rescale.Rescale) -> Number:
+        return factors.apply(x)
 
     def divide_toward_zero(self, a: Number, b: Number) -> Number:
         return (a - np.fmod(a, b)) // b

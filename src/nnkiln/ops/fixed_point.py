@@ -12,7 +12,7 @@ _LEAST, _GREATEST = DType.INT32.limits
 
 
 def _fixed(real: float, integer_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - integer_bits))
+    return round(math.ldexp(real, 31 - integer_bits))
 
 
 def multiply(m: Algebra, a: Number, b: Number) -> Number:

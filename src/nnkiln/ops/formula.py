@@ -61,8 +61,7 @@ class Formula:
 
     def reference(self, node: Node, *values: Array) -> Array:
         arrays = [value.reshape(shape) for value, shape in zip(values, self.operand_shapes(node), strict=False)]
-        result = self.apply(node, arrays, self.domain(node))
-        return result.reshape(node.output.shape) if result.size == node.output.size else _spread(result, node.output)
+        return self.apply(node, arrays, self.domain(node)).reshape(node.output.shape)
 
     def apply(self, node: Node, arrays: Sequence[Array], domain: Shape = ()) -> Array:
         m = Algebra(node, domain)
@@ -107,7 +106,3 @@ def operands_of(node: Node) -> list[Tensor]:
 def filled(m: Algebra, value: float, dtype: DType) -> Number:
     """One value, with a type."""
     return m.constant(np.array(value, working_type(dtype).numpy))
-
-
-def _spread(value: Array, output: Tensor) -> Array:
-    return np.broadcast_to(value, output.shape)

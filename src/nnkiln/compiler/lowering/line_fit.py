@@ -15,6 +15,7 @@ from nnkiln.compiler.ir import Expr
 from nnkiln.ops import Node
 from nnkiln.ops.formula import BYTES, FORMULAS, operands_of
 
+_WORTH_THE_SEARCH = 512  # elements; trying every pair takes milliseconds
 _SIGNS = {"ADD": (1, 1), "SUB": (1, -1)} | dict.fromkeys(
     ["QUANTIZE", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"], (1,)
 )
@@ -24,6 +25,8 @@ def fitted_line(node: Node, operands: Sequence[Expr]) -> Expr | None:
     """The node's output from its operands' codes, if it is such an operator and a line fits."""
     tensors, output = operands_of(node), node.output
     if node.name not in _SIGNS or not all(t.dtype in BYTES and t.quantization for t in (*tensors, output)):
+        return None
+    if len(tensors) > 1 and output.size < _WORTH_THE_SEARCH:
         return None
     codes = np.ix_(*(np.arange(t.dtype.limits[0], t.dtype.limits[1] + 1, dtype=np.int32) for t in tensors))
     steps = [code - tensor.zero_point for code, tensor in zip(codes, tensors, strict=True)]

@@ -1,7 +1,8 @@
 """Transcendental functions of float32, as expressions without branches or library calls.
 
-Each is within a few units in the last place, and treats NaN, infinities and subnormal numbers as C does. Only `power`
-and `fmod` use float64. Coefficients are minimax fits of the relative error, lowest degree first.
+Each is within five units in the last place, except that `sin` and `cos` near their zeros and `gelu` in its tail have
+only a small absolute error. NaN and infinities are treated as in C. Only `power` and `fmod` use float64.
+Coefficients are minimax fits of the relative error, lowest degree first.
 """
 
 import math
@@ -19,7 +20,7 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _WHOLE = 1.5 * 2**23  # adding this rounds to an integer, and leaves it in the lowest bits
 _SQRT_HALF_BITS = 0x3F3504F3
 
-_EXPM1 = (1.0, 0.499992307, 0.166671151, 0.0418902747, 0.00831250918)  # (e^t − 1) / t, within ±ln 2 / 2
+_EXP = (1.0, 1.0, 0.499992307, 0.166671151, 0.0418902747, 0.00831250918)  # within ±ln 2 / 2
 _LOG1P = (-0.499999916, 0.333339502, -0.250017552, 0.199620721, -0.165705083, 0.14917974, -0.143075209, 0.0873484095)
 _SIN = (-0.166666546, 0.00833216076, -0.000195152832)  # (sin x − x) / x³ in x², within ±π/4
 _COS = (1.0, -0.5, 0.0416666204, -0.00138866817, 2.43835675e-05)
@@ -58,7 +59,7 @@ def _with_exponent(biased: Expr) -> Expr:
 def _exp_factors(x: Expr) -> tuple[Expr, Expr]:
     """e^t and 2^n. At the ends of the clamp the power's bits are those of zero and of infinity."""
     t, exponent = _split_exp(ir.clamp(x, -88.0, 88.7), 127)
-    return _polynomial(t, (1.0, *_EXPM1)), _with_exponent(exponent)
+    return _polynomial(t, _EXP), _with_exponent(exponent)
 
 
 def fast_exp(x: Expr) -> Expr:
@@ -71,14 +72,15 @@ def exp(x: Expr) -> Expr:
     """The power of two comes in two halves, each of which is a normal number."""
     t, exponent = _split_exp(ir.clamp(x, -104.0, 89.0), 254)
     half = exponent >> 1
-    return _polynomial(t, (1.0, *_EXPM1)) * _with_exponent(half) * _with_exponent(exponent - half)
+    return _polynomial(t, _EXP) * _with_exponent(half) * _with_exponent(exponent - half)
 
 
 def expm1(x: Expr) -> Expr:
     """For x up to 88."""
     t, exponent = _split_exp(ir.clamp(x, -88.0, 88.0), 127)
     power_of_two = _with_exponent(exponent)
-    return ir.mul_add(_polynomial(t, _EXPM1) * t, power_of_two, power_of_two - 1)
+    series = _polynomial(t, [1 / math.factorial(k) for k in range(1, 8)])  # the fit's error is relative to e^t
+    return ir.mul_add(series * t, power_of_two, power_of_two - 1)
 
 
 def logistic(x: Expr) -> Expr:
