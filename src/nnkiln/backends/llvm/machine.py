@@ -64,6 +64,8 @@ def kernel_attributes(isa: Isa) -> str:
 
 def _parse(source: str, target: Any, context: Any) -> Any:
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{target.target_data}"\n'
+    # The loader reserves writable memory only for an object that has some, yet needs it for calls to a library.
+    header += "@room_for_the_loader = internal global i64 0\n"
     module = llvm.parse_assembly(header + source, context)
     module.verify()  # code generation would abort the process on what this raises for
     return module
