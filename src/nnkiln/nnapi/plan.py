@@ -20,7 +20,7 @@ from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
 from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
 from nnkiln.nnapi.translation import Question, Translation, translate
-from nnkiln.nnapi.translation.values import is_static
+from nnkiln.ops.values import is_static
 
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnkiln.nnapi.operands import Operand
 from nnkiln.nnapi.translation.scope import Call, Scope, declared, translates
-from nnkiln.nnapi.translation.values import Sizes, Value, with_sizes
+from nnkiln.ops.values import Sizes, Value, with_sizes
 
 
 def _enter(call: Call, position: int, arguments: Sequence[Operand], changing: int = 0) -> Scope:
@@ -24,7 +24,7 @@ def _enter(call: Call, position: int, arguments: Sequence[Operand], changing: in
 
 def _leave(scope: Scope, outputs: Sequence[Value]) -> int:
     """Returns the index of the scope's subgraph."""
-    scope.callees.append(scope.builder.pruned(outputs))
+    scope.callees.append(scope.builder.traced(outputs))
     return len(scope.callees)
 
 

@@ -2,7 +2,7 @@
 
 from nnkiln.graph import DType, Tensor
 from nnkiln.nnapi.translation.scope import Call, translates
-from nnkiln.nnapi.translation.values import BOOLEAN, Value, element
+from nnkiln.ops.values import BOOLEAN, Value, element
 
 
 def fixed_range(x: Value, signed: bool) -> Tensor:

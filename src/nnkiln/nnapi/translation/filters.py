@@ -11,7 +11,7 @@ from nnkiln.graph import Array, DType, Quantization, Tensor
 from nnkiln.nnapi.codes import OperandCode, PaddingCode
 from nnkiln.nnapi.translation.elementwise import activated
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.nnapi.translation.values import Value, element
+from nnkiln.ops.values import Value, element
 
 Borders = Sequence[tuple[int, int]]  # (before, after) for the height, then for the width
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.nnapi.translation.values import INTEGER, Value
+from nnkiln.ops.values import INTEGER, Value
 
 _RENAMED = {"REVERSE": "REVERSE_V2"}
 _MIRROR_MODES = ("REFLECT", "SYMMETRIC")

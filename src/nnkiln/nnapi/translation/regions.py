@@ -10,7 +10,7 @@ import numpy as np
 
 from nnkiln.graph import Array, DType
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.nnapi.translation.values import INTEGER, Value
+from nnkiln.ops.values import INTEGER, Value
 
 _LONGEST_KEYPOINT_SHIFT = 1.5  # pixels
 

@@ -15,7 +15,8 @@ import numpy as np
 from nnkiln.graph import Array, DType, Model, ModelError, Shape, Subgraph, Tensor, UnsupportedError
 from nnkiln.nnapi.codes import FuseCode, OperationCode
 from nnkiln.nnapi.operands import DTYPES, Definition, Lifetime, Operand, Operation, as_truths, typed
-from nnkiln.nnapi.translation.values import TO_NCHW, TO_NHWC, Builder, Sizes, Source, Value, with_sizes
+from nnkiln.nnapi.translation.builder import Builder, Source
+from nnkiln.ops.values import TO_NCHW, TO_NHWC, Sizes, Value, with_sizes
 
 Topic: TypeAlias = str | int  # "value", "rank", or the axis whose size is wanted
 Answers: TypeAlias = Mapping[tuple[Operand, Topic], Any]
@@ -146,7 +147,7 @@ class Scope:
         return outputs
 
     def finish(self, outputs: Sequence[Value]) -> Translation:
-        subgraphs, sources = zip(self.builder.pruned(outputs), *self.callees, strict=True)
+        subgraphs, sources = zip(self.builder.traced(outputs), *self.callees, strict=True)
         return Translation(Model(subgraphs, description="Translated from NNAPI by nnkiln"), sources)
 
     def _stored(self, result: Value, operand: Operand) -> Value:

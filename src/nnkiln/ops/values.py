@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnkiln import ops
 from nnkiln.graph import OMITTED, Array, DType, ExecutionError, ModelError, Operator, Quantization, Subgraph, Tensor
-from nnkiln.nnapi.operands import Operation
 from nnkiln.ops.builder import GraphBuilder
+from nnkiln.ops.node import Node, ValueNeeded
+from nnkiln.ops.registry import bind, definition_of, evaluate, output_shapes
 
 Sizes: TypeAlias = tuple[int | None, ...] | None  # None for a size, or for the rank, that is not known
 Argument: TypeAlias = "Value | ArrayLike | None"
@@ -46,16 +46,8 @@ def with_sizes(tensor: Tensor, sizes: Sizes) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Source:
-    """What an operator of the graph is there for."""
-
-    operation: Operation | None
-    problem: str = ""  # what it means when the operator fails
-
-
-@dataclass(frozen=True)
 class Value:
-    builder: "Builder"
+    builder: "ValueBuilder"
     index: int
 
     __array_ufunc__ = None  # an array on the left of an operator leaves the work to the value
@@ -176,12 +168,15 @@ class Value:
         return other if isinstance(other, Value) else self.builder.constant_value(np.array(other), self.tensor)
 
 
-class Builder(GraphBuilder):
+class ValueBuilder(GraphBuilder):
     def __init__(self) -> None:
         super().__init__()
-        self.source = Source(None)  # of the operators that are emitted next
-        self.sources: list[Source] = []
+        self.pinned: set[Operator] = set()  # these stay, whether or not an output needs them
         self.nhwc_twins: dict[Value, Value] = {}  # so that transposes between NCHW layers cancel
+
+    def record(self, operator: Operator) -> None:
+        """Add `operator` as it is, unchecked."""
+        self.operators.append(operator)
 
     def constant_value(self, array: ArrayLike, like: Tensor | None = None) -> Value:
         """Without `like`, numbers become int32 or float32."""
@@ -208,34 +203,31 @@ class Builder(GraphBuilder):
         )
         numbers = tuple(OMITTED if x is None else x.index for x in inputs)
         operator = Operator(name, numbers, outputs, options, intermediates=tuple(map(self.add, intermediates)))
-        node = ops.bind(operator, len(self.operators), self.tensors)
+        node = bind(operator, len(self.operators), self.tensors)
         if not (self._infer(node, given) and self._fold(node, given)):
-            self.operators.append(operator)
-            self.sources.append(self.source)
+            self.record(operator)
         return [Value(self, number) for number in outputs]
 
     def copy(self, value: Value) -> Value:
         """The same elements in a tensor that an operator writes."""
         shape, number = value.shape(), self.add(replace(value.tensor, data=None))
-        self.operators.append(Operator("RESHAPE", (value.index, shape.index), (number,)))
-        self.sources.append(self.source)
+        self.record(Operator("RESHAPE", (value.index, shape.index), (number,)))
         return Value(self, number)
 
-    def guarded(self, indices: Value, condition: Value, table: Value, problem: str) -> Value:
-        """The rows of `table` at `indices`. No builtin asserts, so a bad index fails the run unless `condition`."""
-        checked, outer = indices.where(condition, -1), self.source
-        self.source = replace(outer, problem=problem)
-        rows, self.source = table.take(checked), outer
-        return rows
+    def needed(self, outputs: Sequence[Value]) -> list[Operator]:
+        """The operators that `outputs` depend on, in order."""
+        read, kept = {output.index for output in outputs}, []
+        for operator in reversed(self.operators):
+            if operator in self.pinned or not read.isdisjoint(operator.outputs):
+                read.update(operator.inputs)
+                kept.append(operator)
+        return kept[::-1]
 
-    def pruned(self, outputs: Sequence[Value]) -> tuple[Subgraph, list[Source]]:
-        """The subgraph without what `outputs` do not need, and the source of each of its operators."""
-        needed, kept = {*self.inputs, *(output.index for output in outputs)}, []
-        for operator, source in zip(reversed(self.operators), reversed(self.sources), strict=True):
-            if not needed.isdisjoint(operator.outputs):
-                needed.update(operator.inputs, operator.outputs, operator.intermediates)
-                kept.append((operator, source))
-        order = sorted(needed - {OMITTED})
+    def pruned(self, outputs: Sequence[Value]) -> Subgraph:
+        """The subgraph without what `outputs` do not need."""
+        kept = self.needed(outputs)
+        used = {number for op in kept for number in (*op.inputs, *op.outputs, *op.intermediates)}
+        order = sorted({*used, *self.inputs, *(output.index for output in outputs)} - {OMITTED})
         numbers = {old: new for new, old in enumerate(order)} | {OMITTED: OMITTED}
 
         def renumbered(olds: Sequence[int]) -> tuple[int, ...]:
@@ -248,11 +240,10 @@ class Builder(GraphBuilder):
                 outputs=renumbered(op.outputs),
                 intermediates=renumbered(op.intermediates),
             )
-            for op, _ in reversed(kept)
+            for op in kept
         )
         ends = renumbered(self.inputs), renumbered([output.index for output in outputs])
-        subgraph = Subgraph(tuple(self.tensors[number] for number in order), operators, *ends)
-        return subgraph, [source for _, source in reversed(kept)]
+        return Subgraph(tuple(self.tensors[number] for number in order), operators, *ends, self.name)
 
     def _in_nhwc(self, inputs: Sequence[Value]) -> list[Value]:
         """The inputs of an element-wise operator in NHWC, if that takes no transpose at run time."""
@@ -269,14 +260,14 @@ class Builder(GraphBuilder):
                 return []
         return twins
 
-    def _infer(self, node: ops.Node, inputs: Sequence[Value]) -> bool:
+    def _infer(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Check the operator and give its outputs what is known of their shapes. Returns whether that is all."""
         is_exact = all(is_static(x.tensor) for x in inputs)
         if not all(x.tensor.has_rank for x in inputs):
             return False
         try:
-            shapes = ops.output_shapes(node)
-        except ops.ValueNeeded:
+            shapes = output_shapes(node)
+        except ValueNeeded:
             return False
         except ModelError:
             if is_exact:
@@ -288,16 +279,16 @@ class Builder(GraphBuilder):
                 self.tensors[number] = with_sizes(self.tensors[number].with_shape(shape), sizes)
         return is_exact and None not in shapes
 
-    def _fold(self, node: ops.Node, inputs: Sequence[Value]) -> bool:
+    def _fold(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Compute an operator on constants now, unless that would make the model larger."""
-        if any(x.tensor.data is None for x in inputs) or not ops.definition_of(node.name).pure:
+        if any(x.tensor.data is None for x in inputs) or not definition_of(node.name).pure:
             return False
         outputs = node.operator.outputs
         if not 0 < sum(self.tensors[number].size for number in outputs) <= sum(x.tensor.size for x in inputs):
             return False
         results: list[Array] = []
         with suppress(ExecutionError):  # it may be in a branch that never runs
-            results = ops.evaluate(node)
+            results = evaluate(node)
         for number, result in zip(outputs, results, strict=False):
             self.tensors[number] = self.tensors[number].with_value(result)
         return bool(results)
