@@ -1,0 +1,132 @@
+"""Whole blocks of networks: what the compiler fuses, and that the result is still right."""
+
+import numpy as np
+import pytest
+
+import nnkiln
+from nnkiln.compiler import rows
+from support import check, f32, model_of, random_inputs
+from support.flow import floats, graph, ints
+from support.layers import activations, conv, layer, window
+from support.programs import kernel_names
+
+
+def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
+    """A convolution to `channels`, or a depthwise one without."""
+    source = b.tensors[x]
+    depth = source.shape[3]
+    shape, axis = ((channels, *size, depth), 0) if channels else ((1, *size, depth), 3)
+    _, weights, bias, _ = layer(scheme, source.shape, shape, axis=axis, seed=len(b.tensors))
+    name, extra = ("CONV_2D", {}) if channels else ("DEPTHWISE_CONV_2D", {"depth_multiplier": 1})
+    return b.apply(name, x, b.add(weights), b.add(bias), like=source, **window(**options), **extra)
+
+
+def image(scheme, *shape):
+    x = layer(scheme, shape, (1, 1, 1, shape[3]))[0]
+    return activations(x.dtype, *shape, zero_point=x.zero_point)
+
+
+def inverted_residual(scheme, shape, size=(3, 3), **options):
+    def build(b, x):
+        y = filtered(b, filtered(b, x, scheme, 20, activation="RELU6"), scheme, size=size, **options)
+        y = filtered(b, y, scheme, shape[3])
+        return b.apply("ADD", x, y, fused_activation_function="NONE") if b.tensors[y].shape == shape else y
+
+    return model_of(graph([image(scheme, *shape)], build))
+
+
+@pytest.fixture
+def eager_rows(monkeypatch):
+    """Small images count as too large for the cache."""
+    monkeypatch.setattr(rows, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(rows, "_NARROWEST_ROW", 1)
+
+
+WINDOWS = [{}, {"stride": (2, 2)}, {"dilation": (2, 2)}, {"size": (5, 5)}, {"padding": "VALID", "stride": (4, 1)}]
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8 per channel"])
+@pytest.mark.parametrize("options", WINDOWS)
+def test_a_block_fused_by_rows(scheme, options, isa, eager_rows, monkeypatch):
+    model = inverted_residual(scheme, (2, 23, 9, 5), **options)
+    assert kernel_names(model, monkeypatch)[-1] == "rows"
+    check(model)
+
+
+@pytest.mark.parametrize("scheme", ["float", "uint8"])
+def test_bands_of_rows_give_the_bytes_of_one_thread(scheme, eager_rows, monkeypatch):
+    model = inverted_residual(scheme, (1, 101, 40, 8))
+    x = random_inputs(model, np.random.default_rng(0))
+    alone = nnkiln.compile(model, threads=1).run(*x)[0]
+    for threads, kind in ((2, "rows"), (3, "rows"), (40, "contraction")):
+        assert kernel_names(model, monkeypatch, threads)[-1] == kind
+        np.testing.assert_array_equal(nnkiln.compile(model, threads=threads).run(*x)[0], alone)
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8 per channel", "uint8"])
+@pytest.mark.parametrize(
+    ("shape", "channels", "padding"),
+    [((1, 12, 12, 64), 64, "SAME"), ((2, 11, 15, 70), 75, "SAME"), ((1, 16, 8, 96), 81, "VALID")],
+)
+def test_winograd(scheme, shape, channels, padding, isa, monkeypatch):
+    model = conv(scheme, shape, (channels, 3, 3, shape[3]), window(padding))
+    if scheme != "int8 per channel":  # a byte dot product beats it
+        assert "winograd" in kernel_names(model, monkeypatch)
+    check(model)
+
+
+def test_overlapping_winograd_tiles_give_the_same_bytes_at_any_thread_count():
+    model = conv("float", (1, 30, 30, 32), (32, 3, 3, 32))
+    x = random_inputs(model, np.random.default_rng(0))
+    alone, shared = nnkiln.compile(model, threads=1).run(*x)[0], nnkiln.compile(model, threads=4)
+    for _ in range(50):
+        np.testing.assert_array_equal(shared.run(*x)[0], alone)
+
+
+def test_padding_activation_residual_and_concatenation_fold_into_convolutions(monkeypatch):
+    def build(b, x):
+        padded = b.apply("PAD", x, ints(b, [[0, 0], [1, 1], [1, 1], [0, 0]]))
+        left = b.apply("RELU", b.apply("ADD", filtered(b, padded, "float", 4, (3, 3), padding="VALID"), x))
+        return b.apply("CONCATENATION", left, b.apply("TANH", filtered(b, x, "float", 6)), axis=3)
+
+    model = model_of(graph([f32(1, 6, 7, 4)], build))
+    assert kernel_names(model, monkeypatch) == ["map", "contraction", "contraction"]  # the map copies into a halo
+    check(model)
+
+
+def test_a_layer_norm_is_one_kernel(monkeypatch):
+    def build(b, x):
+        centred = b.apply("SUB", x, b.apply("MEAN", x, ints(b, [2]), keep_dims=True))
+        variance = b.apply("MEAN", b.apply("MUL", centred, centred), ints(b, [2]), keep_dims=True)
+        scaled = b.apply("MUL", centred, b.apply("RSQRT", b.apply("ADD", variance, floats(b, 1e-5))))
+        return b.apply("MUL", scaled, floats(b, np.linspace(1, 2, 50)))
+
+    model = model_of(graph([f32(2, 5, 50)], build))
+    assert kernel_names(model, monkeypatch) == ["map"]
+    check(model)
+
+
+def test_a_transpose_and_its_inverse_cost_nothing(monkeypatch):
+    def build(b, x):
+        y = b.apply("RELU", b.apply("TRANSPOSE", filtered(b, x, "float", 9), ints(b, [0, 3, 1, 2])))
+        return filtered(b, b.apply("TRANSPOSE", y, ints(b, [0, 2, 3, 1])), "float", 5)
+
+    model = model_of(graph([f32(1, 6, 7, 4)], build))
+    assert kernel_names(model, monkeypatch) == ["contraction", "contraction"]
+    check(model)
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8", "uint8"])
+def test_one_tensor_serves_filters_with_different_halos_and_an_output(scheme, isa):
+    def build(b, x):
+        shared = filtered(b, x, scheme, 7, activation="RELU")
+        narrow, wide = filtered(b, shared, scheme, 7, (3, 1)), filtered(b, shared, scheme, size=(5, 5))
+        return b.apply("ADD", narrow, shared), wide, filtered(b, wide, scheme, 3, (2, 2), stride=(2, 2))
+
+    check(model_of(graph([image(scheme, 2, 6, 5, 3)], build)), runs=2)
+
+
+def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
+    monkeypatch.setenv("NNKILN_ISA", "mmx")
+    with pytest.raises(nnkiln.Error, match=r"NNKILN_ISA is 'mmx'.*portable"):
+        nnkiln.compile(conv("float", (1, 2, 2, 1), (1, 1, 1, 1)))

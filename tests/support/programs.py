@@ -1,0 +1,57 @@
+"""Programs written directly in the compiler's intermediate form, and what the CPU back end makes of a model."""
+
+import numpy as np
+
+import nnkiln
+from nnkiln.backends.llvm import codegen
+from nnkiln.backends.llvm.executable import CpuExecutable
+from nnkiln.backends.llvm.isa.choice import chosen_isa
+from nnkiln.compiler.ir import Buffer, Program, Role, View
+from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.graph import DType
+from support.guard import guarded
+
+
+class Sketch(Emitter):
+    """An emitter with inputs and outputs of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self._inputs, self._outputs = {}, []
+
+    def input(self, array):
+        view = View.dense(Buffer(DType.of(array.dtype), array.size, Role.INPUT), array.shape)
+        self._inputs[view.buffer] = array
+        return view
+
+    def output(self, dtype, shape):
+        self._outputs.append(View.dense(Buffer(DType.of(dtype), int(np.prod(shape)), Role.OUTPUT), shape))
+        return self._outputs[-1]
+
+    def program(self):
+        return Program(tuple(self.steps), tuple(self._inputs), tuple(view.buffer for view in self._outputs))
+
+    def run(self, threads=1):
+        outputs = [guarded(np.ones(view.shape, view.dtype.numpy)) for view in self._outputs]
+        executable = CpuExecutable(codegen.compile_program(self.program(), chosen_isa(), threads), threads)
+        executable((*map(guarded, self._inputs.values()), *outputs))
+        return outputs
+
+
+def lowered(model, monkeypatch):
+    """The program that the runtime hands to the CPU back end for a model of one region."""
+    programs, compile_program = [], codegen.compile_program
+    with monkeypatch.context() as patch:
+        patch.setattr(codegen, "compile_program", lambda p, *rest: programs.append(p) or compile_program(p, *rest))
+        nnkiln.compile(model, threads=1, strict=True)
+    (program,) = programs
+    return program
+
+
+def kernel_names(model, monkeypatch, threads=1):
+    """What the model's kernels are, without their tile sizes and the fills of halos."""
+    isa = chosen_isa()
+    program = codegen.prepare(lowered(model, monkeypatch), isa, threads)
+    records = codegen.generate_module(program, isa)[1].kernels
+    pairs = zip(program.kernels(), records, strict=True)
+    return [record.name.split("_")[0] for kernel, record in pairs if kernel.reads()]
