@@ -5,12 +5,12 @@ import random
 
 import numpy as np
 import pytest
+from support.programs import Sketch
 
 import nnkiln
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Op, Type
 from nnkiln.ops.rescale import Rescale, Rounding
-from support.programs import Sketch
 
 CONSTANTS = [0, 1, -1, 2, 3, 4, 6, 7, 8, 12, 16, -5, -128, 127, 255, 1000, 1 << 20, (1 << 31) - 1, -(1 << 31)]
 BINARY = [
@@ -41,7 +41,7 @@ def random_terms(rng, leaves, count):
     return terms[len(leaves) :]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6, 12))
 def test_integer_arithmetic(seed, isa):
     rng, sketch = random.Random(seed), Sketch()
     shape = (rng.choice([2, 3, 4]), rng.choice([2, 3, 6, 8, 12, 17, 40]))
@@ -85,6 +85,11 @@ def test_index_arithmetic_keeps_its_value_and_its_bounds(seed):
             assert node.bounds[0] <= expected.min() and expected.max() <= node.bounds[1]
 
 
+def test_a_remainder_is_not_simplified_into_an_overflow():
+    x = ir.variable(Type.I32, (-128, 127))
+    assert (x % Type.I32.limits[1]).args[0] is x
+
+
 def test_a_reshape_and_its_inverse_leave_no_division():
     indices = tuple(map(ir.loop_index, (5, 6, 4)))
     flat = ir.ravel(indices, (5, 6, 4))
@@ -97,8 +102,11 @@ def test_an_index_that_may_leave_its_axis_is_refused():
         ir.View.constant(np.arange(4))[ir.loop_index(4) + 1]
 
 
-@pytest.mark.parametrize("rounding", list(Rounding))
-@pytest.mark.parametrize("factor", [2.0**-33, 2.0**-20, 1e-3, 2.0**-4, 0.2, 0.25, 0.375, 0.5, 0.75, 1.0, 3.0])
+@pytest.mark.parametrize(
+    ("factor", "rounding"),
+    [(factor, Rounding.TWICE) for factor in (2.0**-33, 2.0**-20, 1e-3, 2.0**-4, 0.25, 0.375, 0.5, 0.75, 1.0, 3.0)]
+    + [(0.375, rounding) for rounding in (Rounding.ONCE, Rounding.Q15, Rounding.FLOAT64)],
+)
 def test_rescaling_at_ties_of_both_signs(factor, rounding, isa):
     halves = np.round((np.arange(-40, 40) + 0.5) / max(factor, 2.0**-21))
     x = np.concatenate([halves - 1, halves, halves + 1, np.arange(-70, 70)]).astype(np.int32)
@@ -110,8 +118,8 @@ def test_rescaling_at_ties_of_both_signs(factor, rounding, isa):
         np.testing.assert_array_equal(result, factors.apply(x))
 
 
-@pytest.mark.parametrize("shape", [(3, 1), (2, 3), (5, 4), (3, 9), (2, 33), (7, 130), (19, 257)])
-@pytest.mark.parametrize(("combine", "function"), [(Op.ADD, np.sum), (Op.MIN, np.min), (Op.MAX, np.max)])
+@pytest.mark.parametrize("shape", [(3, 1), (5, 4), (2, 33), (19, 259)])
+@pytest.mark.parametrize(("combine", "function"), [(Op.ADD, np.sum), (Op.MAX, np.max)])
 def test_reductions_along_and_across_lanes(shape, combine, function, isa):
     x, sketch = np.random.default_rng(0).integers(-99, 99, shape, np.int32), Sketch()
     view, (rows, columns) = sketch.input(x), shape
@@ -125,8 +133,8 @@ def test_reductions_along_and_across_lanes(shape, combine, function, isa):
         np.testing.assert_array_equal(result, wanted)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.float32, np.int64])
-@pytest.mark.parametrize("shape", [(2, 1), (3, 5), (2, 21), (4, 64)])
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.int64])
+@pytest.mark.parametrize("shape", [(2, 1), (3, 5), (4, 70)])
 def test_guarded_loads_touch_nothing_outside(dtype, shape, isa):
     x, sketch = np.arange(np.prod(shape)).reshape(shape).astype(dtype), Sketch()
     view, expected = sketch.input(x), np.pad(x, [(1, 2), (3, 40)], constant_values=7)

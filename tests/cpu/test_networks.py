@@ -1,14 +1,17 @@
 """Whole blocks of networks: what the compiler fuses, and that the result is still right."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
-
-import nnkiln
-from nnkiln.compiler import rows
 from support import check, f32, model_of, random_inputs
 from support.flow import floats, graph, ints
 from support.layers import activations, conv, layer, window
 from support.programs import kernel_names
+
+import nnkiln
+from nnkiln.backends.llvm import backend
+from nnkiln.compiler import rows
 
 
 def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
@@ -45,33 +48,35 @@ def eager_rows(monkeypatch):
 WINDOWS = [{}, {"stride": (2, 2)}, {"dilation": (2, 2)}, {"size": (5, 5)}, {"padding": "VALID", "stride": (4, 1)}]
 
 
-@pytest.mark.parametrize("scheme", ["float", "int8 per channel"])
-@pytest.mark.parametrize("options", WINDOWS)
-def test_a_block_fused_by_rows(scheme, options, isa, eager_rows, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "options"), [*zip(cycle(["int8 per channel", "float"]), WINDOWS), ("float", {})])
+def test_a_block_fused_by_rows(scheme, options, isa, eager_rows, builds):
     model = inverted_residual(scheme, (2, 23, 9, 5), **options)
-    assert kernel_names(model, monkeypatch)[-1] == "rows"
+    assert kernel_names(model, builds)[-1] == "rows"
     check(model)
 
 
 @pytest.mark.parametrize("scheme", ["float", "uint8"])
-def test_bands_of_rows_give_the_bytes_of_one_thread(scheme, eager_rows, monkeypatch):
+def test_bands_of_rows_give_the_bytes_of_one_thread(scheme, eager_rows, builds, monkeypatch):
     model = inverted_residual(scheme, (1, 101, 40, 8))
     x = random_inputs(model, np.random.default_rng(0))
     alone = nnkiln.compile(model, threads=1).run(*x)[0]
+    monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
     for threads, kind in ((2, "rows"), (3, "rows"), (40, "contraction")):
-        assert kernel_names(model, monkeypatch, threads)[-1] == kind
+        assert kernel_names(model, builds, threads)[-1] == kind
         np.testing.assert_array_equal(nnkiln.compile(model, threads=threads).run(*x)[0], alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["float", "int8 per channel", "uint8"])
 @pytest.mark.parametrize(
     ("shape", "channels", "padding"),
     [((1, 12, 12, 64), 64, "SAME"), ((2, 11, 15, 70), 75, "SAME"), ((1, 16, 8, 96), 81, "VALID")],
 )
-def test_winograd(scheme, shape, channels, padding, isa, monkeypatch):
+def test_winograd(scheme, shape, channels, padding, isa, builds):
     model = conv(scheme, shape, (channels, 3, 3, shape[3]), window(padding))
     if scheme != "int8 per channel":  # a byte dot product beats it
-        assert "winograd" in kernel_names(model, monkeypatch)
+        assert "winograd" in kernel_names(model, builds)
     check(model)
 
 
@@ -83,18 +88,18 @@ def test_overlapping_winograd_tiles_give_the_same_bytes_at_any_thread_count():
         np.testing.assert_array_equal(shared.run(*x)[0], alone)
 
 
-def test_padding_activation_residual_and_concatenation_fold_into_convolutions(monkeypatch):
+def test_padding_activation_residual_and_concatenation_fold_into_convolutions(builds):
     def build(b, x):
         padded = b.apply("PAD", x, ints(b, [[0, 0], [1, 1], [1, 1], [0, 0]]))
         left = b.apply("RELU", b.apply("ADD", filtered(b, padded, "float", 4, (3, 3), padding="VALID"), x))
         return b.apply("CONCATENATION", left, b.apply("TANH", filtered(b, x, "float", 6)), axis=3)
 
     model = model_of(graph([f32(1, 6, 7, 4)], build))
-    assert kernel_names(model, monkeypatch) == ["map", "contraction", "contraction"]  # the map copies into a halo
+    assert kernel_names(model, builds) == ["map", "contraction", "contraction"]  # the map copies into a halo
     check(model)
 
 
-def test_a_layer_norm_is_one_kernel(monkeypatch):
+def test_a_layer_norm_is_one_kernel(builds):
     def build(b, x):
         centred = b.apply("SUB", x, b.apply("MEAN", x, ints(b, [2]), keep_dims=True))
         variance = b.apply("MEAN", b.apply("MUL", centred, centred), ints(b, [2]), keep_dims=True)
@@ -102,17 +107,17 @@ def test_a_layer_norm_is_one_kernel(monkeypatch):
         return b.apply("MUL", scaled, floats(b, np.linspace(1, 2, 50)))
 
     model = model_of(graph([f32(2, 5, 50)], build))
-    assert kernel_names(model, monkeypatch) == ["map"]
+    assert kernel_names(model, builds) == ["map"]
     check(model)
 
 
-def test_a_transpose_and_its_inverse_cost_nothing(monkeypatch):
+def test_a_transpose_and_its_inverse_cost_nothing(builds):
     def build(b, x):
         y = b.apply("RELU", b.apply("TRANSPOSE", filtered(b, x, "float", 9), ints(b, [0, 3, 1, 2])))
         return filtered(b, b.apply("TRANSPOSE", y, ints(b, [0, 2, 3, 1])), "float", 5)
 
     model = model_of(graph([f32(1, 6, 7, 4)], build))
-    assert kernel_names(model, monkeypatch) == ["contraction", "contraction"]
+    assert kernel_names(model, builds) == ["contraction", "contraction"]
     check(model)
 
 

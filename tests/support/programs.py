@@ -38,20 +38,11 @@ class Sketch(Emitter):
         return outputs
 
 
-def lowered(model, monkeypatch):
-    """The program that the runtime hands to the CPU back end for a model of one region."""
-    programs, compile_program = [], codegen.compile_program
-    with monkeypatch.context() as patch:
-        patch.setattr(codegen, "compile_program", lambda p, *rest: programs.append(p) or compile_program(p, *rest))
-        nnkiln.compile(model, threads=1, strict=True)
-    (program,) = programs
-    return program
-
-
-def kernel_names(model, monkeypatch, threads=1):
+def kernel_names(model, builds, threads=1):
     """What the model's kernels are, without their tile sizes and the fills of halos."""
+    nnkiln.compile(model, threads=1, strict=True)
     isa = chosen_isa()
-    program = codegen.prepare(lowered(model, monkeypatch), isa, threads)
+    program = codegen.prepare(builds[-1], isa, threads)
     records = codegen.generate_module(program, isa)[1].kernels
     pairs = zip(program.kernels(), records, strict=True)
     return [record.name.split("_")[0] for kernel, record in pairs if kernel.reads()]

@@ -12,6 +12,7 @@ from nnkiln.compiler.ir import Buffer, Expr, Filter, If, Map, Op, Program, Role,
 from nnkiln.compiler.ir.kernels import kernels_in, transform_blocks, transform_kernels
 from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.compiler.ir.views import View
+from nnkiln.compiler.layout import follow_input_layouts
 from nnkiln.compiler.usage import Usage
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
@@ -20,6 +21,7 @@ _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and 
 
 
 def fuse(program: Program) -> Program:
+    program = follow_input_layouts(program)
     usage = Usage(program)
     steps = transform_blocks(program.steps, lambda block: _fuse(block, usage))
     return _write_outputs_in_place(replace(program, steps=steps))
@@ -34,7 +36,7 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
         if not usage.is_private(buffer) or len(usage.readers[buffer]) != 1 or len(usage.writers[buffer]) != 1:
             return None
         writer = placed.get(last_write.get(buffer, -1))
-        if not isinstance(writer, Map) or not _is_whole(writer.output):
+        if not isinstance(writer, Map) or not writer.output.is_whole:
             return None
         if isinstance(reader, Filter) and buffer in (reader.input.buffer, reader.weights.buffer):
             return None
@@ -64,16 +66,8 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
     return list(placed.values())
 
 
-def _is_whole(view: View) -> bool:
-    return view.is_contiguous and view.size == view.buffer.size
-
-
 def _nodes(kernel: Map) -> list[Expr]:
     return [node for node in walk(kernel.value) if node.args]
-
-
-def _is_elementwise(kernel: Map) -> bool:
-    return not isinstance(kernel, Filter) and all(node.op is not Op.REDUCE for node in walk(kernel.value))
 
 
 def _irregular_loads(value: Expr) -> int:
@@ -84,14 +78,15 @@ def _irregular_loads(value: Expr) -> int:
 
 def _inline(writer: Map, reader: Map) -> Map | None:
     reads = [load for load in loads(reader.value) if load.attr is writer.output.buffer]
-    if isinstance(writer, Filter) or not (_is_elementwise(writer) or all(_is_per_row(load, reader) for load in reads)):
+    if isinstance(writer, Filter) or (isinstance(reader, Filter) and _reductions(writer.value)):
         return None
     if any(len(load.args) > 1 or loads(load.args[0]) for load in reads):
         return None  # a guarded or data-dependent offset would spoil the writer's own loads
+    per_element = [node for node in _nodes(writer) if _evaluations(node, writer) == writer.output.size]
+    work = sum(node.op not in (Op.LOAD, Op.LINEAR) for node in per_element)
     is_copy = writer.value.op in (Op.LOAD, Op.CONST)
-    is_cheap = _is_elementwise(writer) and sum(node.op not in (Op.LOAD, Op.LINEAR) for node in _nodes(writer)) <= 1
-    evaluations = sum(_evaluations(load, reader) for load in reads)
-    if not is_copy and evaluations > writer.output.size * (_CHEAP_REPEATS if is_cheap else 1):
+    repeats = sum(_evaluations(load, reader) for load in reads) / writer.output.size
+    if not is_copy and repeats > (_CHEAP_REPEATS if work <= 1 else 1):
         return None
     stored = as_stored(writer.value, writer.output.dtype)
     replacements = {
@@ -100,36 +95,38 @@ def _inline(writer: Map, reader: Map) -> Map | None:
     }
     if any(_irregular_loads(value) > _irregular_loads(stored) for value in replacements.values()):
         return None
-    return replace(reader, value=substitute(reader.value, replacements))
+    fused = replace(reader, value=substitute(reader.value, replacements))
+    # A reduction moves only as a statistic of each of the reader's rows, and is computed no more often than before.
+    moved, rows = _reductions(*replacements.values()), [index for index in reader.indices if index.extent > 1][:-1]
+    if any(not node.variables <= set(rows) for node in moved):
+        return None
+    before = sum(_evaluations(node, writer) for node in _reductions(stored))
+    return fused if sum(_evaluations(node, fused) for node in moved) <= before else None
 
 
-def _is_per_row(load: Expr, reader: Map) -> bool:
-    """The reader takes one such value for each of its rows, as a normalisation takes a mean."""
-    indices = [index for index in reader.indices if index.extent > 1]
-    return not isinstance(reader, Filter) and bool(indices) and load.variables <= set(indices[:-1])
+def _reductions(*values: Expr) -> list[Expr]:
+    return [node for node in walk(*values) if node.op is Op.REDUCE]
 
 
-def _evaluations(load: Expr, kernel: Map) -> int:
-    """How often `kernel` evaluates `load`, given that it is hoisted out of the loops that it does not depend on."""
-    depth = max((axis + 1 for axis, index in enumerate(kernel.indices) if index in load.variables), default=0)
-    reductions = [
-        node.attr[1]
-        for node in walk(kernel.value)
-        if node.op is Op.REDUCE and load.variables.intersection(node.attr[1])
-    ]
-    enclosing = {*kernel.indices[:depth], *(index for indices in reductions for index in indices)}
+def _evaluations(node: Expr, kernel: Map) -> int:
+    """How often `kernel` evaluates `node`, given that it is hoisted out of the loops that it does not depend on."""
+    depth = max((axis + 1 for axis, index in enumerate(kernel.indices) if index in node.variables), default=0)
+    enclosing = set(kernel.indices[:depth])
+    if not node.variables <= enclosing:
+        reductions = (reduction.attr[1] for reduction in _reductions(kernel.value))
+        enclosing.update(*(indices for indices in reductions if node.variables.intersection(indices)))
     return math.prod(index.extent for index in enclosing)
 
 
 def _append_epilogue(writer: Map, reader: Map) -> Map | None:
     reads = [load for load in loads(reader.value) if load.attr is writer.output.buffer]
-    if not _is_elementwise(reader) or len(reads) != 1 or len(reads[0].args) > 1:
+    if isinstance(reader, Filter) or _reductions(reader.value) or len(reads) != 1 or len(reads[0].args) > 1:
         return None
     offset = reads[0].args[0]
     strides = [stride_along(offset, index) or 0 for index in reader.indices]
     read_view = View(writer.output.buffer, reader.output.shape, tuple(strides))
     order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    if read_view.offset_of(reader.indices) is not offset or not _is_whole(read_view.transposed(order)):
+    if read_view.offset_of(reader.indices) is not offset or not read_view.transposed(order).is_whole:
         return None  # it does not read each element once
     reordered = reader.output.transposed(order)
     output = reordered.reshaped(writer.output.shape)
@@ -151,7 +148,7 @@ def _write_outputs_in_place(program: Program) -> Program:
         if isinstance(step, If | While) or type(step) is not Map or step.output.buffer.role is not Role.OUTPUT:
             continue
         value, output = step.value, step.output.buffer
-        if value.op is Op.LOAD and value.args == (step.offset,) and _is_whole(step.output):
+        if value.op is Op.LOAD and value.args == (step.offset,) and step.output.is_whole:
             source: Buffer = value.attr
             is_twin = (source.size, source.dtype) == (output.size, output.dtype)
             if is_twin and usage.is_private(source) and source not in renamed:

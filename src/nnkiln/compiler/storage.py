@@ -5,39 +5,16 @@ copied. A halo is shared between neighbouring rows and images, and is refilled o
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Op, Program, View, as_stored, const, load, unravel
-from nnkiln.compiler.ir.expr import loop_index
+from nnkiln.compiler.ir import Buffer, Filter, Kernel, Map, Program, View
 from nnkiln.compiler.ir.kernels import transform_kernels
-from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along
+from nnkiln.compiler.relocation import Storage, halo_fills, loads_stay_regular, relocate
 from nnkiln.compiler.target import InputFormat, Target
 from nnkiln.compiler.usage import Usage
 from nnkiln.graph import Shape
 
 _NO_BORDERS = (0, 0, 0, 0)
-
-
-@dataclass(frozen=True)
-class _Storage:
-    """Where the elements of an old buffer now lie."""
-
-    interior: View  # its row-major order is the old buffer's
-    bias: int
-    fill: int  # of the halo, as stored
-    halo: tuple[View, ...] = ()
-
-    def offset(self, old_offset: Expr) -> Expr:
-        return self.interior.offset_of(unravel(old_offset, self.interior.shape)) if self.halo else old_offset
-
-    def view(self, old: View) -> View | None:
-        """The same elements in the new buffer, if strides can describe them."""
-        indices = [loop_index(size) for size in old.shape]
-        offset = self.offset(old.offset_of(indices))
-        strides = [stride_along(offset, index) for index in indices]
-        if None in strides:
-            return None
-        return View(self.interior.buffer, old.shape, tuple(stride or 0 for stride in strides), offset.linear()[1])
 
 
 def choose_storage(program: Program, target: Target) -> Program:
@@ -48,7 +25,7 @@ def choose_storage(program: Program, target: Target) -> Program:
     by_buffer: defaultdict[Buffer, list[Filter]] = defaultdict(list)
     for kernel in wanted:
         by_buffer[kernel.input.buffer].append(kernel)
-    storages: dict[Buffer, _Storage] = {}
+    storages: dict[Buffer, Storage] = {}
     for buffer, filters in by_buffer.items():
         needs = {kernel: wanted[kernel] for kernel in filters}
         if not all(_is_satisfied(*need) for need in needs.items()) and (storage := _shared(buffer, needs, usage)):
@@ -56,12 +33,12 @@ def choose_storage(program: Program, target: Target) -> Program:
 
     def adapt(kernel: Kernel) -> list[Kernel]:
         if not isinstance(kernel, Filter):
-            return _relocate(kernel, storages)
+            return relocate(kernel, storages)
         format, storage = wanted[kernel], storages.get(kernel.input.buffer)
         if storage:
-            return _relocate(_reading(kernel, storage, format), storages)
+            return relocate(_reading(kernel, storage, format), storages)
         if _is_satisfied(kernel, format):
-            return _relocate(kernel, storages)
+            return relocate(kernel, storages)
         return _through_copy(kernel, format, storages)
 
     return transform_kernels(program, adapt)
@@ -79,17 +56,13 @@ def _borders(kernel: Filter, format: InputFormat) -> Shape:
     return tuple(borders)
 
 
-def _has_adjacent_channels(view: View) -> bool:
-    return view.shape[3] == 1 or view.strides[3] == 1
-
-
 def _is_satisfied(kernel: Filter, format: InputFormat) -> bool:
     buffer = kernel.input.buffer
     is_stored_so = buffer.dtype is format.dtype and not format.bias and buffer.slack_bytes >= format.slack_bytes
-    return is_stored_so and _has_adjacent_channels(kernel.input) and _borders(kernel, format) == _NO_BORDERS
+    return is_stored_so and kernel.input.has_adjacent_channels and _borders(kernel, format) == _NO_BORDERS
 
 
-def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> _Storage | None:
+def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> Storage | None:
     """One storage that serves every kernel that touches `buffer`, if there is one."""
     users = usage.writers[buffer] + usage.readers[buffer]
     if not usage.is_private(buffer) or not all(isinstance(writer, Map) for writer in usage.writers[buffer]):
@@ -98,33 +71,22 @@ def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> _
         return None
     if len({(format.dtype, format.bias, kernel.input_zero_point) for kernel, format in needs.items()}) > 1:
         return None
-    if not all(_has_adjacent_channels(kernel.input) for kernel in needs):
+    if not all(kernel.input.has_adjacent_channels for kernel in needs):
         return None
     padded = {kernel.input for kernel, format in needs.items() if _borders(kernel, format) != _NO_BORDERS}
     image = next(iter(padded), View.dense(buffer, (1, 1, 1, buffer.size)))
-    if len(padded) > 1 or not image.is_contiguous or image.size != buffer.size:
+    if len(padded) > 1 or not image.is_whole:
         return None
     storage = _allocate(image, needs)
     views = [kernel.input for kernel in needs] + [w.output for w in usage.writers[buffer] if isinstance(w, Map)]
     if any(storage.view(view) is None for view in views):
         return None
-    if storage.halo and not all(_loads_stay_regular(user, buffer, storage) for user in usage.readers[buffer]):
+    if storage.halo and not all(loads_stay_regular(user, buffer, storage) for user in usage.readers[buffer]):
         return None
     return storage
 
 
-def _loads_stay_regular(reader: Kernel, buffer: Buffer, storage: _Storage) -> bool:
-    if not isinstance(reader, Map):
-        return False
-    for read in loads(reader.value):
-        if read.attr is buffer:
-            offset = storage.offset(read.args[0]) if len(read.args) == 1 else None
-            if offset is None or any(stride_along(offset, index) is None for index in offset.variables):
-                return False
-    return True
-
-
-def _allocate(image: View, needs: dict[Filter, InputFormat]) -> _Storage:
+def _allocate(image: View, needs: dict[Filter, InputFormat]) -> Storage:
     kernel, format = next(iter(needs.items()))
     above, below, left, right = map(max, zip(*(_borders(*need) for need in needs.items()), strict=True))
     batch, height, width, channels = image.shape
@@ -142,10 +104,10 @@ def _allocate(image: View, needs: dict[Filter, InputFormat]) -> _Storage:
     between_images = View(buffer, (batch + 1, lead), (pitch, 1))
     between_rows = View(buffer, (batch, height - 1, gap), (pitch, row, 1), lead + width * channels)
     halo = tuple(view for view in (between_images, between_rows) if view.size)
-    return _Storage(View(buffer, image.shape, (pitch, row, channels, 1), lead), format.bias, fill, halo)
+    return Storage(View(buffer, image.shape, (pitch, row, channels, 1), lead), format.bias, fill, halo)
 
 
-def _reading(kernel: Filter, storage: _Storage, format: InputFormat, input: View | None = None) -> Filter:
+def _reading(kernel: Filter, storage: Storage, format: InputFormat, input: View | None = None) -> Filter:
     """`kernel` with its input in `storage`, halo included."""
     input = input or storage.view(kernel.input)
     assert input is not None
@@ -162,36 +124,9 @@ def _reading(kernel: Filter, storage: _Storage, format: InputFormat, input: View
     return replace(kernel, input=input, window=window, input_zero_point=storage.fill)
 
 
-def _through_copy(kernel: Filter, format: InputFormat, storages: dict[Buffer, _Storage]) -> list[Kernel]:
+def _through_copy(kernel: Filter, format: InputFormat, storages: dict[Buffer, Storage]) -> list[Kernel]:
     source = kernel.input
     storage = _allocate(source, {kernel: format})
     copy = Map.of(storage.interior, lambda *at: source[at] - format.bias if format.bias else source[at], kernel.origins)
     reader = _reading(kernel, storage, format, storage.interior)
-    return [copy, *_halo_fills(storage, kernel), *_relocate(reader, storages)]
-
-
-def _halo_fills(storage: _Storage, owner: Kernel) -> list[Kernel]:
-    return [Map.of(view, lambda *_: const(storage.fill, storage.interior.type), owner.origins) for view in storage.halo]
-
-
-def _relocate(kernel: Kernel, storages: dict[Buffer, _Storage]) -> list[Kernel]:
-    """`kernel` with its loads and its store moved to the new buffers, and the halo of what it writes."""
-
-    def move_load(node: Expr) -> Expr | None:
-        storage = storages.get(node.attr) if node.op is Op.LOAD else None
-        if storage is None:
-            return None
-        stored = load(storage.interior.buffer, storage.offset(node.args[0]), *node.args[1:])
-        if not storage.bias:
-            return stored
-        return stored + (node.args[1].cast(stored.type) * storage.bias if len(node.args) > 1 else storage.bias)
-
-    if any(buffer in storages for buffer in kernel.reads()):
-        kernel = kernel.rewritten(lambda value: rewrite(value, move_load))
-    if not isinstance(kernel, Map) or (storage := storages.get(kernel.output.buffer)) is None:
-        return [kernel]
-    output = storage.view(kernel.output)
-    assert output is not None
-    value = as_stored(kernel.value, kernel.output.dtype)
-    value = value - storage.bias if storage.bias else value
-    return [replace(kernel, output=output, value=value), *_halo_fills(storage, kernel)]
+    return [copy, *halo_fills(storage, kernel), *relocate(reader, storages)]

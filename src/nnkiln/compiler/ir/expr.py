@@ -357,10 +357,10 @@ def _split(a: Expr, divisor: int) -> tuple[Expr, Expr]:
         return const(0, a.type), a
     quotient = linear_sum([(t, c // divisor) for t, c in terms.items() if c % divisor == 0], 0, a.type)
     rest = linear_sum([(t, c) for t, c in terms.items() if c % divisor], constant, a.type)
-    if a.type.limits in (a.bounds, rest.bounds):  # it may have wrapped
-        return const(0, a.type), a
     whole = rest.bounds[0] // divisor
-    return quotient + whole, rest - whole * divisor
+    parts = quotient + whole, rest - whole * divisor
+    may_have_wrapped = any(value.bounds == a.type.limits for value in (a, rest, *parts))
+    return (const(0, a.type), a) if may_have_wrapped else parts
 
 
 def _common_factor(a: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:

@@ -59,6 +59,15 @@ class View:
         return all(size == 1 or stride == dense for size, stride, dense in steps)
 
     @property
+    def is_whole(self) -> bool:
+        """It is all of its buffer, in order."""
+        return self.is_contiguous and self.size == self.buffer.size
+
+    @property
+    def has_adjacent_channels(self) -> bool:
+        return self.shape[-1] == 1 or self.strides[-1] == 1
+
+    @property
     def value(self) -> Array | None:
         """The elements of a view of a constant."""
         data = self.buffer.data

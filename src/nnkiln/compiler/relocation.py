@@ -1,0 +1,68 @@
+"""Moves a buffer's elements to another order or type, and the kernels that touch it along with them."""
+
+from dataclasses import dataclass, replace
+
+from nnkiln.compiler.ir import Buffer, Expr, Kernel, Map, Op, View, as_stored, const, load, loop_index, unravel
+from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where the elements of an old buffer now lie."""
+
+    interior: View  # its row-major order is the old buffer's
+    bias: int = 0  # stored = value − bias
+    fill: int = 0  # of the halo, as stored
+    halo: tuple[View, ...] = ()
+
+    def offset(self, old_offset: Expr) -> Expr:
+        return (
+            old_offset if self.interior.is_whole else self.interior.offset_of(unravel(old_offset, self.interior.shape))
+        )
+
+    def view(self, old: View) -> View | None:
+        """The same elements in the new buffer, if strides can describe them."""
+        indices = [loop_index(size) for size in old.shape]
+        offset = self.offset(old.offset_of(indices))
+        strides = [stride_along(offset, index) for index in indices]
+        if None in strides:
+            return None
+        return View(self.interior.buffer, old.shape, tuple(stride or 0 for stride in strides), offset.linear()[1])
+
+
+def loads_stay_regular(reader: Kernel, buffer: Buffer, storage: Storage) -> bool:
+    if not isinstance(reader, Map):
+        return False
+    for read in loads(reader.value):
+        if read.attr is buffer:
+            offset = storage.offset(read.args[0]) if len(read.args) == 1 else None
+            if offset is None or any(stride_along(offset, index) is None for index in offset.variables):
+                return False
+    return True
+
+
+def halo_fills(storage: Storage, owner: Kernel) -> list[Kernel]:
+    return [Map.of(view, lambda *_: const(storage.fill, storage.interior.type), owner.origins) for view in storage.halo]
+
+
+def relocate(kernel: Kernel, storages: dict[Buffer, Storage]) -> list[Kernel]:
+    """`kernel` with its loads and its store moved to the new buffers, and the halo of what it writes."""
+
+    def move_load(node: Expr) -> Expr | None:
+        storage = storages.get(node.attr) if node.op is Op.LOAD else None
+        if storage is None:
+            return None
+        stored = load(storage.interior.buffer, storage.offset(node.args[0]), *node.args[1:])
+        if not storage.bias:
+            return stored
+        return stored + (node.args[1].cast(stored.type) * storage.bias if len(node.args) > 1 else storage.bias)
+
+    if any(buffer in storages for buffer in kernel.reads()):
+        kernel = kernel.rewritten(lambda value: rewrite(value, move_load))
+    if not isinstance(kernel, Map) or (storage := storages.get(kernel.output.buffer)) is None:
+        return [kernel]
+    output = storage.view(kernel.output)
+    assert output is not None
+    value = as_stored(kernel.value, kernel.output.dtype)
+    value = value - storage.bias if storage.bias else value
+    return [replace(kernel, output=output, value=value), *halo_fills(storage, kernel)]
