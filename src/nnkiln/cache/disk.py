@@ -1,6 +1,7 @@
 """Plain data in and out of the store, by the digest of what it was made from."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,8 +15,8 @@ _T = TypeVar("_T")
 class DiskCache:
     """Entries that all depend on `context`, such as a model and a processor. Without one, nothing is kept."""
 
-    def __init__(self, *context: object) -> None:
-        self._store = chosen_store() if context else None
+    def __init__(self, *context: object, folder: Path | None = None) -> None:
+        self._store = chosen_store(folder) if context else None
         try:
             self._context = codec.digest((versions_and_settings(), context)) if self._store else ""
         except TypeError:  # a model built by hand can hold anything

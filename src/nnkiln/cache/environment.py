@@ -16,13 +16,14 @@ _DEFAULT_MEGABYTES = 2000
 _PACKAGE = Path(__file__).parents[1]
 
 
-def chosen_store() -> Store | None:
-    """None if the cache is turned off, or has nowhere to go."""
+def chosen_store(folder: Path | None = None) -> Store | None:
+    """None if the cache is turned off, or has nowhere to go. A caller who names a `folder` wants it on."""
     setting = os.environ.get("NNKILN_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
     if not setting.isdecimal():
         raise InputError(f"NNKILN_CACHE_MB is {setting!r}; it must be a whole number of megabytes, or 0 for no cache")
+    megabytes = int(setting) or (_DEFAULT_MEGABYTES if folder else 0)
     try:
-        return Store(_folder().absolute(), int(setting) * 10**6) if int(setting) else None
+        return Store((folder or _folder()).absolute(), megabytes * 10**6) if megabytes else None
     except (OSError, RuntimeError):  # no working directory, or no home
         return None
 

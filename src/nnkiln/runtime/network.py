@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,10 @@ def compile(
     return network
 
 
-def stages_for(model: Model | Source, backend: str, threads: int | None, strict: bool = False) -> Stages:
+def stages_for(
+    model: Model | Source, backend: str, threads: int | None, strict: bool = False, cache_dir: Path | None = None
+) -> Stages:
+    """`cache_dir` takes the place of the user's disk cache."""
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise InputError(f"`threads` must be a positive integer or None, not {threads!r}")
     if backend not in BACKENDS:
@@ -72,7 +76,7 @@ def stages_for(model: Model | Source, backend: str, threads: int | None, strict:
         else:
             model = load(model)
         compiler = None if backend == reference.NAME else _cpu(None if threads is None else int(threads))
-    return Stages(Specializer(model), compiler, Fallbacks(model, backend, strict and compiler is not None))
+    return Stages(Specializer(model), compiler, Fallbacks(model, backend, strict and compiler is not None), cache_dir)
 
 
 def _cpu(threads: int | None) -> Backend:

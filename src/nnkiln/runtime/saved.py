@@ -7,6 +7,7 @@ without loading an operator's definition or any part of the compiler.
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
@@ -33,8 +34,8 @@ class SavedStage:
     position: int
 
 
-def cache_for(model: Model, backend: Backend | None) -> DiskCache:
-    return DiskCache(model.subgraphs, backend.name, backend.identity) if backend else DiskCache()
+def cache_for(model: Model, backend: Backend | None, folder: Path | None) -> DiskCache:
+    return DiskCache(model.subgraphs, backend.name, backend.identity, folder=folder) if backend else DiskCache()
 
 
 def entry_name(cache: DiskCache, *key: object) -> str:

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
 from nnkiln.backends.interface import Backend, Executable
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
@@ -67,13 +68,15 @@ class _Entry:
 class Stages:
     """Makes stages on demand, and keeps those last used. Clones and signatures of a network share this."""
 
-    def __init__(self, specializer: Specializer, backend: Backend | None, fallbacks: Fallbacks) -> None:
+    def __init__(
+        self, specializer: Specializer, backend: Backend | None, fallbacks: Fallbacks, cache_dir: Path | None = None
+    ) -> None:
         self.specializer, self.backend, self.fallbacks = specializer, backend, fallbacks
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
         self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
         self._variants: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._turns = Turns()
-        self._disk = cache_for(specializer.model, backend)
+        self._disk = cache_for(specializer.model, backend, cache_dir)
 
     @property
     def model(self) -> Model:

@@ -19,12 +19,12 @@ class CpuBackend:
     def __init__(self, threads: int | None = None) -> None:
         self.isa = chosen_isa()
         self.threads = min(threads, allowed_cores()) if threads else usable_cores()  # more could only take turns
-        self.identity = self.isa.name, host_identity()  # the code is the same at any thread count
+        self.identity = self.isa.name, self.threads, host_identity()
 
     def compile(self, program: "Program") -> Image:
         from nnkiln.backends.llvm.codegen import compile_program  # a run from the cache does without
 
-        return compile_program(program, self.isa)
+        return compile_program(program, self.isa, self.threads)
 
     def load(self, image: Image) -> CpuExecutable:
         return CpuExecutable(image, self.threads)

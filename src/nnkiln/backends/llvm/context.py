@@ -10,7 +10,6 @@ class Slot(IntEnum):
     SCRATCH_BYTES = auto()  # from one thread's to the next
     POOL = auto()  # null for one thread
     SHARE = auto()  # the pool's function that runs a kernel
-    CANCEL = auto()  # loops end once this is nonzero
     PROFILE = auto()  # null, or nanoseconds that each kernel adds to
     CLOCK = auto()  # clock_gettime
     CLOCK_ID = auto()
@@ -18,4 +17,3 @@ class Slot(IntEnum):
 
 ARENA_BASE = 0
 FIRST_ARGUMENT_BASE = 1
-CANCELLED = -1  # a status. Zero is success, and k > 0 says that kernel k − 1 found its data wrong.

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def allowed_cores() -> int:
@@ -13,7 +14,7 @@ def allowed_cores() -> int:
 
 def usable_cores() -> int:
     """Rounds a quota down: a process that overspends it is stopped for the rest of each period."""
-    return max(1, math.floor(min(allowed_cores(), cgroup_quota(_CGROUPS, _read(Path("/proc/self/cgroup"))))))
+    return max(1, math.floor(min(allowed_cores(), cgroup_quota(_CGROUPS, _read(_MEMBERSHIP)))))
 
 
 def cgroup_quota(root: Path, membership: str) -> float:

@@ -2,13 +2,15 @@
 
 i32 run(ptr context)
 i32 run_from_python(ptr context, ptr tuple_of_arrays)
+
+They return zero, or k + 1 if kernel k found its data wrong.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, index
-from nnkiln.backends.llvm.context import CANCELLED, FIRST_ARGUMENT_BASE, Slot
+from nnkiln.backends.llvm.context import FIRST_ARGUMENT_BASE, Slot
 from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
 
 _CONTEXT = Value("ptr", 1, "%context")
@@ -47,8 +49,6 @@ def entry_points(
 
     def emit_loop(step: While) -> None:
         def test() -> Value:
-            cancel = b.emit(INDEX, 1, f"load volatile {INDEX}, {b.advance(_CONTEXT, int(Slot.CANCEL), 'ptr')}")
-            return_if(b.compare("ne", cancel, 0), CANCELLED)
             emit_block(step.test)
             return is_set(step.condition)
 

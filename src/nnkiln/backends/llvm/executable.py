@@ -7,10 +7,10 @@ import weakref
 
 import numpy as np
 
-from nnkiln.backends.llvm.context import ARENA_BASE, CANCELLED, FIRST_ARGUMENT_BASE, Slot
+from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Slot
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.machine import LoadedCode
-from nnkiln.backends.llvm.memory import ALIGNMENT, aligned_zeros
+from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool import pool_of
 from nnkiln.graph import Array, ExecutionError
 
@@ -19,9 +19,9 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # 
 
 class _Context:
     def __init__(self, image: Image, threads: int) -> None:
-        scratch_start = -(-image.arena_bytes // ALIGNMENT) * ALIGNMENT
         try:
-            self._arena = aligned_zeros([scratch_start + threads * image.scratch_bytes])
+            self._arena = aligned_zeros([image.arena_bytes])
+            self._scratch = aligned_zeros([threads * image.scratch_bytes])
         except MemoryError:
             raise ExecutionError(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
@@ -31,7 +31,7 @@ class _Context:
         self.slots = np.zeros(len(Slot), np.uintp)
         self.slots[Slot.BASES] = self._bases.ctypes.data
         self.slots[Slot.PLACES] = image.places.ctypes.data
-        self.slots[Slot.SCRATCH] = self._arena.ctypes.data + scratch_start
+        self.slots[Slot.SCRATCH] = self._scratch.ctypes.data
         self.slots[Slot.SCRATCH_BYTES] = image.scratch_bytes
         if threads > 1:
             self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
@@ -74,8 +74,6 @@ class CpuExecutable:
         return totals / 1e9
 
     def _error(self, status: int) -> ExecutionError:
-        if status == CANCELLED:
-            return ExecutionError("the run was cancelled")
         kernel = self.image.kernels[status - 1]
         operators = ", ".join(f"{name} (operator {index})" for _, index, name in kernel.operators)
         return ExecutionError(f"{operators}: {' or '.join(kernel.problems)}")

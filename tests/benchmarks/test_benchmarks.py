@@ -1,0 +1,62 @@
+"""The benchmark scripts work, and count only runtimes that are right. Nothing here depends on a time."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import nnkiln
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture
+def corpus(tmp_path, script):
+    """A right model without known answers, and one whose known answer no runtime gives."""
+    nnkiln.save(script("stacks").stack("int8", side=6, channels=8, blocks=1), tmp_path / "a&b.tflite")
+    nnkiln.save(script("stacks").stack("float", side=6, channels=8, blocks=1), tmp_path / "wrong.tflite")
+    np.save(tmp_path / "x.npy", np.ones((1, 6, 6, 8)))
+    answer = {"input": "x.npy", "mul": 1, "add": 0, "output": 0, "check": "argmax", "expect": -1}
+    manifest = [
+        {"file": "a&b.tflite", "kind": "int8", "bench": True},
+        {"file": "wrong.tflite", "kind": "float32", "bench": True, "known_answers": [answer]},
+        {"file": "absent.tflite", "kind": "int8", "bench": False},
+    ]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    return tmp_path
+
+
+@pytest.mark.slow
+def test_speed_writes_its_table_figures_and_chart(script, corpus, monkeypatch, capsys):
+    words = "speed.py --corpus . --made . --peers LiteRT --threads 1 --seconds 0.001 --json f.json --chart f.svg"
+    monkeypatch.chdir(corpus)
+    monkeypatch.setattr(sys, "argv", words.split())
+    assert script("speed").main() == 1
+    right, wrong = json.loads(Path("f.json").read_text())["rows"]
+    assert (list(right["speedup"]), right["multiply_adds"]) == (["LiteRT"], 6 * 6 * 8 * (9 * 8 + 9 + 8))
+    assert wrong["left_out"] == dict.fromkeys(["nnkiln", "LiteRT"], "misses a known answer")
+    assert "| a&b | int8 |" in capsys.readouterr().out
+    assert "a&b" in ElementTree.parse("f.svg").getroot().itertext()
+
+
+def test_a_runtime_that_computes_something_else_does_not_count(script, corpus):
+    case = script("cases").find_cases(corpus, corpus)[0][0]
+    [y] = nnkiln.compile(case.model).run(*case.inputs())
+    assert case.objection(lambda: [y ^ 1], case.inputs()) == ""
+    assert case.objection(lambda: [y[:, ::-1]], case.inputs()) == "disagrees with the reference"
+
+
+def test_means_take_the_faster_peer_model_by_model(script):
+    def row(**ratios):
+        return {"threads": 1, "kind": "uint8", "speedup": {name: {"median": ratio} for name, ratio in ratios.items()}}
+
+    means = script("report").means([row(LiteRT=4, OpenVINO=1), row(LiteRT=1, OpenVINO=3), row(LiteRT=16), row()])
+    assert [(m["models"], m["mean"]) for m in means] == [(3, pytest.approx(4)), (3, pytest.approx(16 ** (1 / 3)))]

@@ -1,0 +1,15 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The disk cache is on, in this folder, which does not exist yet."""
+    monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("NNKILN_CACHE_MB")
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def entries(folder):
+    """Lists the cache's files, the largest first."""
+    return lambda: sorted(folder.glob("*/*"), key=lambda path: -path.lstat().st_size)

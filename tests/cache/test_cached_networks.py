@@ -1,0 +1,200 @@
+"""A network from the disk cache is the network that compiling would give."""
+
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import boolean, const, f32, i32, i64, model_of, random_inputs, single_op, variable
+from support.flow import accumulator, counted_loop, floats, graph
+from support.layers import conv, window
+from support.processes import run_python
+
+import nnkiln
+from nnkiln.backends.llvm import backend as cpu
+from nnkiln.formats import serialize
+from nnkiln.graph import Quantization
+from nnkiln.litert import Interpreter
+from nnkiln.ops import registry
+from nnkiln.runtime.custom import PYTHON_OPERATORS
+from nnkiln.runtime.network import Network, stages_for
+
+pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+X = np.array([1, -2, 3], np.float32)
+
+
+def layer(options=None, **fields):
+    return conv("int8 per channel", (1, 5, 5, 3), (4, 3, 3, 3), options, **fields)
+
+
+def two_regions():
+    def build(b, x):
+        found = b.apply("WHERE", b.apply("GREATER", x, floats(b, 0), like=boolean()), like=i64())
+        return b.apply("CAST", found, like=f32())
+
+    return model_of(graph([f32(6)], build))
+
+
+MODELS = {
+    "one region": layer,
+    "two regions": two_regions,
+    "a loop": lambda: counted_loop([f32(3)], lambda b, i, x: [b.apply("ADD", x, x)], count=3),
+    "resource variables": accumulator,
+    "a variable tensor": lambda: single_op(
+        "RNN",
+        [f32(1, 2), const(np.eye(2, dtype="f")), const(np.eye(2, dtype="f")), const([1.0, 2]), variable(f32(1, 2))],
+        f32(),
+    ),
+    "a constant output": lambda: model_of(
+        graph([f32(3)], lambda b, x: [b.apply("NEG", x), b.apply("NEG", floats(b, 2))])
+    ),
+    "an input as output": lambda: model_of(graph([f32(3)], lambda b, x: [b.apply("NEG", x), x])),
+}
+
+
+def behaviour(model, backend="cpu", **options):
+    net = nnkiln.compile(serialize(model, "tflite"), backend, **options)
+    inputs = random_inputs(model, np.random.default_rng(0))
+    results = [net.run(*inputs), net.run(*inputs), net.clone().run(*inputs)]
+    net.reset()
+    return [[y.tolist() for y in outputs] for outputs in (*results, net.run(*inputs))], net.outputs
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_second_time_nothing_is_compiled(builds, name):
+    cold = behaviour(MODELS[name]())
+    assert builds
+    builds.clear()
+    assert behaviour(MODELS[name]()) == cold == behaviour(MODELS[name](), "reference")
+    assert not builds
+
+
+def test_the_thread_count_is_part_of_the_key(builds, monkeypatch):
+    monkeypatch.setattr(cpu, "allowed_cores", lambda: 2)
+    assert behaviour(layer(), threads=1) == behaviour(layer(), threads=2)
+    assert len(builds) == 2
+
+
+def test_a_network_can_have_a_folder_of_its_own(builds, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNKILN_CACHE_MB", "0")
+    for _ in range(2):
+        Network(stages_for(layer(), "cpu", 1, cache_dir=tmp_path / "own"), None)._prepare()
+    assert (len(builds), folder.exists()) == (1, False)
+
+
+def with_output_scale(model, scale):
+    [subgraph] = model.subgraphs
+    tensors = list(subgraph.tensors)
+    tensors[subgraph.outputs[0]] = replace(tensors[subgraph.outputs[0]], quantization=Quantization.of(scale))
+    return model_of(replace(subgraph, tensors=tuple(tensors)))
+
+
+def test_weights_options_and_scales_are_part_of_the_key():
+    for model in (layer(), layer(seed=1), layer(window(activation="RELU")), with_output_scale(layer(), 0.05)):
+        assert behaviour(model) == behaviour(model, "reference")
+
+
+def test_the_processor_and_the_instruction_set_are_part_of_the_key(builds, monkeypatch):
+    nnkiln.compile(layer())
+    monkeypatch.setattr(cpu, "host_identity", lambda: "another")
+    nnkiln.compile(layer())
+    monkeypatch.setenv("NNKILN_ISA", "portable")
+    nnkiln.compile(layer())
+    assert len(builds) == 3
+
+
+def test_each_input_size_has_its_entry(builds):
+    model = single_op("NEG", [f32(3)], f32())
+    for _ in range(2):
+        net = nnkiln.compile(model)
+        assert [net.run(X[:size])[0].tolist() for size in (3, 2)] == [[-1, 2, -3], [-1, 2]]
+    assert len(builds) == 2
+
+
+def test_values_that_are_compiled_in_are_part_of_the_key(builds):
+    model = single_op("PAD", [f32(3), i32(1, 2)], f32())
+    for _ in range(2):
+        net = nnkiln.compile(model)
+        assert [net.run(X, [pads])[0].tolist() for pads in ([1, 0], [0, 1])] == [[0, 1, -2, 3], [1, -2, 3, 0]]
+    assert len(builds) == 2
+
+
+def test_a_python_operator_is_seen_after_the_model_was_cached(monkeypatch):
+    own = registry.Definition("CUSTOM:Mine", lambda node: [(3,)], lambda node, x: x, ())
+    monkeypatch.setitem(registry._DEFINITIONS, own.name, own)
+    custom = single_op(own.name, [f32(3)], f32(3))
+    assert nnkiln.compile(custom).placement[0].reason == "it has no kernel"
+    try:
+        nnkiln.custom_operator("Mine")(lambda x: x * 2)
+        net = nnkiln.compile(custom)
+        assert (net.placement[0].reason, net.run(X)[0].tolist()) == ("it is a Python function", [2, -4, 6])
+    finally:
+        PYTHON_OPERATORS.discard("Mine")
+
+
+def test_a_fallback_is_still_told_and_still_refused():
+    for _ in range(2):
+        with pytest.warns(nnkiln.FallbackWarning, match="WHERE"):
+            assert [place.backend for place in nnkiln.compile(two_regions()).placement] == ["cpu", "reference", "cpu"]
+    with pytest.raises(nnkiln.UnsupportedError, match="WHERE"):
+        nnkiln.compile(two_regions(), strict=True)
+
+
+def test_cached_code_still_names_the_operator_whose_data_is_wrong():
+    for _ in range(2):
+        with pytest.raises(nnkiln.ExecutionError, match=r"GATHER \(operator 0\)"):
+            nnkiln.compile(single_op("GATHER", [f32(3), i32(1)], f32())).run(X, [7])
+
+
+def test_the_interpreter_knows_every_shape_from_the_cache(builds):
+    contents = serialize(model_of(graph([f32(3)], lambda b, x: b.apply("NEG", b.apply("ABS", x)))), "tflite")
+    for _ in range(2):
+        interpreter = Interpreter(model_content=contents)
+        interpreter.resize_tensor_input(0, [5])
+        interpreter.allocate_tensors()
+        assert [details["shape"].tolist() for details in interpreter.get_tensor_details()] == [[5]] * 3
+    assert len(builds) == 1
+
+
+@pytest.mark.parametrize("which", range(3))
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])])
+def test_a_lost_or_damaged_entry_is_made_again(entries, which, damage):
+    expected = behaviour(layer())
+    before = {path: path.stat().st_size for path in entries()}
+    damage(entries()[which])
+    assert behaviour(layer()) == expected
+    assert {path: path.stat().st_size for path in entries()} == before
+
+
+def test_a_network_does_not_depend_on_its_files(entries):
+    [x] = random_inputs(layer(), np.random.default_rng(0))
+    expected, net = nnkiln.compile(layer()).run(x), nnkiln.compile(layer())
+    for path in entries():
+        path.write_bytes(b"")
+    np.testing.assert_array_equal(net.run(x), expected)
+
+
+def test_the_reference_keeps_nothing(folder):
+    nnkiln.compile(layer(), "reference")
+    assert not folder.exists()
+
+
+def test_a_model_that_is_no_plain_data_is_compiled_without_the_cache(folder):
+    net = nnkiln.compile(single_op("NEG", [f32(3)], f32(), note=threading.Lock()))
+    assert (net.run(X)[0].tolist(), folder.exists()) == ([-1, 2, -3], False)
+
+
+@pytest.mark.slow
+def test_a_new_process_with_a_warm_cache_loads_no_compiler(tmp_path):
+    nnkiln.save(conv("float", (1, 32, 32, 16), (16, 3, 3, 16)), tmp_path / "model.tflite")
+    script = """
+        import sys, numpy, nnkiln
+        print(nnkiln.compile(sys.argv[1], threads=2).run(numpy.ones((1, 32, 32, 16), "f"))[0].sum(), *sys.modules)
+    """
+    (cold, *all_modules), (warm, *modules) = (run_python(script, tmp_path / "model.tflite").split() for _ in range(2))
+    assert cold == warm
+    for heavy in ("ops.families.convolution", "compiler.lowering", "compiler.ir", "backends.llvm.kernels"):
+        assert f"nnkiln.{heavy}" in all_modules
+        assert f"nnkiln.{heavy}" not in modules
+    # The one family that the runtime takes names from.
+    assert [name for name in modules if ".families." in name] == ["nnkiln.ops.families.control_flow"]
