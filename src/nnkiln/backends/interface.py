@@ -1,11 +1,12 @@
 """What the runtime asks of a back end that compiles."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from nnkiln.graph import Array
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program
+    from nnkiln.ops import Node
 
 
 class Executable(Protocol):
@@ -37,3 +38,11 @@ class Backend(Protocol):
         """Fuse, plan and compile a freshly lowered program to an image: plain data, which the disk cache can keep."""
 
     def load(self, image: Any) -> Executable: ...
+
+
+@runtime_checkable
+class Accelerator(Protocol):
+    """A back end that leaves some operators to the CPU's."""
+
+    def obstacle(self, node: "Node") -> str:
+        """Why a node that can be lowered should not run here; empty if it should."""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,8 @@ from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
 from nnkiln.runtime.survey import OperatorSummary
 
-BACKENDS = ("cpu", reference.NAME)
+BACKENDS = ("cpu", "opencl", reference.NAME)
+PRECISIONS = ("float32", "float16")
 
 
 @dataclass(frozen=True)
@@ -50,39 +52,62 @@ def compile(
     *,
     signature: str | None = None,
     strict: bool = False,
+    device: int | str | None = None,
+    precision: str = "float32",
 ) -> "Network":
     """Make a model, or the file or bytes of one, ready to run.
 
-    `backend` is "cpu" or "reference". `threads` defaults to the cores that this process may use. `signature` picks one
-    of a model's entry points. With `strict`, an operator that the back end lacks is an error; without, it runs on the
-    reference, with a warning.
+    `backend` is "cpu", "opencl" or "reference". `threads` defaults to the cores that this process may use. `signature`
+    picks one of a model's entry points. With `strict`, an operator that the back end lacks is an error; without, it
+    runs on another, with a warning.
+
+    For "opencl", `device` is a device's number or a part of its name, by default a GPU's. A `precision` of "float16"
+    lets float convolutions and matrix products use half precision.
     """
-    network = Network(stages_for(model, backend, threads, strict), signature)
+    network = Network(stages_for(model, backend, threads, strict, device=device, precision=precision), signature)
     network._prepare()
     return network
 
 
 def stages_for(
-    model: Model | Source, backend: str, threads: int | None, strict: bool = False, cache_dir: Path | None = None
+    model: Model | Source,
+    backend: str,
+    threads: int | None,
+    strict: bool = False,
+    cache_dir: Path | None = None,
+    device: int | str | None = None,
+    precision: str = "float32",
 ) -> Stages:
     """`cache_dir` takes the place of the user's disk cache."""
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise InputError(f"`threads` must be a positive integer or None, not {threads!r}")
     if backend not in BACKENDS:
         raise InputError(f"there is no back end {backend!r}; choose {' or '.join(map(repr, BACKENDS))}")
+    if precision not in PRECISIONS:
+        raise InputError(f"there is no precision {precision!r}; choose {' or '.join(map(repr, PRECISIONS))}")
+    if backend != "opencl" and (device is not None or precision != "float32"):
+        raise InputError(f"`device` and `precision` are for the opencl back end, not for {backend!r}")
+    cpu = partial(_cpu, None if threads is None else int(threads))
     with COMPILING:
         if isinstance(model, Model):
             validate(model)
         else:
             model = load(model)
-        compiler = None if backend == reference.NAME else _cpu(None if threads is None else int(threads))
-    return Stages(Specializer(model), compiler, Fallbacks(model, backend, strict and compiler is not None), cache_dir)
+        compiler = None if backend == reference.NAME else cpu() if backend == "cpu" else _opencl(device, precision)
+    fallbacks = Fallbacks(model, backend, strict and compiler is not None)
+    return Stages(Specializer(model), compiler, fallbacks, cache_dir, cpu)
 
 
 def _cpu(threads: int | None) -> Backend:
     from nnkiln.backends.llvm import CpuBackend
 
     return CpuBackend(threads)
+
+
+def _opencl(device: int | str | None, precision: str) -> Backend:
+    from nnkiln.backends.opencl import OpenClBackend
+
+    return OpenClBackend(device, half=precision == "float16")
 
 
 def _find_signature(model: Model, key: str | None) -> Signature | None:
@@ -156,10 +181,10 @@ class Network:
         stages = self._stages
         chosen = stages.backend.name if stages.backend else reference.NAME
         operators = stages.model.subgraphs[self._subgraph].operators
-        reasons = [stages.fallbacks.reasons.get((self._subgraph, index), "") for index in range(len(operators))]
+        keys, fallbacks = [(self._subgraph, index) for index in range(len(operators))], stages.fallbacks
         return [
-            Placement(operator.name, reference.NAME if reason else chosen, reason)
-            for operator, reason in zip(operators, reasons, strict=True)
+            Placement(operator.name, fallbacks.backends.get(key, chosen), fallbacks.reasons.get(key, ""))
+            for operator, key in zip(operators, keys, strict=True)
         ]
 
     def reset(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from sys import _getframe
 
+from nnkiln.backends import reference
 from nnkiln.compiler.specialize import Call
 from nnkiln.graph import Model, UnsupportedError
 from nnkiln.ops import Node, ValueNeeded, definition_of
@@ -16,7 +17,7 @@ _PACKAGE = str(Path(__file__).parents[1])
 
 
 class FallbackWarning(RuntimeWarning):
-    """Some operators run on the reference back end, which is far slower than the one that was asked for."""
+    """Some operators run on another back end than the one that was asked for, such as the far slower reference."""
 
 
 @dataclass(frozen=True)
@@ -60,25 +61,28 @@ def where(model: Model, subgraph: int, index: int) -> str:
 
 
 class Fallbacks:
-    """The operators that have run, or will run, on the reference instead: a reason for each (subgraph, index)."""
+    """The operators that have run, or will run, elsewhere: a reason and a back end for each (subgraph, index)."""
 
     def __init__(self, model: Model, backend: str, strict: bool) -> None:
         self._model, self._backend, self.strict = model, backend, strict
         self.reasons: dict[tuple[int, int], str] = {}
-        self._has_warned = False
+        self.backends: dict[tuple[int, int], str] = {}
+        self._warned_of: set[str] = set()
 
-    def add(self, reasons: Mapping[tuple[int, int], str]) -> None:
+    def add(self, reasons: Mapping[tuple[int, int], str], instead: str = reference.NAME) -> None:
+        other = f"{'slower ' * (instead == reference.NAME)}{instead} back end"
         lines = {key: f"{where(self._model, *key)}: {reason}" for key, reason in reasons.items()}
         if self.strict and lines:
             raise UnsupportedError(
                 f"the {self._backend} back end cannot run{listing(list(lines.values()))}\n"
-                "Without `strict`, such operators run on the slower reference back end."
+                f"Without `strict`, such operators run on the {other}."
             )
         self.reasons.update(reasons)
+        self.backends.update(dict.fromkeys(reasons, instead))
         unforeseen = [line for key, line in lines.items() if not reasons[key].endswith(PYTHON_OPERATOR)]
-        if unforeseen and not self._has_warned:
-            self._has_warned = True
-            message = f"running on the slower reference back end instead of {self._backend}:{listing(unforeseen, 3)}"
+        if unforeseen and instead not in self._warned_of:
+            self._warned_of.add(instead)
+            message = f"running on the {other} instead of {self._backend}:{listing(unforeseen, 3)}"
             warnings.warn(message, FallbackWarning, stacklevel=_levels_to_caller())
 
 

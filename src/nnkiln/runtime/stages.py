@@ -5,12 +5,14 @@ next stage is made once they are known.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from nnkiln.backends.interface import Backend, Executable
+from nnkiln.backends import reference
+from nnkiln.backends.interface import Accelerator, Backend, Executable
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor
 from nnkiln.ops import Node
@@ -69,8 +71,15 @@ class Stages:
     """Makes stages on demand, and keeps those last used. Clones and signatures of a network share this."""
 
     def __init__(
-        self, specializer: Specializer, backend: Backend | None, fallbacks: Fallbacks, cache_dir: Path | None = None
+        self,
+        specializer: Specializer,
+        backend: Backend | None,
+        fallbacks: Fallbacks,
+        cache_dir: Path | None = None,
+        host: Callable[[], Backend] | None = None,
     ) -> None:
+        """`host` gives the back end for what an accelerator declines."""
+        self._host = host and cache(host)
         self.specializer, self.backend, self.fallbacks = specializer, backend, fallbacks
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
         self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
@@ -180,6 +189,8 @@ class Stages:
     def _save(self, name: str, stage: Stage) -> None:
         """Only a stage of one region that gives every output can do without its nodes and folded constants."""
         walk, region = stage.walk, stage.steps[0] if len(stage.steps) == 1 else None
+        if any(name != reference.NAME for name in self.fallbacks.backends.values()):
+            return  # the region may be the host's
         if isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs):
             ends, shapes = (list(region.inputs), list(region.outputs)), [tensor.shape for tensor in walk.tensors]
             self._disk.write(name, SavedStage(region.saved_as, *ends, shapes, walk.layout, walk.position))
@@ -204,23 +215,31 @@ class Stages:
         if self.backend is not None:
             self.fallbacks.add({(n.subgraph, n.index): reason_for(n, why) for n, why in reasons.items() if why})
 
-        groups: list[tuple[bool, list[Node]]] = []
-        for compiled, run in groupby(nodes, lambda node: self.backend is not None and not reasons[node]):
+        groups: list[tuple[Backend | None, list[Node]]] = []
+        for backend, run in groupby(nodes, self._places([node for node in nodes if not reasons.get(node)]).get):
             group = list(run)
-            groups += [(True, group)] if compiled else [(False, [node]) for node in group]
+            groups += [(backend, group)] if backend else [(None, [node]) for node in group]
         read_later = {number for number, position in walk.graph.last_reads.items() if position >= walk.position}
         steps: list[Region | Node] = []
         releases = []
-        for compiled, group in reversed(groups):
+        for backend, group in reversed(groups):
             read = dict.fromkeys(number for node in group for number in node.operator.inputs)
-            steps.append(self._region(walk, group, list(read), read_later) if compiled else group[0])
+            steps.append(self._region(backend, walk, group, list(read), read_later) if backend else group[0])
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)
 
-    def _region(self, walk: Walk, nodes: list[Node], read: list[int], read_later: set[int]) -> Region:
-        backend = self.backend
-        assert backend is not None
+    def _places(self, nodes: list[Node]) -> dict[Node, Backend | None]:
+        """The back end of each node that can be compiled."""
+        places = dict.fromkeys(nodes, self.backend)
+        if self._host and isinstance(self.backend, Accelerator):
+            for node in nodes:
+                if reason := self.backend.obstacle(node):
+                    host = places[node] = self._host()
+                    self.fallbacks.add({(node.subgraph, node.index): reason}, host.name)
+        return places
+
+    def _region(self, backend: Backend, walk: Walk, nodes: list[Node], read: list[int], read_later: set[int]) -> Region:
         tensors, subgraph = walk.tensors, walk.graph.subgraph
         written = dict.fromkeys(number for node in nodes for number in node.operator.outputs)
         fed = {
@@ -236,6 +255,7 @@ class Stages:
             program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
             return SavedRegion(backend.compile(program), states)
 
-        name = entry_name(self._disk, "region", beyond_the_model(self.model, nodes), list(inputs), list(outputs))
+        described = beyond_the_model(self.model, nodes), list(inputs), list(outputs)
+        name = entry_name(self._disk, "region", backend.identity, *described)
         compiled = self._disk.remember(name, compile_region, region_kinds(backend))
         return Region(backend.load(compiled.image), inputs, outputs, compiled.states, name)

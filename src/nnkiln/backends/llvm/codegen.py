@@ -9,7 +9,7 @@ from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.backends.llvm.entry import Call, entry_points
 from nnkiln.backends.llvm.function import KernelCode, definition
-from nnkiln.backends.llvm.image import Image, KernelRecord
+from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.kernels import winograd
 from nnkiln.backends.llvm.kernels.contraction import generate_contraction
@@ -20,6 +20,7 @@ from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
 from nnkiln.backends.llvm.kernels.routine import generate_routine
 from nnkiln.backends.llvm.kernels.rows import generate_row_chain
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
+from nnkiln.backends.records import KernelRecord
 from nnkiln.compiler.fusion import fuse
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import transform_kernels
@@ -82,8 +83,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
         shared = code.items > 1 and code.cycles >= _CYCLES_WORTH_SHARING
         calls[kernel] = Call(number, symbol, len(places), code.items, shared, bool(code.problems))
         places.extend(word for buffer in code.buffers for word in place_of(buffer))
-        operators = tuple((origin.subgraph, origin.index, origin.name) for origin in kernel.origins)
-        records.append(KernelRecord(code.name, operators, kernel.multiply_adds, code.problems))
+        records.append(KernelRecord.of(kernel, code.name, code.problems))
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)
     definitions = [definition(symbol, body) for body, symbol in symbols.items()]
     entries = entry_points(program.steps, calls, place_of, len(program.arguments))

@@ -74,9 +74,7 @@ class CpuExecutable:
         return totals / 1e9
 
     def _error(self, status: int) -> ExecutionError:
-        kernel = self.image.kernels[status - 1]
-        operators = ", ".join(f"{name} (operator {index})" for _, index, name in kernel.operators)
-        return ExecutionError(f"{operators}: {' or '.join(kernel.problems)}")
+        return self.image.kernels[status - 1].error()
 
 
 _THREADED: weakref.WeakSet[CpuExecutable] = weakref.WeakSet()

@@ -2,17 +2,8 @@
 
 from dataclasses import dataclass
 
+from nnkiln.backends.records import KernelRecord
 from nnkiln.graph import Array
-
-
-@dataclass(frozen=True)
-class KernelRecord:
-    """One kernel of the program, for errors and profiles."""
-
-    name: str
-    operators: tuple[tuple[int, int, str], ...]  # subgraph, index and name of each whose work it does
-    multiply_adds: int
-    problems: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)

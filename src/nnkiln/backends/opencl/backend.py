@@ -1,0 +1,72 @@
+"""Joins code generation, the driver's compiler and the half that runs their result."""
+
+from dataclasses import astuple, replace
+from typing import TYPE_CHECKING, Any
+
+from nnkiln.backends.opencl import driver
+from nnkiln.backends.opencl.devices import choose_device
+from nnkiln.backends.opencl.executable import OpenClExecutable
+from nnkiln.backends.opencl.image import KINDS, Image, Launch, launches_in
+from nnkiln.graph import BackendError
+
+if TYPE_CHECKING:
+    from nnkiln.compiler.ir import Program
+    from nnkiln.ops import Node
+
+
+class OpenClBackend:
+    name = "opencl"
+    image_kinds = KINDS
+
+    def __init__(self, device: int | str | None = None, half: bool = False) -> None:
+        self.device, self.half = choose_device(device), half
+        if half and "cl_khr_fp16" not in self.device.extensions:
+            raise BackendError(
+                f"{self.device} has no half-precision arithmetic (cl_khr_fp16); use float32 or another `device`"
+            )
+        self.identity = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
+        self._options = "-cl-std=CL1.2" + " -cl-fp32-correctly-rounded-divide-sqrt" * self.device.divides_exactly
+        self._last_built: tuple[bytes, Any] = b"", None  # spares the driver a second build, from the binary
+
+    def obstacle(self, node: "Node") -> str:
+        from nnkiln.backends.opencl.obstacles import obstacle  # a run from the cache does without the compiler
+
+        return obstacle(node, self.device)
+
+    def compile(self, program: "Program") -> Image:
+        from nnkiln.backends.opencl.codegen import generate_program, prepare
+
+        program, device = prepare(program, self.half), self.device
+        while True:
+            source, image = generate_program(program, device, self.half)
+            self._check_memory(image)
+            if not source:
+                return image
+            built = driver.build(device.index, source, self._options)
+            with driver.reporting("describe the kernels"):
+                # A kernel that takes many registers may allow smaller groups than the device does.
+                refused = [launch.items for launch in launches_in(image.commands) if self._too_large(built, launch)]
+                if not refused:
+                    self._last_built = built.binaries[0], built
+                    return replace(image, binary=self._last_built[0])
+            device = replace(device, group_items=min(refused) // 2)
+
+    def load(self, image: Image) -> OpenClExecutable:
+        self._check_memory(image)
+        binary, built = self._last_built
+        if binary is not image.binary:
+            built = driver.build(self.device.index, image.binary, self._options) if image.binary else None
+        return OpenClExecutable(image, self.device, built)
+
+    def _too_large(self, built: Any, launch: Launch) -> bool:
+        cl, handle = driver.pyopencl(), driver.device_handles()[self.device.index]
+        kernel = cl.Kernel(built, launch.function)
+        return bool(launch.items > kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle))
+
+    def _check_memory(self, image: Image) -> None:
+        device, sizes = self.device, (image.weights.nbytes, image.arena_bytes)
+        if max(sizes) > device.buffer_bytes or sum(sizes) > device.memory_bytes:
+            raise driver.out_of_memory(
+                f"for {sizes[0]:,} bytes of weights and {sizes[1]:,} of activations: {device} has "
+                f"{device.memory_bytes:,}, and gives at most {device.buffer_bytes:,} at a time"
+            )

@@ -1,0 +1,99 @@
+"""From a lowered program to OpenCL C, and to an image that lacks only the driver's binary."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from nnkiln.backends.opencl.devices import Device
+from nnkiln.backends.opencl.dialect import OpenClC
+from nnkiln.backends.opencl.half import with_half_storage
+from nnkiln.backends.opencl.image import ALIGNMENT, Argument, Image, Launch
+from nnkiln.backends.opencl.kernels import depthwise, operands
+from nnkiln.backends.opencl.kernels.contraction import generate_contraction
+from nnkiln.backends.opencl.kernels.elementwise import generate_map, with_short_reductions_unrolled
+from nnkiln.backends.opencl.kernels.routine import generate_routine
+from nnkiln.backends.opencl.kernels.rows import Rows
+from nnkiln.backends.opencl.kernels.tiling import best_tile
+from nnkiln.backends.opencl.schedule import schedule
+from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with_plain_rescales
+from nnkiln.backends.records import KernelRecord
+from nnkiln.compiler.fusion import fuse
+from nnkiln.compiler.integer_rescale import without_double_rescales
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
+from nnkiln.compiler.loops import merge_loops
+from nnkiln.compiler.planner import plan_arena
+from nnkiln.compiler.usage import Usage, drop_dead_kernels
+from nnkiln.graph import Array, DType
+
+
+def prepare(program: Program, half: bool) -> Program:
+    program = without_double_rescales(fuse(drop_dead_kernels(program)))
+    return with_half_storage(program) if half else program
+
+
+def generate_program(program: Program, device: Device, half: bool) -> tuple[str, Image]:
+    dialect, usage = OpenClC(device), Usage(program)
+    codes = {kernel: generate_kernel(kernel, KernelWriter(dialect), half) for kernel in program.kernels()}
+    constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
+    weight_offsets, weight_bytes = _side_by_side(constants)
+    offsets, shared_bytes = _side_by_side([*program.inputs, *program.states, STATUS, *program.outputs])
+    plan = plan_arena(program.steps, ALIGNMENT)
+    offsets |= weight_offsets | {buffer: shared_bytes + offset for buffer, offset in plan.offsets.items()}
+
+    functions: dict[tuple[int, str], str] = {}  # the name of each distinct one
+    launches = {}
+    for number, (kernel, code) in enumerate(codes.items()):
+        function = functions.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
+        places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
+        launches[kernel] = Launch(number, function, code.groups, code.items, places)
+    definitions = [
+        f"__kernel __attribute__((reqd_work_group_size({items}, 1, 1)))\nvoid {function}{definition}"
+        for (items, definition), function in functions.items()
+    ]
+
+    def argument(buffer: Buffer) -> Argument:
+        is_written, is_flag = bool(usage.writers[buffer]), (buffer.dtype, buffer.size) == (DType.BOOL, 1)
+        is_signal = buffer.role is Role.STATE and is_flag and not is_written
+        return Argument(offsets[buffer], buffer.nbytes, buffer.role is not Role.OUTPUT, is_written, is_signal)
+
+    image = Image(
+        binary=b"",
+        weights=_packed(weight_offsets, weight_bytes),
+        arguments=tuple(map(argument, program.arguments)),
+        status=offsets[STATUS],
+        arena_bytes=shared_bytes + plan.arena_bytes,
+        commands=schedule(program.steps, launches, offsets, usage),
+        kernels=tuple(KernelRecord.of(kernel, code.name, code.problems) for kernel, code in codes.items()),
+    )
+    return "\n\n".join([dialect.preamble(), *definitions]) if definitions else "", image
+
+
+def generate_kernel(kernel: Kernel, writer: KernelWriter, half: bool) -> KernelCode:
+    if isinstance(kernel, Routine):
+        return generate_routine(kernel, writer)
+    kernel = kernel.rewritten(with_plain_rescales)
+    if isinstance(kernel, Contraction) and operands.suits(kernel):
+        sides = operands.operands_of(kernel, writer, half)
+        return generate_contraction(sides, best_tile(sides.problem, writer.device))
+    if isinstance(kernel, Depthwise) and math.prod(kernel.taps) <= depthwise.MOST_TAPS:
+        return depthwise.generate_depthwise(kernel, writer)
+    plain = merge_loops(with_short_reductions_unrolled(kernel.as_map() if isinstance(kernel, Filter) else kernel))
+    rows = Rows(plain, writer.device)
+    return rows.generate(writer) if rows.is_worthwhile else generate_map(plain, writer)
+
+
+def _side_by_side(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    offsets, end = {}, 0
+    for buffer in buffers:
+        offsets[buffer] = end
+        end += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+    return offsets, end
+
+
+def _packed(offsets: Mapping[Buffer, int], nbytes: int) -> Array:
+    weights = np.zeros(max(nbytes, ALIGNMENT), np.uint8)  # OpenCL has no empty buffers
+    for buffer, offset in offsets.items():
+        assert buffer.data is not None
+        weights[offset : offset + buffer.nbytes] = buffer.data.view(np.uint8)
+    return weights

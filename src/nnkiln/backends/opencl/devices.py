@@ -1,0 +1,89 @@
+"""The OpenCL devices of this machine, as the plain facts that code generation needs."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from nnkiln.backends.opencl import driver
+from nnkiln.graph import BackendError, InputError
+
+_ITEMS_PER_UNIT = 256  # that keep a GPU's compute unit busy
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int  # in `devices()`
+    name: str
+    platform: str
+    version: str  # of the platform and the driver
+    kind: str  # "gpu", "accelerator" or "cpu"
+    compute_units: int
+    group_items: int
+    local_bytes: int
+    has_local_memory: bool  # of its own, rather than a part of global memory
+    memory_bytes: int
+    buffer_bytes: int  # the largest single allocation
+    divides_exactly: bool
+    has_fma: bool
+    extensions: tuple[str, ...]
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def busy_items(self) -> int:
+        """About how many work-items a launch needs to use the whole device."""
+        return self.compute_units * (_ITEMS_PER_UNIT if self.is_gpu else 1)
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.platform})"
+
+
+def devices() -> tuple[Device, ...]:
+    """GPUs come first. Raises BackendError if there are none of any kind."""
+    driver.refuse_after_fork()
+    return _devices()
+
+
+def choose_device(wanted: int | str | None) -> Device:
+    """By its index, or by a part of its name, its platform's name or its kind."""
+    found, text = devices(), str(wanted).casefold()
+    for device in found:
+        is_match = str(device.index) == text if text.isdecimal() else text in f"{device} {device.kind}".casefold()
+        if wanted is None or is_match:
+            return device
+    listing = "".join(f"\n  {device.index}: {device}" for device in found)
+    raise InputError(f"there is no OpenCL device {wanted!r}; give the number or a part of the name of one of{listing}")
+
+
+@cache
+def _devices() -> tuple[Device, ...]:
+    with driver.reporting("describe its devices"):
+        found = tuple(_described(index, handle) for index, handle in enumerate(driver.device_handles()))
+    if not found:
+        raise BackendError(f"an OpenCL driver is installed, but it has no usable device. {driver.GET_A_DRIVER}")
+    return found
+
+
+def _described(index: int, handle: Any) -> Device:
+    cl, extensions = driver.pyopencl(), handle.extensions.split()
+    if "cl_nv_device_attribute_query" in extensions:
+        capability = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
+        extensions += ["nv_dp4a"] if capability >= (6, 1) else []
+    return Device(
+        index=index,
+        name=handle.name.strip(),
+        platform=handle.platform.name.strip(),
+        version=f"{handle.platform.version.strip()}, driver {handle.driver_version.strip()}",
+        kind=driver.kind_of(handle),
+        compute_units=handle.max_compute_units,
+        group_items=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+        local_bytes=handle.local_mem_size,
+        has_local_memory=handle.local_mem_type == cl.device_local_mem_type.LOCAL,
+        memory_bytes=handle.global_mem_size,
+        buffer_bytes=handle.max_mem_alloc_size,
+        divides_exactly=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        has_fma=bool(handle.single_fp_config & cl.device_fp_config.FMA),
+        extensions=tuple(extensions),
+    )

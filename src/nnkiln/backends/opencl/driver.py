@@ -1,0 +1,99 @@
+"""All that reaches the OpenCL driver before a run: finding devices and building programs, with plain errors."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+from nnkiln.graph import BackendError
+
+GET_A_DRIVER = (
+    "Install the GPU maker's OpenCL driver (`clinfo` should list the GPU), or `pip install 'pyopencl[pocl]'` for one "
+    'that runs on the CPU; or use backend="cpu".'
+)
+_KINDS = ("gpu", "accelerator", "cpu")
+_LOG_LINES = 20
+_owner: int | None = None  # the process that started the driver
+
+
+def pyopencl() -> Any:
+    try:
+        import pyopencl
+    except ImportError as error:
+        raise BackendError(f"the opencl back end needs pyopencl ({error}): pip install 'nnkiln[opencl]'") from None
+    return pyopencl
+
+
+def refuse_after_fork() -> None:
+    """A child has none of the driver's threads, and would wait for them for ever."""
+    if _owner not in (None, os.getpid()):
+        raise BackendError(
+            "OpenCL cannot be used in a process that was forked after its parent had used it. Start workers with "
+            'multiprocessing\'s "spawn" or "forkserver" method, or first use OpenCL after the fork.'
+        )
+
+
+@contextmanager
+def reporting(action: str) -> Iterator[None]:
+    """Turns the driver's errors into ours."""
+    try:
+        yield
+    except pyopencl().Error as error:
+        raise failure(action, error) from None
+
+
+def failure(action: str, error: Exception) -> BackendError:
+    if any(sign in str(error) for sign in ("ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")):
+        return out_of_memory(f"to {action} ({error})")
+    return BackendError(f'the OpenCL driver failed to {action}: {error}. Try another `device`, or backend="cpu".')
+
+
+def out_of_memory(detail: str) -> BackendError:
+    return BackendError(
+        f"the OpenCL device has too little memory {detail}. Use a smaller batch, free the device of other work, or use "
+        'backend="cpu".'
+    )
+
+
+def kind_of(handle: Any) -> str:
+    return next((kind for kind in _KINDS if handle.type & getattr(pyopencl().device_type, kind.upper())), "")
+
+
+@cache
+def device_handles() -> tuple[Any, ...]:
+    """GPUs first, and among them those with the most compute units."""
+    global _owner
+    cl, handles = pyopencl(), []
+    _owner = os.getpid()
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise BackendError(f"no OpenCL driver was found ({error}). {GET_A_DRIVER}") from None
+    for platform in platforms:
+        with suppress(cl.Error):  # a driver whose hardware is absent
+            handles += [h for h in platform.get_devices() if kind_of(h) and h.available and h.compiler_available]
+    return tuple(sorted(handles, key=lambda handle: (_KINDS.index(kind_of(handle)), -handle.max_compute_units)))
+
+
+@cache
+def context(index: int) -> Any:
+    with reporting("open the device"):
+        return pyopencl().Context([device_handles()[index]])
+
+
+def build(index: int, code: str | bytes, options: str) -> Any:
+    """The program for source text, or for a binary that this device gave."""
+    refuse_after_fork()
+    cl, where = pyopencl(), context(index)
+    try:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(where, code) if isinstance(code, str) else cl.Program(where, where.devices, [code])
+            return program.build(options, cache_dir=False)
+    except cl.Error as error:
+        log = "".join(f"\n  {line}" for line in [*filter(None, str(error).splitlines())][:_LOG_LINES])
+        raise BackendError(
+            f"the OpenCL driver of {where.devices[0].name.strip()} could not build this model's kernels. Update the "
+            f'driver, or use another `device` or backend="cpu". It said:{log}'
+        ) from None

@@ -1,0 +1,82 @@
+"""A compiled program as plain data: the driver's binary, the weights, and what to launch.
+
+The arena holds the inputs, the states, a status word, the outputs and the temporaries, in that order. So one copy takes
+all that a run needs to the device, and one brings back all that it gives.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from nnkiln.backends.records import KernelRecord
+from nnkiln.graph import Array
+
+ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
+
+
+@dataclass(frozen=True)
+class Launch:
+    number: int  # of its record
+    function: str
+    groups: int
+    items: int  # in each group
+    offsets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A loop whose count is known, so that the host need not wait for its condition."""
+
+    count: int
+    body: tuple["Command", ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: int  # where its byte is in the arena
+    then: tuple["Command", ...]
+    otherwise: tuple["Command", ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    condition: int
+    test: tuple["Command", ...]
+    body: tuple["Command", ...]
+
+
+Command: TypeAlias = Launch | Repeat | Branch | Loop
+
+
+@dataclass(frozen=True)
+class Argument:
+    offset: int
+    nbytes: int
+    is_sent: bool
+    is_fetched: bool
+    is_signal: bool  # another thread may set it while a loop runs
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    binary: bytes  # empty if there is nothing to launch
+    weights: Array
+    arguments: tuple[Argument, ...]
+    status: int  # where it is in the arena
+    arena_bytes: int
+    commands: tuple[Command, ...]
+    kernels: tuple[KernelRecord, ...]
+
+
+KINDS = (Image, Argument, Launch, Repeat, Branch, Loop, KernelRecord)
+
+
+def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:
+    for command in commands:
+        match command:
+            case Launch():
+                yield command
+            case Repeat(_, body):
+                yield from launches_in(body)
+            case Branch(_, first, second) | Loop(_, first, second):
+                yield from launches_in(first + second)

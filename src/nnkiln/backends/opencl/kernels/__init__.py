@@ -1,0 +1,1 @@
+"""One generator for each way of spreading a kernel over work-items."""

@@ -1,0 +1,70 @@
+"""A Map whose elements are independent: each work-item computes a small block of them."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
+from nnkiln.compiler.ir import Expr, Map, Op, const, identity_of, unravel
+from nnkiln.compiler.ir.functions import extremum
+from nnkiln.compiler.ir.rewrite import rewrite, substitute, walk
+
+_GROUP_ITEMS = 128
+_UNROLLED_TERMS = 9  # up to a 3 × 3 window
+_MOST_NODES = 400  # in all the copies of an expression
+
+
+def generate_map(kernel: Map, writer: KernelWriter) -> KernelCode:
+    shape, nodes = kernel.output.shape, list(walk(kernel.value))
+    if not shape or any(node.op is Op.REDUCE for node in nodes):
+        return generate_blocks("map", kernel, [1] * len(shape), writer)
+    width = math.gcd(shape[-1], 4)
+    while width > 1 and (width * len(nodes) > _MOST_NODES or kernel.output.size < width * writer.device.busy_items):
+        width //= 2
+    return generate_blocks("map", kernel, [*[1] * (len(shape) - 1), width], writer)
+
+
+def generate_blocks(name: str, kernel: Map, block: Sequence[int], writer: KernelWriter) -> KernelCode:
+    """The sizes of `block` divide those of the output."""
+    counts = [size // step for size, step in zip(kernel.output.shape, block, strict=True)]
+    starts, groups, items = spread(counts, writer)
+    elements = []
+    for within in itertools.product(*map(range, block)):
+        at = [start * step + shift for start, step, shift in zip(starts, block, within, strict=True)]
+        value = substitute(kernel.value, dict(zip(kernel.indices, at, strict=True)))
+        elements.append((kernel.output.offset_of(at), value))
+    writer.store_all(kernel.output.buffer, elements)
+    return writer.finish(name, groups, items)
+
+
+def spread(counts: Sequence[int], writer: KernelWriter) -> tuple[tuple[Expr, ...], int, int]:
+    """One work-item for each point of a grid. Returns its indices, the number of groups, and the items in each."""
+    total = math.prod(counts)
+    items = min(_GROUP_ITEMS, writer.device.group_items, total)
+    if total % items:
+        writer.line(f"if (get_global_id(0) >= {total}) return;")
+    return unravel(writer.work_item("get_global_id", total), counts), -(-total // items), items
+
+
+def with_short_reductions_unrolled(kernel: Map) -> Map:
+    def unrolled(node: Expr) -> Expr | None:
+        if node.op is not Op.REDUCE:
+            return None
+        (combine, indices), body = node.attr, list(walk(node.args[0]))
+        terms = math.prod(index.extent for index in indices)
+        if terms > _UNROLLED_TERMS or terms * len(body) > _MOST_NODES or any(part.op is Op.REDUCE for part in body):
+            return None
+        total = identity_of(combine, node.type)
+        for at in itertools.product(*(range(index.extent) for index in indices)):
+            term = substitute(node.args[0], dict(zip(indices, map(const, at), strict=True)))
+            total = (
+                total + term
+                if combine is Op.ADD
+                else total * term
+                if combine is Op.MUL
+                else extremum(combine, total, term)
+            )
+        return total
+
+    return replace(kernel, value=rewrite(kernel.value, unrolled))

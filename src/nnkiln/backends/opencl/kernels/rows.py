@@ -1,0 +1,97 @@
+"""A Map with long reductions: softmax, norms, means. A team of work-items shares each row's reductions.
+
+A row is one value of the indices that the reductions depend on. After the reductions, the team shares its elements.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from nnkiln.backends.opencl.devices import Device
+from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
+from nnkiln.compiler.ir import Expr, Map, Op, Type, View, identity_of, minimum, unravel
+from nnkiln.compiler.ir.rewrite import loads, stride_along, walk
+
+_GROUP_ITEMS = 256
+_TERMS_EACH = 4  # the fewest that are worth a work-item
+_WARP = 32
+
+
+def _extent(indices: Sequence[Expr]) -> int:
+    return math.prod(index.extent for index in indices)
+
+
+class Rows:
+    def __init__(self, kernel: Map, device: Device) -> None:
+        self.kernel = kernel
+        free = frozenset(kernel.indices)
+        self.reductions = [node for node in walk(kernel.value) if node.op is Op.REDUCE and node.variables <= free]
+        self.outer = [i for i in kernel.indices if any(i in node.variables for node in self.reductions)]
+        self.inner = [index for index in kernel.indices if index not in self.outer]
+        self.count, most = _extent(self.outer), min(_GROUP_ITEMS, device.group_items)
+        work = max([_extent(node.attr[1]) for node in self.reductions] + [_extent(self.inner)])
+        # Neighbouring work-items should read neighbouring elements: those of one row, or the same one of several.
+        self.team_is_adjacent = not self.outer or any(map(_reads_along_row, self.reductions))
+        wanted = max(8 * device.busy_items // self.count, _WARP if self.team_is_adjacent and device.is_gpu else 1)
+        room = most if self.team_is_adjacent else most // min(self.count, 8)
+        self.team = 1 << max(min(wanted, work // _TERMS_EACH, room), 1).bit_length() - 1
+        self.per_group = min(most // self.team, self.count)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        return bool(self.reductions) and (self.team > 1 or bool(self.inner))
+
+    def generate(self, writer: KernelWriter) -> KernelCode:
+        kernel, groups, items = self.kernel, -(-self.count // self.per_group), self.per_group * self.team
+        item = writer.work_item("get_local_id", items)
+        if self.team_is_adjacent:
+            slot, member = unravel(item, (self.per_group, self.team))
+        else:
+            member, slot = unravel(item, (self.team, self.per_group))
+        row = writer.work_item("get_group_id", groups) * self.per_group + slot
+        _bind(writer, self.outer, minimum(row, self.count - 1))  # spare rows repeat the last, to meet every barrier
+        for node in self.reductions:
+            combine, indices = node.attr
+            total = writer.variable(node.type, writer.value(identity_of(combine, node.type)))
+            with self._shared(writer, indices, member):
+                writer.accumulate(writer.value(total), combine, node.args[0])
+            writer.known[node] = writer.value(self._combined(writer, combine, total, item, member))
+        with writer.when(row < self.count), self._shared(writer, self.inner, member):
+            writer.store(kernel.output.buffer, kernel.offset, kernel.value)
+        return writer.finish("rows", groups, items)
+
+    @contextmanager
+    def _shared(self, writer: KernelWriter, indices: Sequence[Expr], member: Expr) -> Iterator[None]:
+        """A loop over this member's share of the values of `indices`."""
+        with writer.loop(-(-_extent(indices) // self.team)) as step:
+            flat = step * self.team + member
+            with writer.when(flat < _extent(indices)):
+                _bind(writer, indices, minimum(flat, _extent(indices) - 1))
+                yield
+
+    def _combined(self, writer: KernelWriter, combine: Op, total: Expr, item: Expr, member: Expr) -> Expr:
+        """The whole team's result, in each member. Each round combines up to 16 partial results."""
+        pitch, size = 1 if self.team_is_adjacent else self.per_group, self.team
+        type = Type.I32 if total.type is Type.BOOL else total.type
+        while size > 1:
+            shared = writer.local_array(type, (self.per_group * self.team,))
+            writer.store(shared.buffer, item, total.cast(type))
+            writer.barrier()
+            size, parts = (size // 16, 16) if size > 16 else (1, size)
+            totals = View(shared.buffer, (shared.size, parts), (1, size * pitch))
+            first = writer.variable(
+                Type.I32, writer.value(item - (member - member % size) * pitch), (0, shared.size - 1)
+            )
+            total = writer.variable(total.type, writer.value(identity_of(combine, total.type)))
+            with writer.loop(parts) as part:
+                writer.accumulate(writer.value(total), combine, totals[first, part].cast(total.type))
+        return total
+
+
+def _bind(writer: KernelWriter, indices: Sequence[Expr], flat: Expr) -> None:
+    for index, value in zip(indices, unravel(flat, [index.extent for index in indices]), strict=True):
+        writer.known[index] = writer.value(value)
+
+
+def _reads_along_row(node: Expr) -> bool:
+    return any(stride_along(read.args[0], node.attr[1][-1]) == 1 for read in loads(node))

@@ -1,0 +1,27 @@
+"""Which operators a device should leave to the CPU. Their kernels tell, so no operator is named here."""
+
+from nnkiln.backends.opencl.devices import Device
+from nnkiln.backends.opencl.kernels.routine import serial_statements
+from nnkiln.compiler.integer_rescale import without_double_rescales
+from nnkiln.compiler.ir import Routine, Type
+from nnkiln.compiler.ir.rewrite import walk
+from nnkiln.compiler.ir.statements import expressions_in
+from nnkiln.compiler.lowering import lower_region
+from nnkiln.ops import Node
+
+# One work-item of a GPU takes a few milliseconds for these, which is far more than a trip to the CPU and back.
+MOST_SERIAL_STATEMENTS = 20_000
+
+
+def obstacle(node: Node, device: Device) -> str:
+    operands = zip(node.operator.inputs, node.inputs, strict=True)
+    inputs = {number: t for number, t in operands if t is not None and t.data is None and not t.is_variable}
+    program = without_double_rescales(lower_region([node], inputs, (), node.subgraph)[0])
+    for kernel in program.kernels():
+        if "cl_khr_fp64" not in device.extensions:
+            values = expressions_in(kernel.body) if isinstance(kernel, Routine) else [kernel.value]
+            if any(part.type is Type.F64 for part in walk(*values)):
+                return "it computes in float64, which the device lacks"
+        if isinstance(kernel, Routine) and serial_statements(kernel) > MOST_SERIAL_STATEMENTS:
+            return "it is a long run of steps that cannot be done in parallel"
+    return ""

@@ -1,0 +1,155 @@
+"""What one run at a time needs: a queue, an arena, pinned memory to copy through, and kernels with arguments set."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nnkiln.backends.opencl import driver
+from nnkiln.backends.opencl.image import Branch, Command, Image, Launch, Loop, Repeat, launches_in
+from nnkiln.graph import Array
+
+_STATUS_BYTES = 4
+_CHUNK_BYTES = 2 << 20  # a large input goes in pieces, each on its way while the next is copied
+
+
+def new_arena(queue: Any, nbytes: int) -> Any:
+    cl = driver.pyopencl()
+    return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
+
+
+class Session:
+    is_timed = False
+
+    def __init__(self, image: Image, context: Any, program: Any, weights: Any) -> None:
+        cl = self._cl = driver.pyopencl()
+        self.image = image
+        sent = image.status + _STATUS_BYTES
+        fetched = [(a.offset, a.offset + a.nbytes) for a in image.arguments if a.is_fetched]
+        self._fetch_from = min([image.status, *(start for start, _ in fetched)])
+        shared_bytes = max([sent, *(end for _, end in fetched)])
+        with driver.reporting("make room for the activations"):
+            properties = cl.command_queue_properties.PROFILING_ENABLE if self.is_timed else 0
+            self.queue = cl.CommandQueue(context, properties=properties)
+            self._arena = new_arena(self.queue, image.arena_bytes)
+            pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, shared_bytes)
+            both_ways = cl.map_flags.READ | cl.map_flags.WRITE
+            self._host: Array = cl.enqueue_map_buffer(self.queue, pinned, both_ways, 0, shared_bytes, np.uint8)[0]
+            self._launches = {
+                launch.number: self._prepared(launch, program, weights) for launch in launches_in(image.commands)
+            }
+        self._status = self._host[image.status : sent].view(np.int32)
+        self._places = [self._host[a.offset : a.offset + a.nbytes] for a in image.arguments]
+        self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
+
+    def _prepared(self, launch: Launch, program: Any, weights: Any) -> Any:
+        kernel = self._cl.Kernel(program, launch.function)
+        numbers = np.array([launch.number, *launch.offsets], np.uint32)
+        for position, value in enumerate([weights, self._arena, self._arena, *numbers]):
+            kernel.set_arg(position, value)
+        sizes = (launch.groups * launch.items,), (launch.items,)
+        return partial(self._cl.enqueue_nd_range_kernel, self.queue, kernel, *sizes)
+
+    def run(self, arguments: Sequence[Array]) -> None:
+        """State is written back only if the run succeeds."""
+        flat = [array.reshape(-1).view(np.uint8) for array in arguments]
+        try:
+            self._send(flat)
+            self._perform(self.image.commands, flat)
+            self._fetch(self._fetch_from, self._host.size, is_blocking=True)
+        except self._cl.Error as error:
+            raise driver.failure("run the model", error) from None
+        finally:
+            self._copies.clear()
+        self._check_status()
+        for argument, place, array in zip(self.image.arguments, self._places, flat, strict=True):
+            if argument.is_fetched:
+                array[:] = place
+
+    def _send(self, arrays: Sequence[Array]) -> None:
+        sent = 0
+        for argument, place, array in zip(self.image.arguments, self._places, arrays, strict=True):
+            for start in range(0, argument.nbytes if argument.is_sent else 0, _CHUNK_BYTES):
+                if start:
+                    self._write(sent, sent := argument.offset + start)
+                    self.queue.flush()
+                place[start : start + _CHUNK_BYTES] = array[start : start + _CHUNK_BYTES]
+        self._status[0] = 0
+        self._write(sent, self.image.status + _STATUS_BYTES)
+
+    def _write(self, start: int, stop: int) -> None:
+        source = self._host[start:stop]
+        self._copies.append(self._cl.enqueue_copy(self.queue, self._arena, source, dst_offset=start, is_blocking=False))
+
+    def _fetch(self, start: int, stop: int, is_blocking: bool) -> None:
+        target = self._host[start:stop]
+        self._copies.append(
+            self._cl.enqueue_copy(self.queue, target, self._arena, src_offset=start, is_blocking=is_blocking)
+        )
+
+    def _launch(self, number: int) -> None:
+        self._launches[number]()
+
+    def _perform(self, commands: Sequence[Command], arrays: Sequence[Array]) -> None:
+        for command in commands:
+            if type(command) is Launch:
+                self._launch(command.number)
+            elif isinstance(command, Repeat):
+                for _ in range(command.count):
+                    self._perform(command.body, arrays)
+            elif isinstance(command, Branch):
+                self._perform(command.then if self._is_set(command.condition) else command.otherwise, arrays)
+            elif isinstance(command, Loop):
+                while self._goes_on(command, arrays):
+                    self._perform(command.body, arrays)
+
+    def _goes_on(self, loop: Loop, arrays: Sequence[Array]) -> bool:
+        for argument, place, array in zip(self.image.arguments, self._places, arrays, strict=True):
+            if argument.is_signal and place[0] != array[0]:
+                place[:] = array
+                self._write(argument.offset, argument.offset + argument.nbytes)
+        self._perform(loop.test, arrays)
+        return self._is_set(loop.condition)
+
+    def _is_set(self, offset: int) -> bool:
+        flag = np.zeros(1, np.uint8)
+        self._fetch(self.image.status, self.image.status + _STATUS_BYTES, is_blocking=False)
+        self._cl.enqueue_copy(self.queue, flag, self._arena, src_offset=offset)
+        self._copies.clear()
+        self._check_status()
+        return bool(flag[0])
+
+    def _check_status(self) -> None:
+        if status := self._status[0]:
+            raise self.image.kernels[status - 1].error()
+
+
+class TimedSession(Session):
+    is_timed = True
+
+    def __init__(self, image: Image, context: Any, program: Any, weights: Any, wait: bool) -> None:
+        super().__init__(image, context, program, weights)
+        self._wait = wait
+        self._seconds = np.zeros(len(image.kernels))
+        self._events: list[tuple[int, Any]] = []
+
+    def timed(self, arguments: Sequence[Array]) -> Array:
+        """The seconds that each kernel takes in one run."""
+        self._seconds, self._events = np.zeros_like(self._seconds), []
+        self.run(arguments)
+        with driver.reporting("tell the kernels' times"):
+            for number, event in self._events:
+                self._seconds[number] += (event.profile.end - event.profile.start) / 1e9
+        return self._seconds
+
+    def _launch(self, number: int) -> None:
+        if not self._wait:
+            self._events.append((number, self._launches[number]()))
+            return
+        self.queue.finish()
+        record, started = self.image.kernels[number], time.perf_counter()
+        with driver.reporting(f"run {', '.join(name for _, _, name in record.operators)} (kernel {number})"):
+            self._launches[number]().wait()
+        self._seconds[number] += time.perf_counter() - started

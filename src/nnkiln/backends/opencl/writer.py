@@ -1,0 +1,155 @@
+"""Writes one OpenCL kernel. Generators work on scalars; neighbouring loads and stores become vectors here."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from nnkiln.backends.c import Printer
+from nnkiln.backends.opencl.dialect import OpenClC
+from nnkiln.backends.opencl.image import ALIGNMENT
+from nnkiln.compiler.ir import Buffer, Expr, Op, Role, Type, View, const
+from nnkiln.compiler.ir.rescaling import expand_rescale
+from nnkiln.compiler.ir.rewrite import loads, rewrite
+from nnkiln.graph import DType, Shape
+
+STATUS = Buffer(DType.INT32, 1, Role.STATE, "status")  # one more than the number of the first kernel that failed
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    """Its parameters are the weights, the arena to read, the arena to write, its number, and each buffer's offset."""
+
+    name: str
+    definition: str  # from the parameters on
+    buffers: tuple[Buffer, ...]
+    groups: int
+    items: int  # in each group
+    problems: tuple[str, ...]
+
+
+class KernelWriter(Printer):
+    dialect: OpenClC
+
+    def __init__(self, dialect: OpenClC) -> None:
+        super().__init__(dialect)
+        self.device = dialect.device
+        self._pointers: dict[Buffer, str] = {}
+        self._aliases: dict[Buffer, Buffer] = {}
+        self._locals: set[Buffer] = set()
+        self._written: set[Buffer] = set()
+        self._problems: dict[str, None] = {}
+        self._vectors: dict[Expr, Sequence[Expr]] = {}
+
+    def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
+        if writes:
+            self._written.add(buffer)
+        return self._pointers.setdefault(buffer, f"b{len(self._pointers)}")
+
+    def failure(self, problem: str) -> str:
+        self._problems[problem] = None
+        return f"atomic_cmpxchg({self.pointer(STATUS, writes=True)}, 0, number + 1);"
+
+    def local_array(self, type: Type, shape: Shape) -> View:
+        """Memory that the work-group shares."""
+        size = math.prod(shape)
+        view = View.dense(Buffer(DType.of(type.numpy), size), shape)
+        self._locals.add(view.buffer)
+        return view
+
+    def as_words(self, buffer: Buffer) -> Buffer:
+        """The bytes of a buffer that this kernel only reads, four at a time."""
+        words = Buffer(DType.INT32, buffer.nbytes // 4)
+        self._aliases[words] = buffer
+        return words
+
+    def work_item(self, function: str, extent: int) -> Expr:
+        """The value of `get_local_id` or its like, which is below `extent`."""
+        return self.variable(Type.I32, f"{function}(0)", (0, extent - 1)) if extent > 1 else const(0)
+
+    def barrier(self) -> None:
+        self.line("barrier(CLK_LOCAL_MEM_FENCE);")
+
+    def values(self, nodes: Iterable[Expr]) -> list[str]:
+        """Compute several nodes, with vector loads where they read aligned runs of elements."""
+        roots = list(nodes)
+        reads = [read for read in loads(*roots) if read not in self.known and self.can_compute(read)]
+        runs = _runs((read.attr, read.args[1:], read.args[0]) for read in reads)
+        self._vectors = {reads[at]: [reads[other] for other in run] for run in runs if len(run) > 1 for at in run}
+        names = [self.value(root) for root in roots]
+        self._vectors = {}
+        return names
+
+    def load(self, node: Expr) -> str:
+        run = self._vectors.get(node)
+        if run is None:
+            return super().load(node)
+        buffer: Buffer = node.attr
+        address, width, name = f"{self.pointer(buffer)} + ({self.offset(run[0].args[0])})", len(run), self.fresh_name()
+        if buffer.dtype is DType.FLOAT16:
+            kind, text = f"float{width}", f"vloada_half{width}(0, {address})"
+        else:  # vloadn promises no alignment, so some compilers split it
+            kind = f"{self.dialect.element_name(buffer.dtype)}{width}"
+            text = f"*(const {self._space(buffer)} {kind} *)({address})"
+        guarded = f"{self.value(node.args[1])} ? {text} : ({kind})0" if len(node.args) > 1 else text
+        self.line(f"{kind} {name} = {guarded};")
+        for lane, read in enumerate(run):
+            self.known[read] = self.declare(read.type, f"{name}.s{lane}")
+        return self.known[node]
+
+    def store_all(self, buffer: Buffer, elements: Sequence[tuple[Expr, Expr]]) -> None:
+        """Write each (offset, value), with vector stores where they fit. Every load comes before the first store."""
+        names = self.values(value for _, value in elements)
+        for run in _runs((buffer, (), offset) for offset, _ in elements):
+            if len(run) == 1:
+                self.store(buffer, *elements[run[0]])
+                continue
+            address, width = f"{self.pointer(buffer, writes=True)} + ({self.offset(elements[run[0]][0])})", len(run)
+            kind = "float" if buffer.dtype is DType.FLOAT16 else self.dialect.element_name(buffer.dtype)
+            vector = f"({kind}{width})({', '.join(f'({kind}){names[at]}' for at in run)})"
+            if buffer.dtype is DType.FLOAT16:
+                self.line(f"vstorea_half{width}_rte({vector}, 0, {address});")
+            else:
+                self.line(f"*({self._space(buffer)} {kind}{width} *)({address}) = {vector};")
+
+    def finish(self, name: str, groups: int, items: int) -> KernelCode:
+        declarations, buffers = [], []
+        for buffer, pointer in self._pointers.items():
+            kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
+            if buffer in self._locals:
+                declarations.append(f"  __local {kind} {pointer}[{buffer.size}] __attribute__((aligned(32)));")
+                continue
+            base = "weights" if stored.role is Role.CONSTANT else "target" if stored in self._written else "source"
+            kind = f"{'' if base == 'target' else 'const '}__global {kind} *"
+            declarations.append(f"  {kind}{pointer} = ({kind})({base} + (size_t)at{len(buffers)} * {ALIGNMENT});")
+            buffers.append(stored)
+        # `source` and `target` are the same memory, but no byte is reached through both.
+        parameters = "const __global uchar *restrict weights, const __global uchar *restrict source, "
+        parameters += "__global uchar *restrict target, int number" + "".join(
+            f", uint at{n}" for n in range(len(buffers))
+        )
+        definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
+        return KernelCode(name, definition, tuple(buffers), groups, items, tuple(self._problems))
+
+    def _space(self, buffer: Buffer) -> str:
+        return "__local" if buffer in self._locals else "__global"
+
+
+def with_plain_rescales(value: Expr) -> Expr:
+    """Spelled out before a kernel is unrolled, so that its copies share the tables, and load them as vectors."""
+    return rewrite(value, lambda node: expand_rescale(node) if node.op is Op.RESCALE else None)
+
+
+def _runs(accesses: Iterable[tuple[Buffer, Hashable, Expr]]) -> Iterator[list[int]]:
+    """The positions of the (buffer, guard, offset) in aligned runs of four, two or one."""
+    families: defaultdict[tuple[Hashable, int], dict[int, int]] = defaultdict(dict)
+    for position, (buffer, guard, offset) in enumerate(accesses):
+        terms, constant = offset.linear()
+        widest = next(width for width in (4, 2, 1) if not any(factor % width for factor in terms.values()))
+        families[(buffer, guard, *terms.items()), widest][constant] = position
+    for (_, widest), members in families.items():
+        for start in sorted(members):
+            for width in (4, 2, 1):
+                places = range(start, start + width)
+                if width <= widest and start % width == 0 and all(place in members for place in places):
+                    yield [members.pop(place) for place in places]
