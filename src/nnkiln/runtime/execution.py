@@ -17,7 +17,7 @@ from nnkiln.runtime.stages import Region, Stage, Stages
 _NEVER_CANCELLED = np.zeros((), np.bool_)
 
 
-class LoopTimeout(ExecutionError):
+class LoopTimeout(ExecutionError, TimeoutError):
     """A run's loops were still going when its time was up."""
 
 
@@ -83,7 +83,7 @@ class Execution:
             region.executable((*inputs, *outputs.values(), *state_arguments(region, self.state)))
             return outputs
         cancelled = np.zeros((), np.bool_)
-        timer = threading.Timer(min(self._time_left(), threading.TIMEOUT_MAX), cancelled.fill, [True])
+        timer = threading.Timer(self._time_left(), cancelled.fill, [True])
         timer.start()
         try:
             region.executable((*inputs, *outputs.values(), *state_arguments(region, self.state, cancelled)))

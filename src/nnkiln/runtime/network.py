@@ -1,6 +1,7 @@
 """A model made ready to run: `compile`, and the network that it returns."""
 
 import copy
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -163,17 +164,24 @@ class Network:
         self._positions = {info._tensor.name: at for at, info in enumerate(self.inputs)} | self._positions
         self._positions |= {info.name: at for at, info in enumerate(self.inputs)}
 
-    def run(self, /, *inputs: Any, out: Sequence[Array] | Array | None = None, **named: Any) -> list[Array]:
+    def run(
+        self, /, *inputs: Any, out: Sequence[Array] | Array | None = None, timeout: float | None = None, **named: Any
+    ) -> list[Array]:
         """Run once, and return the outputs in the model's order: new arrays, or those of `out`.
 
         Inputs go by position, by keyword, or as one dict by name. Their sizes may differ from the model's wherever its
-        operators allow; each new set of sizes is compiled once.
+        operators allow; each new set of sizes is compiled once. A loop that is still running `timeout` seconds after
+        the first one began ends the run with an ExecutionError that is also a TimeoutError.
         """
-        if not named:
+        if timeout is not None:
+            if not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
+                raise InputError(f"`timeout` must be a number of seconds or None, not {timeout!r}")
+            timeout = float(min(timeout, threading.TIMEOUT_MAX))
+        elif not named:
             outputs = self._direct(inputs, out)
             if outputs is not None:
                 return outputs
-        return self._run(arrange(self.inputs, self._positions, inputs, named), out)
+        return self._run(arrange(self.inputs, self._positions, inputs, named), out, timeout)
 
     @property
     def placement(self) -> list[Placement]:

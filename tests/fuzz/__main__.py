@@ -1,0 +1,56 @@
+"""The command that runs a target's cases. Its counts are kept in a folder, so that a later call goes on from there."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+os.environ |= {"NNKILN_CACHE_MB": "0", "OPENBLAS_NUM_THREADS": "1"}  # before NumPy loads
+
+from support.graphs import add_model
+
+import nnkiln
+from fuzz import runner, seeds
+from nnkiln.formats.files import replacing
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
+    parser.add_argument("target", choices=["models", "graphs", "nnapi_calls"])
+    parser.add_argument("count", type=int, nargs="?", default=1000, help="how many cases, with those already run")
+    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+    parser.add_argument("--case", type=int, help="run just this case, in this process")
+    parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="for the seeds and the counts")
+    options = parser.parse_args()
+
+    if options.target == "models":
+        seeds.use(options.folder / "seeds")
+    target = importlib.import_module(f"fuzz.{options.target}").target
+    if options.case is not None:
+        return print(target(options.case))
+
+    options.folder.mkdir(parents=True, exist_ok=True)
+    path, end = options.folder / f"{options.target}-{options.first}.json", options.first + options.count
+    tally = runner.Tally(**json.loads(path.read_text())) if path.exists() else runner.Tally(options.first)
+    tally.outcomes = Counter(tally.outcomes)
+    _import_the_compiler()
+    while tally.next_case < end:
+        runner.run_batch(target, tally, end)
+        with replacing(path) as stream:
+            stream.write(json.dumps(vars(tally), indent=1).encode())
+    for kind, cases in tally.faults.items():
+        print(f"{kind}: {len(cases)} case(s), such as {cases[0]}\n{tally.reports[kind]}\n")
+    print(f"{tally.outcomes.total():,} cases in {tally.seconds:.0f} s of CPU time")
+    print(*(f"{count:9,} {outcome}" for outcome, count in tally.outcomes.most_common()), sep="\n")
+    return 1 if tally.faults else 0
+
+
+def _import_the_compiler():
+    """Once, rather than in each child."""
+    nnkiln.compile(add_model(), threads=1)
+
+
+sys.exit(main())
