@@ -41,16 +41,14 @@ def generate_program(program: Program, device: Device, half: bool) -> tuple[str,
     plan = plan_arena(program.steps, ALIGNMENT)
     offsets |= weight_offsets | {buffer: shared_bytes + offset for buffer, offset in plan.offsets.items()}
 
-    functions: dict[tuple[int, str], str] = {}  # the name of each distinct one
+    names: dict[tuple[int, str], str] = {}  # of each distinct function
+    functions: dict[str, KernelCode] = {}
     launches = {}
     for number, (kernel, code) in enumerate(codes.items()):
-        function = functions.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
+        function = names.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
+        functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
         launches[kernel] = Launch(number, function, code.groups, code.items, places)
-    definitions = [
-        f"__kernel __attribute__((reqd_work_group_size({items}, 1, 1)))\nvoid {function}{definition}"
-        for (items, definition), function in functions.items()
-    ]
 
     def argument(buffer: Buffer) -> Argument:
         is_written, is_flag = bool(usage.writers[buffer]), (buffer.dtype, buffer.size) == (DType.BOOL, 1)
@@ -66,7 +64,15 @@ def generate_program(program: Program, device: Device, half: bool) -> tuple[str,
         commands=schedule(program.steps, launches, offsets, usage),
         kernels=tuple(KernelRecord.of(kernel, code.name, code.problems) for kernel, code in codes.items()),
     )
-    return "\n\n".join([dialect.preamble(), *definitions]) if definitions else "", image
+    return program_source(functions, dialect) if functions else "", image
+
+
+def program_source(functions: Mapping[str, KernelCode], dialect: OpenClC) -> str:
+    definitions = [
+        f"__kernel __attribute__((reqd_work_group_size({code.items}, 1, 1)))\nvoid {name}{code.definition}"
+        for name, code in functions.items()
+    ]
+    return "\n\n".join([dialect.preamble(), *definitions])
 
 
 def generate_kernel(kernel: Kernel, writer: KernelWriter, half: bool) -> KernelCode:

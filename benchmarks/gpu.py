@@ -1,0 +1,103 @@
+"""The OpenCL back end against PyTorch eager on the same card, in float32 with TF32 off and copies included.
+
+    python benchmarks/gpu.py --json gpu.json
+
+Needs an NVIDIA or AMD card with both PyTorch and OpenCL. PyTorch is timed in both memory layouts, with cuDNN's
+autotuner on, and its faster one counts. Start-up is timed in fresh processes, with empty caches and then full ones.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gpu_networks import ARCHITECTURES, Network
+
+import nnkiln
+from nnkiln.backends.opencl.devices import choose_device
+from nnkiln.measure.timing import interleave
+
+TOLERANCE = 1e-4  # of the largest output
+_START = """
+import sys, time
+import numpy, nnkiln, nnkiln.runtime
+from nnkiln.backends.opencl import devices, driver
+started = time.perf_counter()
+driver.context(devices()[int(sys.argv[2])].index)
+opened = time.perf_counter()
+net = nnkiln.compile(sys.argv[1], "opencl", device=sys.argv[2])
+net.run(numpy.zeros(net.inputs[0].shape, numpy.float32))
+print(opened - started, time.perf_counter() - started)
+"""
+
+
+def measure(name: str, batch: int, device: int, seconds: float) -> dict[str, Any]:
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    network = Network(name, batch)
+    ours = nnkiln.compile(network.model, "opencl", device=device, strict=True)
+    peers = {layout: network.in_pytorch(torch, layout == "NHWC") for layout in ("NCHW", "NHWC")}
+    [scores] = ours.run(network.images)
+    distance = max(float(np.abs(scores - peer()).max() / np.abs(scores).max()) for peer in peers.values())
+    if not distance <= TOLERANCE:
+        sys.exit(f"{name} at batch {batch} differs from PyTorch by {distance:.1e} of its largest output")
+    timings = interleave({"nnkiln": lambda: ours.run(network.images), **peers}, seconds)
+    fastest = min(peers, key=lambda layout: timings[layout].seconds.median)
+    executable = ours._prepare().whole.executable
+    kernel_seconds = np.median(executable.kernel_seconds((network.images, scores), 15), axis=0)
+    return {
+        "model": name,
+        "batch": batch,
+        "distance": distance,
+        "ms": {contender: 1e3 * timing.seconds.median for contender, timing in timings.items()},
+        "speedup": vars(timings["nnkiln"].speedup_over(timings[fastest])),
+        "kernels": [
+            {"name": kernel.name, "multiply_adds": kernel.multiply_adds, "us": 1e6 * each}
+            for kernel, each in zip(executable.image.kernels, kernel_seconds.tolist(), strict=True)
+        ],
+    }
+
+
+def start_up(name: str, device: int) -> dict[str, Any]:
+    """Seconds from before the driver is opened to the first result. The driver's own cache starts empty too."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        nnkiln.save(Network(name, 1).model, path)
+        caches = {"NNKILN_CACHE_DIR": folder, "CUDA_CACHE_PATH": f"{folder}/cuda", "POCL_CACHE_DIR": f"{folder}/pocl"}
+        command, environment = [sys.executable, "-c", _START, path, str(device)], os.environ | caches
+        runs = [subprocess.check_output(command, env=environment | {"NNKILN_CACHE_MB": ""}).split() for _ in range(4)]
+    opening, total = np.array(runs, float).T
+    return {"model": name, "cold": total[0], "warm": np.median(total[1:]), "opening": np.median(opening[1:])}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", help="an OpenCL device's number, or a part of its name")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each contender and model")
+    parser.add_argument("--json", type=Path, help="where to write all figures, with each kernel's time")
+    options = parser.parse_args()
+    device = choose_device(options.device)
+    print(f"{device}, {device.version}")
+    results: dict[str, Any] = {"device": str(device), "runs": [], "start_up": []}
+    for name in ARCHITECTURES:
+        for batch in (1, 32):
+            results["runs"].append(row := measure(name, batch, device.index, options.seconds))
+            times = ", ".join(f"{contender} {ms:.3f} ms" for contender, ms in row["ms"].items())
+            speedup = "{median:.2f}× ({low:.2f} to {high:.2f})".format(**row["speedup"])
+            print(f"{name}, batch {batch}: {times}; {speedup}; outputs within {row['distance']:.0e}", flush=True)
+    for name in ARCHITECTURES:
+        results["start_up"].append(row := start_up(name, device.index))
+        print("{model} starts in {cold:.2f} s cold, {warm:.2f} s warm; {opening:.2f} s opens the driver".format(**row))
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()
