@@ -94,7 +94,7 @@ class Evaluator:
         if (exact := _exact_quotient(node)) is not None:
             return self.vector(exact) if self.is_vector(node) else self.value(exact)
         if self.is_vector(node) and node.args[1].op is Op.CONST and FixedPoint.suits(node, self.function.isa):
-            return FixedPoint(node).apply(self.function, [self.vector(node.args[0])])[0]
+            return FixedPoint(node, self.function.isa).apply(self.function, [self.vector(node.args[0])])[0]
         return self.value(expand_rescale(node))
 
     def _require(self, node: Expr) -> Value:

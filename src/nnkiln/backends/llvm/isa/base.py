@@ -19,6 +19,8 @@ class Dot:
     depth: int = 1
     temporaries: int = 0  # registers that a step needs for itself
     latency: int = 4  # cycles from one step's sum to the next
+    pixels: int = 1  # that one instruction serves
+    steps_per_load: int = 1  # that one register of inputs lasts for
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
         if total.is_float:
@@ -29,11 +31,15 @@ class Dot:
             total = b.binary("add", total, b.shuffle(products, range(part, products.lanes, self.depth)))
         return total
 
-    def broadcast(self, b: Builder, pointer: Value, lanes: int) -> Value:
-        """The `depth` inputs at `pointer`, repeated for each lane."""
+    def spread(self, b: Builder, pointers: Sequence[Value], lanes: int, steps: int) -> list[Value]:
+        """The inputs of `pixels` pixels as `accumulate` takes them, for each of up to `steps_per_load` steps."""
         element = element_of(self.input.numpy)
-        group = b.load(pointer, element if self.depth == 1 else f"i{self.depth * element_bits(element)}")
-        return b.bitcast(b.splat(group, lanes), element)
+        group = b.load(pointers[0], element if self.depth == 1 else f"i{self.depth * element_bits(element)}")
+        return [b.bitcast(b.splat(group, lanes), element)]
+
+    def regroup(self, b: Builder, sums: Sequence[Value]) -> list[Value]:
+        """Between a register of sums for each of `pixels` pixels and the form that `accumulate` takes, either way."""
+        return list(sums)
 
 
 class Isa:
@@ -47,8 +53,10 @@ class Isa:
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8
+    matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
+    has_rounding_multiply = False  # and a rounding shift, as on Arm
 
     def pack_order(self) -> Sequence[int]:
         """For two registers of 32-bit lanes side by side, the position that `pack` gives each lane."""
@@ -60,3 +68,11 @@ class Isa:
         order = list(self.pack_order())
         both = b.shuffle(low, map(order.index, range(len(order))), high)
         return b.convert("trunc", b.intrinsic("smin", b.intrinsic("smax", both, least), greatest), "i16")
+
+    def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:
+        """(x × multiplier + 2^30) >> 31, where `has_rounding_multiply`."""
+        raise NotImplementedError
+
+    def rounding_shift(self, b: Builder, x: Value, amount: Value) -> Value:
+        """x × 2^amount, rounded half up, where `has_rounding_multiply`."""
+        raise NotImplementedError

@@ -2,19 +2,25 @@
 
 import os
 
+from nnkiln.backends.llvm.isa.arm_features import arm_features
 from nnkiln.backends.llvm.isa.avx2 import Avx2
 from nnkiln.backends.llvm.isa.avx512 import Avx512
 from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.isa.dotprod import DotProduct
+from nnkiln.backends.llvm.isa.i8mm import I8mm
+from nnkiln.backends.llvm.isa.neon import Neon
 from nnkiln.backends.llvm.isa.stand_in import StandIn
 from nnkiln.backends.llvm.isa.vnni import Avx512Vnni, AvxVnni
 from nnkiln.backends.llvm.machine import host_architecture, host_features
 from nnkiln.graph import BackendError
 
-ISAS = {isa.name: isa for isa in (Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), Isa())}  # the best first
+_BEST_FIRST = (Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), I8mm(), DotProduct(), Neon(), Isa())
+ISAS = {isa.name: isa for isa in _BEST_FIRST}
 
 
 def _runs_here(isa: Isa) -> bool:
-    return isa.architecture in ("", host_architecture()) and host_features().issuperset(isa.features)
+    features = arm_features() if host_architecture() == "aarch64" else host_features()
+    return isa.architecture in ("", host_architecture()) and features.issuperset(isa.features)
 
 
 def _runnable() -> dict[str, Isa]:

@@ -86,7 +86,10 @@ class Epilogue:
         if rescaled.args[1] in (const(0), kernel.indices[3]) and FixedPoint.suits(rescaled, isa):
             clamp = _only_user(kernel.value, rescaled)
             clamped = clamp is not None and clamp.op is Op.MAX and clamp.args[1].bounds[0] >= 0
-            self._fixed_point, self._sum = FixedPoint(rescaled, clamped_at_zero=clamped, channel_order=order), rescaled
+            self._fixed_point, self._sum = (
+                FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order),
+                rescaled,
+            )
 
     def emit(
         self,

@@ -28,13 +28,19 @@ class PackedContraction(Contraction):
     order: Array  # the channel of each lane, over all groups
     initial_sums: Buffer | None  # in that order
 
+    def panel_step_bytes(self, isa: Isa) -> int:
+        return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes
+
     def reads(self) -> list[Buffer]:
         return [self.input.buffer, self.panels, *(node.attr for node in loads(self.value))]
 
 
 def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
-    dot = dot_for(kernel, isa)
-    depth, tiling = Depth.of(kernel, dot), choose_tiling(kernel, isa, dot)
+    dots = [dot_for(kernel, isa)]
+    if dots[0] is isa.byte_dot and isa.matrix_dot and kernel.output.shape[2] >= isa.matrix_dot.pixels:
+        dots.append(isa.matrix_dot)
+    dot, tiling = min(((dot, choose_tiling(kernel, isa, dot)) for dot in dots), key=lambda pair: pair[1].cycles)
+    depth = Depth.of(kernel, dot)
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
     is_constant = kernel.weights.value is not None
     in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2

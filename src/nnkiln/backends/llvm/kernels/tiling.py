@@ -83,7 +83,7 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
     register_bytes = 4 * isa.lanes
 
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
-        products, loads = rows * columns, rows + columns
+        products, loads = rows * columns, rows / dot.steps_per_load + columns * dot.pixels
         streams_weights = depth.total_steps * columns * register_bytes > _L1_BYTES // 2
         step = max(
             products / 2 + loads / 16,  # loads are not quite free, which breaks ties
@@ -98,9 +98,10 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
             crosses_rows = line > kernel.output.shape[2]
             addressing = 2 * (scattered_input + scattered_output) if crosses_rows else 0
             most_rows = _MOST_POINTERS if crosses_rows and scattered_input else _MOST_PIXELS
-            for rows in range(1, min(line, most_rows) + 1):
+            for rows in range(dot.pixels, min(line, most_rows) + 1, dot.pixels):
                 for columns in range(1, min(vectors, 8) + 1):
-                    if rows * columns + min(rows, columns) + 1 + dot.temporaries > isa.registers:
+                    held = rows + 1 if dot.steps_per_load > 1 else min(rows, columns)
+                    if rows * columns + held + 1 + dot.temporaries > isa.registers:
                         break
                     whole, rest = divmod(vectors, columns)
                     cycles = whole * tile_cycles(rows, columns, addressing)
