@@ -48,7 +48,7 @@ def _source(isa: Isa, dot: Dot, rows: int) -> str:
             weights = [b.load(at, element_of(dot.weight.numpy), isa.lanes * dot.depth) for at in places]
             before, totals = iter(totals), []
             for row in range(rows):
-                inputs = dot.broadcast(b, b.advance(start, step + _COLUMNS * register_bytes + 4 * row), isa.lanes)
+                (inputs,) = dot.spread(b, [b.advance(start, step + _COLUMNS * register_bytes + 4 * row)], isa.lanes, 1)
                 totals += [dot.accumulate(b, next(before), inputs, column) for column in weights]
         return totals
 
