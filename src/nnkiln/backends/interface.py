@@ -1,16 +1,36 @@
 """What the runtime asks of a back end that compiles."""
 
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
+from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program
     from nnkiln.ops import Node
 
+Call: TypeAlias = Callable[[tuple[Array, ...]], None]
+Timer: TypeAlias = Callable[[tuple[Array, ...]], Array]
+
+
+class Described(Protocol):
+    """What a profile needs of an image."""
+
+    @property
+    def kernels(self) -> Sequence[KernelRecord]: ...
+
+    @property
+    def allocations(self) -> Sequence[Allocation]: ...
+
 
 class Executable(Protocol):
     """Compiled code with its weights. Several threads may call it at once."""
+
+    backend_name: str
+
+    @property
+    def image(self) -> Described: ...
 
     @property
     def arena_bytes(self) -> int: ...
@@ -20,6 +40,9 @@ class Executable(Protocol):
 
         Nothing is checked. Raises ExecutionError if a kernel finds its data wrong.
         """
+
+    def timer(self) -> Timer:
+        """Like a call, for one thread, but it returns a row for each kernel: its nanoseconds and how often it ran."""
 
 
 class Backend(Protocol):

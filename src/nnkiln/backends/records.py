@@ -1,12 +1,13 @@
-"""What every back end keeps of each kernel, for errors and profiles."""
+"""What every back end keeps of each kernel and of its arena, for errors and profiles."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nnkiln.graph import ExecutionError
+from nnkiln.graph import ExecutionError, Shape
 
 if TYPE_CHECKING:
-    from nnkiln.compiler.ir import Kernel
+    from nnkiln.compiler.ir import Buffer, Kernel
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,43 @@ class KernelRecord:
     operators: tuple[tuple[int, int, str], ...]  # subgraph, index and name of each whose work it does
     multiply_adds: int
     problems: tuple[str, ...]
+    input_shapes: tuple[Shape, ...]  # of the first operator, but for its constants
+    output_shapes: tuple[Shape, ...]  # of the last
+    bytes_moved: int
 
     @staticmethod
     def of(kernel: "Kernel", name: str, problems: tuple[str, ...]) -> "KernelRecord":
-        operators = tuple((origin.subgraph, origin.index, origin.name) for origin in kernel.origins)
-        return KernelRecord(name, operators, kernel.multiply_adds, problems)
+        from nnkiln.compiler.traffic import bytes_moved  # not for a cached run
+
+        origins = kernel.origins
+        operators = tuple((origin.subgraph, origin.index, origin.name) for origin in origins)
+        shapes = (origins[0].input_shapes, origins[-1].output_shapes) if origins else ((), ())
+        return KernelRecord(name, operators, kernel.multiply_adds, problems, *shapes, bytes_moved(kernel))
 
     def error(self) -> ExecutionError:
         """For a run in which this kernel found its data wrong."""
         operators = ", ".join(f"{name} (operator {index})" for _, index, name in self.operators)
         return ExecutionError(f"{operators}: {' or '.join(self.problems)}")
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A buffer's place in the arena, with the first and the last kernel that touch it."""
+
+    name: str
+    offset: int
+    nbytes: int
+    first: int
+    last: int
+
+    def moved(self, nbytes: int, kernels: int) -> "Allocation":
+        return Allocation(self.name, self.offset + nbytes, self.nbytes, self.first + kernels, self.last + kernels)
+
+
+def allocations_of(kernels: Iterable["Kernel"], offsets: Mapping["Buffer", int]) -> tuple[Allocation, ...]:
+    spans: dict[Buffer, tuple[int, int]] = {}
+    for number, kernel in enumerate(kernels):
+        for buffer in (*kernel.reads(), *kernel.writes()):
+            if buffer in offsets:
+                spans[buffer] = spans.get(buffer, (number,))[0], number
+    return tuple(Allocation(buffer.name, offsets[buffer], buffer.nbytes, *span) for buffer, span in spans.items())

@@ -5,16 +5,15 @@ Names and labels come from files, so nothing is read as markup, and control char
 
 import json
 import math
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
+from nnkiln.graph.text import spelled_out
+
 if TYPE_CHECKING:
     from nnkiln.runtime import Network
-
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # and those that reorder text
 
 
 def line(text: str = "") -> None:
@@ -70,9 +69,8 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 def _printable(text: str, stream: TextIO) -> str:
-    text = _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
     encoding = stream.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return spelled_out(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _finite(value: Any) -> Any:

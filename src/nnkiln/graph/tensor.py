@@ -104,6 +104,9 @@ class Tensor:
         dense.flags.writeable = False
         return dense.reshape(self.shape)
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: item for name, item in vars(self).items() if name != "value"}  # it follows from `data`
+
     def with_shape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else replace(self, shape=shape)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from numpy import empty, may_share_memory, ndarray
 
+from nnkiln.backends.interface import Call
 from nnkiln.graph import Array
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import DENSE, OWNED
@@ -25,9 +26,9 @@ def decline(inputs: tuple[Any, ...], out: Any) -> None:
     return None
 
 
-def direct_call(region: Region, state: State, turns: Turns | None) -> Direct:
+def direct_call(region: Region, state: State, turns: Turns | None, timer: Call | None = None) -> Direct:
     """The short way to run a network that is all in `region`. `turns` guards the state, if there is any."""
-    executable, states = region.executable, state_arguments(region, state)
+    executable, states = timer or region.executable, state_arguments(region, state)
     wanted, made = ([(t.shape, t.dtype.numpy) for t in ends.values()] for ends in (region.inputs, region.outputs))
     count = len(wanted)
 

@@ -2,11 +2,12 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 
 import numpy as np
 
 from nnkiln.backends import reference
+from nnkiln.backends.interface import Call
 from nnkiln.compiler.specialize import is_constant
 from nnkiln.graph import Array, ExecutionError, ModelError
 from nnkiln.ops import Node
@@ -57,7 +58,7 @@ class Execution:
                     fresh = self._call(step, values)
                     values.update(fresh)
                 else:
-                    reference.run_node(step, values, self)
+                    self._run_node(step, values)
                 for number in releases:
                     values.pop(number, None)
             if stage.unresolved is None:
@@ -76,17 +77,23 @@ class Execution:
 
         return list(map(output, subgraph.outputs)), {id(fresh[n]) for n in subgraph.outputs if n in fresh}
 
+    def _run_node(self, node: Node, values: MutableMapping[int, Array]) -> None:
+        reference.run_node(node, values, self)
+
+    def _executable(self, region: Region) -> Call:
+        return region.executable
+
     def _call(self, region: Region, values: Mapping[int, Array]) -> dict[int, Array]:
         inputs = [values[n] if is_dense(values[n]) else values[n].copy() for n in region.inputs]
         outputs = {number: np.empty(tensor.shape, tensor.dtype.numpy) for number, tensor in region.outputs.items()}
         if self._timeout is None or CANCELLED not in region.states:
-            region.executable((*inputs, *outputs.values(), *state_arguments(region, self.state)))
+            self._executable(region)((*inputs, *outputs.values(), *state_arguments(region, self.state)))
             return outputs
         cancelled = np.zeros((), np.bool_)
         timer = threading.Timer(self._time_left(), cancelled.fill, [True])
         timer.start()
         try:
-            region.executable((*inputs, *outputs.values(), *state_arguments(region, self.state, cancelled)))
+            self._executable(region)((*inputs, *outputs.values(), *state_arguments(region, self.state, cancelled)))
         finally:
             timer.cancel()
             if cancelled:  # this also explains any error in the kernels that followed the unfinished loop

@@ -1,13 +1,12 @@
 """A model made ready to run: `compile`, and the network that it returns."""
 
-import copy
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -35,6 +34,9 @@ from nnkiln.runtime.locks import COMPILING, Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
 from nnkiln.runtime.survey import OperatorSummary
+
+if TYPE_CHECKING:
+    from nnkiln.runtime.profile import Profile
 
 BACKENDS = ("cpu", "opencl", reference.NAME)
 PRECISIONS = ("float32", "float16")
@@ -96,7 +98,15 @@ def stages_for(
             model = load(model)
         compiler = None if backend == reference.NAME else cpu() if backend == "cpu" else _opencl(device, precision)
     fallbacks = Fallbacks(model, backend, strict and compiler is not None)
-    return Stages(Specializer(model), compiler, fallbacks, cache_dir, cpu)
+    stages = Stages(Specializer(model), compiler, fallbacks, cache_dir, cpu)
+    stages.settings = {
+        "backend": backend,
+        "threads": threads,
+        "strict": strict,
+        "device": device,
+        "precision": precision,
+    }
+    return stages
 
 
 def _cpu(threads: int | None) -> Backend:
@@ -130,7 +140,7 @@ class Network:
     def __init__(self, stages: Stages, key: str | None, sibling: "Network | None" = None) -> None:
         model = stages.model
         signature = _find_signature(model, key)
-        self._stages = stages
+        self._stages, self._key = stages, key
         self._subgraph = signature.subgraph if signature else 0
         self._state: State = sibling._state if sibling else State()
         self._turns: Turns | None = sibling._turns if sibling else None
@@ -183,6 +193,12 @@ class Network:
                 return outputs
         return self._run(arrange(self.inputs, self._positions, inputs, named), out, timeout)
 
+    def profile(self, /, *inputs: Any, runs: int | None = None, **named: Any) -> "Profile":
+        """Time each kernel over `runs` runs, by default as many as half a second allows. The state does not move."""
+        from nnkiln.runtime.profiler import profile
+
+        return profile(self, arrange(self.inputs, self._positions, inputs, named), runs)
+
     @property
     def placement(self) -> list[Placement]:
         """Where each operator of the model runs. One that was folded away counts as on the chosen back end."""
@@ -203,7 +219,8 @@ class Network:
 
     def clone(self) -> "Network":
         """A network with the same code and weights, and its own copy of the state as it is now."""
-        twin = copy.copy(self)
+        twin = object.__new__(Network)
+        vars(twin).update(vars(self))
         if self._turns is not None:
             with self._turns.lock:
                 twin._state, twin._turns, twin._direct = self._state.copy(), Turns(), decline
@@ -215,13 +232,24 @@ class Network:
         network._prepare()
         return network
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from nnkiln.runtime.pickling import reduced
+
+        return reduced(self)
+
     def __repr__(self) -> str:
         ends = (", ".join(f"{info.name!r} {info}" for info in infos) for infos in (self.inputs, self.outputs))
         return "<nnkiln.Network: {} -> {}>".format(*ends)
 
-    def _run(self, arrays: Sequence[Array], out: Any = None, timeout: float | None = None) -> list[Array]:
+    def _run(
+        self,
+        arrays: Sequence[Array],
+        out: Any = None,
+        timeout: float | None = None,
+        execution: Callable[..., Execution] = Execution,
+    ) -> list[Array]:
         """The long way, for checked arrays. Loops that run for more than `timeout` seconds raise LoopTimeout."""
-        if timeout is None and (outputs := self._direct(tuple(arrays), out)) is not None:
+        if timeout is None and execution is Execution and (outputs := self._direct(tuple(arrays), out)) is not None:
             return outputs
         with self._turn():
             try:
@@ -229,7 +257,7 @@ class Network:
                 if out is not None:  # refuse it before the state moves on, if that can be told
                     shapes = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
                     check_targets(self.outputs, out, None if stage.unresolved else shapes)
-                results, fresh = Execution(self._stages, self._state, timeout).run(stage, arrays)
+                results, fresh = execution(self._stages, self._state, timeout).run(stage, arrays)
             except MemoryError:
                 raise ExecutionError(
                     f"there is not enough memory to run on {', '.join(map(describe, arrays))}"

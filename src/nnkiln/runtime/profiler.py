@@ -124,7 +124,9 @@ class Profiler:
                 arena_bytes += key.executable.arena_bytes
             for row, (nanoseconds, calls) in zip(self._rows[key], (total / len(middle)).tolist(), strict=True):
                 work, traffic = round(row.multiply_adds * calls), round(row.bytes_moved * calls)
-                rows.append(replace(row, calls=calls, seconds=nanoseconds / 1e9, multiply_adds=work, bytes_moved=traffic))
+                rows.append(
+                    replace(row, calls=calls, seconds=nanoseconds / 1e9, multiply_adds=work, bytes_moved=traffic)
+                )
         inside = sum(row.seconds for row in rows)
         seconds = max(seconds, inside)  # a device has a clock of its own
         rows.append(Row(OUTSIDE, "", seconds=seconds - inside))
@@ -132,13 +134,11 @@ class Profiler:
         return Profile(shared, seconds, len(ordered), arena_bytes, tuple(allocations))
 
     def _kernel_rows(self, region: Region) -> Iterator[Row]:
-        stages = self._network._stages
-        assert stages.backend is not None
         for record in region.executable.image.kernels:
             operators = tuple(Operator(*operator) for operator in record.operators)
             yield Row(
                 record.name,
-                stages.backend.name,
+                region.executable.backend_name,
                 operators,
                 self._output_name(operators[-1]) if operators else "",
                 record.input_shapes,

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnkiln import debug
 from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
 from nnkiln.compiler.specialize import Call
@@ -35,7 +36,9 @@ class SavedStage:
 
 
 def cache_for(model: Model, backend: Backend | None, folder: Path | None) -> DiskCache:
-    return DiskCache(model.subgraphs, backend.name, backend.identity, folder=folder) if backend else DiskCache()
+    if backend is None or debug.level():  # what is not compiled cannot be shown
+        return DiskCache()
+    return DiskCache(model.subgraphs, backend.name, backend.identity, folder=folder)
 
 
 def entry_name(cache: DiskCache, *key: object) -> str:

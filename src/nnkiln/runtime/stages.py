@@ -11,10 +11,12 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
+from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend, Executable
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor
+from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
@@ -79,6 +81,7 @@ class Stages:
         host: Callable[[], Backend] | None = None,
     ) -> None:
         """`host` gives the back end for what an accelerator declines."""
+        self.settings: dict[str, object] = {}  # the arguments of `stages_for` that would make these anywhere
         self._host = host and cache(host)
         self.specializer, self.backend, self.fallbacks = specializer, backend, fallbacks
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
@@ -219,6 +222,7 @@ class Stages:
         for backend, run in groupby(nodes, self._places([node for node in nodes if not reasons.get(node)]).get):
             group = list(run)
             groups += [(backend, group)] if backend else [(None, [node]) for node in group]
+        debug.show(debug.Level.PLACEMENT, lambda: self._placement(walk, groups))
         read_later = {number for number, position in walk.graph.last_reads.items() if position >= walk.position}
         steps: list[Region | Node] = []
         releases = []
@@ -228,6 +232,16 @@ class Stages:
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)
+
+    def _placement(self, walk: Walk, groups: list[tuple[Backend | None, list[Node]]]) -> str:
+        lines = [f"subgraph {walk.graph.index}"]
+        for backend, nodes in groups:
+            lines.append(f"  on {backend.name if backend else reference.NAME}:")
+            for node in nodes:
+                reason = self.fallbacks.reasons.get((node.subgraph, node.index))
+                line = f"    {node} -> {', '.join(map(str, node.outputs))}{f', as {reason}' if reason else ''}"
+                lines.append(spelled_out(line))
+        return "\n".join(lines)
 
     def _places(self, nodes: list[Node]) -> dict[Node, Backend | None]:
         """The back end of each node that can be compiled."""

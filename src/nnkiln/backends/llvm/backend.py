@@ -7,7 +7,7 @@ from nnkiln.backends.llvm.executable import CpuExecutable
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.isa.choice import chosen_isa
 from nnkiln.backends.llvm.machine import host_identity
-from nnkiln.backends.records import KernelRecord
+from nnkiln.backends.records import Allocation, KernelRecord
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class CpuBackend:
     name = "cpu"
-    image_kinds = (Image, KernelRecord)
+    image_kinds = (Image, KernelRecord, Allocation)
 
     def __init__(self, threads: int | None = None) -> None:
         self.isa = chosen_isa()

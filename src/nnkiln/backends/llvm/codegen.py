@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnkiln import debug
 from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.backends.llvm.entry import Call, entry_points
@@ -20,10 +21,11 @@ from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
 from nnkiln.backends.llvm.kernels.routine import generate_routine
 from nnkiln.backends.llvm.kernels.rows import generate_row_chain
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
-from nnkiln.backends.records import KernelRecord
+from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler.fusion import fuse
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler.ir.printing import format_program
 from nnkiln.compiler.planner import plan_arena
 from nnkiln.compiler.rows import RowChain, fuse_rows
 from nnkiln.compiler.storage import choose_storage
@@ -44,6 +46,8 @@ class _Target:
 
 def compile_program(program: Program, isa: Isa, threads: int = 1) -> Image:
     source, image = generate_module(prepare(program, isa, threads), isa)
+    debug.show(debug.Level.IR, lambda: source)
+    debug.show(debug.Level.ASSEMBLY, lambda: machine.emit_assembly(source, isa))
     return replace(image, code=machine.emit_object(source, isa))
 
 
@@ -63,6 +67,7 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
 
 def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
     """The LLVM IR of a prepared program, and its image but for the code."""
+    debug.show(debug.Level.KERNELS, lambda: format_program(program))
     plan = plan_arena(program.steps, ALIGNMENT)
     bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
 
@@ -96,6 +101,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
         scratch_bytes=-(-scratch_bytes // ALIGNMENT) * ALIGNMENT,
         uses_threads=any(call.shared for call in calls.values()),
         kernels=tuple(records),
+        allocations=allocations_of(program.kernels(), plan.offsets),
     )
     return "\n\n".join([*definitions, *entries, *declarations, machine.kernel_attributes(isa)]), image
 

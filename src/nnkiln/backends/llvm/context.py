@@ -10,7 +10,7 @@ class Slot(IntEnum):
     SCRATCH_BYTES = auto()  # from one thread's to the next
     POOL = auto()  # null for one thread
     SHARE = auto()  # the pool's function that runs a kernel
-    PROFILE = auto()  # null, or nanoseconds that each kernel adds to
+    PROFILE = auto()  # null, or two counters for each kernel: nanoseconds and calls
     CLOCK = auto()  # clock_gettime
     CLOCK_ID = auto()
 

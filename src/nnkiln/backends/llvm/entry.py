@@ -85,9 +85,12 @@ def _step() -> str:
     is_profiled = b.compare("ne", profile, Value("ptr", 1, "null"))
 
     def add_clock(operation: str) -> None:
+        total = b.advance(profile, b.binary("mul", number, 2), "i64")
+        if operation == "sub":
+            calls = b.advance(total, 1, "i64")
+            b.store(calls, b.binary("add", b.load(calls, "i64"), 1))
         b.call_pointer(_slot(b, Slot.CLOCK).text, "i32", 1, _slot(b, Slot.CLOCK_ID, "i32"), moment)
         seconds, nanoseconds = b.load(moment, "i64"), b.load(b.advance(moment, 1, "i64"), "i64")
-        total = b.advance(profile, number, "i64")
         now = b.binary("add", b.binary("mul", seconds, 10**9), nanoseconds)
         b.store(total, b.binary(operation, b.load(total, "i64"), now))
 

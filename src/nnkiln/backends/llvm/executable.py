@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 
+from nnkiln.backends.interface import Timer
 from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Slot
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.machine import LoadedCode
@@ -39,6 +40,8 @@ class _Context:
 
 
 class CpuExecutable:
+    backend_name = "cpu"
+
     def __init__(self, image: Image, threads: int) -> None:
         self.image = image
         self._threads = threads if image.uses_threads else 1
@@ -62,16 +65,24 @@ class CpuExecutable:
         if status:
             raise self._error(status)
 
-    def kernel_seconds(self, arguments: tuple[Array, ...], runs: int) -> Array:
-        """The time of each of the image's kernels in each of `runs` runs."""
-        context, totals = _Context(self.image, self._threads), np.zeros((runs, len(self.image.kernels)), np.int64)
+    def timer(self) -> Timer:
+        context, totals = _Context(self.image, self._threads), np.zeros((len(self.image.kernels), 2), np.int64)
         context.slots[Slot.CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
         context.slots[Slot.CLOCK_ID] = time.CLOCK_MONOTONIC
-        for row in totals:
-            context.slots[Slot.PROFILE] = row.ctypes.data
+        context.slots[Slot.PROFILE] = totals.ctypes.data
+
+        def timed(arguments: tuple[Array, ...]) -> Array:
+            totals.fill(0)
             if status := self._entry(context.address, arguments):
                 raise self._error(status)
-        return totals / 1e9
+            return totals.copy()
+
+        return timed
+
+    def kernel_seconds(self, arguments: tuple[Array, ...], runs: int) -> Array:
+        """The time of each of the image's kernels in each of `runs` runs."""
+        timed = self.timer()
+        return np.array([timed(arguments)[:, 0] / 1e9 for _ in range(runs)])
 
     def _error(self, status: int) -> ExecutionError:
         return self.image.kernels[status - 1].error()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from nnkiln.backends.records import KernelRecord
+from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 
 
@@ -16,3 +16,4 @@ class Image:
     scratch_bytes: int  # for each thread
     uses_threads: bool
     kernels: tuple[KernelRecord, ...]
+    allocations: tuple[Allocation, ...]

@@ -3,6 +3,7 @@
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
+from nnkiln import debug
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import choose_device
 from nnkiln.backends.opencl.executable import OpenClExecutable
@@ -42,12 +43,14 @@ class OpenClBackend:
             self._check_memory(image)
             if not source:
                 return image
+            debug.show(debug.Level.IR, source.strip)
             built = driver.build(device.index, source, self._options)
             with driver.reporting("describe the kernels"):
                 # A kernel that takes many registers may allow smaller groups than the device does.
                 refused = [launch.items for launch in launches_in(image.commands) if self._too_large(built, launch)]
                 if not refused:
                     self._last_built = built.binaries[0], built
+                    debug.show(debug.Level.ASSEMBLY, lambda: _assembly(self._last_built[0]))
                     return replace(image, binary=self._last_built[0])
             device = replace(device, group_items=min(refused) // 2)
 
@@ -70,3 +73,8 @@ class OpenClBackend:
                 f"for {sizes[0]:,} bytes of weights and {sizes[1]:,} of activations: {device} has "
                 f"{device.memory_bytes:,}, and gives at most {device.buffer_bytes:,} at a time"
             )
+
+
+def _assembly(binary: bytes) -> str:
+    """NVIDIA's binaries are PTX."""
+    return binary.rstrip(b"\0").decode() if binary.isascii() else f"{len(binary):,} bytes in the driver's own format"

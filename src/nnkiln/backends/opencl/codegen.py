@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from nnkiln import debug
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.half import with_half_storage
@@ -17,10 +18,11 @@ from nnkiln.backends.opencl.kernels.rows import Rows
 from nnkiln.backends.opencl.kernels.tiling import best_tile
 from nnkiln.backends.opencl.schedule import schedule
 from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with_plain_rescales
-from nnkiln.backends.records import KernelRecord
+from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler.fusion import fuse
 from nnkiln.compiler.integer_rescale import without_double_rescales
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir.printing import format_program
 from nnkiln.compiler.loops import merge_loops
 from nnkiln.compiler.planner import plan_arena
 from nnkiln.compiler.usage import Usage, drop_dead_kernels
@@ -33,6 +35,7 @@ def prepare(program: Program, half: bool) -> Program:
 
 
 def generate_program(program: Program, device: Device, half: bool) -> tuple[str, Image]:
+    debug.show(debug.Level.KERNELS, lambda: format_program(program))
     dialect, usage = OpenClC(device), Usage(program)
     codes = {kernel: generate_kernel(kernel, KernelWriter(dialect), half) for kernel in program.kernels()}
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
@@ -63,6 +66,7 @@ def generate_program(program: Program, device: Device, half: bool) -> tuple[str,
         arena_bytes=shared_bytes + plan.arena_bytes,
         commands=schedule(program.steps, launches, offsets, usage),
         kernels=tuple(KernelRecord.of(kernel, code.name, code.problems) for kernel, code in codes.items()),
+        allocations=allocations_of(codes, {b: at for b, at in offsets.items() if b.role is not Role.CONSTANT}),
     )
     return program_source(functions, dialect) if functions else "", image
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.backends.interface import Timer
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.image import Image
@@ -12,6 +13,8 @@ from nnkiln.graph import Array
 
 
 class OpenClExecutable:
+    backend_name = "opencl"
+
     def __init__(self, image: Image, device: Device, program: Any) -> None:
         cl = driver.pyopencl()
         self.image, self._context, self._program = image, driver.context(device.index), program
@@ -32,6 +35,10 @@ class OpenClExecutable:
             session = Session(self.image, self._context, self._program, self._weights)
         session.run(arguments)
         self._idle.append(session)
+
+    def timer(self) -> Timer:
+        driver.refuse_after_fork()
+        return TimedSession(self.image, self._context, self._program, self._weights, wait=False).counted
 
     def kernel_seconds(self, arguments: tuple[Array, ...], runs: int, wait: bool = False) -> Array:
         """The time of each of the image's kernels in each of `runs` runs, by the device's clock.

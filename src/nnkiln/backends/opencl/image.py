@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from nnkiln.backends.records import KernelRecord
+from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 
 ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
@@ -66,9 +66,10 @@ class Image:
     arena_bytes: int
     commands: tuple[Command, ...]
     kernels: tuple[KernelRecord, ...]
+    allocations: tuple[Allocation, ...]
 
 
-KINDS = (Image, Argument, Launch, Repeat, Branch, Loop, KernelRecord)
+KINDS = (Image, Argument, Launch, Repeat, Branch, Loop, KernelRecord, Allocation)
 
 
 def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:

@@ -133,6 +133,7 @@ class TimedSession(Session):
         super().__init__(image, context, program, weights)
         self._wait = wait
         self._seconds = np.zeros(len(image.kernels))
+        self._calls = np.zeros(len(image.kernels))
         self._events: list[tuple[int, Any]] = []
 
     def timed(self, arguments: Sequence[Array]) -> Array:
@@ -144,7 +145,13 @@ class TimedSession(Session):
                 self._seconds[number] += (event.profile.end - event.profile.start) / 1e9
         return self._seconds
 
+    def counted(self, arguments: Sequence[Array]) -> Array:
+        """For each kernel, its nanoseconds and its launches in one run."""
+        self._calls[:] = 0
+        return np.column_stack([1e9 * self.timed(arguments), self._calls])
+
     def _launch(self, number: int) -> None:
+        self._calls[number] += 1
         if not self._wait:
             self._events.append((number, self._launches[number]()))
             return

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeAlias
 
 from nnkiln.compiler.ir.buffers import Buffer
@@ -22,6 +22,8 @@ class Origin:
     subgraph: int
     index: int
     name: str
+    input_shapes: tuple[Shape, ...] = field(default=(), compare=False)  # but for its constants
+    output_shapes: tuple[Shape, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

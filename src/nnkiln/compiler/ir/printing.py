@@ -52,7 +52,11 @@ class _Printer:
                 yield from _indented(self.steps(step.body))
             else:
                 operators = ", ".join(f"{origin.name!r} (operator {origin.index})" for origin in step.origins)
-                yield f"{self._fresh('kernel ')}: {type(step).__name__}{f'  # {operators}' if operators else ''}"
+                reads, writes = (
+                    ", ".join(map(self._buffer, dict.fromkeys(end))) for end in (step.reads(), step.writes())
+                )
+                heading = f"{self._fresh('kernel ')}: {type(step).__name__}({reads}) -> {writes}"
+                yield f"{heading}  # {operators}" if operators else heading
                 yield from _indented(self._kernel(step))
 
     def _kernel(self, kernel: Kernel) -> Iterator[str]:
@@ -62,13 +66,17 @@ class _Printer:
             yield from self._map(stage) if isinstance(stage, Map) else self._statements(stage.body)
 
     def _map(self, kernel: Map) -> Iterator[str]:
+        if kernel.output.buffer not in kernel.writes():  # an early part of a filter that a back end has split
+            return iter(())
         body = []
         loops = self._loops([index for index in kernel.indices if index.extent > 1])
         if isinstance(kernel, Filter):
             self._variables[kernel.accumulator] = "total"
             window = kernel.window
             body.append(
-                f"total = filter({self._view(kernel.input)} - {kernel.input_zero_point}, {self._view(kernel.weights)}, "
+                f"total = from_partial_sums({self._buffer(kernel.reads()[0])})"
+                if kernel.input.buffer not in kernel.reads()
+                else f"total = filter({self._view(kernel.input)} - {kernel.input_zero_point}, {self._view(kernel.weights)}, "
                 f"stride={window.stride}, dilation={window.dilation}, padding={window.padding})"
             )
         body += self._statements([Write(kernel.output.buffer, kernel.offset, kernel.value)])
@@ -96,7 +104,7 @@ class _Printer:
         nodes = list(walk(root))
         uses = Counter(arg for node in nodes for arg in node.args)
         texts: dict[Expr, str] = {}
-        for node in sorted(nodes, key=lambda node: node.serial):  # so arguments come first
+        for node in nodes:
             text = texts[node] = self._node(node, [texts[arg] for arg in node.args])
             if node.args and node is not root and (uses[node] > 1 or len(text) > _LONGEST_INLINE):
                 inner = sorted(map(self._variable, node.variables - root.variables))
@@ -119,7 +127,9 @@ class _Printer:
             case Op.LINEAR:
                 factors, constant = node.attr
                 terms = [text if k == 1 else f"{k}*{text}" for k, text in zip(factors, grouped, strict=True)]
-                return " + ".join([*terms, *[str(constant)] * bool(constant)]).replace("+ -", "- ")
+                return (
+                    " + ".join([*terms, *[str(constant)] * bool(constant)]).replace("+ -1*", "- ").replace("+ -", "- ")
+                )
             case Op.CAST:
                 return f"{node.type.value}({args[0]})"
             case Op.BITCAST:

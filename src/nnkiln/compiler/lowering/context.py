@@ -93,7 +93,8 @@ class Lowering(Emitter):
         views = self._views = dict(given)
         self.subgraph = subgraph
         for node in nodes:
-            self._node, self.origins = node, (Origin(subgraph, node.index, node.name),)
+            shapes = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
+            self._node, self.origins = node, (Origin(subgraph, node.index, node.name, *shapes),)
             if definition_of(node.name).pure and not any(tensor.size for tensor in node.outputs):
                 for position in range(len(node.outputs)):
                     self.output(position)

@@ -4,7 +4,6 @@ An item of work is one panel of weights over one block of pixel tiles. A tile's 
 to the store.
 """
 
-
 from nnkiln.backends.llvm.builder import Value, constant
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction

@@ -1,0 +1,39 @@
+"""A network pickles as its model, its settings and its state. Whoever loads it compiles it for their own CPU."""
+
+import hashlib
+import os
+import pickle
+from collections import OrderedDict
+from typing import Any
+
+from nnkiln.ops.state import State
+from nnkiln.runtime.locks import COMPILING
+from nnkiln.runtime.network import Network, stages_for
+from nnkiln.runtime.stages import Stages
+
+# A pool sends its function, and so the network, with every task. The last few keep their code.
+_MOST_KEPT = 2
+_KEPT: OrderedDict[tuple[object, ...], Stages] = OrderedDict()
+
+
+def reduced(network: Network) -> tuple[Any, ...]:
+    stages = network._stages
+    with network._turn():
+        state = network._state.copy()
+    return restored, (pickle.dumps((stages.model, stages.settings)), network._key, state)
+
+
+def restored(recipe: bytes, signature: str | None, state: State) -> Network:
+    key = hashlib.sha256(recipe).digest(), *sorted(item for item in os.environ.items() if item[0].startswith("NNKILN_"))
+    with COMPILING:
+        if key not in _KEPT:
+            model, settings = pickle.loads(recipe)
+            _KEPT[key] = stages_for(model, **settings)
+        _KEPT.move_to_end(key)
+        stages = _KEPT[key]
+        if len(_KEPT) > _MOST_KEPT:
+            _KEPT.popitem(last=False)
+    network = Network(stages, signature)
+    network._state = state.copy()  # Ray lends its arrays read-only
+    network._prepare()
+    return network
