@@ -10,6 +10,7 @@ from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, element_of
 from nnkiln.backends.llvm.isa.base import Dot, Isa
 from nnkiln.backends.llvm.isa.choice import chosen_isa
+from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import aligned_zeros
 
 _COLUMNS = 2  # registers of weights
@@ -28,7 +29,7 @@ def peaks() -> dict[str, float]:
 
 def _rate(isa: Isa, dot: Dot, seconds: float = 0.3) -> float:
     rows = (isa.registers - _COLUMNS - 1 - dot.temporaries) // _COLUMNS
-    code = machine.LoadedCode(machine.emit_object(_source(isa, dot, rows), isa))
+    code = LoadedCode(machine.emit_object(_source(isa, dot, rows), isa))
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address("loop"))
     data, best, end = aligned_zeros([_UNROLLED * _STEP_BYTES]), float("inf"), time.perf_counter() + seconds
     while (start := time.perf_counter()) < end:

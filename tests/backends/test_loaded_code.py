@@ -5,6 +5,7 @@ import gc
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +14,9 @@ from support.layers import conv
 from support.processes import run_python
 
 import nnkiln
-from nnkiln.backends.llvm import machine
+from nnkiln.backends.llvm import elf, machine
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.support_code import undefined_symbols
+from nnkiln.backends.llvm.loader import LoadedCode
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF files or /proc")
 
@@ -66,15 +67,40 @@ def calling(name):
 
 @on_linux
 def test_a_function_of_the_c_library_is_found():
-    assert undefined_symbols(calling("fmaf")) == {"fmaf"}
-    code = machine.LoadedCode(calling("fmaf"))
+    assert elf.undefined_symbols(calling("fmaf")) == {"fmaf"}
+    code = LoadedCode(calling("fmaf"))
     assert ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(code.address("f"))(3) == 12
 
 
 @on_linux
 def test_a_function_that_no_library_has_is_an_error():
     with pytest.raises(nnkiln.BackendError, match="calls no_such_function, which"):
-        machine.LoadedCode(calling("no_such_function"))
+        LoadedCode(calling("no_such_function"))
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8 per channel", "hybrid"])
+def test_both_loaders_give_the_same_bytes(monkeypatch, scheme):
+    model = conv(scheme, (1, 7, 7, 5), (19, 3, 3, 5))
+    samples = random_inputs(model, np.random.default_rng(0))
+    [usual] = nnkiln.compile(model).run(*samples)
+    monkeypatch.setattr(elf, "link", lambda code: None)
+    assert nnkiln.compile(model).run(*samples)[0].tobytes() == usual.tobytes()
+
+
+@on_linux
+@pytest.mark.parametrize("load", [LoadedCode, machine.Engine])
+def test_code_is_never_writable_and_its_pages_are_given_back(load):
+    def permissions(address):
+        for span, allowed, *_ in map(str.split, Path("/proc/self/maps").read_text().splitlines()):
+            if address in range(*(int(end, 16) for end in span.split("-"))):
+                return allowed
+        return ""
+
+    code = load(machine.emit_object("define i32 @f() {\nret i32 7\n}", Isa()))
+    address = code.address("f")
+    assert (ctypes.CFUNCTYPE(ctypes.c_int32)(address)(), permissions(address)) == (7, "r-xp")
+    del code
+    assert "x" not in permissions(address)
 
 
 def test_code_lives_as_long_as_its_last_network():

@@ -189,8 +189,7 @@ def test_the_default_follows_cgroup_limits(tmp_path, monkeypatch, membership, fi
 
 _BUSY_PROCESS = """
         import os, signal, threading, time, numpy, nnkiln
-        from nnkiln.backends.llvm import backend
-        backend.allowed_cores = lambda: 64
+        os.sched_getaffinity = lambda process: range(64)
         path, x = os.environ["MODEL"], numpy.ones((1, 19, 23, 16), "f")
 
         def forever(action):
@@ -238,8 +237,8 @@ def test_a_child_forked_while_another_thread_compiles_can_compile(busy_process):
     script = """
         compile = nnkiln.compile
         forever(lambda: compile(path, threads=2).run(x))
-        for _ in range(4):  # the first fork comes while the compiler's modules load
-            time.sleep(0.03)
+        for pause in (0.02, 0.02, 0.1, 0.02, 0.1):  # the first forks come while the compiler's modules load
+            time.sleep(pause)
             in_a_child(lambda: compile(path, threads=2).run(x)[0].any())
     """
     busy_process(script)

@@ -1,9 +1,12 @@
 import pytest
 
+from nnkiln.backends.llvm.host import host_identity
+
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """The disk cache is on, in this folder, which does not exist yet."""
+    host_identity()  # asked once a process: its entry would fall to whichever test came first
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("NNKILN_CACHE_MB")
     return tmp_path / "cache"

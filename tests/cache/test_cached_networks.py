@@ -1,5 +1,7 @@
 """A network from the disk cache is the network that compiling would give."""
 
+import platform
+import sys
 import threading
 from dataclasses import replace
 
@@ -12,6 +14,7 @@ from support.processes import run_python
 
 import nnkiln
 from nnkiln.backends.llvm import backend as cpu
+from nnkiln.backends.llvm import host
 from nnkiln.formats import serialize
 from nnkiln.graph import Quantization
 from nnkiln.litert import Interpreter
@@ -101,6 +104,16 @@ def test_the_processor_and_the_instruction_set_are_part_of_the_key(builds, monke
     monkeypatch.setenv("NNKILN_ISA", "portable")
     nnkiln.compile(layer())
     assert len(builds) == 3
+
+
+def test_llvm_is_asked_again_about_a_processor_that_looks_different(monkeypatch):
+    answers = iter(["first", "second", "third", "fourth"])
+    monkeypatch.setattr(host, "_ask_llvm", lambda: next(answers))
+    described = []
+    for marks in ("one", "other", "one", None, None):
+        monkeypatch.setattr(host, "_marks_of_x86", lambda marks=marks: marks)
+        described.append(host._description.__wrapped__())
+    assert described == ["first", "second", "first", "third", "fourth"]
 
 
 def test_each_input_size_has_its_entry(builds):
@@ -196,5 +209,7 @@ def test_a_new_process_with_a_warm_cache_loads_no_compiler(tmp_path):
     for heavy in ("ops.families.convolution", "compiler.lowering", "compiler.ir", "backends.llvm.kernels"):
         assert f"nnkiln.{heavy}" in all_modules
         assert f"nnkiln.{heavy}" not in modules
+    if (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        assert "llvmlite.binding" not in modules
     # The one family that the runtime takes names from.
     assert [name for name in modules if ".families." in name] == ["nnkiln.ops.families.control_flow"]

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Backend
+from nnkiln.backends.locks import COMPILING
 from nnkiln.compiler.rewrites import has_effect
 from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
@@ -30,7 +31,7 @@ from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
 from nnkiln.runtime.direct import Direct, decline, direct_call
 from nnkiln.runtime.execution import Execution
-from nnkiln.runtime.locks import COMPILING, Turns
+from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
 from nnkiln.runtime.survey import OperatorSummary

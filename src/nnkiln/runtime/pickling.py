@@ -6,8 +6,8 @@ import pickle
 from collections import OrderedDict
 from typing import Any
 
+from nnkiln.backends.locks import COMPILING
 from nnkiln.ops.state import State
-from nnkiln.runtime.locks import COMPILING
 from nnkiln.runtime.network import Network, stages_for
 from nnkiln.runtime.stages import Stages
 

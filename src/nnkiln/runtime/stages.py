@@ -14,13 +14,14 @@ from pathlib import Path
 from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend, Executable
+from nnkiln.backends.locks import COMPILING
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
-from nnkiln.runtime.locks import COMPILING, Turns
+from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, cache_for, entry_name, region_kinds

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from nnkiln.backends.llvm.cores import allowed_cores, usable_cores
 from nnkiln.backends.llvm.executable import CpuExecutable
+from nnkiln.backends.llvm.host import host_identity
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.isa.choice import chosen_isa
-from nnkiln.backends.llvm.machine import host_identity
 from nnkiln.backends.records import Allocation, KernelRecord
 
 if TYPE_CHECKING:

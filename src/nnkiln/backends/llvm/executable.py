@@ -10,7 +10,7 @@ import numpy as np
 from nnkiln.backends.interface import Timer
 from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Slot
 from nnkiln.backends.llvm.image import Image
-from nnkiln.backends.llvm.machine import LoadedCode
+from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool import pool_of
 from nnkiln.graph import Array, ExecutionError

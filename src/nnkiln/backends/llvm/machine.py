@@ -1,45 +1,25 @@
 """All that touches LLVM itself: turning IR into an object file, and loading one into this process."""
 
 import ctypes
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
 
+from nnkiln.backends.llvm.elf import undefined_symbols
+from nnkiln.backends.llvm.host import host_architecture, host_cpu, host_features
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions, undefined_symbols
+from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions
+from nnkiln.backends.locks import COMPILING, TAKEN_AFTER_COMPILING
 from nnkiln.graph import BackendError
 
-# llvmlite lets one thread into LLVM at a time. A fork waits its turn, or the child would find the lock taken for good.
+# llvmlite lets one thread into LLVM at a time, and the collector may free an engine in any thread.
 _LOCK = llvm.ffi.lib._lock._lock
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
-
-
-@cache
-def host_features() -> frozenset[str]:
-    try:
-        return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot tell on this system
-        return frozenset()
-
-
-def host_cpu() -> str:
-    return str(llvm.get_host_cpu_name())
-
-
-def host_architecture() -> str:
-    return str(llvm.get_process_triple()).split("-")[0].replace("arm64", "aarch64")
-
-
-def host_identity() -> tuple[object, ...]:
-    """All outside nnkiln that code for this machine depends on."""
-    return llvmlite.__version__, llvm.llvm_version_info, llvm.get_process_triple(), host_cpu(), host_features()
+with COMPILING:
+    TAKEN_AFTER_COMPILING.append(_LOCK)
 
 
 def _target_machine(isa: Isa) -> Any:
@@ -64,7 +44,7 @@ def kernel_attributes(isa: Isa) -> str:
 
 def _parse(source: str, target: Any, context: Any) -> Any:
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{target.target_data}"\n'
-    # The loader reserves writable memory only for an object that has some, yet needs it for calls to a library.
+    # `Engine` reserves writable memory only for an object that has some, yet needs it for calls to a library.
     header += "@room_for_the_loader = internal global i64 0\n"
     module = llvm.parse_assembly(header + source, context)
     module.verify()  # code generation would abort the process on what this raises for
@@ -133,8 +113,8 @@ def _find_in_libraries(name: str) -> bool:
     return False
 
 
-class LoadedCode:
-    """An object file's functions, callable for as long as this object lives."""
+class Engine:
+    """An object file in LLVM's loader. Its functions are callable for as long as this object lives."""
 
     def __init__(self, code: bytes) -> None:
         objects = _with_support(code)

@@ -8,10 +8,12 @@ from functools import cache
 
 import numpy as np
 
+from nnkiln.backends.llvm.host import host_architecture, host_identity
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.machine import LoadedCode, emit_object, host_architecture, host_identity
+from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool_code import LINE_WORDS, WORKERS_START, Field, WorkerField, pool_module
+from nnkiln.backends.locks import COMPILING
 from nnkiln.cache import DiskCache
 
 
@@ -21,8 +23,13 @@ def _address(function: object) -> int:
 
 @cache
 def _code() -> LoadedCode:
+    def compile_pool() -> bytes:
+        from nnkiln.backends.llvm.machine import emit_object
+
+        return emit_object(pool_module(host_architecture()), Isa())
+
     disk = DiskCache(host_identity())
-    return LoadedCode(disk.remember(disk.name("pool"), lambda: emit_object(pool_module(host_architecture()), Isa())))
+    return LoadedCode(disk.remember(disk.name("pool"), compile_pool))
 
 
 class Pool:
@@ -50,23 +57,14 @@ class Pool:
 
 
 _POOLS: dict[int, Pool] = {}
-_POOLS_LOCK = threading.Lock()
 
 
 def pool_of(threads: int) -> Pool:
-    with _POOLS_LOCK:
-        if threads not in _POOLS:
-            _POOLS[threads] = Pool(threads)
-        return _POOLS[threads]
-
-
-def _forget_in_child() -> None:
-    """A child has none of the workers. It starts its own if it ever runs a network."""
-    _POOLS.clear()
-    _POOLS_LOCK.release()
+    if threads not in _POOLS:
+        with COMPILING:
+            _POOLS[threads] = _POOLS.get(threads) or Pool(threads)
+    return _POOLS[threads]
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_POOLS_LOCK.acquire, after_in_parent=_POOLS_LOCK.release, after_in_child=_forget_in_child
-    )
+    os.register_at_fork(after_in_child=_POOLS.clear)  # it has no workers, and starts its own if it runs a network

@@ -1,32 +1,10 @@
-"""What LLVM calls where a CPU lacks an instruction, and how to tell which such functions an object file wants.
+"""What LLVM calls where a CPU lacks an instruction.
 
 The C library has most of them: memcpy, rintf, fmaf. The float16 conversions belong to a C compiler's own library, and
 only to recent ones, so they are written here.
 """
 
-import struct
-
 HALF_CONVERSIONS = frozenset({"__extendhfsf2", "__extendhfdf2", "__truncsfhf2", "__truncdfhf2"})
-
-_ELF_64_LITTLE_ENDIAN = b"\x7fELF\2\1"
-_SYMBOL_TABLE = 2
-_SECTION = struct.Struct("<4xI16xQQI20x")  # type, offset, size, linked section
-_SYMBOL = struct.Struct("<I2xH16x")  # name, section
-
-
-def undefined_symbols(code: bytes) -> set[str]:
-    """None are listed for other formats than ELF. macOS, for one, has all these functions in its C library."""
-    if not code.startswith(_ELF_64_LITTLE_ENDIAN):
-        return set()
-    table, count = struct.unpack_from("<Q12xH", code, 0x28)
-    sections = list(_SECTION.iter_unpack(code[table : table + count * _SECTION.size]))
-    names = set()
-    for kind, offset, size, strings in sections:
-        for name, section in _SYMBOL.iter_unpack(code[offset : offset + size] if kind == _SYMBOL_TABLE else b""):
-            if name and not section:
-                start = sections[strings][1] + name
-                names.add(code[start : code.index(0, start)].decode())
-    return names - {"_GLOBAL_OFFSET_TABLE_"}  # the loader's own
 
 
 def half_conversions() -> str:

@@ -2,6 +2,7 @@
 
 import os
 
+from nnkiln.backends.llvm.host import host_architecture, host_features
 from nnkiln.backends.llvm.isa.arm_features import arm_features
 from nnkiln.backends.llvm.isa.avx2 import Avx2
 from nnkiln.backends.llvm.isa.avx512 import Avx512
@@ -11,7 +12,6 @@ from nnkiln.backends.llvm.isa.i8mm import I8mm
 from nnkiln.backends.llvm.isa.neon import Neon
 from nnkiln.backends.llvm.isa.stand_in import StandIn
 from nnkiln.backends.llvm.isa.vnni import Avx512Vnni, AvxVnni
-from nnkiln.backends.llvm.machine import host_architecture, host_features
 from nnkiln.graph import BackendError
 
 _BEST_FIRST = (Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), I8mm(), DotProduct(), Neon(), Isa())

@@ -1,0 +1,63 @@
+"""This machine as LLVM sees it. The disk cache keeps the answer, as loading LLVM would be much of a warm start."""
+
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numpy as np
+
+from nnkiln.backends.locks import COMPILING
+from nnkiln.cache import DiskCache
+
+_TELLING_FIELDS = ("vendor_id", "cpu family", "model", "flags")
+
+
+def host_architecture() -> str:
+    return str(_description()["triple"]).split("-")[0].replace("arm64", "aarch64")
+
+
+def host_cpu() -> str:
+    return str(_description()["cpu"])
+
+
+def host_features() -> frozenset[str]:
+    return frozenset(_description()["features"])
+
+
+def host_identity() -> object:
+    """All outside nnkiln that code for this machine depends on."""
+    return llvmlite.__version__, _description()
+
+
+@cache
+def _description() -> dict[str, Any]:
+    marks = _marks_of_x86()
+    disk = DiskCache(marks, llvmlite.__version__, llvmlite.__file__) if marks else DiskCache()
+    return disk.remember(disk.name("host"), _ask_llvm)
+
+
+def _marks_of_x86() -> object:
+    """What tells this processor from any other that shares the cache; None if there is no such thing at hand."""
+    try:
+        with Path("/proc/cpuinfo").open() as stream:
+            first_core = stream.read(1 << 13).partition("\n\n")[0]
+        fields = {key.strip(): value for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+        # An emulator or Valgrind passes on the real processor's file. NumPy has asked the one that we run on.
+        seen = sys.modules[f"{np.__name__}._core._multiarray_umath"].__cpu_features__
+        return [fields[name] for name in _TELLING_FIELDS], seen
+    except (OSError, KeyError, AttributeError):
+        return None
+
+
+def _ask_llvm() -> dict[str, Any]:
+    with COMPILING:
+        import llvmlite.binding as llvm
+
+        try:
+            features = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+        except RuntimeError:  # it cannot tell on this system
+            features = frozenset()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        return {"llvm": llvm.llvm_version_info, "triple": triple, "cpu": cpu, "features": features}
