@@ -40,9 +40,8 @@ _WAYS = ("compute", "background", "burst", "reuse", "fence", "device memory")
 _SHORT_LOOP_NS = 20_000_000
 
 
-def load_cases(part=0, parts=1):
-    """Every `parts`-th case, from `part` on."""
-    return [json.loads(line) for line in _lines()[part::parts]]
+def load_cases(start=0, step=1, stop=None):
+    return [json.loads(line) for line in _lines()[start:stop:step]]
 
 
 @cache

@@ -19,7 +19,8 @@ def check_operation(operation: Operation) -> None:
         signature = _signature_of(operation)
         for position, (operand, slot) in enumerate(zip(operation.inputs, signature.inputs, strict=True)):
             if slot.ranks and operand.type.dimensions and len(operand.type.dimensions) not in slot.ranks:
-                _reject(operation, f"input {position}, {operand}, must have rank {_either(slot.ranks)}")
+                limits = " to ".join(map(str, sorted({slot.ranks[0], slot.ranks[-1]})))
+                _reject(operation, f"input {position}, {operand}, must have rank {limits}")
     if rule := _RULES.get(operation.code):
         rule(operation)
 
@@ -79,10 +80,6 @@ def _reject(operation: Operation, problem: str) -> NoReturn:
     raise bad_data(f"{operation}: {problem}")
 
 
-def _either(choices: Sequence[object]) -> str:
-    return " or ".join(map(str, dict.fromkeys(choices)))
-
-
 def _signature_of(operation: Operation) -> Signature:
     inputs, outputs = len(operation.inputs), len(operation.outputs)
     candidates = signatures(operation.code, inputs, outputs)
@@ -93,7 +90,8 @@ def _signature_of(operation: Operation) -> Signature:
         candidates = [each for each, slot in zip(candidates, slots, strict=True) if operand.type.code in slot.types]
         if not candidates:
             place = f"input {position}" if position < inputs else f"output {position - inputs}"
-            _reject(operation, f"{place}, {operand}, must be {_either([t.name for s in slots for t in s.types])}")
+            allowed = dict.fromkeys(type.name for slot in slots for type in slot.types)
+            _reject(operation, f"{place}, {operand}, must be {' or '.join(allowed)}")
     return candidates[0]
 
 

@@ -134,9 +134,9 @@ def _lsh_projection(call: Call) -> Value:
     call.require(kind in (_SPARSE_WITHOUT_OFFSETS, _DENSE, _SPARSE), f"{kind} is no type of projection")
     inputs = [items, weights] if (weights := call.optional(2)) else [items]
     hashes = call[0].apply(call.name, *inputs, like=INTEGER, type="DENSE" if kind == _DENSE else "SPARSE")
-    if kind != _SPARSE:
+    if kind != _SPARSE_WITHOUT_OFFSETS:
         return hashes
-    return hashes + (np.arange(call.size(0, 0), dtype=np.int64) << call.size(0, 1)).astype(np.int32)
+    return hashes - (np.arange(call.size(0, 0), dtype=np.int64) << call.size(0, 1)).astype(np.int32)
 
 
 @translates("RANDOM_MULTINOMIAL")

@@ -1,0 +1,16 @@
+import pytest
+from nnapi.library import Library
+
+from nnkiln import nnapi
+from nnkiln.nnapi.c.build import build_library
+
+
+@pytest.fixture(scope="session")
+def nn(tmp_path_factory):
+    """The C library, loaded into this process."""
+    return Library(build_library(tmp_path_factory.mktemp("library"))[0])
+
+
+@pytest.fixture(params=nnapi.devices(), ids=lambda device: device.backend)
+def device(request):
+    return request.param
