@@ -1,4 +1,4 @@
-"""Runs Android's conformance cases through the C library. To run all of them, on every device:
+"""Runs Android's conformance cases through the C library. To run all of them, on the reference and on the CPU:
 
 python tests/nnapi/conformance.py [--device NAME] [PATTERN]
 """
@@ -267,7 +267,7 @@ def failures(nn, cases, device_name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of the cases")
-    parser.add_argument("--device", choices=[REFERENCE, CPU])
+    parser.add_argument("--device", choices=[REFERENCE, CPU, "nnkiln-opencl"])
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
     options = parser.parse_args()
     if not CASES.exists():

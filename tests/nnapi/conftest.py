@@ -11,6 +11,6 @@ def nn(tmp_path_factory):
     return Library(build_library(tmp_path_factory.mktemp("library"))[0])
 
 
-@pytest.fixture(params=nnapi.devices(), ids=lambda device: device.backend)
+@pytest.fixture(params=["cpu", "reference"])
 def device(request):
-    return request.param
+    return next(device for device in nnapi.devices() if device.backend == request.param)

@@ -190,7 +190,7 @@ def test_what_only_android_has_is_refused(nn, objects):
 
 
 def test_devices_and_limits(nn):
-    assert list(nn.devices())[:: len(nn.devices()) - 1] == ["nnkiln-cpu", "nnapi-reference"]
+    assert list(nn.devices())[:2] == ["nnkiln-cpu", "nnapi-reference"]
     assert nn.getDevice(len(nn.devices()), [NULL]) == ResultCode.BAD_DATA
     assert (
         nn.get("Device_getFeatureLevel", "int64_t", nn.devices()["nnkiln-cpu"])

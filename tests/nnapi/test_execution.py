@@ -76,6 +76,24 @@ def test_a_compilation_that_misses_its_deadline_is_of_no_use(device):
         nnapi.Execution(compilation)
 
 
+def test_a_cache_folder_spares_compiling_again_and_a_reused_token_does_no_harm(tmp_path, builds):
+    for size, compiled_so_far in ((2, 1), (2, 1), (3, 2)):
+        compilation = nnapi.Compilation(doubler(size))
+        compilation.set_caching(tmp_path, bytes(32))
+        compilation.finish()
+        assert compilation.run([1] * size)[0].tolist() == [2] * size
+        assert len(builds) == compiled_so_far
+
+
+@pytest.mark.slow
+def test_opencl_is_a_device_that_yields_to_the_cpu():
+    cpu, reference, opencl = nnapi.devices()
+    assert doubler(2).supported_operations([opencl]) == [True]
+    assert compiled(doubler(2), opencl).run([1, 2])[0].tolist() == [2, 4]
+    assert nnapi.Compilation(doubler(2), [reference, opencl]).device == opencl
+    assert nnapi.Compilation(doubler(2), [opencl, cpu]).device == cpu
+
+
 def test_bad_arguments_are_refused(pair):
     execution, x = nnapi.Execution(pair), floats(2)
     for call, message in (

@@ -187,7 +187,7 @@ def test_each_call_needs_its_state():
 
 
 def test_devices_tell_what_they_run_themselves():
-    cpu, reference = nnapi.devices()
+    cpu, reference = nnapi.devices()[:2]
     net = Net()
     scores = net.op("RELU", [net.input(F32, 1, 2)], OperandType(F32, [1, 2]))
     kept = net.op("BOX_WITH_NMS_LIMIT", [scores, floats(1, 8), [0], 0.0, -1, 0, 0.5, 1.0, 0.0], F32, F32, I32, I32)

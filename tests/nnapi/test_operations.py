@@ -110,6 +110,21 @@ def test_a_cast_to_uint8_saturates(device):
     assert run(device, "CAST", np.float32([-3, 1.9, 300]), [], OperandType(U8, [], 4.0, 9)).tolist() == [0, 1, 255]
 
 
+def test_a_signed_resize_equals_its_unsigned_twin(device):
+    x, rest = np.random.default_rng(0).integers(0, 256, (1, 4, 3, 9), np.uint8), [17, 29, False, True]
+    signed = run(device, "RESIZE_BILINEAR", (x ^ 128).view(np.int8), rest, code=S8, scale=1.0, zero_point=-128)
+    np.testing.assert_array_equal(
+        signed.view(np.uint8) ^ 128, run(device, "RESIZE_BILINEAR", x, rest, code=U8, scale=1.0)
+    )
+
+
+def test_hard_swish_between_scales_that_are_far_apart(device):
+    y = run(
+        device, "HARD_SWISH", np.uint8([0, 1, 2]), [], OperandType(U8, [], 0.005, 100), code=U8, scale=1.0, zero_point=1
+    )
+    assert y.tolist() == [100 - 67, 100, 100 + 133]
+
+
 def test_float16_rounds_after_each_operation(device):
     net = Net()
     large = net.constant([2048], F16)
@@ -257,7 +272,7 @@ def test_devices_choose_the_same_detections_among_ties(by_class, limit, each):
         np.float32
     )
     rest = [np.zeros((2, 30, 5)), anchors, 1.0, 1.0, 1.0, 1.0, by_class, limit, each, each, 0.25, 0.25, by_class]
-    cpu, reference = (run(d, "DETECTION_POSTPROCESSING", scores, rest, F32, F32, I32, I32) for d in nnapi.devices())
+    cpu, reference = (run(d, "DETECTION_POSTPROCESSING", scores, rest, F32, F32, I32, I32) for d in nnapi.devices()[:2])
     assert reference[3].min() > 1
     for ours, expected in zip(cpu, reference, strict=True):
         np.testing.assert_array_equal(ours, expected)

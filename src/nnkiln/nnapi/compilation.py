@@ -9,8 +9,7 @@ from typing import Any
 
 from nnkiln.graph import Array, ModelError, Shape
 from nnkiln.nnapi.codes import BYTE_SIZE_OF_CACHE_TOKEN, PreferenceCode, PriorityCode, ResultCode
-from nnkiln.nnapi.device import Device, checked_devices
-from nnkiln.nnapi.device import devices as all_devices
+from nnkiln.nnapi.device import CPU, Device, checked_devices
 from nnkiln.nnapi.errors import Error, member, require_data, require_index, require_state, with_result_codes
 from nnkiln.nnapi.model import Model
 from nnkiln.nnapi.operands import Operand, allows
@@ -30,10 +29,10 @@ def with_dimensions(result: Array, operand: Operand, dimensions: Shape) -> Array
 
 
 class Compilation:
-    """Of several `devices` the fastest is used, and without any, the fastest of all. Times are in nanoseconds."""
+    """It uses one of `devices`: the CPU if it may, and the reference if it must. Times are in nanoseconds."""
 
     def __init__(self, model: Model, devices: Sequence[Device] | None = None) -> None:
-        self.device = (all_devices() if devices is None else checked_devices(devices))[0]
+        self.device = CPU if devices is None else checked_devices(devices)[0]
         model._require_finished()
         self._model = model._definition
         self._is_for_one_device = devices is not None and len(devices) == 1
@@ -68,7 +67,7 @@ class Compilation:
         """Compile now if the model tells enough for that, and otherwise at the first execution."""
         self._require_open()
         self._is_open, started = False, time.monotonic_ns()
-        plan = Plan(self._model, self.device.backend)
+        plan = Plan(self._model, self.device.backend, self._cache_dir)
         # As on Android, operands that contradict each other are the execution's to report.
         with with_result_codes(), suppress(ModelError):
             if not may_omit_an_input(self._model) and (variant := plan.declared_variant()):

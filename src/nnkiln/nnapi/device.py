@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from nnkiln._version import VERSION
 from nnkiln.backends import reference
+from nnkiln.graph import BackendError
 from nnkiln.nnapi.codes import FEATURE_LEVEL, DeviceTypeCode, FeatureLevelCode
 from nnkiln.nnapi.errors import require_data
 
@@ -20,18 +22,26 @@ class Device:
     feature_level: FeatureLevelCode = FEATURE_LEVEL
 
 
-# Clients know the second name from Android, and avoid that device as the slow one.
-_DEVICES = (Device("nnkiln-cpu", "cpu"), Device("nnapi-reference", reference.NAME))
+CPU = Device("nnkiln-cpu", "cpu")
+_REFERENCE = Device("nnapi-reference", reference.NAME)  # clients know this name from Android, and avoid it as slow
+_PREFERRED = (CPU.backend, "opencl", _REFERENCE.backend)
 
 
+@cache
 def devices() -> tuple[Device, ...]:
-    """All devices, the fastest first."""
-    return _DEVICES
+    """The CPU back end, the reference, and then OpenCL's default device if there is one."""
+    from nnkiln.backends import opencl
+
+    try:
+        kind = opencl.devices()[0].kind
+    except BackendError:
+        return CPU, _REFERENCE
+    return CPU, _REFERENCE, Device("nnkiln-opencl", "opencl", DeviceTypeCode[f"DEVICE_{kind.upper()}"])
 
 
 def checked_devices(chosen: Sequence[Device]) -> list[Device]:
-    """`chosen`, the fastest first."""
-    known = [device for device in _DEVICES if device in chosen]
+    """`chosen`, in the order in which a compilation prefers them."""
+    known = [device for device in devices() if device in chosen]
     require_data(chosen, "the list of devices is empty")
     require_data(len(known) == len(chosen), "the list of devices holds one twice, or something that is no device")
-    return known
+    return sorted(known, key=lambda device: _PREFERRED.index(device.backend))

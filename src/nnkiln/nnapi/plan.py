@@ -10,6 +10,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
 from nnkiln.nnapi.translation import Question, Translation, translate
 from nnkiln.ops.values import is_static
+from nnkiln.runtime.network import stages_for
 
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64
@@ -38,8 +40,8 @@ def _threads() -> int | None:
 class Variant:
     """One translation, which is compiled when it is first needed."""
 
-    def __init__(self, translation: Translation, backend: str) -> None:
-        self.translation, self._backend = translation, backend
+    def __init__(self, translation: Translation, backend: str, cache_dir: Path | None) -> None:
+        self.translation, self._backend, self._cache_dir = translation, backend, cache_dir
         graph = translation.graph
         names = {operator.name for subgraph in graph.subgraphs for operator in subgraph.operators}
         self._loops, self._draws = "WHILE" in names, "MULTINOMIAL" in names
@@ -51,8 +53,14 @@ class Variant:
     def compile(self) -> runtime.Network:
         if self._network is None:
             with self._lock:
-                self._network = self._network or runtime.compile(self.translation.graph, self._backend, _threads())
+                self._network = self._network or self._new_network()
         return self._network
+
+    def _new_network(self) -> runtime.Network:
+        stages = stages_for(self.translation.graph, self._backend, _threads(), cache_dir=self._cache_dir)
+        network = runtime.Network(stages, None)
+        network._prepare()
+        return network
 
     def run(
         self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT
@@ -92,8 +100,8 @@ class _Fork:
 
 
 class Plan:
-    def __init__(self, model: Definition, backend: str) -> None:
-        self.model, self._backend = model, backend
+    def __init__(self, model: Definition, backend: str, cache_dir: Path | None = None) -> None:
+        self.model, self._backend, self._cache_dir = model, backend, cache_dir
         self._entries: OrderedDict[Hashable, Variant | _Fork] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -130,9 +138,9 @@ class Plan:
                 self._entries.move_to_end(key)
                 return entry
             try:
-                entry = Variant(translate(self.model, shapes, answers), self._backend)
+                entry = Variant(translate(self.model, shapes, answers), self._backend, self._cache_dir)
             except Question as question:
-                probe = Variant(question.probe, self._backend) if question.probe else None
+                probe = Variant(question.probe, self._backend, self._cache_dir) if question.probe else None
                 entry = _Fork(question.with_traceback(None), probe)
             self._entries[key] = entry
             if len(self._entries) > _MOST_KEPT:

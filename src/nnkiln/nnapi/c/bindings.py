@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from nnkiln.nnapi import Burst, Compilation, Device, Event, Execution, Memory, MemoryDesc, Model, devices
@@ -55,11 +55,13 @@ _FREED = (Memory, MemoryDesc, Model, Compilation, Execution, Burst)
 
 
 class _Functions(Handles):
-    def __init__(self, ffi: Any) -> None:
-        super().__init__(ffi)
-        self._devices = [self.add(device) for device in devices()]
-        texts = (text for device in devices() for text in (device.name, device.version))
-        self._strings = {text: ffi.new("char[]", text.encode()) for text in texts}
+    @cached_property
+    def _devices(self) -> list[Pointer]:
+        return [self.add(device) for device in devices()]
+
+    @cached_property
+    def _strings(self) -> dict[str, Pointer]:
+        return {text: self.ffi.new("char[]", text.encode()) for d in devices() for text in (d.name, d.version)}
 
     def call(self, kind: type, method: Callable[..., object], handle: Pointer, *numbers: int) -> None:
         method(self.get(handle, kind), *numbers)

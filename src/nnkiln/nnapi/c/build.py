@@ -27,18 +27,12 @@ _CONSTANTS = {
     f"{PREFIX}_getDefaultLoopTimeout": codes.DEFAULT_LOOP_TIMEOUT_NS,
     f"{PREFIX}_getMaximumLoopTimeout": codes.MAXIMUM_LOOP_TIMEOUT_NS,
 }
-_START = f"""
-from {_MODULE} import ffi
-from nnkiln.nnapi.c.bindings import attach
-attach(ffi)
-"""
 # For a host that is another Python environment, or a package that was on the path without being installed.
 _FIND_NNKILN = """
 import importlib.util, site
 if not all(map(importlib.util.find_spec, ("nnkiln", "_cffi_backend"))):
     for folder in {folders!a}:
         site.addsitedir(folder)
-import _cffi_backend, nnkiln.nnapi.c.bindings
 """
 
 
@@ -76,25 +70,24 @@ def _generate(source: Path) -> None:
         import cffi
     except ImportError:
         raise BackendError("building the C library needs cffi: pip install 'nnkiln[nnapi]'") from None
-    inner = "".join(
+    inner = [
         f"{function.returns} {function.inner_name}({function.parameters});\n"
         for function in functions()
         if function.name not in _CONSTANTS
-    )
+    ]
     packages = (Path(str(module.__file__)).parents[1] for module in (nnkiln, cffi))
     folders = list(dict.fromkeys([*map(str, packages), sysconfig.get_path("platlib")]))
     parts = [
         f'#include "{HEADER}"',
         f"#define PYTHON_EXECUTABLE {_c_string(sys.executable)}",
         f"#define FIND_NNKILN {_c_string(_FIND_NNKILN.format(folders=folders))}",
+        f"#define INIT_MODULE PyInit_{_MODULE}",
         resources.files(__package__).joinpath("startup.c").read_text("utf-8"),
-        inner,
+        *(f"static {prototype}" for prototype in inner),
         *map(_wrapper, functions()),
     ]
     builder = cffi.FFI()
-    builder.cdef(types())
-    builder.embedding_api(inner)
-    builder.embedding_init_code(_START)
+    builder.cdef(types() + "".join(f'extern "Python" {prototype}' for prototype in inner))
     builder.set_source(_MODULE, "\n".join(parts))
     with contextlib.redirect_stdout(io.StringIO()):
         builder.emit_c_code(str(source))

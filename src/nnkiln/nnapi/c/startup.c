@@ -1,8 +1,9 @@
 /* Brings up Python for the library's functions, in a program that may or may not be running Python already.
  *
- * This is pasted into the file that cffi generates, after definitions of PYTHON_EXECUTABLE and FIND_NNKILN. cffi alone
- * would start the base interpreter rather than the environment that built the library, and would answer a failed start
- * with 0, which is ANEURALNETWORKS_NO_ERROR.
+ * This is pasted into the extension module that cffi generates, after definitions of PYTHON_EXECUTABLE, FIND_NNKILN and
+ * INIT_MODULE. cffi's own embedding will not do: it starts the base interpreter rather than the environment that built
+ * the library, it answers a failed start with 0, which is ANEURALNETWORKS_NO_ERROR, and on Python 3.11 it hangs in a
+ * process that has imported PyTorch.
  */
 #include <dlfcn.h>
 #include <pthread.h>
@@ -13,11 +14,10 @@ enum { NOT_STARTED, RUNNING, FAILED };
 static atomic_int state = NOT_STARTED;
 
 static void give_up(const char* reason) {
-    if (atomic_exchange(&state, FAILED) != FAILED) {
-        fprintf(stderr, "nnkiln: libneuralnetworks.so cannot start: %s.\n"
-                        "It needs the Python environment of %s; build it again with `nnkiln nnapi-lib`.\n",
-                reason, PYTHON_EXECUTABLE);
-    }
+    state = FAILED;
+    fprintf(stderr, "nnkiln: libneuralnetworks.so cannot start: %s.\n"
+                    "It needs the Python environment of %s; build it again with `nnkiln nnapi-lib`.\n",
+            reason, PYTHON_EXECUTABLE);
 }
 
 static void start_interpreter(void) {
@@ -48,31 +48,46 @@ static void start_interpreter(void) {
     PyEval_SaveThread();
 }
 
-static bool find_nnkiln(void) {
-    PyGILState_STATE lock = PyGILState_Ensure();
+PyMODINIT_FUNC INIT_MODULE(void);
+
+static bool attach_functions(void) {
     PyObject* names = PyDict_New();
-    PyObject* result = names ? PyRun_String(FIND_NNKILN, Py_file_input, names, names) : NULL;
+    PyObject* found = names ? PyRun_String(FIND_NNKILN, Py_file_input, names, names) : NULL;
+    PyObject* module = found ? INIT_MODULE() : NULL;
+    PyObject* ffi = module ? PyObject_GetAttrString(module, "ffi") : NULL;
+    PyObject* bindings = ffi ? PyImport_ImportModule("nnkiln.nnapi.c.bindings") : NULL;
+    PyObject* result = bindings ? PyObject_CallMethod(bindings, "attach", "(O)", ffi) : NULL;
+    Py_XDECREF(names); /* the others stay for as long as the process */
     if (!result) {
         PyErr_Print();
     }
-    Py_XDECREF(result);
-    Py_XDECREF(names);
-    PyGILState_Release(lock);
     return result != NULL;
+}
+
+static void start_nnkiln(void) {
+    static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+    PyGILState_STATE interpreter_lock = PyGILState_Ensure();
+    Py_BEGIN_ALLOW_THREADS /* the thread that we wait for needs the interpreter */
+    pthread_mutex_lock(&starting);
+    Py_END_ALLOW_THREADS
+    if (state == NOT_STARTED) {
+        if (attach_functions()) {
+            state = RUNNING;
+        } else {
+            give_up("nnkiln could not be imported");
+        }
+    }
+    pthread_mutex_unlock(&starting);
+    PyGILState_Release(interpreter_lock);
 }
 
 /* Whether Python can be called. It cannot once a Python host has shut down, when its destructors may still call us. */
 static bool is_ready(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (state == NOT_STARTED) {
-        /* Only what needs no interpreter lock is done once: a thread that waits here may be holding that lock. */
         pthread_once(&once, start_interpreter);
         if (state == NOT_STARTED) {
-            if (find_nnkiln() && cffi_start_python() == 0) {
-                state = RUNNING;
-            } else {
-                give_up("nnkiln could not be imported");
-            }
+            start_nnkiln();
         }
     }
     return state == RUNNING && Py_IsInitialized();

@@ -59,7 +59,10 @@ def _relu(call: Call) -> Value:
 
 @translates("HARD_SWISH")
 def _hard_swish(call: Call) -> Value:
-    return call[0].apply("HARD_SWISH", like=call.output())
+    x, output = call[0], call.output()
+    if x.tensor.scale >= 128 * output.scale:  # past the quantised builtin's range
+        return x.real().apply("HARD_SWISH")
+    return x.apply("HARD_SWISH", like=output)
 
 
 @translates("LOGISTIC", "TANH")

@@ -196,4 +196,8 @@ def _resize(call: Call) -> Value:
         size.append(int(scaled))
     corners, centers = call.flag(4), call.flag(5)
     call.require(not (corners and centers), "it cannot both align corners and use half-pixel centres")
-    return layout.restored(layout.image().apply(call.name, size, align_corners=corners, half_pixel_centers=centers))
+    x = source = layout.image()
+    if x.dtype is DType.INT8 and call.name == "RESIZE_BILINEAR":
+        x = x.quantized(_with_sign(x.tensor, DType.UINT8))  # on int8 the builtin's short fractions drift by steps
+    y = x.apply(call.name, size, align_corners=corners, half_pixel_centers=centers)
+    return layout.restored(y.quantized(source.tensor))
