@@ -11,6 +11,7 @@ from support.programs import kernel_names
 
 import nnkiln
 from nnkiln.backends.llvm import backend
+from nnkiln.backends.llvm.kernels import winograd
 from nnkiln.compiler import rows
 
 
@@ -68,15 +69,28 @@ def test_bands_of_rows_give_the_bytes_of_one_thread(scheme, eager_rows, builds, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", ["float", "int8 per channel", "uint8"])
 @pytest.mark.parametrize(
-    ("shape", "channels", "padding"),
-    [((1, 12, 12, 64), 64, "SAME"), ((2, 11, 15, 70), 75, "SAME"), ((1, 16, 8, 96), 81, "VALID")],
+    ("scheme", "shape", "channels", "padding"),
+    [
+        ("float", (2, 11, 15, 70), 75, "SAME"),
+        ("float", (1, 8, 8, 64), 64, "VALID"),
+        ("int8 per channel", (2, 7, 11, 70), 75, "SAME"),
+        ("uint8", (1, 16, 8, 96), 81, "VALID"),
+    ],
 )
 def test_winograd(scheme, shape, channels, padding, isa, builds):
     model = conv(scheme, shape, (channels, 3, 3, shape[3]), window(padding))
     if scheme != "int8 per channel":  # a byte dot product beats it
         assert "winograd" in kernel_names(model, builds)
+    check(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "height", "width"), [("float", 31, 50), ("uint8", 19, 33)])
+def test_winograd_block_by_block(scheme, height, width, isa, builds, monkeypatch):
+    monkeypatch.setattr(winograd, "_BLOCK_BYTES", 0)
+    model = conv(scheme, (2, height, width, 48), (32, 3, 3, 48))
+    assert kernel_names(model, builds) == ["map", "winograd"]
     check(model)
 
 

@@ -208,7 +208,7 @@ class Builder:
 
     def local(self, element: str, count: int = 1) -> Value:
         """Room on the stack."""
-        return self.emit("ptr", 1, f"alloca {element}, i32 {count}, align 16", at_entry=True)
+        return self.emit("ptr", 1, f"alloca {element}, i32 {count}", at_entry=True)
 
     def start_block(self, label: str) -> None:
         self._lines.append(f"{label}:")

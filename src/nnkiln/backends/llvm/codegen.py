@@ -1,6 +1,5 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +11,7 @@ from nnkiln.backends.llvm.entry import Call, entry_points
 from nnkiln.backends.llvm.function import KernelCode, definition
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.kernels import winograd
+from nnkiln.backends.llvm.kernels import winograd, winograd_stages
 from nnkiln.backends.llvm.kernels.contraction import generate_contraction
 from nnkiln.backends.llvm.kernels.depthwise import as_suited, generate_depthwise
 from nnkiln.backends.llvm.kernels.elementwise import generate_map
@@ -55,12 +54,13 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     program = transform_kernels(fuse(drop_dead_kernels(program)), as_suited)
     program = fuse_rows(choose_storage(program, _Target(isa)), threads)
 
-    def with_packed_weights(kernel: Kernel) -> Iterator[Kernel]:
+    def with_packed_weights(kernel: Kernel) -> list[Kernel]:
         if isinstance(kernel, RowChain):
             stages = (pack(stage, isa)[0] if isinstance(stage, Contraction) else stage for stage in kernel.stages)
-            kernel = replace(kernel, stages=tuple(stage for stage in stages if isinstance(stage, Filter)))
-        for part in winograd.with_winograd(kernel, isa):
-            yield from pack(part, isa) if type(part) is Contraction else [part]
+            return [replace(kernel, stages=tuple(stage for stage in stages if isinstance(stage, Filter)))]
+        if isinstance(kernel, Contraction):
+            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa)
+        return [kernel]
 
     return transform_kernels(program, with_packed_weights)
 
@@ -111,9 +111,11 @@ def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
         case PackedContraction():
             return generate_contraction(kernel, isa)
         case winograd.InputStage():
-            return winograd.generate_input_stage(kernel, isa)
+            return winograd_stages.generate_input_stage(kernel, isa)
         case winograd.OutputStage():
-            return winograd.generate_output_stage(kernel, isa)
+            return winograd_stages.generate_output_stage(kernel, isa)
+        case winograd.Blocks():
+            return winograd_stages.generate_blocks(kernel, isa, lambda stage: _generate(stage, isa))
         case Depthwise():
             return generate_depthwise(kernel, isa)
         case RowChain():

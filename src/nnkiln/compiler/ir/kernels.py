@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 from nnkiln.compiler.ir.buffers import Buffer
@@ -54,6 +55,11 @@ class Map:
         return 0
 
     def reads(self) -> list[Buffer]:
+        return self.loaded
+
+    @cached_property
+    def loaded(self) -> list[Buffer]:
+        """The buffers that `value` reads."""
         return list(dict.fromkeys(node.attr for node in loads(self.value)))
 
     def writes(self) -> list[Buffer]:
@@ -109,7 +115,7 @@ class Filter(Map):
         raise NotImplementedError
 
     def reads(self) -> list[Buffer]:
-        return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *super().reads()]))
+        return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *self.loaded]))
 
     def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
         input, weights = self.input.with_buffers(renamed), self.weights.with_buffers(renamed)

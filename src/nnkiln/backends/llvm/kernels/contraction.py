@@ -8,13 +8,15 @@ from nnkiln.backends.llvm.builder import Value, constant
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.kernels.epilogue import Epilogue, strips_of
+from nnkiln.backends.llvm.kernels.epilogue import Epilogue, Pixel, strips_of
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.kernels.products import Products
 from nnkiln.backends.llvm.kernels.tiling import input_offset, pixel_count
 from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
+# After this many multiplies, finishing a tile in a loop over its pixels costs under 1%, and compiles much sooner.
+_PRODUCTS_FOR_A_LOOP = 500
 
 
 def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
@@ -86,12 +88,16 @@ class _Generator:
         line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
         start = minimum(tile % tiling.tiles_per_line * tiling.pixels, tiling.line - tiling.pixels)
         first = unravel(line * tiling.line + start, (batch, height, row))
-        pixels = [
-            (*first[:2], first[2] + k)
-            if first[2].bounds[1] + k < row
-            else unravel(line * tiling.line + start + k, (batch, height, row))
-            for k in range(tiling.pixels)
-        ]
+
+        def pixel(k: Expr) -> Pixel:
+            is_in_first_row = first[2].bounds[1] + k.bounds[1] < row
+            return (
+                (*first[:2], first[2] + k)
+                if is_in_first_row
+                else unravel(line * tiling.line + start + k, (batch, height, row))
+            )
+
+        pixels = [pixel(const(k)) for k in range(tiling.pixels)]
         bases: dict[Expr, int] = {}
         places = []
         for at in pixels:
@@ -111,6 +117,19 @@ class _Generator:
         share = scope.index(tile % self.block_tiles * (self.prefetched_per_step * self.depth.total_steps))
         next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
         sums = products.sum(weights, self.b.advance(next_panel, share), initial)
-        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
-        self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
+        if len(sums) * self.depth.total_steps < _PRODUCTS_FOR_A_LOOP or tiling.pixels < 3:
+            by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
+            self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
+            return
+        b, k = self.b, loop_index(tiling.pixels)
+        spilled, element = b.local(sums[0].type, len(sums)), sums[0].element
+        for number, total in enumerate(sums):
+            b.store(b.advance(spilled, number * lanes, element), total)
+
+        def finish_pixel(at: Value) -> None:
+            own = b.advance(spilled, b.binary("mul", at, vectors * lanes), element)
+            registers = [b.load(b.advance(own, vector * lanes, element), element, lanes) for vector in range(vectors)]
+            self.epilogue.emit(scope.scope({k: at}), [pixel(k)], [registers], strips, first_channel, first_lane)
+
+        b.for_each(0, tiling.pixels, finish_pixel)

@@ -3,7 +3,7 @@
 A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed now; others by a kernel of their own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling, pi
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
 from nnkiln.compiler.ir.kernels import fields_of
-from nnkiln.compiler.ir.rewrite import loads
 from nnkiln.graph import Array, DType
 
 
@@ -32,7 +31,7 @@ class PackedContraction(Contraction):
         return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes
 
     def reads(self) -> list[Buffer]:
-        return [self.input.buffer, self.panels, *(node.attr for node in loads(self.value))]
+        return [self.input.buffer, self.panels, *self.loaded]
 
 
 def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
@@ -58,6 +57,8 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
             initial = initial - kernel.input_zero_point * weights.sum(axis=(2, 3, 4), dtype=np.int64)
         stored = _stored_type(kernel, dot, tiling, weights)
         panels = Buffer.constant(_constant_panels(weights, order, tile, depth, dot, stored), kernel.weights.buffer.name)
+        # Only their shape matters from here on, and a large model's should not be kept twice.
+        kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
     else:
         packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
         panels = packer.output.buffer

@@ -1,31 +1,21 @@
 """The driver of a row chain. For each output row it asks each kernel for the rows that the next one still lacks."""
 
-import hashlib
 from collections.abc import Callable
-from dataclasses import replace
-from itertools import accumulate
 
 from nnkiln.backends.llvm.builder import INDEX, Value, constant, element_of, index
-from nnkiln.backends.llvm.function import KernelCode, KernelFunction, definition
+from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.kernels.parts import Parts
 from nnkiln.compiler.ir import Kernel
 from nnkiln.compiler.rows import ROW_ALIGNMENT, Ring, RowChain, row_span
 
 
 def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], KernelCode]) -> KernelCode:
     stages = kernel.stages
-    parts = [generate(stage) for stage in stages]
-    symbols = [f"{part.name}_{hashlib.sha256(part.body.encode()).hexdigest()[:12]}" for part in parts]
-    places = list(accumulate((2 * len(part.buffers) for part in parts), initial=0))
     function = KernelFunction(isa)
+    parts = Parts(function, [generate(stage) for stage in stages])
     b = function.b
     next_rows = [b.local(INDEX) for _ in stages[1:]]  # of each ring, the first that it does not hold yet
-
-    def call(number: int, begin: Value | int, end: Value | int) -> None:
-        tables = Value("ptr", 1, "%bases"), b.advance(Value("ptr", 1, "%places"), places[number], INDEX)
-        status = b.call_pointer(f"@{symbols[number]}", "i32", 1, *tables, function.scratch, index(begin), index(end))
-        for problem in parts[number].problems:
-            function.fail_if(b.compare("ne", status, 0), problem)
 
     def compute_row(number: int, image: Value, y: Value) -> None:
         stage = stages[number]
@@ -38,9 +28,9 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
                 lambda: supply_row(number - 1, image),
             )
         batch, height = stage.output.shape[:2]
-        items = parts[number].items // (batch * height)
+        items = parts.codes[number].items // (batch * height)
         first = b.binary("mul", b.binary("add", b.binary("mul", image, height), y), items)
-        call(number, first, b.binary("add", first, items))
+        parts.call(number, first, b.binary("add", first, items))
 
     def supply_row(number: int, image: Value) -> None:
         ring, row = stages[number].output, b.load(next_rows[number], INDEX)
@@ -76,8 +66,6 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
     b.for_each(function.begin, function.end, emit_band)
     last_ring = stages[-1].input.buffer
     scratch_bytes = last_ring.nbytes + max(stage.input.buffer.slack_bytes for stage in stages[1:])
-    name = "rows_" + "_".join(part.name.split("_")[0] for part in parts)
-    code = function.finish(name, kernel.output.shape[0] * kernel.bands, sum(p.cycles for p in parts), scratch_bytes)
-    definitions = map(definition, symbols, (part.body for part in parts))
-    declarations = (*code.declarations, *definitions, *(line for part in parts for line in part.declarations))
-    return replace(code, declarations=declarations, buffers=tuple(buffer for part in parts for buffer in part.buffers))
+    name = "rows_" + "_".join(code.name.split("_")[0] for code in parts.codes)
+    cycles = sum(code.cycles for code in parts.codes)
+    return parts.finish(name, kernel.output.shape[0] * kernel.bands, cycles, scratch_bytes)

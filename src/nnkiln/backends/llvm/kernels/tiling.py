@@ -5,7 +5,7 @@ broadcasts `pixels` inputs and multiplies each pair. The model counts two multip
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.llvm.isa.base import Dot, Isa
@@ -63,7 +63,7 @@ def pixel_count(kernel: Contraction) -> int:
     return math.prod(kernel.output.shape[:3]) // kernel.weights.shape[0]
 
 
-def input_offset(kernel: Contraction, pixel: tuple[Expr, ...]) -> Expr:
+def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
     """Of the first tap of an output pixel."""
     (batch, y, x), window = pixel, kernel.window
     return kernel.input.offset_of(
