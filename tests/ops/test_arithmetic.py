@@ -110,16 +110,18 @@ def test_quantized_squared_difference(seed):
 
 @pytest.mark.parametrize("dtype", NARROW)
 def test_quantized_division(dtype):
-    """Quotients stay above one step, below which LiteRT shifts by more than 31 bits."""
     rng, point = np.random.default_rng(1), 0 if dtype is DType.INT16 else dtype.limits[0] + 120
     a, b = rng.integers([[20], [1]], 110, (2, 4000)) * rng.choice([-1, 1], (2, 4000)) * (dtype.bits - 7) ** 2 + point
     like = tensor(dtype, scale=0.13, zero_point=point)
     check(binary("DIV", [given(a, like), given(b, like)], tensor(dtype, scale=0.031, zero_point=point)))
 
 
-def test_tiny_quantized_quotients_are_zero():
-    inputs = [given([0, 1, -1, 100], i8(scale=0.1)), given([5, 100, 127, 3], i8(scale=0.1))]
-    check(binary("DIV", inputs, i8(scale=10)), expected=np.array([0, 0, 0, 3]))
+@pytest.mark.parametrize("kind", [i8, i16])
+@pytest.mark.parametrize("output_scale", [1, 10, 5000])
+def test_tiny_quantized_quotients(kind, output_scale):
+    """LiteRT shifts these by more than 31 bits."""
+    a, b = np.meshgrid(np.arange(-128, 128), [-128, -37, -1, 1, 5, 64, 127])
+    check(binary("DIV", [given(a, kind(scale=0.1)), given(b, kind(scale=0.1))], kind(scale=output_scale)))
 
 
 @pytest.mark.parametrize("name", ["FLOOR_MOD", "MAXIMUM", "MINIMUM", "POW", "ATAN2", "PRELU", "SQUARED_DIFFERENCE"])

@@ -130,7 +130,10 @@ def _div(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     headroom = m.leading_zeros(m.select(a < 0, -1 - a, a)) - 1
     quotient = fixed_point.multiply(m, fixed_point.multiply(m, a << headroom, inverse), multiplier)
     # Where the shift would be to the left, the quotient is out of range already.
-    steps = fixed_point.shift_right_far(m, quotient, m.maximum(exponent + headroom - shift, 0))
+    amount = m.maximum(exponent + headroom - shift, 0)
+    # Past 31, LiteRT on x86-64 shifts by the amount's low five bits, and rounds up whatever is not negative.
+    wrapped = (quotient >> (amount & 31)) + m.cast(quotient >= 0, DType.INT32)
+    steps = m.select(amount > 31, wrapped, fixed_point.shift_right(m, quotient, m.minimum(amount, 31)))
     return stored(m, steps, activation_range(node))
 
 
