@@ -1,4 +1,4 @@
-"""The models that fuzzing starts from: those of the operators' own tests, so a new operator is fuzzed once it is tested.
+"""The models that fuzzing starts from: those of the operators' own tests, so whatever is tested is also fuzzed.
 
 This module is also the pytest plugin that gathers them, by keeping each model where a test would check it.
 """

@@ -185,8 +185,8 @@ def test_an_endless_loop_times_out(backend, step):
     test = graph(carried, lambda g, x: g.apply("NOT_EQUAL", x, floats(g, 0), like=boolean()))
     net = nnkiln.compile(model_of(main, test, body), backend)
     with pytest.raises(LoopTimeout, match=r"still running after 0\.02 s"):
-        net._run([np.ones(1, np.float32)], timeout=0.02)
-    assert net._run([np.zeros(1, np.float32)], timeout=60)[0].item() == 0
+        net.run(np.ones(1, np.float32), timeout=0.02)
+    assert net.run(np.zeros(1, np.float32), timeout=60)[0].item() == 0
 
 
 def test_callees_must_fit_their_caller():

@@ -1,7 +1,15 @@
 """The model as plain immutable data, and the errors. Private, but for the names that `nnkiln` re-exports."""
 
 from nnkiln.graph.dtypes import Array, DType, Shape
-from nnkiln.graph.errors import BackendError, Error, ExecutionError, InputError, ModelError, UnsupportedError
+from nnkiln.graph.errors import (
+    BackendError,
+    Error,
+    ExecutionError,
+    InputError,
+    ModelError,
+    TooLargeToCompile,
+    UnsupportedError,
+)
 from nnkiln.graph.model import CUSTOM_PREFIX, OMITTED, UNKNOWN_PREFIX, Model, Operator, Signature, Subgraph
 from nnkiln.graph.sparsity import SparseLevel, Sparsity
 from nnkiln.graph.tensor import Quantization, Tensor
@@ -27,6 +35,7 @@ __all__ = [
     "Sparsity",
     "Subgraph",
     "Tensor",
+    "TooLargeToCompile",
     "UnsupportedError",
     "validate",
 ]

@@ -1,5 +1,7 @@
 """Every error that nnkiln raises on purpose. A message names the cause and, where there is one, the way out."""
 
+from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
+
 
 class Error(Exception):
     """The base of all nnkiln errors."""
@@ -11,6 +13,13 @@ class ModelError(Error, ValueError):
 
 class UnsupportedError(Error):
     """A well-formed model needs an operator, type or option that nnkiln lacks."""
+
+
+class TooLargeToCompile(UnsupportedError):
+    """Generated code could not index something that it needs. The operators concerned run on the reference."""
+
+    def __str__(self) -> str:
+        return f"it needs {self.args[0]}, past the limit of {MAX_COMPILED_ELEMENTS:,} for generated code"
 
 
 class InputError(Error, ValueError):

@@ -2,6 +2,11 @@
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 34  # decoded
+MAX_COMPILED_ELEMENTS = (1 << 31) - 1  # of any buffer that generated code indexes, which it does with 32 bits
+MAX_OPERATORS = 250_000  # in all subgraphs
+MAX_LIST_ITEMS = 1_000_000  # of a file's tensors, buffers, subgraphs and the like
 MAX_SUBGRAPH_NESTING = 64
+MAX_INITIALIZATION_SECONDS = 30.0  # of loops under CALL_ONCE, which run while a model is compiled
 MAX_EMBEDDED_BYTES = 1 << 30  # of the files embedded in a model, unpacked
 MAX_PACKAGE_RATIO = 200  # of a zipped model's unpacked size to its archive's, once it is past MAX_EMBEDDED_BYTES
+MAX_IMAGE_PIXELS = 1 << 27

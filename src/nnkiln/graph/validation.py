@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from nnkiln.graph import encoding, ggml
 from nnkiln.graph.errors import ModelError
-from nnkiln.graph.limits import MAX_RANK, MAX_SUBGRAPH_NESTING, MAX_TENSOR_BYTES
+from nnkiln.graph.limits import MAX_OPERATORS, MAX_RANK, MAX_SUBGRAPH_NESTING, MAX_TENSOR_BYTES
 from nnkiln.graph.model import OMITTED, Model, Operator, Subgraph
 from nnkiln.graph.tensor import Quantization, Tensor
 
@@ -14,6 +14,8 @@ def validate(model: Model) -> None:
     """Raise ModelError at the first contradiction in `model`."""
     if not model.subgraphs:
         raise ModelError("the model has no subgraph")
+    if (count := sum(len(subgraph.operators) for subgraph in model.subgraphs)) > MAX_OPERATORS:
+        raise ModelError(f"it has {count:,} operators, which is past the limit of {MAX_OPERATORS:,}")
     for number, subgraph in enumerate(model.subgraphs):
         try:
             for index, tensor in enumerate(subgraph.tensors):

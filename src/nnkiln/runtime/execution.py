@@ -31,9 +31,10 @@ class Execution:
         self.state = state
         self._stages = stages
         self._timeout = timeout
-        self._deadline: float | None = None  # counted from the start of the first loop, so compiling is left out
+        self._deadline: float | None = None  # counted from the first loop or call, so compiling is left out
 
     def call(self, node: Node, subgraph: int, arguments: Sequence[Array]) -> list[Array]:
+        self.check_deadline()  # calls that each make two more go on as long as any loop
         constants = [tensor for tensor in node.inputs if tensor is not None and is_constant(tensor)]
         started = time.monotonic()
         stage = self._stages.called(subgraph, arguments, constants, self.state.layout)

@@ -24,6 +24,7 @@ from nnkiln.graph import (
     ModelError,
     Shape,
     Signature,
+    limits,
     validate,
 )
 from nnkiln.ops import bind
@@ -319,7 +320,7 @@ class Network:
             elif not state.layout.called_once.issuperset(operator.called_subgraphs):
                 uncompiled = Stages(specializer, None, self._stages.fallbacks)
                 node = bind(operator, index, subgraph.tensors, specializer.model.subgraphs, self._subgraph)
-                reference.run_node(node, {}, Execution(uncompiled, state))
+                reference.run_node(node, {}, Execution(uncompiled, state, limits.MAX_INITIALIZATION_SECONDS))
 
     def _turn(self) -> Any:
         return nullcontext() if self._turns is None else self._turns.lock

@@ -8,7 +8,8 @@ from sys import _getframe
 
 from nnkiln.backends import reference
 from nnkiln.compiler.specialize import Call
-from nnkiln.graph import Model, UnsupportedError
+from nnkiln.graph import Model, TooLargeToCompile, UnsupportedError
+from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, ValueNeeded, definition_of
 
 PYTHON_OPERATOR = "it is a Python function"
@@ -43,6 +44,8 @@ def obstacle(node: Node) -> str:
     for tensor in (*node.inputs, *node.outputs):
         if tensor is not None and tensor.dtype in HOST_ONLY_TYPES:
             return f"it works on {tensor.dtype} tensors"
+        if tensor is not None and tensor.size > MAX_COMPILED_ELEMENTS:
+            return str(TooLargeToCompile(f"a tensor of {tensor.size:,} elements"))
     return "it has no kernel for these types and options" if node.name in lowering_rules() else "it has no kernel"
 
 

@@ -16,7 +16,7 @@ from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend, Executable
 from nnkiln.backends.locks import COMPILING
 from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
-from nnkiln.graph import Array, Model, Shape, Tensor
+from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
@@ -142,7 +142,7 @@ class Stages:
                 check_resize(subgraph, shapes, nodes)
                 if known and not self.fallbacks.strict:
                     entry.values_seen.add(values)
-                stage = self._make(walk, nodes, unresolved, set())
+                stage = self._make(walk, nodes, unresolved, {})
                 if not known:
                     self._save(saved_as, stage)
                 return self._keep(key, stage)
@@ -174,7 +174,8 @@ class Stages:
             nodes, unresolved = walk.advance()
             is_restless = self._variants[place] > MOST_VARIANTS and not self.fallbacks.strict
             uncompiled = is_restless and sum(map(multiply_adds, nodes)) < _WORTH_COMPILING
-            return self._keep(key, self._make(walk, nodes, unresolved, set(nodes if uncompiled else ())))
+            excluded = dict.fromkeys(nodes if uncompiled else (), "its shapes keep changing")
+            return self._keep(key, self._make(walk, nodes, unresolved, excluded))
 
     def _find(self, key: Hashable) -> Stage | None:
         with self._turns.lock:
@@ -209,18 +210,20 @@ class Stages:
         region = Region(self.backend.load(compiled.image), inputs, outputs, compiled.states, saved.region)
         return Stage([region], [()], Walk(self.specializer, graph, tensors, saved.layout, saved.position), None)
 
-    def _make(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, restless: set[Node]) -> Stage:
+    def _make(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, excluded: dict[Node, str]) -> Stage:
+        """`excluded` has the reason for each node that must not be compiled, although it could be."""
         reasons: dict[Node, str] = {}
         if self.backend is not None:
-            reasons = {node: "its shapes keep changing" if node in restless else obstacle(node) for node in nodes}
+            reasons = {node: excluded.get(node) or obstacle(node) for node in nodes}
+        last = [unresolved.node] if unresolved else []
         if unresolved:
-            nodes = [*nodes, unresolved.node]
             reasons[unresolved.node] = unresolved.reason
         if self.backend is not None:
             self.fallbacks.add({(n.subgraph, n.index): reason_for(n, why) for n, why in reasons.items() if why})
 
         groups: list[tuple[Backend | None, list[Node]]] = []
-        for backend, run in groupby(nodes, self._places([node for node in nodes if not reasons.get(node)]).get):
+        places = self._places([node for node in nodes if not reasons.get(node)])
+        for backend, run in groupby(nodes + last, places.get):
             group = list(run)
             groups += [(backend, group)] if backend else [(None, [node]) for node in group]
         debug.show(debug.Level.PLACEMENT, lambda: self._placement(walk, groups))
@@ -229,7 +232,10 @@ class Stages:
         releases = []
         for backend, group in reversed(groups):
             read = dict.fromkeys(number for node in group for number in node.operator.inputs)
-            steps.append(self._region(backend, walk, group, list(read), read_later) if backend else group[0])
+            try:
+                steps.append(self._region(backend, walk, group, list(read), read_later) if backend else group[0])
+            except TooLargeToCompile as error:
+                return self._make(walk, nodes, unresolved, excluded | dict.fromkeys(group, str(error)))
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)

@@ -86,7 +86,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
         symbol = symbols.setdefault(code.body, f"{code.name}_{number}")
         declarations.update(dict.fromkeys(code.declarations))
         shared = code.items > 1 and code.cycles >= _CYCLES_WORTH_SHARING
-        calls[kernel] = Call(number, symbol, len(places), code.items, shared, bool(code.problems))
+        calls[kernel] = Call(number, symbol, len(places), code.items, shared, bool(code.problems), code.cycles)
         places.extend(word for buffer in code.buffers for word in place_of(buffer))
         records.append(KernelRecord.of(kernel, code.name, code.problems))
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)

@@ -13,7 +13,9 @@ class Slot(IntEnum):
     PROFILE = auto()  # null, or two counters for each kernel: nanoseconds and calls
     CLOCK = auto()  # clock_gettime
     CLOCK_ID = auto()
+    POLL = auto()  # a function that long loops call now and then, and that ends the run by returning nonzero
 
 
 ARENA_BASE = 0
 FIRST_ARGUMENT_BASE = 1
+INTERRUPTED = -1  # the status of a run that was ended so

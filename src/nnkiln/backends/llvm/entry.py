@@ -3,17 +3,21 @@
 i32 run(ptr context)
 i32 run_from_python(ptr context, ptr tuple_of_arrays)
 
-They return zero, or k + 1 if kernel k found its data wrong.
+They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, index
-from nnkiln.backends.llvm.context import FIRST_ARGUMENT_BASE, Slot
+from nnkiln.backends.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
 from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
+from nnkiln.compiler.ir.kernels import kernels_in
 
 _CONTEXT = Value("ptr", 1, "%context")
+# A poll takes the GIL, which another thread may keep for 5 ms. Most runs end before the first.
+_CYCLES_BETWEEN_POLLS = 1 << 28
+_CYCLES_OF_A_CALL = 50
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Call:
     items: int
     shared: bool  # among threads, if there are any
     can_fail: bool
+    cycles: float
 
 
 def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
@@ -47,8 +52,20 @@ def entry_points(
         b.statement(f"ret i32 {status}")
         b.start_block(stay)
 
+    cycles_spent = b.local("i64")
+    b.store(cycles_spent, constant("i64", 0))
+
+    def poll() -> None:
+        b.store(cycles_spent, constant("i64", 0))
+        return_if(b.compare("ne", b.call_pointer(_slot(b, Slot.POLL).text, "i32", 1), 0), INTERRUPTED)
+
     def emit_loop(step: While) -> None:
+        cycles = sum(calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
+
         def test() -> Value:
+            spent = b.binary("add", b.load(cycles_spent, "i64"), int(min(cycles, _CYCLES_BETWEEN_POLLS)))
+            b.store(cycles_spent, spent)
+            b.when(b.compare("sge", spent, _CYCLES_BETWEEN_POLLS), poll)
             emit_block(step.test)
             return is_set(step.condition)
 

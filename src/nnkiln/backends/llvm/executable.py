@@ -8,8 +8,9 @@ import weakref
 import numpy as np
 
 from nnkiln.backends.interface import Timer
-from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Slot
+from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
 from nnkiln.backends.llvm.image import Image
+from nnkiln.backends.llvm.interrupts import Interrupts
 from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool import pool_of
@@ -34,6 +35,8 @@ class _Context:
         self.slots[Slot.PLACES] = image.places.ctypes.data
         self.slots[Slot.SCRATCH] = self._scratch.ctypes.data
         self.slots[Slot.SCRATCH_BYTES] = image.scratch_bytes
+        self.interrupts = Interrupts()
+        self.slots[Slot.POLL] = self.interrupts.address
         if threads > 1:
             self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
         self.address = self.slots.ctypes.data
@@ -60,10 +63,9 @@ class CpuExecutable:
             context = self._idle.pop()
         except IndexError:
             context = _Context(self.image, self._threads)
-        status = self._entry(context.address, arguments)
+        if status := self._entry(context.address, arguments):
+            raise self._error(status, context)
         self._idle.append(context)
-        if status:
-            raise self._error(status)
 
     def timer(self) -> Timer:
         context, totals = _Context(self.image, self._threads), np.zeros((len(self.image.kernels), 2), np.int64)
@@ -74,7 +76,7 @@ class CpuExecutable:
         def timed(arguments: tuple[Array, ...]) -> Array:
             totals.fill(0)
             if status := self._entry(context.address, arguments):
-                raise self._error(status)
+                raise self._error(status, context)
             return totals.copy()
 
         return timed
@@ -84,7 +86,9 @@ class CpuExecutable:
         timed = self.timer()
         return np.array([timed(arguments)[:, 0] / 1e9 for _ in range(runs)])
 
-    def _error(self, status: int) -> ExecutionError:
+    def _error(self, status: int, context: _Context) -> BaseException:
+        if status == INTERRUPTED:
+            return context.interrupts.raised.pop()
         return self.image.kernels[status - 1].error()
 
 

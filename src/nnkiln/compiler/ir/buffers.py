@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnkiln.graph import Array, DType
+from nnkiln.graph import Array, DType, TooLargeToCompile
+from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 
 
 class Role(Enum):
@@ -28,6 +29,10 @@ class Buffer:
     data: Array | None = None  # a constant's elements, flat
     promised_bounds: tuple[int, int] | None = None  # that whatever is stored keeps within
     slack_bytes: int = 0  # past the end, that a kernel may read and ignore
+
+    def __post_init__(self) -> None:
+        if self.size > MAX_COMPILED_ELEMENTS:
+            raise TooLargeToCompile(f"a buffer of {self.size:,} elements")
 
     @staticmethod
     def constant(data: ArrayLike, name: str = "") -> "Buffer":

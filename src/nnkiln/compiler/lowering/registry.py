@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from nnkiln.compiler.lowering import rules
 from nnkiln.graph import DType
+from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, definition_of
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 Emit: TypeAlias = Callable[[Node, "Lowering"], None]
 
 HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
-_MOST_ELEMENTS = (1 << 31) - 1  # kernels index with 32 bits
 
 
 @dataclass(frozen=True)
@@ -58,4 +58,5 @@ def can_lower(node: Node) -> bool:
     if rule is None or definition_of(node.name).is_python or any(tensor.is_variable for tensor in node.outputs):
         return False
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor is not None]
-    return all(t.dtype not in HOST_ONLY_TYPES and t.size <= _MOST_ELEMENTS for t in tensors) and rule.accepts(node)
+    fit = all(t.dtype not in HOST_ONLY_TYPES and t.size <= MAX_COMPILED_ELEMENTS for t in tensors)
+    return fit and rule.accepts(node)

@@ -11,6 +11,7 @@ import numpy as np
 
 from nnkiln.formats.flatbuffer.schema import SCALARS, Field, Kind, Schema
 from nnkiln.graph import Array, ModelError
+from nnkiln.graph.limits import MAX_LIST_ITEMS, MAX_OPERATORS
 
 Table: TypeAlias = dict[str, Any]
 _Layout: TypeAlias = tuple[Table, list[tuple[Field, int, int]]]  # defaults; each present field, its offset, its tag's
@@ -114,6 +115,8 @@ class _Reader:
             return self.data[start:end]
         self.charge(end - start)
         if kind is Kind.TABLES:
+            if count > (limit := MAX_OPERATORS if field.type == "Operator" else MAX_LIST_ITEMS):
+                raise ModelError(f"it has {count:,} {field.name}, which is past the limit of {limit:,}")
             return tuple([self.table(self.follow(at), field.type) for at in range(start, end, 4)])
         if kind is Kind.STRING:
             return str(self.view[start:end], "utf-8", "replace")

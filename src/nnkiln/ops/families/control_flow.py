@@ -112,7 +112,6 @@ def _loop(node: Node, *arguments: Array) -> list[Array]:
             node.fail(f"its condition must have one element, not the shape {list(condition.shape)}")
         if not condition.item():
             return carried
-        node.check_deadline()
         carried = node.call(body, carried)
 
 
