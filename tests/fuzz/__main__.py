@@ -1,6 +1,7 @@
-"""The command that runs a target's cases. Its counts are kept in a folder, so that a later call goes on from there."""
+"""The command that runs a target's cases. A later call repeats those that had a fault, and goes on from the last."""
 
 import argparse
+import gc
 import importlib
 import json
 import os
@@ -16,10 +17,12 @@ import nnkiln
 from fuzz import runner, seeds
 from nnkiln.formats.files import replacing
 
+_BATCHES = {"models": 2000, "graphs": 100, "nnapi_calls": 1000}  # the cases of one child
+
 
 def main():
     parser = argparse.ArgumentParser("python -m fuzz", description=__doc__)
-    parser.add_argument("target", choices=["models", "graphs", "nnapi_calls"])
+    parser.add_argument("target", choices=_BATCHES)
     parser.add_argument("count", type=int, nargs="?", default=1000, help="how many cases, with those already run")
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     parser.add_argument("--case", type=int, help="run just this case, in this process")
@@ -37,8 +40,10 @@ def main():
     tally = runner.Tally(**json.loads(path.read_text())) if path.exists() else runner.Tally(options.first)
     tally.outcomes = Counter(tally.outcomes)
     _import_the_compiler()
-    while tally.next_case < end:
-        runner.run_batch(target, tally, end)
+    batch, starts = _BATCHES[options.target], range(tally.next_case, end, _BATCHES[options.target])
+    for cases in [tally.take_faults(), *(range(start, min(start + batch, end)) for start in starts)]:
+        runner.run(target, cases, tally)
+        tally.next_case = max([tally.next_case, *(case + 1 for case in cases)])
         with replacing(path) as stream:
             stream.write(json.dumps(vars(tally), indent=1).encode())
     for kind, cases in tally.faults.items():
@@ -51,6 +56,7 @@ def main():
 def _import_the_compiler():
     """Once, rather than in each child."""
     nnkiln.compile(add_model(), threads=1)
+    gc.freeze()
 
 
 sys.exit(main())

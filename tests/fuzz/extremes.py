@@ -1,9 +1,7 @@
 """Small files that ask for a lot: long chains, wide operators, deep nesting, huge tensors and windows."""
 
-import numpy as np
-from support import boolean, const, f32, i8, i32, model_of, single_op, weights
-from support.flow import call_once, floats, graph, ints, loop
-from support.layers import conv, depthwise, pool, window
+from support import boolean, f32, model_of
+from support.flow import call_once, floats, graph, loop
 
 
 def chain(step, length, x=None):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import random
 import warnings
 import zipfile
@@ -15,17 +16,21 @@ from support.guard import guarded, guarded_garbage
 
 import nnkiln
 from fuzz import mutations, seeds
-from nnkiln.backends.llvm import CpuBackend, executable, machine
+from nnkiln.backends.llvm import CpuBackend, executable, machine, runnable_isas
 from nnkiln.formats import metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
+from nnkiln.graph import limits
 
-COMPILED_SHARE = 0.1  # of the models that run on the reference; LLVM takes longer than all the rest
+COMPILED_SHARE = 0.08  # of the models that run on the reference; LLVM takes longer than all the rest
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.02
+_ISAS = runnable_isas()
+limits.MAX_INITIALIZATION_SECONDS = _LOOP_SECONDS
 
 
 def target(number):
     rng = random.Random(number)
+    os.environ["NNKILN_ISA"] = rng.choice(_ISAS)
     source = None
     while source is None:
         source = make(rng)
@@ -41,9 +46,9 @@ def make(rng):
         if how < 0.08:
             return _described(rng)
         contents, model, format = rng.choice(_rich_files()) if how < 0.14 else seeds.pick(rng)
-        if how < 0.11 or 0.14 < how < 0.34:
+        if how < 0.11 or 0.14 < how < 0.42:
             return mutations.changed_bytes(rng, contents)
-        if how < 0.44:
+        if how < 0.5:
             return mutations.changed_tables(rng, contents, dialect(format).schema)
         return mutations.changed_graph(rng, model, dialect(format))
 

@@ -67,7 +67,7 @@ def changed_array(rng, array):
 
 def changed_bytes(rng, contents):
     data = bytearray(contents or b"\0")
-    for _ in range(rng.choice((1, 1, 2, 4))):
+    for _ in range(rng.choice((1, 2, 4, 8))):
         at, how = rng.randrange(len(data)), rng.random()
         word = at & ~3
         if how < 0.45 and word + 4 <= len(data):

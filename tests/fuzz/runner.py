@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 
 SPARE_BYTES = 1 << 30  # of address space, beyond what a child starts with
 CASE_SECONDS = 10
-BATCH = 2000
 
 
 @dataclass
@@ -24,11 +23,17 @@ class Tally:
     reports: dict = field(default_factory=dict)  # of each kind's first case
 
     def add(self, number, outcome, report=""):
-        self.next_case = number + 1
         self.outcomes["fault" if report else outcome] += 1
         if report:
             self.faults.setdefault(outcome, []).append(number)
             self.reports.setdefault(outcome, report)
+
+    def take_faults(self):
+        """The cases that ended in a fault, which no longer count."""
+        cases = sorted(case for cases in self.faults.values() for case in cases)
+        self.faults, self.reports = {}, {}
+        del self.outcomes["fault"]
+        return cases
 
 
 def cap_memory(spare_bytes=SPARE_BYTES):
@@ -38,9 +43,13 @@ def cap_memory(spare_bytes=SPARE_BYTES):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def run_batch(target, tally, end):
-    """Go on towards the case `end`, for a batch or up to a crash."""
-    cases = range(tally.next_case, min(end, tally.next_case + BATCH))
+def run(target, cases, tally):
+    while cases:
+        cases = cases[_run_until_a_crash(target, cases, tally) :]
+
+
+def _run_until_a_crash(target, cases, tally):
+    """Returns how many cases that took."""
     with tempfile.TemporaryFile("w+") as log, tempfile.TemporaryFile("w+", errors="replace") as errors:
         if not (child := os.fork()):
             try:
@@ -51,14 +60,16 @@ def run_batch(target, tally, end):
         _, status, usage = os.wait4(child, 0)
         tally.seconds += usage.ru_utime + usage.ru_stime
         log.seek(0)
-        for line in log:
+        done = log.readlines()
+        for line in done:
             tally.add(*json.loads(line))
-        if tally.next_case < cases.stop:
+        if len(done) < len(cases):
             errors.seek(0)
             code, report = os.waitstatus_to_exitcode(status), errors.read()
             kind = "hang" if code == -signal.SIGPROF else f"exit with status {code}"
             place = next((line.strip() for line in report.splitlines() if "/nnkiln/" in line), "")
-            tally.add(tally.next_case, f"{kind}: {place}", report[:3000] or kind)
+            tally.add(cases[len(done)], f"{kind}: {place}", report[:3000] or kind)
+    return len(done) + 1
 
 
 def _work(target, cases, log, errors):

@@ -17,14 +17,21 @@ from nnkiln.formats import serialize
 TESTS = Path(__file__).parents[1]
 FOLDER_VARIABLE = "NNKILN_FUZZ_SEEDS"
 _MOST_BYTES, _MOST_ELEMENTS, _MOST_OF_A_KIND = 12_000, 20_000, 2
+_MOST_OPERATORS = 12
 _kept = defaultdict(int)
 
 
 def use(folder):
     """Take the seeds from `folder`, which is filled first if it is new."""
     os.environ[FOLDER_VARIABLE] = str(folder.resolve())
-    if folder.exists():
-        return
+    if not folder.exists():
+        _gather(folder)
+    for family in _families():  # once, rather than in each child
+        for path in family:
+            _loaded(path)
+
+
+def _gather(folder):
     folder.mkdir(parents=True, exist_ok=True)
     options = ["-p", __name__, "-p", "no:cacheprovider", "-m", "not slow", "--tb=no", "--assert=plain", TESTS / "ops"]
     environment = os.environ | {"PYTHONPATH": str(TESTS)}
@@ -57,7 +64,11 @@ def _keep(model, *_, format="tflite", **__):
     tensors = [tensor for subgraph in model.subgraphs for tensor in subgraph.tensors]
     names = sorted({operator.name.replace(":", "_") for operator in operators})
     kind = *names, *((t.dtype, t.data is None, t.sparsity is None) for t in tensors)
-    if _kept[kind] < _MOST_OF_A_KIND * (1 + 4 * (len(tensors) < 8)) and sum(t.size for t in tensors) <= _MOST_ELEMENTS:
+    if (
+        len(operators) <= _MOST_OPERATORS
+        and _kept[kind] < _MOST_OF_A_KIND * (1 + 4 * (len(tensors) < 8))
+        and sum(t.size for t in tensors) <= _MOST_ELEMENTS
+    ):
         with contextlib.suppress(nnkiln.Error):
             if len(contents := serialize(model, format)) <= _MOST_BYTES:
                 _kept[kind] += 1

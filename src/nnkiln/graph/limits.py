@@ -1,9 +1,9 @@
 """Bounds on what a file may ask for, set well above what real models need, so that a hostile one is refused quickly."""
 
-MAX_RANK = 32
+MAX_RANK = 16  # NumPy broadcasts 32 axes at most, and some operators split each of theirs in two
 MAX_TENSOR_BYTES = 1 << 34  # decoded
 MAX_COMPILED_ELEMENTS = (1 << 31) - 1  # of any buffer that generated code indexes, which it does with 32 bits
-MAX_OPERATORS = 250_000  # in all subgraphs
+MAX_OPERATORS = 250_000  # in the file, and in any one subgraph with its callees written out
 MAX_LIST_ITEMS = 1_000_000  # of a file's tensors, buffers, subgraphs and the like
 MAX_SUBGRAPH_NESTING = 64
 MAX_INITIALIZATION_SECONDS = 30.0  # of loops under CALL_ONCE, which run while a model is compiled

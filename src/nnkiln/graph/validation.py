@@ -112,6 +112,7 @@ def _check_data_flow(subgraph: Subgraph) -> None:
 
 def _check_calls(model: Model) -> None:
     depths: dict[int, int] = {}
+    sizes: dict[int, int] = {}  # a few subgraphs that each call the next one twice would unfold without bound
 
     def depth(number: int, callers: tuple[int, ...]) -> int:
         if number in callers:
@@ -120,7 +121,7 @@ def _check_calls(model: Model) -> None:
         if len(callers) + depths.get(number, 0) > MAX_SUBGRAPH_NESTING:
             raise ModelError(f"subgraphs are nested past the limit of {MAX_SUBGRAPH_NESTING}")
         if number not in depths:
-            deepest = 0
+            deepest, size = 0, len(model.subgraphs[number].operators)
             for index, operator in enumerate(model.subgraphs[number].operators):
                 for called in operator.called_subgraphs:
                     if not 0 <= called < len(model.subgraphs):
@@ -128,7 +129,12 @@ def _check_calls(model: Model) -> None:
                             f"{operator.name} (operator {index}) calls subgraph {called}, which is missing"
                         )
                     deepest = max(deepest, 1 + depth(called, (*callers, number)))
-            depths[number] = deepest
+                    size += sizes[called]
+            if size > MAX_OPERATORS:
+                raise ModelError(
+                    f"subgraph {number} and its calls unfold past the limit of {MAX_OPERATORS:,} operators"
+                )
+            depths[number], sizes[number] = deepest, size
         return depths[number]
 
     for number in range(len(model.subgraphs)):

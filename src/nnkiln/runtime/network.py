@@ -1,8 +1,8 @@
 """A model made ready to run: `compile`, and the network that it returns."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
     Array,
+    BackendError,
     ExecutionError,
     InputError,
     Model,
@@ -133,6 +134,14 @@ def _find_signature(model: Model, key: str | None) -> Signature | None:
     return None
 
 
+@contextmanager
+def _compiling_within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise BackendError("there is not enough memory to compile this model") from None
+
+
 class Network:
     """A compiled model, as `nnkiln.compile` returns it. Several threads may use one at once."""
 
@@ -147,7 +156,7 @@ class Network:
         self._state: State = sibling._state if sibling else State()
         self._turns: Turns | None = sibling._turns if sibling else None
         self._direct: Direct = decline
-        with self._turn():
+        with self._turn(), _compiling_within_memory():
             try:
                 self._initialize()
             finally:  # if that failed, the survey can say more: it lists all that is wrong with the model
@@ -279,7 +288,7 @@ class Network:
         """Compile for `shapes`, or for those in the file, unless that takes the inputs' values."""
         if self._stages.by_value(self._subgraph) or (shapes is None and not self._survey.accepts_file_shapes):
             return None
-        with self._turn():
+        with self._turn(), _compiling_within_memory():
             return self._stage([info.shape for info in self.inputs] if shapes is None else shapes, None)
 
     def _stage(self, shapes: Sequence[Shape], arrays: Sequence[Array] | None) -> Stage:

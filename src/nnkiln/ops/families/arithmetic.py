@@ -1,6 +1,5 @@
 """Arithmetic on two broadcast operands. Floats follow IEEE 754, and integers without a scale wrap."""
 
-from functools import reduce
 
 from nnkiln.graph import DType
 from nnkiln.ops import fixed_point
@@ -11,6 +10,7 @@ from nnkiln.ops.node import Node
 from nnkiln.ops.quantized import centred, exact_log2, factor_of, is_quantized, scale_of, scaled, stored
 from nnkiln.ops.registry import MANY
 
+_TERMS_IN_A_KERNEL = 32  # code generators recurse over an expression, so its depth needs a bound
 _REAL = (*FLOATS, *NARROW, *WIDE)
 _SUM_OPTIONS = {**NO_ACTIVATION, "pot_scale_int16": False}
 _BY_ZERO = "division by zero"
@@ -83,7 +83,10 @@ def _sub(node: Node, m: Algebra, a: Number, b: Number) -> Number:
 @formula("ADD_N", types=(*FLOATS, *WIDE), operands=MANY)
 def _add_n(node: Node, m: Algebra, *terms: Number) -> Number:
     node.require(len({tensor.shape for tensor in operands_of(node)}) == 1, "its inputs must all have one shape")
-    return reduce(lambda total, term: total + term, terms)
+    total = terms[0]
+    for count, term in enumerate(terms[1:], 1):
+        total = (total if count % _TERMS_IN_A_KERNEL else m.keep(total)) + term
+    return total
 
 
 def _product_types(node: Node) -> None:

@@ -23,19 +23,30 @@ from nnkiln.ops.windows import Slide, stepped_shape
 
 _FEWEST_CHANNELS = 8  # that fill a vector
 _MOST_KERNELS = 9
+_MOST_PHASES = 256  # that are compiled one by one
 
 
-@lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", WITH_BIAS)
+def _merges_phases(node: Node) -> bool:
+    layer, weights = transposed(node), node.constant(1)
+    phases = math.prod(slide.stride for slide in layer.window)
+    merging_pays = phases > _MOST_KERNELS or (phases > 1 and node.output.shape[-1] < _FEWEST_CHANNELS)
+    has_no_gaps = all(slide.dilation == 1 and slide.taps >= slide.stride for slide in layer.window)
+    shares_zero_point = np.unique(layer.arithmetic.weights.quantization.zero_points).size == 1
+    return weights is not None and weights.size > 0 and merging_pays and has_no_gaps and shares_zero_point
+
+
+def _has_few_kernels(node: Node) -> bool:
+    phases = math.prod(min(slide.stride, slide.pixels) for slide in transposed(node).window)
+    return phases <= _MOST_PHASES or _merges_phases(node)
+
+
+@lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", WITH_BIAS, when=_has_few_kernels)
 def _transposed_convolution(node: Node, lowering: Lowering) -> None:
     layer = transposed(node)
     x, _, bias = layer.positions
     operands = prepare(lowering, layer.arithmetic, lowering.input(x), lowering.input(1), lowering.optional(bias))
     operands = replace(operands, weights=operands.weights.transposed(layer.weight_axes))
-    weights, phases = operands.weights.value, math.prod(slide.stride for slide in layer.window)
-    merging_pays = phases > _MOST_KERNELS or (phases > 1 and node.output.shape[-1] < _FEWEST_CHANNELS)
-    has_no_gaps = all(slide.dilation == 1 and slide.taps >= slide.stride for slide in layer.window)
-    shares_zero_point = np.unique(layer.arithmetic.weights.quantization.zero_points).size == 1
-    if weights is not None and weights.size and merging_pays and has_no_gaps and shares_zero_point:
+    if (weights := operands.weights.value) is not None and _merges_phases(node):
         _phases_as_channels(lowering, operands, weights, layer.window)
     else:
         _phase_by_phase(lowering, operands, layer.window)
