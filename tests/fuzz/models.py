@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 from support import graphs, random_array
-from support.guard import guarded, guarded_garbage
+from support.guard import guarded, guarded_garbage, hostile_arena
 
 import nnkiln
 from fuzz import mutations, seeds
@@ -153,15 +153,11 @@ def _outcome(network, inputs, out=None):
         return error
 
 
-def _guarded_arena(shape):
-    return guarded(np.zeros(-(-shape[0] // 64) * 64, np.uint8))
-
-
 def _run_compiled(model, inputs, expected):
     """The inputs, the outputs and the arena each end at an unmapped page. Integer models must match the reference."""
     has_result = not isinstance(expected, nnkiln.Error)
     copies = [guarded(array) for array in inputs]
-    with mock.patch.object(executable, "aligned_zeros", _guarded_arena):
+    with mock.patch.object(executable, "aligned_zeros", hostile_arena):
         network = nnkiln.compile(model, threads=1)
         is_fixed = has_result and all(None not in operator.output_shapes for operator in network._survey.operators)
         results = _outcome(network, copies, list(map(guarded_garbage, expected)) if is_fixed else None)

@@ -5,6 +5,8 @@ import mmap
 
 import numpy as np
 
+from nnkiln.backends.llvm.memory import ALIGNMENT, aligned_zeros
+
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -29,3 +31,11 @@ def guarded_garbage(like):
     elif not like.dtype.hasobject:
         room.reshape(-1).view(np.uint8)[...] ^= 0x55
     return room
+
+
+def hostile_arena(shape):
+    """In place of the CPU back end's arenas and scratch areas: full of garbage, and ending at an unmapped page."""
+    [size] = shape
+    if size > 1 << 28:  # the tests of running out of memory
+        return aligned_zeros(shape)
+    return guarded(np.full(size + -size % ALIGNMENT, 0xFF, np.uint8))
