@@ -1,0 +1,89 @@
+"""Any filter as a routine of scalar statements: a few channels of one pixel at a time, skipping taps off the image."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from nnkiln.compiler.ir import (
+    Contraction,
+    Expr,
+    Filter,
+    Routine,
+    RoutineBuilder,
+    Type,
+    View,
+    const,
+    load,
+    mul_add,
+    per_channel,
+)
+from nnkiln.compiler.ir.expr import linear_sum
+from nnkiln.compiler.ir.rewrite import substitute
+from nnkiln.compiler.ir.statements import Assign, Write
+
+_CHANNELS = 4  # that share each input element
+
+
+def element_offset(view: View, indices: Sequence[Expr | int]) -> Expr:
+    """Unchecked: the caller tests whether the element is inside."""
+    return linear_sum(zip(map(const, indices), view.strides, strict=True), view.offset, Type.I32)
+
+
+def sum_type(kernel: Filter) -> Type:
+    accumulator = kernel.accumulator
+    return Type.I32 if accumulator.type is Type.I64 and accumulator.within(*Type.I32.limits) else accumulator.type
+
+
+def as_routine(kernel: Filter) -> Routine:
+    routine = RoutineBuilder()
+    groups = kernel.groups if isinstance(kernel, Contraction) else 1
+    channels = kernel.output.shape[3] // groups
+    blocks, rest = divmod(channels, _CHANNELS)
+    with _loops(routine, (*kernel.output.shape[:3], groups)) as (*pixel, group):
+        if blocks:
+            with _loops(routine, [blocks]) as (block,):
+                _emit_tile(routine, kernel, pixel, group * channels + block * _CHANNELS, _CHANNELS)
+        if rest:
+            _emit_tile(routine, kernel, pixel, group * channels + blocks * _CHANNELS, rest)
+    return Routine(body=tuple(routine.body), origins=kernel.origins)
+
+
+@contextmanager
+def _loops(routine: RoutineBuilder, extents: Sequence[int]) -> Iterator[list[Expr]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(routine.loop(extent)) if extent > 1 else const(0) for extent in extents]
+
+
+@contextmanager
+def _taps_inside(routine: RoutineBuilder, kernel: Filter, axis: int, step: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """Each tap along one axis that meets the image, with the row or the column that it meets."""
+    window = kernel.window
+    with _loops(routine, [kernel.taps[axis]]) as (tap,), ExitStack() as stack:
+        place = step * window.stride[axis] + tap * window.dilation[axis] - window.padding[axis]
+        inside = (place >= 0) & (place < kernel.input.shape[axis + 1])
+        if inside is not const(True):
+            stack.enter_context(routine.when(inside))
+        yield tap, place
+
+
+def _emit_tile(routine: RoutineBuilder, kernel: Filter, pixel: Sequence[Expr], first: Expr, count: int) -> None:
+    type = sum_type(kernel)
+    places = [dict(zip(kernel.indices, (*pixel, first + number), strict=True)) for number in range(count)]
+    totals = [routine.local(const(0, type)) for _ in places]
+    with (
+        _taps_inside(routine, kernel, 0, pixel[1]) as (tap_y, row),
+        _taps_inside(routine, kernel, 1, pixel[2]) as (tap_x, column),
+        _loops(routine, [kernel.depth]) as (depth,),
+    ):
+        input_channel, weight = kernel.operands(tap_y, tap_x, depth)
+        if weight.type.is_integer:
+            weight -= per_channel(kernel.weight_zero_points, kernel.indices[3], weight.type)
+        element = load(kernel.input.buffer, element_offset(kernel.input, (pixel[0], row, column, input_channel)))
+        product = (element if type.is_float else element - kernel.input_zero_point).cast(type), weight.cast(type)
+        for total, place in zip(totals, places, strict=True):
+            x, w = (substitute(factor, place) for factor in product)
+            routine.assign(total, mul_add(x, w, total) if type.is_float else total + x * w)
+    for total, place in zip(totals, places, strict=True):
+        # The accumulator's bounds are a fact about the whole sum, which `assign` could not prove.
+        routine.body.append(Assign(kernel.accumulator, total.cast(kernel.accumulator.type)))
+        offset, value = substitute(kernel.offset, place), substitute(kernel.value, place)
+        routine.body.append(Write(kernel.output.buffer, offset, value))

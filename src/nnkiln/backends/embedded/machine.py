@@ -1,0 +1,75 @@
+"""Has LLVM turn a module into an object file for another machine, and measures the result."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from nnkiln.backends.embedded.elf import ObjectFile
+from nnkiln.backends.embedded.mathematics import with_own_mathematics
+from nnkiln.backends.embedded.stack import stack_bytes
+from nnkiln.backends.embedded.targets import Target
+from nnkiln.backends.llvm.machine import _parse
+from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions
+from nnkiln.graph import BackendError
+
+_STACK_ALIGNMENT = 16
+_ATTRIBUTES = re.compile(r"^attributes #\d+ = {(?!.*uwtable)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Built:
+    code: bytes
+    flash_bytes: int
+    stack_bytes: int
+    uses_fpu: bool
+    helpers: tuple[str, ...]
+
+
+def build(source: str, target: Target, fpu: bool) -> Built:
+    fpu = fpu and bool(target.native_floats)
+    if not target.is_hosted:
+        source = with_own_mathematics(source, target.native_floats if fpu or not target.without_fpu else ())
+    code, assembly = _emit(source, target, fpu)
+    if HALF_CONVERSIONS.intersection(ObjectFile(code).undefined):  # only a recent libgcc has them
+        conversions = half_conversions().replace("define ", "define weak hidden ").replace("nounwind", "#0")
+        lines = (line for line in conversions.splitlines() if not (line.startswith("declare") and line in source))
+        code, assembly = _emit("\n".join([source, *lines]), target, fpu)
+    file = ObjectFile(code)
+    helpers = tuple(file.undefined)
+    if foreign := [name for name in helpers if not name.startswith("__")]:
+        raise BackendError(
+            f"the code for {target.name} would need {', '.join(foreign)} of a C library; use the target c"
+        )
+    stack = stack_bytes(assembly, helpers, 8 if target.triple.startswith("x86") else 0)
+    stack = -(-stack // _STACK_ALIGNMENT) * _STACK_ALIGNMENT
+    return Built(code if target.is_hosted else file.for_bare_metal(), file.flash_bytes, stack, fpu, helpers)
+
+
+def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(filter(None, (target.features, "" if fpu else target.without_fpu)))
+    unwinding = "uwtable" if target.is_hosted else ""  # in firmware such a table would link the C++ unwinder
+    source += f'\nattributes #0 = {{ nounwind {unwinding} noredzone "no-builtins" "no-realign-stack" }}'
+    relocation = "pic" if target.is_hosted else "static"
+    with (
+        llvm.Target.from_triple(target.triple).create_target_machine(
+            target.cpu, features, opt=2, reloc=relocation, codemodel="small", abiname=target.abi
+        ) as machine,
+        llvm.create_context() as context,
+        _parse(source, machine, context) as module,
+    ):
+        if not target.is_hosted:  # the desktop kernels are written to need no passes
+            _optimise(module, machine)
+        # The listing states each frame's size only if it is to have unwinding tables.
+        with llvm.parse_assembly(_ATTRIBUTES.sub(r"\g<0> uwtable", str(module)), context) as twin:
+            return bytes(machine.emit_object(module)), str(machine.emit_assembly(twin))
+
+
+def _optimise(module: Any, machine: Any) -> None:
+    with llvm.create_pipeline_tuning_options(speed_level=2) as tuning:
+        tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = tuning.slp_vectorization = False
+        with llvm.create_pass_builder(machine, tuning) as builder, builder.getModulePassManager() as passes:
+            passes.run(module, builder)

@@ -1,0 +1,29 @@
+"""The most stack that any call can take, from the unwinding directives in LLVM's assembly listing."""
+
+import re
+from collections.abc import Collection
+
+# For a routine of libgcc with its callees. The deepest are the conversions from float64 to int64 on a Cortex-M0+.
+HELPER_BYTES = 160
+
+_FUNCTION = re.compile(r"^\t\.type\t([\w.]+),[@%]function$(.*?)^\t\.size\t\1,", re.MULTILINE | re.DOTALL)
+_SAVES = re.compile(r"^\t\.(v?)save\t\{(.*)\}", re.MULTILINE)
+_PADS = re.compile(r"^\t\.pad\t#(\d+)", re.MULTILINE)
+_OFFSETS = re.compile(r"^\t\.cfi_def_cfa_offset (\d+)", re.MULTILINE)
+
+
+def stack_bytes(assembly: str, helpers: Collection[str], return_address_bytes: int) -> int:
+    bodies = dict(_FUNCTION.findall(assembly))
+
+    def depth(name: str) -> int:
+        if name in helpers:
+            return HELPER_BYTES
+        callees = set(re.findall(r"[\w.]+", bodies[name])) & {*bodies, *helpers} - {name}
+        return max(_frame_bytes(bodies[name]), return_address_bytes) + max(map(depth, callees), default=0)
+
+    return max(map(depth, bodies))
+
+
+def _frame_bytes(body: str) -> int:
+    saved = sum((8 if is_double else 4) * (registers.count(",") + 1) for is_double, registers in _SAVES.findall(body))
+    return max([saved + sum(map(int, _PADS.findall(body))), *map(int, _OFFSETS.findall(body))])

@@ -1,0 +1,116 @@
+"""`nnkiln export`: a model as a static library or as C source, with the memory that it needs."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import nnkiln
+from nnkiln.cli import display, options
+
+_TARGETS = (
+    "cortex-m0plus, cortex-m4, cortex-m7, cortex-m33, cortex-m55, cortex-m85, rv32, rv32f, aarch64, x86-64, x86-64-v3 "
+    "or c."
+)
+_SEEDS = (0, 1)  # a second run shows what the first left behind
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18})\s*(?:([km])(?:i?b)?)?", text.replace(",", "").replace("_", "").lower())
+    if not found:
+        raise typer.BadParameter("give a number of bytes, such as 40000, 64K or 1M")
+    return int(found[1]) << {None: 0, "k": 10, "m": 20}[found[2]]
+
+
+def export(
+    model_path: options.ModelPath,
+    target: Annotated[str, typer.Option("--target", "-t", metavar="TARGET", help=_TARGETS)],
+    folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
+    input_files: options.InputFiles = None,
+    prefix: Annotated[str, typer.Option(metavar="NAME", help="Starts the name of each file and symbol.")] = "model",
+    ram: Annotated[
+        int | None, typer.Option(parser=_size, metavar="BYTES", help="Refuse the model if its arena is larger.")
+    ] = None,
+    keep_inputs: Annotated[bool, typer.Option("--keep-inputs", help="Never overwrite the inputs.")] = False,
+    no_fpu: Annotated[bool, typer.Option("--no-fpu", help="On a Cortex-M, do float arithmetic in software.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run it under QEMU, on the INPUT files or seeded ones, against the host.")
+    ] = False,
+    signature: options.Signature = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Compile a model for a microcontroller, or for any program without Python."""
+    from nnkiln.data.inputs import read_inputs
+    from nnkiln.data.ports import ports_of
+    from nnkiln.export import export_model, verification
+    from nnkiln.export.header import offset_of
+    from nnkiln.measure.samples import sample_inputs
+
+    if input_files and not verify:
+        raise typer.BadParameter("input files are only for --verify", param_hint="INPUT")
+    model = nnkiln.load(model_path)
+    package = export_model(model, target, prefix=prefix, signature=signature, keep_inputs=keep_inputs, fpu=not no_fpu)
+    if ram is not None:
+        package.check_fits(ram)
+    verdict, notes = None, list[str]()
+    if verify:
+        inputs = [sample_inputs((end.tensor for end in package.inputs), seed) for seed in _SEEDS]
+        if input_files:
+            given, notes = read_inputs(input_files, ports_of(model, signature).inputs, None)
+            inputs = [given] * len(_SEEDS)
+        verdict = asdict(verification.verify(package, model, inputs, signature))
+    firmware = package.firmware
+    ends = {
+        role: [
+            {
+                "name": end.tensor.name,
+                "dtype": str(end.tensor.dtype),
+                "shape": end.tensor.shape,
+                "offset": offset_of(end, firmware),
+            }
+            for end in group
+        ]
+        for role, group in (("inputs", package.inputs), ("outputs", package.outputs))
+    }
+    result = {
+        "target": package.target.name,
+        "prefix": prefix,
+        "files": list(map(str, package.write(folder))),
+        "arena_bytes": package.arena_bytes,
+        "arena_alignment": firmware.alignment,
+        "flash_bytes": firmware.flash_bytes,
+        "stack_bytes": firmware.stack_bytes,
+        "peak": package.peak,
+        "uses_fpu": firmware.uses_fpu,
+        "libgcc": firmware.helpers,
+        **ends,
+        "verified": verdict,
+        "notes": notes,
+    }
+    (display.as_json if as_json else _show)(result)
+
+
+def _show(result: dict[str, Any]) -> None:
+    display.notes(result["notes"])
+    display.line(f"wrote {', '.join(result['files'])} for {result['target']}")
+    is_source = result["stack_bytes"] is None
+    helpers = f", besides {len(result['libgcc'])} of libgcc's routines" if result["libgcc"] else ""
+    rows = [
+        ("RAM", f"{result['arena_bytes']:,}", f"the arena, with inputs and outputs; its peak is at {result['peak']}"),
+        (
+            "flash",
+            f"{result['flash_bytes']:,}",
+            "constants, without the code" if is_source else f"code and constants{helpers}",
+        ),
+        ("stack", "?", "your C compiler decides") if is_source else ("stack", f"{result['stack_bytes']:,}", "at most"),
+    ]
+    display.table(["", "bytes>", ""], rows)
+    if verdict := result["verified"]:
+        near = f"within {verdict['largest_difference']:.1e} of the host's, relative to their largest magnitude"
+        display.line(
+            f"verified on {verdict['board']}: the outputs are {'the same bytes as on the host' if verdict['identical'] else near}"
+        )
+        if verdict["instructions"]:
+            display.line(f"one run executed {verdict['instructions']:,} instructions, which are not cycles")

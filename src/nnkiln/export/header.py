@@ -1,0 +1,131 @@
+"""The header that a program includes, and the example that shows how to use it."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from nnkiln.backends.c import quoted
+from nnkiln.backends.embedded.c99 import C99
+from nnkiln.backends.embedded.firmware import Firmware, Job
+from nnkiln.backends.embedded.targets import Kernels, Target
+from nnkiln.compiler.ir import Origin, Type
+from nnkiln.export.lowering import End
+
+
+def offset_of(end: End, firmware: Firmware) -> int:
+    return firmware.plan.offsets[end.view.buffer] + end.view.offset * end.view.buffer.element_bytes
+
+
+def describe(origins: Sequence[Origin]) -> str:
+    def one(origin: Origin) -> str:
+        return f"{origin.name} (operator {origin.index}{f' of subgraph {origin.subgraph}' if origin.subgraph else ''})"
+
+    return " + ".join(map(one, origins))
+
+
+def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], outputs: Sequence[End]) -> str:
+    prefix, macro = job.prefix, job.prefix.upper()
+    stack = [] if firmware.stack_bytes is None else [f"#define {macro}_STACK_BYTES {firmware.stack_bytes}"]
+    needs_coprocessor = target.triple.startswith("thumb") and (firmware.uses_fpu or target.kernels is Kernels.HELIUM)
+    lines = [
+        f"/* Written by nnkiln for the target {target.name}. */",
+        f"#ifndef {macro}_NNKILN_H",
+        f"#define {macro}_NNKILN_H",
+        "",
+        "#include <stdint.h>",
+        "",
+        "#ifdef __cplusplus",
+        'extern "C" {',
+        "#endif",
+        "",
+        "/* The arena is all the RAM that the model uses, but for the stack. It holds the inputs and the outputs too. */",
+        f"#define {macro}_ARENA_BYTES {max(firmware.plan.arena_bytes, 1)}",
+        f"#define {macro}_ARENA_ALIGNMENT {firmware.alignment}",
+        *stack,
+        f"#define {macro}_INPUT_COUNT {len(inputs)}",
+        f"#define {macro}_OUTPUT_COUNT {len(outputs)}",
+        "",
+        "/* Call it before the first run in an arena, and again to reset the model's state. It returns 0. */",
+        f"int {prefix}_init(void *arena);",
+        "",
+        "/* Runs the model once. "
+        + (
+            "The inputs keep their values."
+            if job.keep_inputs
+            else "That overwrites the inputs, so fill them all before each run.\n"
+            "   Filling them may overwrite the outputs, so read those first."
+        ),
+        *["   Coprocessors 10 and 11 must be enabled in CPACR, as start-up code for an FPU does."] * needs_coprocessor,
+        "   It returns 0" + (", or else the number of a check that the data failed:" if firmware.failures else "."),
+        *(
+            f"     {status}  {quoted(describe(failure.origins) + ': ' + ' or '.join(failure.problems))}"
+            for status, failure in enumerate(firmware.failures, 1)
+        ),
+        "*/",
+        f"int {prefix}_run(void *arena);",
+        *(line for at, end in enumerate(inputs) for line in _port(f"{prefix}_input{at}", end, firmware)),
+        *(line for at, end in enumerate(outputs) for line in _port(f"{prefix}_output{at}", end, firmware)),
+        "",
+        "#ifdef __cplusplus",
+        "}",
+        "#endif",
+        "#endif",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
+    tensor, macro, dialect = end.tensor, name.upper(), C99()
+    element = "uint64_t" if tensor.dtype.numpy == np.uint64 else dialect.element_name(end.view.dtype)
+    yield ""
+    yield f"/* {tensor.dtype}{list(tensor.shape)}{', real = scale * (stored - zero point)' if tensor.quantization else ''} */"
+    yield f"#define {macro}_NAME {quoted(tensor.name)}"
+    yield f"#define {macro}_OFFSET {offset_of(end, firmware)}"
+    yield f"#define {macro}_BYTES {end.view.size * end.view.buffer.element_bytes}"
+    yield f"#define {macro}_ELEMENTS {end.view.size}"
+    yield f"#define {macro}_RANK {len(tensor.shape)}"
+    if tensor.shape:
+        yield f"#define {macro}_SHAPE {{{', '.join(map(str, tensor.shape))}}}"
+    if quantization := tensor.quantization:
+        scales = ", ".join(dialect.literal(scale, Type.F32) for scale in quantization.scales.tolist())
+        zero_points = ", ".join(dialect.literal(point, Type.I32) for point in quantization.zero_points.tolist())
+        if quantization.per_channel:
+            yield f"#define {macro}_QUANTIZED_AXIS {quantization.axis}"
+            yield f"#define {macro}_SCALES {{{scales}}}"
+            yield f"#define {macro}_ZERO_POINTS {{{zero_points}}}"
+        else:
+            yield f"#define {macro}_SCALE {scales}"
+            yield f"#define {macro}_ZERO_POINT {zero_points}"
+    yield f"typedef {element} {name}_t;"
+    yield f"static inline {name}_t *{name}(void *arena) {{"
+    yield f"  return ({name}_t *)(void *)((unsigned char *)arena + {macro}_OFFSET);"
+    yield "}"
+
+
+def example(prefix: str, inputs: Sequence[End], outputs: Sequence[End]) -> str:
+    macro = prefix.upper()
+    filled = [(at, end.tensor.quantization) for at, end in enumerate(inputs) if end.view.size]
+    has_result = bool(outputs and outputs[0].view.size)
+
+    def fill(at: int, has_zero_point: bool) -> str:
+        zero = f"{macro}_INPUT{at}_ZERO_POINT" if has_zero_point else "0"
+        return f"  for (i = 0; i < {macro}_INPUT{at}_ELEMENTS; ++i) {prefix}_input{at}(arena)[i] = {zero};"
+
+    lines = [
+        "/* Runs the model once on inputs that stand for zero. It needs no C library. */",
+        f'#include "{prefix}.h"',
+        "",
+        f"static unsigned char arena[{macro}_ARENA_BYTES] __attribute__((aligned({macro}_ARENA_ALIGNMENT)));",
+        *[f"volatile {prefix}_output0_t {prefix}_first_result;"] * has_result,
+        "",
+        "int main(void) {",
+        *["  long i;"] * bool(filled),
+        "  int status;",
+        f"  {prefix}_init(arena);",
+        *(fill(at, quantization is not None and not quantization.per_channel) for at, quantization in filled),
+        f"  status = {prefix}_run(arena);",
+        *[f"  {prefix}_first_result = {prefix}_output0(arena)[0];"] * has_result,
+        "  return status;",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,125 @@
+"""Lowers a whole model to one program, or refuses it with the names of the operators that stand in the way."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnkiln.backends import reference
+from nnkiln.compiler.ir import Buffer, Kernel, Map, Program, Role, View, const
+from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler.lowering.context import Lowering, buffer_for
+from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
+from nnkiln.compiler.specialize import Unresolved, Walk, is_constant
+from nnkiln.graph import Array, Model, Tensor, UnsupportedError
+from nnkiln.ops import Node
+from nnkiln.ops.state import CANCELLED
+from nnkiln.runtime.network import Network, stages_for
+from nnkiln.runtime.placement import listing, obstacle, reason_for, where
+
+_MOST_LISTED = 200
+_SMALLEST_WEIGHTS = 256  # elements
+
+
+@dataclass(frozen=True)
+class End:
+    """An input or an output, which is a run of elements of one of the program's buffers."""
+
+    tensor: Tensor  # under the name that the user knows
+    view: View
+
+
+@dataclass(frozen=True)
+class Lowered:
+    program: Program
+    initialisers: tuple[Kernel, ...]
+    inputs: tuple[End, ...]
+    outputs: tuple[End, ...]
+
+    @property
+    def requantises(self) -> bool:
+        """Whether a kernel stores narrow integers that it makes from the results of float arithmetic."""
+        inexact: set[Buffer] = set()
+        for kernel in self.program.kernels():
+            floats = [buffer for buffer in kernel.writes() if buffer.dtype.is_float]
+            follows = not inexact.isdisjoint(kernel.reads())
+            if follows and any(b.dtype.is_integer and b.dtype.bits <= 16 for b in kernel.writes()):
+                return True
+            if follows or any(buffer.dtype.is_float for buffer in kernel.reads()):
+                inexact.update(floats)
+        return False
+
+
+def lower_model(model: Model, signature: str | None) -> Lowered:
+    stages = stages_for(model, reference.NAME, None)
+    network = Network(stages, signature)  # which refuses unknown operators, and runs the model's own initialisation
+    given = [info._tensor for info in network.inputs]
+    walk = stages.specializer.walk(network._subgraph, given, network._state.layout)
+    nodes, subgraph = _compilable_nodes(model, walk, network), walk.graph.subgraph
+    lowering = Lowering()
+    inputs = {n: View.dense(buffer_for(t, Role.INPUT), t.shape) for n, t in zip(subgraph.inputs, given, strict=True)}
+    views = lowering.lower(nodes, inputs, walk.graph.index)
+
+    def view_of(number: int) -> View:
+        tensor = walk.tensors[number]
+        if number in views:
+            return views[number]
+        return lowering.state((walk.graph.index, number), tensor) if tensor.is_variable else View.constant(tensor.value)
+
+    outputs = _placed_outputs(lowering, [view_of(number) for number in subgraph.outputs])
+    renamed = {v.buffer: replace(v.buffer, role=Role.OUTPUT) for v in outputs if v.buffer.role is Role.TEMPORARY}
+    if cancelled := lowering.states.pop(CANCELLED, None):  # nothing here can interrupt a loop
+        renamed[cancelled.buffer] = Buffer.constant([False])
+    outputs = [view.with_buffers(renamed) for view in outputs]
+    buffers = (tuple(view.buffer for view in group) for group in (inputs.values(), outputs, lowering.states.values()))
+    program = transform_kernels(Program(tuple(lowering.steps), *buffers), lambda k: [k.with_buffers(renamed)])
+    starts = ((view, network._state.array(key, lowering.initial_states[key])) for key, view in lowering.states.items())
+    return Lowered(
+        program,
+        tuple(_initialiser(view.buffer, start) for view, start in starts if view.size),
+        tuple(End(replace(info._tensor, name=info.name), inputs[info._index]) for info in network.inputs),
+        tuple(
+            End(replace(walk.tensors[info._index], name=info.name), view)
+            for info, view in zip(network.outputs, outputs, strict=True)
+        ),
+    )
+
+
+def stored_bits(model: Model) -> int:
+    """The width in the file of the model's narrowest weights."""
+    tensors = (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors)
+    return min((t.dtype.bits or 8 for t in tensors if is_constant(t) and t.size >= _SMALLEST_WEIGHTS), default=32)
+
+
+def _compilable_nodes(model: Model, walk: Walk, network: Network) -> list[Node]:
+    nodes, unresolved = walk.advance()
+    reasons = {node: obstacle(node) for node in nodes}
+    if isinstance(unresolved, Unresolved):
+        reasons[unresolved.node] = unresolved.reason
+    lines = [f"{where(model, n.subgraph, n.index)}: {reason_for(n, why)}" for n, why in reasons.items() if why]
+    ends = (info for info in (*network.inputs, *network.outputs) if info._tensor.dtype in HOST_ONLY_TYPES)
+    lines += [f"{info.name!r} is a {info._tensor.dtype} tensor" for info in ends]
+    if lines:
+        raise UnsupportedError(
+            f"this model cannot be exported:{listing(lines, _MOST_LISTED)}\n"
+            "Exported code needs a compiled kernel for each operator, and shapes that do not depend on data."
+        )
+    return nodes
+
+
+def _placed_outputs(lowering: Lowering, views: list[View]) -> list[View]:
+    """An output stays where it is, unless it is scattered or would keep a larger buffer alive."""
+
+    def can_stay(view: View) -> bool:
+        wanted = sum(other.size for other in views if other.buffer is view.buffer and other.is_contiguous)
+        is_mostly_wanted = view.buffer.role is Role.INPUT or 2 * wanted > view.buffer.size
+        return view.is_contiguous and view.buffer.role in (Role.INPUT, Role.TEMPORARY) and is_mostly_wanted
+
+    return [
+        view if can_stay(view) else lowering.copy(lowering.temporary(view.dtype, view.shape), view) for view in views
+    ]
+
+
+def _initialiser(state: Buffer, start: Array) -> Kernel:
+    source = View.constant(np.reshape(start, -1))
+    is_uniform = start.tobytes() == start.tobytes()[: start.itemsize] * start.size
+    return Map.of(View.dense(state, source.shape), lambda at: source[const(0) if is_uniform else at])

@@ -1,0 +1,87 @@
+"""An exported model: its files, and what it needs of the machine."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from nnkiln.backends.embedded.c_source import compile_source
+from nnkiln.backends.embedded.codegen import compile_object
+from nnkiln.backends.embedded.firmware import Firmware, Job
+from nnkiln.backends.embedded.targets import Target, find_target
+from nnkiln.export.archive import static_library
+from nnkiln.export.header import describe, example, header
+from nnkiln.export.lowering import End, lower_model, stored_bits
+from nnkiln.formats.files import replacing
+from nnkiln.graph import InputError, Model
+from nnkiln.runtime.locks import COMPILING
+
+_PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+
+
+@dataclass(frozen=True)
+class Package:
+    target: Target
+    prefix: str
+    keeps_inputs: bool
+    requantises: bool  # a float that was computed, so that its last bit may move the result by a step
+    firmware: Firmware
+    inputs: tuple[End, ...]
+    outputs: tuple[End, ...]
+    files: dict[str, bytes]  # the code, the header and the example
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(self.firmware.plan.arena_bytes, 1)
+
+    @property
+    def peak(self) -> str:
+        """The operators during which the most of the arena is in use."""
+        kernel = self.firmware.plan.peak
+        return describe(kernel.origins if kernel else ()) or "the inputs and the outputs"
+
+    def check_fits(self, ram_bytes: int) -> None:
+        stack = self.firmware.stack_bytes
+        if self.arena_bytes <= ram_bytes:
+            return
+        hint = " Without --keep-inputs it may need less." if self.keeps_inputs else ""
+        raise InputError(
+            f"the model needs an arena of {self.arena_bytes:,} bytes, {self.arena_bytes - ram_bytes:,} more than the "
+            f"{ram_bytes:,} allowed{f', and {stack:,} bytes of stack' if stack else ''}. The peak is at {self.peak}.{hint}"
+        )
+
+    def write(self, folder: Path) -> list[Path]:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name, contents in self.files.items():
+                with replacing(folder / name) as stream:
+                    stream.write(contents)
+        except OSError as error:
+            raise InputError(f"cannot write to the folder {str(folder)!r}: {error.strerror or error}") from None
+        return [folder / name for name in self.files]
+
+
+def export_model(
+    model: Model,
+    target: str,
+    *,
+    prefix: str = "model",
+    signature: str | None = None,
+    keep_inputs: bool = False,
+    fpu: bool = True,
+) -> Package:
+    chosen = find_target(target)
+    if not _PREFIX.fullmatch(prefix):
+        raise InputError(
+            f"the prefix {prefix!r} must be a letter followed by at most 63 letters, digits or underscores"
+        )
+    with COMPILING:
+        lowered = lower_model(model, signature)
+        job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
+        firmware = compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+    if chosen.triple:
+        files = {f"lib{prefix}.a": static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}
+    else:
+        files = {f"{prefix}.c": firmware.contents}
+    files[f"{prefix}.h"] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
+    files[f"{prefix}_example.c"] = example(prefix, lowered.inputs, lowered.outputs).encode()
+    return Package(chosen, prefix, keep_inputs, lowered.requantises, firmware, lowered.inputs, lowered.outputs, files)

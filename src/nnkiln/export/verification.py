@@ -1,0 +1,70 @@
+"""Holds an export to the numeric contract: runs it on a board, and compares its outputs with the host's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnkiln.backends import reference
+from nnkiln.export.boards import Board, board_for
+from nnkiln.export.emulation import FILLS, emulate
+from nnkiln.export.package import Package
+from nnkiln.graph import Array, ExecutionError, Model
+from nnkiln.runtime import compile
+
+_FLOAT_LIMIT = 1e-4  # of an output's largest magnitude
+# The last bit of a computed float may move it by a step when it is quantised, and later layers spread that.
+_REQUANTISED_LIMIT = 0.025
+
+
+@dataclass(frozen=True)
+class Verdict:
+    board: str
+    runs: int
+    instructions: int | None  # of the first run
+    identical: bool
+    largest_difference: float  # as a part of its output's largest magnitude
+
+
+def verify(
+    package: Package,
+    model: Model,
+    inputs: Sequence[Sequence[Array]],
+    signature: str | None = None,
+    board: Board | None = None,
+) -> Verdict:
+    """Raises ExecutionError if the runs on `inputs`, one after another, do not give the reference's outputs."""
+    board = board or board_for(package.target)
+    board.check_installed()
+    host = compile(model, reference.NAME, signature=signature)
+    expected = [host.run(*arrays) for arrays in inputs]
+    passes = emulate(package, board, inputs)
+    identical, largest = True, 0.0
+    for fill, runs in zip(FILLS, passes, strict=True):
+        for number, (run, wanted) in enumerate(zip(runs, expected, strict=True), 1):
+            when = f"on {board.name}, in run {number} with the arena prefilled with {fill:#04x},"
+            if run.status:
+                raise ExecutionError(f"{when} the code returned the status {run.status}")
+            for end, ours, theirs in zip(package.outputs, run.outputs, wanted, strict=True):
+                difference = _difference(ours, theirs)
+                is_float = ours.dtype.kind in "fc"
+                limit = _REQUANTISED_LIMIT if package.requantises else _FLOAT_LIMIT if is_float else 0
+                if not difference <= max(limit, float(np.finfo(ours.dtype).eps) if is_float else 0):
+                    raise ExecutionError(
+                        f"{when} the output {end.tensor.name!r} differs from the host's in {np.sum(ours != theirs):,} of "
+                        f"{ours.size:,} elements, by up to {difference:.3g} of its largest magnitude"
+                    )
+                identical, largest = identical and ours.tobytes() == theirs.tobytes(), max(largest, difference)
+    return Verdict(board.name, len(inputs), passes[0][0].instructions, identical, largest)
+
+
+def _difference(ours: Array, theirs: Array) -> float:
+    """NaN if infinities or NaNs are in other places."""
+    differs = (ours != theirs) & ~((ours != ours) & (theirs != theirs))
+    if not differs.any():
+        return 0.0
+    wide = np.promote_types(ours.dtype, np.float64)
+    scale = np.abs(theirs[np.isfinite(theirs)].astype(wide)).max(initial=np.finfo(np.float32).tiny)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = float(np.abs(ours[differs].astype(wide) - theirs[differs]).max() / scale)
+    return gap or float(np.finfo(np.float64).eps)  # large integers may differ by less than float64 can tell
