@@ -38,7 +38,7 @@ def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], 
         'extern "C" {',
         "#endif",
         "",
-        "/* The arena is all the RAM that the model uses, but for the stack. It holds the inputs and the outputs too. */",
+        "/* The arena is all the RAM that the model uses but for the stack, inputs and outputs included. */",
         f"#define {macro}_ARENA_BYTES {max(firmware.plan.arena_bytes, 1)}",
         f"#define {macro}_ARENA_ALIGNMENT {firmware.alignment}",
         *stack,
@@ -78,7 +78,8 @@ def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
     tensor, macro, dialect = end.tensor, name.upper(), C99()
     element = "uint64_t" if tensor.dtype.numpy == np.uint64 else dialect.element_name(end.view.dtype)
     yield ""
-    yield f"/* {tensor.dtype}{list(tensor.shape)}{', real = scale * (stored - zero point)' if tensor.quantization else ''} */"
+    meaning = ", real = scale * (stored - zero point)" if tensor.quantization else ""
+    yield f"/* {tensor.dtype}{list(tensor.shape)}{meaning} */"
     yield f"#define {macro}_NAME {quoted(tensor.name)}"
     yield f"#define {macro}_OFFSET {offset_of(end, firmware)}"
     yield f"#define {macro}_BYTES {end.view.size * end.view.buffer.element_bytes}"

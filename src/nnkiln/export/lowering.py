@@ -63,7 +63,9 @@ def lower_model(model: Model, signature: str | None) -> Lowered:
         tensor = walk.tensors[number]
         if number in views:
             return views[number]
-        return lowering.state((walk.graph.index, number), tensor) if tensor.is_variable else View.constant(tensor.value)
+        if tensor.is_variable or tensor.value is None:
+            return lowering.state((walk.graph.index, number), tensor)
+        return View.constant(tensor.value)
 
     outputs = _placed_outputs(lowering, [view_of(number) for number in subgraph.outputs])
     renamed = {v.buffer: replace(v.buffer, role=Role.OUTPUT) for v in outputs if v.buffer.role is Role.TEMPORARY}

@@ -46,7 +46,8 @@ class Package:
         hint = " Without --keep-inputs it may need less." if self.keeps_inputs else ""
         raise InputError(
             f"the model needs an arena of {self.arena_bytes:,} bytes, {self.arena_bytes - ram_bytes:,} more than the "
-            f"{ram_bytes:,} allowed{f', and {stack:,} bytes of stack' if stack else ''}. The peak is at {self.peak}.{hint}"
+            f"{ram_bytes:,} allowed{f', and {stack:,} bytes of stack' if stack else ''}. "
+            f"The peak is at {self.peak}.{hint}"
         )
 
     def write(self, folder: Path) -> list[Path]:

@@ -51,8 +51,9 @@ def verify(
                 limit = _REQUANTISED_LIMIT if package.requantises else _FLOAT_LIMIT if is_float else 0
                 if not difference <= max(limit, float(np.finfo(ours.dtype).eps) if is_float else 0):
                     raise ExecutionError(
-                        f"{when} the output {end.tensor.name!r} differs from the host's in {np.sum(ours != theirs):,} of "
-                        f"{ours.size:,} elements, by up to {difference:.3g} of its largest magnitude"
+                        f"{when} the output {end.tensor.name!r} differs from the host's in "
+                        f"{np.sum(ours != theirs):,} of {ours.size:,} elements, "
+                        f"by up to {difference:.3g} of its largest magnitude"
                     )
                 identical, largest = identical and ours.tobytes() == theirs.tobytes(), max(largest, difference)
     return Verdict(board.name, len(inputs), passes[0][0].instructions, identical, largest)

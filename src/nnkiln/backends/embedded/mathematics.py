@@ -1,4 +1,4 @@
-"""Rounding and square roots for CPUs without those instructions. LLVM would call a C library, which firmware may lack."""
+"""Rounding and square roots for CPUs without those instructions. Firmware may have no C library to call."""
 
 import re
 from collections.abc import Collection

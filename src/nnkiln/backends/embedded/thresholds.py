@@ -66,7 +66,7 @@ def find_rule(factor: float, inputs: Bounds, outputs: Bounds) -> tuple[int, int,
     for multiplier in (nearest, nearest + 1, nearest - 1):
         needed = ((wanted << shift) - points * multiplier)[wanted > outputs[0]]
         addend = max(int(needed.max(initial=0)), 0)
-        if 0 <= multiplier < 1 << 31 and addend < 1 << shift:
-            if np.array_equal(np.clip(points * multiplier + addend >> shift, *outputs), wanted):
-                return multiplier, addend, shift
+        fits = 0 <= multiplier < 1 << 31 and addend < 1 << shift
+        if fits and np.array_equal(np.clip(points * multiplier + addend >> shift, *outputs), wanted):
+            return multiplier, addend, shift
     return None

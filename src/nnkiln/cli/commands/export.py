@@ -109,8 +109,7 @@ def _show(result: dict[str, Any]) -> None:
     display.table(["", "bytes>", ""], rows)
     if verdict := result["verified"]:
         near = f"within {verdict['largest_difference']:.1e} of the host's, relative to their largest magnitude"
-        display.line(
-            f"verified on {verdict['board']}: the outputs are {'the same bytes as on the host' if verdict['identical'] else near}"
-        )
+        outcome = "the same bytes as on the host" if verdict["identical"] else near
+        display.line(f"verified on {verdict['board']}: the outputs are {outcome}")
         if verdict["instructions"]:
             display.line(f"one run executed {verdict['instructions']:,} instructions, which are not cycles")

@@ -31,7 +31,12 @@ def _widened(b: Builder, word: Value, dtype: DType = DType.INT8, zero_point: int
 
 
 def _words(b: Builder, pointer: Value, count: int) -> list[Value]:
-    return [b.load(b.advance(pointer, number, "i32"), "i32") for number in range(count)]
+    """Two at a time. A volatile load is the only one that LLVM is sure to keep whole, as an LDRD."""
+    words = []
+    for number in range(0, count - 1, 2):
+        both = b.emit("i64", 1, f"load volatile i64, {b.advance(pointer, number, 'i32')}, align 4")
+        words += [b.convert("trunc", half, "i32") for half in (both, b.binary("lshr", both, 32))]
+    return words + [b.load(b.advance(pointer, last, "i32"), "i32") for last in range(len(words), count)]
 
 
 class Convolution(Frame):
@@ -96,16 +101,20 @@ class Convolution(Frame):
         def add_step(state: list[Value]) -> list[Value]:
             source, weights, *sums = state
             channels = len(sums) // pixels
-            pairs, source = (
-                (_words(b, source, 2 * pixels), b.advance(source, 2 * pixels, "i32"))
-                if columns
-                else self._read_window(source)
-            )
-            for channel, word in enumerate(_words(b, weights, channels)):
-                halves = _widened(b, word, zero_point=self.operands.weight_zero_point)
-                for number, pair in enumerate(pairs):
-                    at = number // 2 * channels + channel
-                    sums[at] = b.call("llvm.arm.smlad", "i32", 1, pair, halves[number % 2], sums[at])
+            # LLVM keeps this order, so each operand is loaded as late as it can be, to spare registers.
+            factors: dict[int, list[Value]] = {}
+            for pixel in range(pixels):
+                pairs, source = (
+                    (_words(b, source, 2), b.advance(source, 2, "i32")) if columns else self._read_window(source)
+                )
+                for channel in range(channels):
+                    if channel not in factors:
+                        words = _words(b, b.advance(weights, channel, "i32"), min(channels - channel, 2))
+                        for at, word in enumerate(words, channel):
+                            factors[at] = _widened(b, word, zero_point=self.operands.weight_zero_point)
+                    at = pixel * channels + channel
+                    for pair, factor in zip(pairs, factors[channel], strict=True):
+                        sums[at] = b.call("llvm.arm.smlad", "i32", 1, pair, factor, sums[at])
             return [source, b.advance(weights, channels, "i32"), *sums]
 
         def emit_block(inner: Evaluator, channel: Expr, count: int, weights: Value) -> Value:

@@ -69,7 +69,7 @@ class Windows:
     def gather(self, scope: Evaluator, pixel: Sequence[Expr], scratch: Value) -> None:
         def gather_inside() -> None:
             def copy_row(pointers: list[Value]) -> list[Value]:
-                self._copy(scope.b, *pointers, self.row_bytes)
+                self._copy(scope.b, pointers[0], pointers[1], self.row_bytes)
                 return [scope.b.advance(pointers[0], self.row_bytes), scope.b.advance(pointers[1], self.row_step)]
 
             rows, start = self._kernel.taps[0], [scratch, self.address(scope.scope(), pixel)]
