@@ -15,6 +15,7 @@ from nnkiln.backends.llvm.kernels import winograd, winograd_stages
 from nnkiln.backends.llvm.kernels.contraction import generate_contraction
 from nnkiln.backends.llvm.kernels.depthwise import as_suited, generate_depthwise
 from nnkiln.backends.llvm.kernels.elementwise import generate_map
+from nnkiln.backends.llvm.kernels.fill import generate_fill
 from nnkiln.backends.llvm.kernels.operands import input_format
 from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
 from nnkiln.backends.llvm.kernels.routine import generate_routine
@@ -82,12 +83,13 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
     places: list[int] = []
     records, scratch_bytes = [], 0
     for number, kernel in enumerate(program.kernels()):
-        code = _generate(kernel, isa)
+        code, parameters = generate_fill(kernel, isa) or (_generate(kernel, isa), [])
         symbol = symbols.setdefault(code.body, f"{code.name}_{number}")
         declarations.update(dict.fromkeys(code.declarations))
         shared = code.items > 1 and code.cycles >= _CYCLES_WORTH_SHARING
         calls[kernel] = Call(number, symbol, len(places), code.items, shared, bool(code.problems), code.cycles)
         places.extend(word for buffer in code.buffers for word in place_of(buffer))
+        places.extend(parameters)
         records.append(KernelRecord.of(kernel, code.name, code.problems))
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)
     definitions = [definition(symbol, body) for body, symbol in symbols.items()]

@@ -52,14 +52,22 @@ def _parse(source: str, target: Any, context: Any) -> Any:
 
 
 @contextmanager
-def _without_strength_reduction() -> Iterator[None]:
-    """That pass takes a third of the compile time and finds nothing. The switch is global, and Numba may share it."""
+def _without_idle_passes(isa: Isa) -> Iterator[None]:
+    """Strength reduction takes a third of the compile time and finds nothing, and x86 cores schedule for themselves.
+
+    The switches are global, and Numba may share them.
+    """
+
+    def switch(value: str) -> None:
+        for name in ("lsr", "post-ra") if isa.architecture == "x86_64" else ("lsr",):
+            llvm.set_option("nnkiln", f"-disable-{name}={value}")
+
     with _LOCK:
-        llvm.set_option("nnkiln", "-disable-lsr=true")
+        switch("true")
         try:
             yield
         finally:
-            llvm.set_option("nnkiln", "-disable-lsr=false")
+            switch("false")
 
 
 @contextmanager
@@ -68,7 +76,7 @@ def _ready_to_emit(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
         _target_machine(isa) as target,
         llvm.create_context() as context,  # the global one would keep every type and constant for good
         _parse(source, target, context) as module,
-        _without_strength_reduction(),
+        _without_idle_passes(isa),
     ):
         yield target, module
 
