@@ -8,12 +8,12 @@ from nnkiln.backends.embedded.c_source import compile_source
 from nnkiln.backends.embedded.codegen import compile_object
 from nnkiln.backends.embedded.firmware import Firmware, Job
 from nnkiln.backends.embedded.targets import Target, find_target
+from nnkiln.backends.locks import COMPILING
 from nnkiln.export.archive import static_library
 from nnkiln.export.header import describe, example, header
 from nnkiln.export.lowering import End, lower_model, stored_bits
 from nnkiln.formats.files import replacing
 from nnkiln.graph import InputError, Model
-from nnkiln.runtime.locks import COMPILING
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 

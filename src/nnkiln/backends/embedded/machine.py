@@ -10,7 +10,6 @@ from nnkiln.backends.embedded.elf import ObjectFile
 from nnkiln.backends.embedded.mathematics import with_own_mathematics
 from nnkiln.backends.embedded.stack import stack_bytes
 from nnkiln.backends.embedded.targets import Target
-from nnkiln.backends.llvm.machine import _parse
 from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions
 from nnkiln.graph import BackendError
 
@@ -59,8 +58,10 @@ def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
             target.cpu, features, opt=2, reloc=relocation, codemodel="small", abiname=target.abi
         ) as machine,
         llvm.create_context() as context,
-        _parse(source, machine, context) as module,
+        llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{source}', context) as module,
     ):
+        module.triple = target.triple
+        module.verify()  # code generation would abort the process on what this raises for
         if not target.is_hosted:  # the desktop kernels are written to need no passes
             _optimise(module, machine)
         # The listing states each frame's size only if it is to have unwinding tables.
