@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint
+.PHONY: demo test quick lint conformance
 
 demo: $(VENV)/installed
 	$(BIN)/nnkiln run examples/digits_int8.tflite examples/digit.png --labels examples/labels.txt
@@ -13,6 +13,9 @@ test: $(VENV)/installed-dev
 
 quick: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto -m "not slow"
+
+conformance: $(VENV)/installed-dev
+	$(BIN)/python tests/nnapi/conformance.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

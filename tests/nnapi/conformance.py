@@ -13,11 +13,11 @@ import os
 import re
 import sys
 import tempfile
-import warnings
 import zlib
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -25,17 +25,17 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from nnapi.library import NULL, Failure, Library, counted, ffi, operand_type
 
-from nnkiln import FallbackWarning
 from nnkiln.nnapi import OperandCode, OperationCode, ResultCode
 from nnkiln.nnapi.c.build import build_library
 from nnkiln.nnapi.operands import DTYPES
+from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
+from nnkiln.runtime.placement import Fallbacks
 
 CASES = Path(__file__).resolve().parents[3] / "shared/nnapi/cts-vectors.jsonl.xz"
 CPU, REFERENCE = "nnkiln-cpu", "nnapi-reference"
 
 _WITHOUT_DYNAMIC_OUTPUTS = {"RANK", "IF", "WHILE"}
 _WITHOUT_SIGNED_TWIN = {"HASHTABLE_LOOKUP", "LSH_PROJECTION", "PAD_V2", "CAST", "QUANTIZED_16BIT_LSTM"}
-_DATA_DEPENDENT = {"BOX_WITH_NMS_LIMIT", "GENERATE_PROPOSALS"}
 _WAYS = ("compute", "background", "burst", "reuse", "fence", "device memory")
 _SHORT_LOOP_NS = 20_000_000
 
@@ -225,15 +225,19 @@ def _check_outputs(run, results):
 
 
 def _may_fall_back(case):
-    """Only for shapes that depend on data, as do those of a loop's state that is not declared."""
-    operations = operations_of(case)
-    states = (graph["operands"][n] for graph in case["referenced"] for n in graph["inputs"] if "WHILE" in operations)
-    return operations & _DATA_DEPENDENT or any(not operand["dims"] or 0 in operand["dims"] for operand in states)
+    """The operators whose shapes depend on data, as do those of a loop's state that is not declared."""
+    states = (graph["operands"][n] for graph in case["referenced"] for n in graph["inputs"])
+    may_grow = any(not operand["dims"] or 0 in operand["dims"] for operand in states)
+    return {BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS} | ({"WHILE"} if may_grow else set())
 
 
 def check_case(nn, case, device):
-    with ExitStack() as cleanup, warnings.catch_warnings(record=True) as fallbacks:
-        warnings.simplefilter("always", FallbackWarning)
+    fallen = set()
+
+    def note(fallbacks, reasons, instead=None):
+        fallen.update(fallbacks._model.subgraphs[subgraph].operators[index].name for subgraph, index in reasons)
+
+    with ExitStack() as cleanup, mock.patch.object(Fallbacks, "add", note):
         run = _Run(nn, case, device, cleanup)
         try:
             model = run.build(case["main"])
@@ -251,7 +255,7 @@ def check_case(nn, case, device):
             return
         assert not case["expect_failure"], "nothing failed"
         _check_outputs(run, results)
-        assert not fallbacks or _may_fall_back(case), fallbacks[0].message
+        assert fallen <= _may_fall_back(case), f"{sorted(fallen)} fell back"
 
 
 def failures(nn, cases, device_name):

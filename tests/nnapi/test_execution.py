@@ -14,6 +14,7 @@ from nnapi.models import F32, I32, Net, compiled, counter, doubler, fails, float
 
 from nnkiln import FallbackWarning, nnapi
 from nnkiln.nnapi import DurationCode, OperandType
+from nnkiln.nnapi.plan import Variant
 
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
@@ -131,9 +132,10 @@ def test_each_call_needs_its_state(pair):
             call()
 
 
-def test_a_reusable_execution_reads_its_buffers_again_and_compiles_once(builds):
+@pytest.mark.parametrize("size", [0, 3])
+def test_a_reusable_execution_reads_its_buffers_again_and_compiles_once(builds, size):
     x, y = floats(6)[::2], floats(3)
-    execution = ready(compiled(doubler(0)), [x], y, reusable=True)
+    execution = ready(compiled(doubler(size)), [x], y, reusable=True)
     for number in range(5):
         x[:] = number
         execution.compute()
@@ -193,6 +195,16 @@ def test_an_endless_loop_ends_when_its_time_is_up(device, limit):
         event.wait()
     with fails("BAD_DATA", "fence"):
         event.sync_fence_fd()
+
+
+def test_start_compute_returns_before_the_work_is_done(pair, monkeypatch):
+    gate, run, y = threading.Event(), Variant.run, np.zeros(2, np.float32)
+    monkeypatch.setattr(Variant, "run", lambda *arguments: gate.wait(60) and run(*arguments))
+    event = ready(pair, [[1, 2]], y).start_compute()
+    assert not y.any()
+    gate.set()
+    event.wait()
+    assert y.tolist() == [2, 4]
 
 
 def test_a_deadline_that_has_passed_fails_any_model(pair):

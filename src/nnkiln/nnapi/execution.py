@@ -52,6 +52,13 @@ def _completed(operand: Operand, type: OperandType | None) -> OperandType:
     return type
 
 
+def _tells_its_shape(value: Any, type: OperandType) -> bool:
+    """Otherwise it is the elements of a known shape in a row, perhaps with padding."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 1 or not type.nbytes or value.shape == type.dimensions != ()
+    return isinstance(value, list | tuple) and not type.nbytes
+
+
 def _resized(type: OperandType, dimensions: Shape) -> OperandType:
     return type if dimensions == type.dimensions else OperandType(type.code, dimensions, type.scale, type.zero_point)
 
@@ -79,7 +86,7 @@ class Execution:
         complete = _completed(operand, type)
         if value is None:
             self._arguments["input"][index] = _Argument(complete, None)
-        elif isinstance(value, np.ndarray | list | tuple) and (np.ndim(value) > 1 or not complete.nbytes):
+        elif _tells_its_shape(value, complete):
             raw, shape = bytes_of(value, complete, str(operand)), np.shape(value)
             fits = raw.size and complete.is_tensor and allows(complete.dimensions, shape)
             require_data(fits, f"{operand} cannot take an array of the shape {list(shape)}")

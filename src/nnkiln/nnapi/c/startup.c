@@ -34,9 +34,15 @@ static void start_interpreter(void) {
         return;
     }
     /* Isolated: the host's environment, locale, signal handlers and streams are not Python's business. */
+    PyPreConfig encoding;
+    PyPreConfig_InitIsolatedConfig(&encoding);
+    encoding.utf8_mode = 1;
     PyConfig config;
     PyConfig_InitIsolatedConfig(&config);
-    PyStatus status = PyConfig_SetBytesString(&config, &config.executable, PYTHON_EXECUTABLE);
+    PyStatus status = Py_PreInitialize(&encoding);
+    if (!PyStatus_Exception(status)) {
+        status = PyConfig_SetBytesString(&config, &config.executable, PYTHON_EXECUTABLE);
+    }
     if (!PyStatus_Exception(status)) {
         status = Py_InitializeFromConfig(&config);
     }

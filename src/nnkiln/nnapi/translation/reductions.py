@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from nnkiln.graph import DType
+from nnkiln.nnapi.operands import Lifetime
 from nnkiln.nnapi.translation.elementwise import fixed_range
 from nnkiln.nnapi.translation.movement import at_least_vector
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
@@ -12,7 +13,9 @@ from nnkiln.ops.values import INTEGER, Value
 @translates("MEAN", "REDUCE_SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL", "REDUCE_ANY")
 def _reduce(call: Call) -> Value:
     name = "SUM" if call.name == "REDUCE_SUM" else call.name
-    return at_least_vector(call, call[0].apply(name, call[1], keep_dims=call.integer(2) > 0))
+    is_rescaled = name == "MEAN" and call.operation.outputs[0].lifetime is Lifetime.TEMPORARY  # so that it rounds once
+    like = call.output() if is_rescaled else None
+    return at_least_vector(call, call[0].apply(name, call[1], like=like, keep_dims=call.integer(2) > 0))
 
 
 @translates("ARGMAX", "ARGMIN")
