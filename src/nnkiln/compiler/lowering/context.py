@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nnkiln.compiler.ir import Buffer, Origin, Program, Role, Value, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.registry import lowering_rules
+from nnkiln.compiler.lowering.state_in_place import update_states_in_place
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops import Node, definition_of
 
@@ -120,4 +121,4 @@ def lower_region(
         lowering.copy(View.dense(results[-1], source.shape), source)  # fusion removes this copy where it can
     states = tuple(view.buffer for view in lowering.states.values())
     program = Program(tuple(lowering.steps), tuple(view.buffer for view in given.values()), tuple(results), states)
-    return program, lowering.initial_states
+    return update_states_in_place(program), lowering.initial_states
