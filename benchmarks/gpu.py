@@ -50,8 +50,6 @@ def measure(name: str, batch: int, device: int, seconds: float) -> dict[str, Any
         sys.exit(f"{name} at batch {batch} differs from PyTorch by {distance:.1e} of its largest output")
     timings = interleave({"nnkiln": lambda: ours.run(network.images), **peers}, seconds)
     fastest = min(peers, key=lambda layout: timings[layout].seconds.median)
-    executable = ours._prepare().whole.executable
-    kernel_seconds = np.median(executable.kernel_seconds((network.images, scores), 15), axis=0)
     return {
         "model": name,
         "batch": batch,
@@ -59,8 +57,8 @@ def measure(name: str, batch: int, device: int, seconds: float) -> dict[str, Any
         "ms": {contender: 1e3 * timing.seconds.median for contender, timing in timings.items()},
         "speedup": vars(timings["nnkiln"].speedup_over(timings[fastest])),
         "kernels": [
-            {"name": kernel.name, "multiply_adds": kernel.multiply_adds, "us": 1e6 * each}
-            for kernel, each in zip(executable.image.kernels, kernel_seconds.tolist(), strict=True)
+            {"name": row.kernel, "shapes": row.shapes, "multiply_adds": row.multiply_adds, "us": 1e6 * row.seconds}
+            for row in ours.profile(network.images, runs=15)
         ],
     }
 

@@ -38,7 +38,7 @@ from nnkiln.ops.state import State
 
 _TILES_AT_ONCE = 4
 _BUFFER_BYTES = 160 << 20  # holds any tensor of these networks
-_MOST_BUFFERS = 4
+_MOST_BUFFERS = 5
 _turn: Any = None
 
 
@@ -59,7 +59,7 @@ def layers(batches: tuple[int, ...]) -> list[Contraction]:
 @cache
 def _queue_and_arena() -> tuple[Any, Any]:
     queue = cl.CommandQueue(driver.context(0), properties=cl.command_queue_properties.PROFILING_ENABLE)
-    arena = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, _BUFFER_BYTES * _MOST_BUFFERS * 2)
+    arena = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, _BUFFER_BYTES * _MOST_BUFFERS)
     with _turn:
         cl.enqueue_fill_buffer(queue, arena, np.float32([0.37, -0.61, 0.013, 0.2]), 0, arena.size).wait()
     return queue, arena

@@ -55,13 +55,13 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def fallback_notes(network: "Network", backend: str) -> list[str]:
-    slow = Counter(entry.op for entry in network.placement if entry.backend != backend)
-    if not slow:
-        return []
-    listed = ", ".join(f"{count} {name}" for name, count in slow.items())
-    return [
-        f"{slow.total()} of {len(network.placement)} operators fell back to the slower reference back end: {listed}"
-    ]
+    notes = []
+    for other in dict.fromkeys(entry.backend for entry in network.placement if entry.backend != backend):
+        moved = Counter(entry.op for entry in network.placement if entry.backend == other)
+        listed = ", ".join(f"{count} {name}" for name, count in moved.items())
+        where = f"{'slower ' * (other == 'reference')}{other} back end"
+        notes.append(f"{moved.total()} of {len(network.placement)} operators fell back to the {where}: {listed}")
+    return notes
 
 
 def _write(stream: TextIO, text: str) -> None:

@@ -9,13 +9,19 @@ import typer
 
 class BackendName(StrEnum):
     cpu = "cpu"
+    opencl = "opencl"
     reference = "reference"
 
 
-ModelPath = Annotated[
-    Path,
-    typer.Argument(metavar="MODEL", readable=False, help="A .tflite or .circle file, or an nnpackage folder or zip."),
-]
+class PrecisionName(StrEnum):
+    float32 = "float32"
+    float16 = "float16"
+
+
+MODEL_ARGUMENT = typer.Argument(
+    metavar="MODEL", readable=False, help="A .tflite or .circle file, or an nnpackage folder or zip."
+)
+ModelPath = Annotated[Path, MODEL_ARGUMENT]
 InputFiles = Annotated[
     list[str] | None,
     typer.Argument(
@@ -24,7 +30,11 @@ InputFiles = Annotated[
     ),
 ]
 Backend = Annotated[BackendName, typer.Option(help="What runs the model.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For opencl: a device's number, or a part of its name.")
+]
+Precision = Annotated[PrecisionName, typer.Option(help="For opencl: float16 allows half precision.")]
 Threads = Annotated[int, typer.Option(min=1, help="How many threads one inference uses.")]
 Signature = Annotated[str | None, typer.Option(metavar="KEY", help="Which of the model's signatures to use.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Refuse the model rather than fall back to the reference.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Refuse the model rather than fall back to another back end.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]

@@ -39,6 +39,14 @@ def devices() -> tuple[Device, ...]:
     return CPU, _REFERENCE, Device("nnkiln-opencl", "opencl", DeviceTypeCode[f"DEVICE_{kind.upper()}"])
 
 
+def has_half_precision(backend: str) -> bool:
+    if backend != "opencl":
+        return False
+    from nnkiln.backends import opencl
+
+    return opencl.devices()[0].has_half
+
+
 def checked_devices(chosen: Sequence[Device]) -> list[Device]:
     """`chosen`, in the order in which a compilation prefers them."""
     known = [device for device in devices() if device in chosen]

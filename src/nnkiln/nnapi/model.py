@@ -110,8 +110,9 @@ class Model:
         definition.inputs, definition.outputs = tuple(map(self._operand, inputs)), tuple(map(self._operand, outputs))
 
     def relax_computation_float32_to_float16(self, allow: bool) -> None:
-        """A permission that no device uses: float32 stays float32."""
+        """A permission that only an OpenCL device with half-precision arithmetic uses."""
         self._require_open()
+        self._definition.is_relaxed = bool(allow)
 
     def finish(self) -> None:
         """Check the model as a whole. If that fails, the model is of no further use."""

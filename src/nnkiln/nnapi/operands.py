@@ -185,3 +185,4 @@ class Definition:
     operations: list[Operation] = field(default_factory=list)
     inputs: tuple[Operand, ...] = ()
     outputs: tuple[Operand, ...] = ()
+    is_relaxed: bool = False  # float32 may be computed as float16

@@ -18,6 +18,7 @@ import numpy as np
 from nnkiln import runtime
 from nnkiln.graph import Array, ExecutionError, InputError, Shape
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
+from nnkiln.nnapi.device import has_half_precision
 from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
 from nnkiln.nnapi.translation import Question, Translation, translate
@@ -40,8 +41,8 @@ def _threads() -> int | None:
 class Variant:
     """One translation, which is compiled when it is first needed."""
 
-    def __init__(self, translation: Translation, backend: str, cache_dir: Path | None) -> None:
-        self.translation, self._backend, self._cache_dir = translation, backend, cache_dir
+    def __init__(self, translation: Translation, backend: str, cache_dir: Path | None, relaxed: bool = False) -> None:
+        self.translation, self._backend, self._cache_dir, self._relaxed = translation, backend, cache_dir, relaxed
         graph = translation.graph
         names = {operator.name for subgraph in graph.subgraphs for operator in subgraph.operators}
         self._loops, self._draws = "WHILE" in names, "MULTINOMIAL" in names
@@ -57,7 +58,9 @@ class Variant:
         return self._network
 
     def _new_network(self) -> runtime.Network:
-        stages = stages_for(self.translation.graph, self._backend, _threads(), cache_dir=self._cache_dir)
+        precision = "float16" if self._relaxed and has_half_precision(self._backend) else "float32"
+        graph = self.translation.graph
+        stages = stages_for(graph, self._backend, _threads(), cache_dir=self._cache_dir, precision=precision)
         network = runtime.Network(stages, None)
         network._prepare()
         return network
@@ -138,7 +141,9 @@ class Plan:
                 self._entries.move_to_end(key)
                 return entry
             try:
-                entry = Variant(translate(self.model, shapes, answers), self._backend, self._cache_dir)
+                entry = Variant(
+                    translate(self.model, shapes, answers), self._backend, self._cache_dir, self.model.is_relaxed
+                )
             except Question as question:
                 probe = Variant(question.probe, self._backend, self._cache_dir) if question.probe else None
                 entry = _Fork(question.with_traceback(None), probe)

@@ -252,7 +252,7 @@ class Stages:
 
     def _places(self, nodes: list[Node]) -> dict[Node, Backend | None]:
         """The back end of each node that can be compiled."""
-        places = dict.fromkeys(nodes, self.backend)
+        places: dict[Node, Backend | None] = dict.fromkeys(nodes, self.backend)
         if self._host and isinstance(self.backend, Accelerator):
             for node in nodes:
                 if reason := self.backend.obstacle(node):

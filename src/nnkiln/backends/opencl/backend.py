@@ -21,7 +21,7 @@ class OpenClBackend:
 
     def __init__(self, device: int | str | None = None, half: bool = False) -> None:
         self.device, self.half = choose_device(device), half
-        if half and "cl_khr_fp16" not in self.device.extensions:
+        if half and not self.device.has_half:
             raise BackendError(
                 f"{self.device} has no half-precision arithmetic (cl_khr_fp16); use float32 or another `device`"
             )

@@ -8,6 +8,11 @@ from nnkiln.backends.opencl import driver
 from nnkiln.graph import BackendError, InputError
 
 _ITEMS_PER_UNIT = 256  # that keep a GPU's compute unit busy
+_DOT_PRODUCTS = (
+    "nv_dp4a",
+    "cl_arm_integer_dot_product_int8",
+    "cl_khr_integer_dot_product",
+)  # the first is our own name
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,24 @@ class Device:
     def busy_items(self) -> int:
         """About how many work-items a launch needs to use the whole device."""
         return self.compute_units * (_ITEMS_PER_UNIT if self.is_gpu else 1)
+
+    @property
+    def has_half(self) -> bool:
+        return "cl_khr_fp16" in self.extensions
+
+    @property
+    def has_double(self) -> bool:
+        return "cl_khr_fp64" in self.extensions
+
+    @property
+    def dot_product(self) -> str:
+        """The extension that multiplies four bytes at once, if there is one."""
+        return next((name for name in _DOT_PRODUCTS if name in self.extensions), "")
+
+    @property
+    def features(self) -> list[str]:
+        known = {"float16": self.has_half, "float64": self.has_double, "int8 dot products": self.dot_product}
+        return [name for name, is_there in known.items() if is_there]
 
     def __str__(self) -> str:
         return f"{self.name} ({self.platform})"

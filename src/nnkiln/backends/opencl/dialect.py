@@ -38,7 +38,7 @@ _ROUND_TO_HALF = """static inline float round_to_half(float x) {
 }"""
 
 _PLAIN_DOT = "int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b)); sum += p.x + p.y + p.z + p.w;"
-# The sum of the products of four signed bytes, by the first of these extensions that a device has.
+# The sum of the products of four signed bytes, by each extension that has an instruction for it.
 _DOTS = {
     "nv_dp4a": 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));',
     "cl_arm_integer_dot_product_int8": "sum += arm_dot(as_char4(a), as_char4(b));",
@@ -100,6 +100,6 @@ class OpenClC(Dialect):
 
     def dot(self, a: str, b: str, total: str) -> str:
         """`total` plus the products of the four signed bytes in the words `a` and `b`."""
-        body = next((_DOTS[name] for name in _DOTS if name in self.device.extensions), _PLAIN_DOT)
+        body = _DOTS.get(self.device.dot_product, _PLAIN_DOT)
         definition = f"static inline int dot4(int a, int b, int sum) {{\n{body}\nreturn sum;\n}}"
         return self.helper("dot4", definition, a, b, total)

@@ -1,15 +1,15 @@
 """Runs an image on a device. Each call in progress has a session of its own; all share the program and the weights."""
 
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from nnkiln.backends.interface import Timer
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.image import Image
-from nnkiln.backends.opencl.session import Session, TimedSession
+from nnkiln.backends.opencl.session import Session, TimedSession, waits_for_each
 from nnkiln.graph import Array
+
+_S = TypeVar("_S", bound=Session)
 
 
 class OpenClExecutable:
@@ -21,7 +21,8 @@ class OpenClExecutable:
         with driver.reporting("take the weights"):
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
             self._weights = cl.Buffer(self._context, flags, hostbuf=image.weights)
-        self._idle = [Session(image, self._context, program, self._weights)]
+        self._kind = TimedSession if waits_for_each() else Session
+        self._idle = [self._new_session(self._kind)]
 
     @property
     def arena_bytes(self) -> int:
@@ -32,20 +33,13 @@ class OpenClExecutable:
         try:
             session = self._idle.pop()
         except IndexError:
-            session = Session(self.image, self._context, self._program, self._weights)
+            session = self._new_session(self._kind)
         session.run(arguments)
         self._idle.append(session)
 
     def timer(self) -> Timer:
         driver.refuse_after_fork()
-        return TimedSession(self.image, self._context, self._program, self._weights, wait=False).counted
+        return self._new_session(TimedSession).timed
 
-    def kernel_seconds(self, arguments: tuple[Array, ...], runs: int, wait: bool = False) -> Array:
-        """The time of each of the image's kernels in each of `runs` runs, by the device's clock.
-
-        With `wait`, the host waits for each kernel and times it itself, launch included. A driver's error then names
-        the kernel that caused it.
-        """
-        driver.refuse_after_fork()
-        session = TimedSession(self.image, self._context, self._program, self._weights, wait)
-        return np.array([session.timed(arguments) for _ in range(runs)]).reshape(runs, len(self.image.kernels))
+    def _new_session(self, kind: type[_S]) -> _S:
+        return kind(self.image, self._context, self._program, self._weights)

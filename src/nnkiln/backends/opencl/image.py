@@ -22,6 +22,11 @@ class Launch:
     items: int  # in each group
     offsets: tuple[int, ...]
 
+    @property
+    def sizes(self) -> tuple[tuple[int], tuple[int]]:
+        """Global and local, as OpenCL takes them."""
+        return (self.groups * self.items,), (self.items,)
+
 
 @dataclass(frozen=True)
 class Repeat:

@@ -18,7 +18,7 @@ def obstacle(node: Node, device: Device) -> str:
     inputs = {number: t for number, t in operands if t is not None and t.data is None and not t.is_variable}
     program = without_double_rescales(lower_region([node], inputs, (), node.subgraph)[0])
     for kernel in program.kernels():
-        if "cl_khr_fp64" not in device.extensions:
+        if not device.has_double:
             values = expressions_in(kernel.body) if isinstance(kernel, Routine) else [kernel.value]
             if any(part.type is Type.F64 for part in walk(*values)):
                 return "it computes in float64, which the device lacks"

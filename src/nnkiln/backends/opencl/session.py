@@ -1,7 +1,8 @@
 """What one run at a time needs: a queue, an arena, pinned memory to copy through, and kernels with arguments set."""
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,10 @@ from nnkiln.graph import Array
 
 _STATUS_BYTES = 4
 _CHUNK_BYTES = 2 << 20  # a large input goes in pieces, each on its way while the next is copied
+
+
+def waits_for_each() -> bool:
+    return os.environ.get("NNKILN_OPENCL_WAIT", "") not in ("", "0")
 
 
 def new_arena(queue: Any, nbytes: int) -> Any:
@@ -44,13 +49,15 @@ class Session:
         self._places = [self._host[a.offset : a.offset + a.nbytes] for a in image.arguments]
         self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
 
-    def _prepared(self, launch: Launch, program: Any, weights: Any) -> Any:
+    def _prepared(self, launch: Launch, program: Any, weights: Any) -> Callable[[], object]:
         kernel = self._cl.Kernel(program, launch.function)
         numbers = np.array([launch.number, *launch.offsets], np.uint32)
         for position, value in enumerate([weights, self._arena, self._arena, *numbers]):
             kernel.set_arg(position, value)
-        sizes = (launch.groups * launch.items,), (launch.items,)
-        return partial(self._cl.enqueue_nd_range_kernel, self.queue, kernel, *sizes)
+        return self._launcher(launch, kernel)
+
+    def _launcher(self, launch: Launch, kernel: Any) -> Callable[[], object]:
+        return driver.launcher(self.queue, kernel, *launch.sizes)
 
     def run(self, arguments: Sequence[Array]) -> None:
         """State is written back only if the run succeeds."""
@@ -89,13 +96,10 @@ class Session:
             self._cl.enqueue_copy(self.queue, target, self._arena, src_offset=start, is_blocking=is_blocking)
         )
 
-    def _launch(self, number: int) -> None:
-        self._launches[number]()
-
     def _perform(self, commands: Sequence[Command], arrays: Sequence[Array]) -> None:
         for command in commands:
             if type(command) is Launch:
-                self._launch(command.number)
+                self._launches[command.number]()
             elif isinstance(command, Repeat):
                 for _ in range(command.count):
                     self._perform(command.body, arrays)
@@ -127,36 +131,34 @@ class Session:
 
 
 class TimedSession(Session):
+    """Takes each kernel's time from the device's clock; or, if it waits for each, from the host's."""
+
     is_timed = True
 
-    def __init__(self, image: Image, context: Any, program: Any, weights: Any, wait: bool) -> None:
+    def __init__(self, image: Image, context: Any, program: Any, weights: Any) -> None:
         super().__init__(image, context, program, weights)
-        self._wait = wait
-        self._seconds = np.zeros(len(image.kernels))
-        self._calls = np.zeros(len(image.kernels))
+        self._waits = waits_for_each()
+        self._totals = np.zeros((len(image.kernels), 2), np.int64)
         self._events: list[tuple[int, Any]] = []
 
     def timed(self, arguments: Sequence[Array]) -> Array:
-        """The seconds that each kernel takes in one run."""
-        self._seconds, self._events = np.zeros_like(self._seconds), []
+        """For each kernel, its nanoseconds and its launches in one run."""
+        self._totals, self._events = np.zeros_like(self._totals), []
         self.run(arguments)
         with driver.reporting("tell the kernels' times"):
             for number, event in self._events:
-                self._seconds[number] += (event.profile.end - event.profile.start) / 1e9
-        return self._seconds
+                self._totals[number] += event.profile.end - event.profile.start, 1
+        return self._totals
 
-    def counted(self, arguments: Sequence[Array]) -> Array:
-        """For each kernel, its nanoseconds and its launches in one run."""
-        self._calls[:] = 0
-        return np.column_stack([1e9 * self.timed(arguments), self._calls])
+    def _launcher(self, launch: Launch, kernel: Any) -> Callable[[], None]:
+        enqueue = partial(self._cl.enqueue_nd_range_kernel, self.queue, kernel, *launch.sizes)
+        operators = ", ".join(f"{name} (operator {n})" for _, n, name in self.image.kernels[launch.number].operators)
 
-    def _launch(self, number: int) -> None:
-        self._calls[number] += 1
-        if not self._wait:
-            self._events.append((number, self._launches[number]()))
-            return
-        self.queue.finish()
-        record, started = self.image.kernels[number], time.perf_counter()
-        with driver.reporting(f"run {', '.join(name for _, _, name in record.operators)} (kernel {number})"):
-            self._launches[number]().wait()
-        self._seconds[number] += time.perf_counter() - started
+        def launch_and_wait() -> None:
+            self.queue.finish()
+            started = time.perf_counter_ns()
+            with driver.reporting(f"run {operators}"):
+                enqueue().wait()
+            self._totals[launch.number] += time.perf_counter_ns() - started, 1
+
+        return lambda: launch_and_wait() if self._waits else self._events.append((launch.number, enqueue()))

@@ -113,7 +113,8 @@ class KernelWriter(Printer):
                 self.line(f"*({self._space(buffer)} {kind}{width} *)({address}) = {vector};")
 
     def finish(self, name: str, groups: int, items: int) -> KernelCode:
-        declarations, buffers = [], []
+        declarations = []
+        buffers: list[Buffer] = []
         for buffer, pointer in self._pointers.items():
             kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
             if buffer in self._locals:

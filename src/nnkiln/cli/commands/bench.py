@@ -25,6 +25,8 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to time each runtime.")] = 1.0,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime takes.")] = 15,
     backend: options.Backend = options.BackendName.cpu,
+    device: options.Device = None,
+    precision: options.Precision = options.PrecisionName.float32,
     threads: options.Threads = 1,
     signature: options.Signature = None,
     strict: options.Strict = False,
@@ -47,7 +49,9 @@ def bench(
     else:
         inputs, notes = sample_inputs(port.tensor for port in ports.inputs), []
     start = time.perf_counter()
-    network = nnkiln.compile(model, backend=backend.value, threads=threads, signature=signature, strict=strict)
+    network = nnkiln.compile(
+        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
+    )
     network.run(*inputs)
     first_result = time.perf_counter() - start
 

@@ -1,7 +1,10 @@
 """`nnkiln inspect`: what a model takes, gives and costs. The text is a view of the JSON."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 import nnkiln
 from nnkiln.cli import display, options
@@ -13,8 +16,11 @@ if TYPE_CHECKING:
 
 
 def inspect(
-    model_path: options.ModelPath,
+    model_path: Annotated[Path | None, options.MODEL_ARGUMENT] = None,
+    devices: Annotated[bool, typer.Option("--devices", help="List the OpenCL devices instead.")] = False,
     backend: options.Backend = options.BackendName.cpu,
+    device: options.Device = None,
+    precision: options.Precision = options.PrecisionName.float32,
     threads: options.Threads = 1,
     signature: options.Signature = None,
     as_json: options.AsJson = False,
@@ -22,6 +28,11 @@ def inspect(
     """Describe a model: its inputs, outputs and operators, what each costs and where it runs."""
     from nnkiln.data.ports import ports_of
 
+    if devices != (model_path is None):
+        raise typer.BadParameter("give either a model or --devices", param_hint="MODEL")
+    if model_path is None:
+        _list_devices(as_json)
+        return
     model = nnkiln.load(model_path)
     ports = ports_of(model, signature)
     report: dict[str, Any] = {
@@ -36,7 +47,9 @@ def inspect(
     }
     refusal = None
     try:
-        network = nnkiln.compile(model, backend=backend.value, threads=threads, signature=signature)
+        network = nnkiln.compile(
+            model, backend.value, threads, device=device, precision=precision.value, signature=signature
+        )
         report |= _compiled(network)
     except (ModelError, UnsupportedError) as error:
         report |= _uncompiled(model.subgraphs[ports.subgraph])
@@ -45,6 +58,20 @@ def inspect(
     (display.as_json if as_json else _show)(report)
     if refusal:
         raise refusal
+
+
+def _list_devices(as_json: bool) -> None:
+    from nnkiln.backends.opencl import devices
+
+    facts = "index", "name", "platform", "version", "kind", "compute_units", "memory_bytes", "features"
+    if as_json:
+        display.as_json({"devices": [{fact: getattr(device, fact) for fact in facts} for device in devices()]})
+        return
+    rows = [
+        (d.index, d.name, d.platform, d.kind, d.compute_units, f"{d.memory_bytes // 10**6:,}", ", ".join(d.features))
+        for d in devices()
+    ]
+    display.table(["#>", "device", "platform", "kind", "compute units>", "MB>", "has"], rows)
 
 
 def _port(port: "Port") -> dict[str, Any]:

@@ -32,6 +32,8 @@ def run(
         Path | None, typer.Option("--output", "-o", readable=False, help="Write the raw outputs to .npy or .npz.")
     ] = None,
     backend: options.Backend = options.BackendName.cpu,
+    device: options.Device = None,
+    precision: options.Precision = options.PrecisionName.float32,
     threads: options.Threads = 1,
     signature: options.Signature = None,
     strict: options.Strict = False,
@@ -49,7 +51,9 @@ def run(
         scaling = Scaling(_numbers(mean or "0", "--mean"), _numbers(std or "1", "--std"), "from --mean and --std")
     model = nnkiln.load(model_path)
     ports = ports_of(model, signature)
-    network = nnkiln.compile(model, backend=backend.value, threads=threads, signature=signature, strict=strict)
+    network = nnkiln.compile(
+        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
+    )
     if output is not None:
         arrays.check_destination(output, len(ports.outputs))
     inputs, input_notes = read_inputs(input_files or [], ports.inputs, scaling)

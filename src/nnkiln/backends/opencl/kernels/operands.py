@@ -54,7 +54,7 @@ def operands_of(kernel: Contraction, writer: KernelWriter, half: bool) -> "Opera
         return ByteOperands(kernel, writer, weights)
     if weights is not None:
         kernel = replace(kernel, weights=_by_column(weights))
-    return (HalfOperands if half and kernel.accumulator.type.is_float else Operands)(kernel, writer)
+    return (HalfOperands if half and kernel.weights.dtype is DType.FLOAT16 else Operands)(kernel, writer)
 
 
 def _sum_type(kernel: Contraction) -> Type:

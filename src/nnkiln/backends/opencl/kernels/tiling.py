@@ -9,6 +9,10 @@ from functools import lru_cache
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.kernels.operands import Problem
 
+_REGISTERS, _RESIDENT_ITEMS = 65536, 2048  # of a compute unit
+_FEWEST_ITEMS, _MOST_ITEMS, _MOST_SUMS = 64, 512, 16384  # in a group
+_MOST_FETCHED = 8
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -69,12 +73,14 @@ def candidates(problem: Problem, device: Device) -> Iterator[Tile]:
             stagings,
         ):
             items = down * across * slices
-            if items > min(device.group_items, 512) or (items < 64 and rows * columns > 1):
+            if items > min(device.group_items, _MOST_ITEMS) or (
+                items < min(_FEWEST_ITEMS, device.group_items) and rows * columns > 1
+            ):
                 continue
             tile = Tile(rows, columns, down, across, slices, staged)
-            if staged and (slices * (staged // 2) >= problem.steps or _fetched_vectors(tile, problem) > 8):
+            if staged and (slices * (staged // 2) >= problem.steps or _fetched_vectors(tile, problem) > _MOST_FETCHED):
                 continue
-            if tile.local_bytes(problem) <= device.local_bytes and items * rows * columns <= 16384:
+            if tile.local_bytes(problem) <= device.local_bytes and items * rows * columns <= _MOST_SUMS:
                 yield tile
 
 
@@ -85,22 +91,20 @@ def _fetched_vectors(tile: Tile, problem: Problem) -> int:
 
 
 def cycles(tile: Tile, problem: Problem, device: Device) -> float:
-    groups = -(-tile.groups(problem) // device.compute_units)
-    chunk = tile.slices * max(tile.staged, 1)
-    rounds = problem.taps * -(-problem.steps // chunk) * max(tile.staged, 1)
-    warps = -(-tile.items // 32)
-    products = tile.rows * tile.columns * problem.step
+    """Of the busiest compute unit: whichever of issuing, fetching and waiting takes longest decides.
+
+    The constants are those of an NVIDIA multiprocessor. `benchmarks/gpu_tiles.py` checks the ranking on a device.
+    """
+    groups, ahead = -(-tile.groups(problem) // device.compute_units), max(tile.staged, 1)
+    rounds = problem.taps * -(-problem.steps // (tile.slices * ahead)) * ahead
+    sums = tile.rows * tile.columns
+    products = sums * problem.step
     loads = tile.rows + problem.step * tile.columns // min(problem.width, tile.columns)
-    issue = (
-        groups
-        * warps
-        * (
-            rounds * (products / 4 + loads * (1.5 if tile.staged else 3) + 4)
-            + 30
-            + tile.rows * tile.columns * (3 if tile.slices > 1 else 1.5)
-        )
-    )
-    traffic = groups * (tile.height + tile.width) * rounds * tile.slices * problem.step * 4 / 40
-    resident = max(1, min(65536 // (tile.items * (40 + 2 * tile.rows * tile.columns)), 2048 // tile.items))
-    latency = -(-groups // resident) * (1000 + rounds * (products * 1.2 + 300 / max(tile.staged, 1)) + tile.slices * 10)
-    return math.hypot(issue, traffic, latency)
+
+    each_round = products / 4 + loads * (1.5 if tile.staged else 3) + 4
+    ends = 30 + sums * (3 if tile.slices > 1 else 1.5)
+    issuing = groups * -(-tile.items // 32) * (rounds * each_round + ends)
+    fetching = groups * (tile.height + tile.width) * rounds * tile.slices * problem.step / 10
+    resident = max(1, min(_REGISTERS // (tile.items * (40 + 2 * sums)), _RESIDENT_ITEMS // tile.items))
+    waiting = -(-groups // resident) * (1000 + rounds * (products * 1.2 + 300 / ahead) + tile.slices * 10)
+    return math.hypot(issuing, fetching, waiting)
