@@ -4,15 +4,16 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from support import check, f32, model_of, random_inputs
+from support import assert_matches, check, f32, model_of, random_inputs
 from support.flow import floats, graph, ints
-from support.layers import activations, conv, layer, window
+from support.layers import activations, conv, fully_connected, layer, window
 from support.programs import kernel_names
 
 import nnkiln
-from nnkiln.backends.llvm import backend
-from nnkiln.backends.llvm.kernels import winograd
-from nnkiln.compiler import rows
+from nnkiln.backends.llvm import backend, codegen
+from nnkiln.backends.llvm.isa.choice import chosen_isa
+from nnkiln.backends.llvm.kernels import packing, winograd
+from nnkiln.compiler import attention, rows
 
 
 def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
@@ -123,6 +124,35 @@ def test_a_layer_norm_is_one_kernel(builds):
     model = model_of(graph([f32(2, 5, 50)], build))
     assert kernel_names(model, builds) == ["map"]
     check(model)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_attention_runs_head_by_head(threads, builds, monkeypatch):
+    def build(b, queries, keys, values, mask):
+        scores = b.apply("MUL", b.apply("BATCH_MATMUL", queries, keys, adj_y=True), floats(b, 0.3))
+        weights = b.apply("SOFTMAX", b.apply("ADD", scores, mask), beta=1.0)
+        return b.apply("BATCH_MATMUL", weights, b.apply("TANH", values))
+
+    monkeypatch.setattr(attention, "_CACHED_BYTES", 0)
+    model = model_of(graph([f32(2, 3, 61, 10), f32(2, 3, 53, 10), f32(2, 3, 53, 9), f32(2, 1, 1, 53)], build))
+    assert kernel_names(model, builds, threads)[-1] == "attention"
+    x = random_inputs(model, np.random.default_rng(0))
+    assert_matches(nnkiln.compile(model, threads=threads).run(*x)[0], check(model, x)[0])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "bits"), [("int8", 8), ("int8x4", 4), ("hybrid int4", 4), ("int16x4", 4), ("float16 weights", 16)]
+)
+def test_a_matrix_vector_product_reads_weights_at_their_stored_width(scheme, bits, isa, builds, monkeypatch):
+    monkeypatch.setattr(packing, "_CACHED_WEIGHTS", 0)
+    model = fully_connected(scheme, (1, 208), (128, 208))
+    weights, bias = (tensor.value for tensor in model.subgraphs[0].tensors[1:3])
+    check(model, expected=(lambda x: x @ weights.T + bias) if bits == 16 else None)  # LiteRT takes no float16 weights
+    (kernel,) = (
+        k for k in codegen.prepare(builds[-1], chosen_isa()).kernels() if isinstance(k, packing.PackedContraction)
+    )
+    lanes = kernel.order.size
+    assert kernel.panels.nbytes * 8 == 208 * lanes * (32 if bits == 16 and not chosen_isa().converts_halves else bits)
 
 
 def test_a_transpose_and_its_inverse_cost_nothing(builds):

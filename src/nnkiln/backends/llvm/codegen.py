@@ -1,6 +1,7 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from nnkiln.backends.llvm.function import KernelCode, definition
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.kernels import winograd, winograd_stages
+from nnkiln.backends.llvm.kernels.attention import generate_attention
 from nnkiln.backends.llvm.kernels.contraction import generate_contraction
 from nnkiln.backends.llvm.kernels.depthwise import as_suited, generate_depthwise
 from nnkiln.backends.llvm.kernels.elementwise import generate_map
@@ -22,6 +24,7 @@ from nnkiln.backends.llvm.kernels.routine import generate_routine
 from nnkiln.backends.llvm.kernels.rows import generate_row_chain
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
 from nnkiln.backends.records import KernelRecord, allocations_of
+from nnkiln.compiler.attention import Attention, fuse_attention
 from nnkiln.compiler.fusion import fuse
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import transform_kernels
@@ -53,12 +56,13 @@ def compile_program(program: Program, isa: Isa, threads: int = 1) -> Image:
 
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     program = transform_kernels(fuse(drop_dead_kernels(program)), as_suited)
-    program = fuse_rows(choose_storage(program, _Target(isa)), threads)
+    program = fuse_attention(fuse_rows(choose_storage(program, _Target(isa)), threads), threads)
 
     def with_packed_weights(kernel: Kernel) -> list[Kernel]:
-        if isinstance(kernel, RowChain):
-            stages = (pack(stage, isa)[0] if isinstance(stage, Contraction) else stage for stage in kernel.stages)
-            return [replace(kernel, stages=tuple(stage for stage in stages if isinstance(stage, Filter)))]
+        if isinstance(kernel, RowChain | Attention):
+            packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in kernel.stages]
+            stages: Any = tuple(kernels[-1] for kernels in packed)
+            return [*(packer for kernels in packed for packer in kernels[:-1]), replace(kernel, stages=stages)]
         if isinstance(kernel, Contraction):
             return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa)
         return [kernel]
@@ -120,6 +124,8 @@ def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
             return winograd_stages.generate_blocks(kernel, isa, lambda stage: _generate(stage, isa))
         case Depthwise():
             return generate_depthwise(kernel, isa)
+        case Attention():
+            return generate_attention(kernel, isa, lambda stage: _generate(stage, isa))
         case RowChain():
             return generate_row_chain(kernel, isa, lambda stage: _generate(stage, isa))
         case Routine():

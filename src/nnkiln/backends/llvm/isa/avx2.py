@@ -22,6 +22,7 @@ class Avx2(Isa):
     lanes = 8
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
+    converts_halves = True
     has_masked_loads = True
     multiplies_even_lanes = True
 

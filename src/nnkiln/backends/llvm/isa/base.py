@@ -54,6 +54,7 @@ class Isa:
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
+    converts_halves = False  # float16 to float32, in one instruction
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm

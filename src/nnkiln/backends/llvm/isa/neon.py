@@ -34,6 +34,7 @@ class Neon(Isa):
     registers = 32
     float_dot: Dot = ByLane(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyLong(DType.INT16, DType.INT16)
+    converts_halves = True
     has_rounding_multiply = True
 
     def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:

@@ -107,7 +107,7 @@ class _Generator:
         pointers = [scope.address(kernel.input.buffer, base) for base in bases]
         products = Products(self.function, kernel, pointers, places, self.prefetched_per_step)
         lane = image * kernel.order.size + first_lane
-        panel_depth = self.depth.total_steps * kernel.dot.depth
+        panel_depth = self.depth.total_steps * kernel.dot.depth // kernel.steps_per_byte
         weights = scope.address(kernel.panels, lane * panel_depth)
         vectors = -(-width // lanes)
         initial = [constant(self.sum_element, 0, lanes)] * vectors

@@ -16,7 +16,7 @@ from nnkiln.compiler.loops import merge_loops
 _ENOUGH_ITEMS = 32  # to share among threads
 
 
-def generate_map(kernel: Map, isa: Isa) -> KernelCode:
+def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> KernelCode:
     kernel = merge_loops(kernel)
     function = KernelFunction(isa)
     scope, width = Evaluator(function), _vector_width(kernel, isa)
@@ -24,7 +24,7 @@ def generate_map(kernel: Map, isa: Isa) -> KernelCode:
     if width > 1 and not outer:
         items = _emit_row(scope, kernel, width, (function.begin, function.end))
     else:
-        shared = next((n for n in range(len(outer)) if math.prod(kernel.output.shape[:n]) >= _ENOUGH_ITEMS), len(outer))
+        shared = next((n for n in range(len(outer)) if math.prod(kernel.output.shape[:n]) >= fewest_items), len(outer))
         items = math.prod(kernel.output.shape[:shared])
         item = loop_index(items)
 

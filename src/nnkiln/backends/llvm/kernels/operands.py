@@ -20,18 +20,18 @@ def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
             return None
         reads_past_end = not is_contraction and kernel.input.shape[3] % isa.lanes
         return InputFormat(DType.FLOAT32, halo=True, slack_bytes=_SLACK_BYTES if reads_past_end else 0)
-    if kernel.input.type is not Type.I32 or not _within(weight_bounds(kernel), DType.INT16):
+    if kernel.input.type is not Type.I32 or not within(weight_bounds(kernel), DType.INT16):
         return None
     if needs_wide_sums(kernel) and (not is_contraction or products_per_partial_sum(kernel) < _FEWEST_PRODUCTS):
         return None
     zero_point, (least, greatest) = kernel.input_zero_point, kernel.input.buffer.bounds
     takes_bytes = is_contraction and has_constant_weights and kernel.input.dtype.bits == 8
-    if isa.byte_dot and takes_bytes and _within(weight_bounds(kernel), DType.INT8) and not needs_wide_sums(kernel):
+    if isa.byte_dot and takes_bytes and within(weight_bounds(kernel), DType.INT8) and not needs_wide_sums(kernel):
         dtype, bias = isa.byte_dot.input, kernel.input.dtype.limits[0] - isa.byte_dot.input.limits[0]
     else:
-        dtype, fits_centred = DType.INT16, _within((least - zero_point, greatest - zero_point), DType.INT16)
+        dtype, fits_centred = DType.INT16, within((least - zero_point, greatest - zero_point), DType.INT16)
         bias = zero_point if fits_centred or not has_constant_weights or needs_wide_sums(kernel) else 0
-    if not _within((min(least, zero_point) - bias, max(greatest, zero_point) - bias), dtype):
+    if not within((min(least, zero_point) - bias, max(greatest, zero_point) - bias), dtype):
         return None
     return InputFormat(dtype, bias, halo=True, slack_bytes=_SLACK_BYTES)
 
@@ -67,5 +67,5 @@ def products_per_partial_sum(kernel: Filter) -> int:
     return Type.I32.limits[1] // max(largest_input * max(map(abs, weight_bounds(kernel))), 1)
 
 
-def _within(bounds: tuple[int, int], dtype: DType) -> bool:
+def within(bounds: tuple[int, int], dtype: DType) -> bool:
     return dtype.limits[0] <= bounds[0] and bounds[1] <= dtype.limits[1]

@@ -9,12 +9,14 @@ import numpy as np
 
 from nnkiln.backends.llvm.isa.base import Dot, Isa
 from nnkiln.backends.llvm.kernels.epilogue import channel_order, split_bias
-from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, needs_wide_sums, weight_bounds
+from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, needs_wide_sums, weight_bounds, within
 from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling, pixel_count
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
 from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.graph import Array, DType
+
+_CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,12 +25,13 @@ class PackedContraction(Contraction):
     depth_runs: Depth
     tiling: Tiling
     panels: Buffer
+    steps_per_byte: int  # 2 for int4: an even step's weight in the low bits, and the next step's in the high ones
     in_pack_order: bool
     order: Array  # the channel of each lane, over all groups
     initial_sums: Buffer | None  # in that order
 
     def panel_step_bytes(self, isa: Isa) -> int:
-        return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes
+        return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes // self.steps_per_byte
 
     def reads(self) -> list[Buffer]:
         return [self.input.buffer, self.panels, *self.loaded]
@@ -50,12 +53,13 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
         kernel, initial = split_bias(kernel)
     initial = np.broadcast_to(initial, (kernel.weights.shape[0], initial.size))
     packers: list[Kernel] = []
+    stored = dot.weight
     if is_constant:
         weights = centred_weights(kernel, channel_axis=1)
         if kernel.input_zero_point:
             assert not needs_wide_sums(kernel)
             initial = initial - kernel.input_zero_point * weights.sum(axis=(2, 3, 4), dtype=np.int64)
-        stored = _stored_type(kernel, dot, tiling, weights)
+        stored = _stored_type(kernel, isa, dot, tiling, weights)
         panels = Buffer.constant(_constant_panels(weights, order, tile, depth, dot, stored), kernel.weights.buffer.name)
         # Only their shape matters from here on, and a large model's should not be kept twice.
         kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
@@ -69,6 +73,7 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
         depth_runs=depth,
         tiling=tiling,
         panels=panels,
+        steps_per_byte=2 if stored is DType.INT4 else 1,
         in_pack_order=in_pack_order,
         order=order,
         initial_sums=Buffer.constant(sums) if sums.any() else None,
@@ -76,14 +81,21 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
     return [*packers, packed]
 
 
-def _stored_type(kernel: Contraction, dot: Dot, tiling: Tiling, weights: Array) -> DType:
+def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, weights: Array) -> DType:
     """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
     if pixel_count(kernel) > 2 * tiling.pixels:
         return dot.weight
-    if weights.dtype.kind != "f":
-        least, greatest = weight_bounds(kernel)
-        return DType.INT8 if DType.INT8.limits[0] <= least and greatest <= DType.INT8.limits[1] else dot.weight
-    return dot.weight
+    if weights.dtype.kind == "f":
+        return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight
+    bounds, is_large = weight_bounds(kernel), weights.size > _CACHED_WEIGHTS
+    if is_large and within(bounds, DType.INT4) and Depth.of(kernel, dot).steps % 2 == 0:
+        return DType.INT4
+    return DType.INT8 if within(bounds, DType.INT8) else dot.weight
+
+
+def _are_halves(weights: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return all((part.astype(np.float16) == part).all() for part in (weights[0, 0], weights))
 
 
 def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot: Dot, stored: DType) -> Array:
@@ -93,7 +105,7 @@ def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot:
         by_run = np.pad(by_run, [(0, 0)] * 3 + [(0, steps * dot.depth - depth.run)])
     panels = aligned_zeros((batch, order.size // tile, runs * steps, tile, dot.depth), stored.numpy)
     panels[...] = by_run.reshape(batch, -1, tile, runs * steps, dot.depth).transpose(0, 1, 3, 2, 4)
-    return panels
+    return panels[:, :, 0::2] & 15 | panels[:, :, 1::2] << 4 if stored is DType.INT4 else panels
 
 
 def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> Map:

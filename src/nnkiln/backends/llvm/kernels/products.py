@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from nnkiln.backends.llvm.builder import Value, constant, element_of
+from nnkiln.backends.llvm.builder import Value, constant, element_bits, element_of
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelFunction
 from nnkiln.backends.llvm.kernels.operands import needs_wide_sums
@@ -82,11 +82,25 @@ class Products:
             return dot.spread(b, pointers, lanes, per_load)
 
         @cache
-        def register_of_weights(step: int, number: int) -> Value:
+        def stored_weights(step: int, number: int) -> Value:
             stored, size = element_of(self.kernel.panels.dtype.numpy), lanes * dot.depth // dot.pixels
-            loaded = b.load(b.advance(b.advance(weights, step * self._step_bytes), number * size, stored), stored, size)
-            widening = "sext" if not dot.weight.is_float else "fpext" if loaded.is_float else "sitofp"
-            return b.convert(widening, loaded, element_of(dot.weight.numpy))
+            return b.load(b.advance(b.advance(weights, step * self._step_bytes), number * size, stored), stored, size)
+
+        @cache
+        def register_of_weights(step: int, number: int) -> Value:
+            place, element = step % self.kernel.steps_per_byte, element_of(dot.weight.numpy)
+            value = stored_weights(step - place, number)
+            if self.kernel.steps_per_byte == 2:
+                bits = element_bits(element)
+                value = b.convert("sext", value, f"i{bits}")
+                value = (
+                    b.binary("ashr", value, 4)
+                    if place
+                    else b.binary("ashr", b.binary("shl", value, bits - 4), bits - 4)
+                )
+            return b.convert(
+                "sext" if not dot.weight.is_float else "fpext" if value.is_float else "sitofp", value, element
+            )
 
         # The shorter side of the tile stays in registers while the longer one passes by.
         pairs = [(pixel, vector) for pixel in range(pixels) for vector in range(vectors)]
