@@ -5,12 +5,13 @@ import json
 import os
 import resource
 import signal
+import sys
 import tempfile
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
 
-SPARE_BYTES = 1 << 30  # of address space, beyond what a child starts with
+SPARE_BYTES = 1 << 30  # of address space, beyond what a child starts with; a target's module may have its own
 CASE_SECONDS = 10
 
 
@@ -36,7 +37,7 @@ class Tally:
         return cases
 
 
-def cap_memory(spare_bytes=SPARE_BYTES):
+def cap_memory(spare_bytes):
     with open("/proc/self/statm") as status:  # noqa: PTH123
         limit = int(status.read().split()[0]) * resource.getpagesize() + spare_bytes
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -73,7 +74,7 @@ def _run_until_a_crash(target, cases, tally):
 
 
 def _work(target, cases, log, errors):
-    cap_memory()
+    cap_memory(getattr(sys.modules[target.__module__], "SPARE_BYTES", SPARE_BYTES))
     faulthandler.enable(errors)
     faulthandler.register(signal.SIGPROF, errors, chain=True)  # whose default action then ends the process
     for number in cases:

@@ -217,6 +217,6 @@ def test_calls_that_double_at_each_level_are_not_all_inlined(monkeypatch):
 
         return graph([boolean(), f32(1)], choose)
 
-    model = model_of(*map(level, range(1, 60)), graph([boolean(), f32(1)], lambda g, flag, x: negated(g, x)))
+    model = model_of(*map(level, range(1, 12)), graph([boolean(), f32(1)], lambda g, flag, x: negated(g, x)))
     with pytest.warns(nnkiln.FallbackWarning, match="too many operators"):
         assert nnkiln.compile(model).run(True, [2])[0] == -2

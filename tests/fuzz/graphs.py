@@ -1,0 +1,171 @@
+"""Valid graphs of random operators, with branches that part and meet, in LiteRT and on every back end.
+
+Quantised graphs must give the same bytes everywhere, and float graphs must keep within 1e-4 of their largest output.
+"""
+
+import os
+import random
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+from support import model_of, random_inputs, run_litert, tensor, weights
+from support.chains import Chain, Steps
+from support.flow import ints
+from support.guard import guarded, guarded_garbage, hostile_arena
+from support.layers import ACTIVATIONS, activations, bias_type, layer, window
+
+import nnkiln
+from nnkiln.backends.llvm import executable, runnable_isas
+from nnkiln.formats import serialize
+from nnkiln.graph import DType
+
+SPARE_BYTES = 16 << 30  # an OpenCL driver reserves much that it never touches
+OPENCL_EVERY = 100  # its compiler takes seconds
+_MOST_ELEMENTS = 20_000
+_ISAS = runnable_isas()
+_MOVES = [name for name in vars(Steps) if not name.startswith("_") and name not in ("convolve", "add")]
+
+
+class RandomGraph(Chain):
+    """Each operator reads one of the last few tensors, and any other operand that it finds in the graph."""
+
+    def __init__(self, rng):
+        super().__init__(lambda *choices: rng.choice(choices), (1, 0.5, 3))
+        self.rng, self.steps = rng, Steps(self.builder, np.random.default_rng(rng.getrandbits(32)))
+        self.values = [self.last]
+        kinds = [self.conv, self.depthwise, self.fully_connected, self.pool, self.pad, self.residual, self.reduce]
+        kinds += [self.transposed_conv, self.resize, self.softmax, self.matmul, self.split, self.concatenate]
+        kinds += [self.binary, self.unary, self.move] * 4
+        for _ in range(rng.choice((2, 2, 3, 3, 4, 6))):
+            self.last = self.pick(*[self.values[-1]] * 4, *self.values[-3:])
+            if self.x.size < _MOST_ELEMENTS or len(self.values) == 1:
+                self.pick(*kinds)()
+                self.values.append(self.last)
+
+    def model(self):
+        read = {number for operator in self.builder.operators for number in operator.inputs}
+        outputs = [number for number in self.values[1:] if number not in read or self.rng.random() < 0.1]
+        return model_of(self.builder.finish(*dict.fromkeys(outputs)))
+
+    def _result(self):
+        return activations(self.dtype, reach=self.rng.uniform(1, 8), zero_point=self.zero_point())
+
+    def _fixed_range(self, least):
+        """The quantisation that LiteRT demands of a result between `least` and 1."""
+        if self.dtype.is_float:
+            return self.x
+        if self.dtype.bits == 16:
+            return tensor(self.dtype, scale=2**-15)
+        return tensor(self.dtype, scale=(1 - least) / 256, zero_point=self.dtype.limits[0] - 128 * least)
+
+    def _partner(self, fits, shape):
+        """An earlier tensor that `fits`, or else a new constant or input of `shape`."""
+        if (earlier := [n for n in self.values if fits(self.builder.tensors[n])]) and self.rng.random() < 0.7:
+            return self.pick(*earlier)
+        like = self._result().with_shape(tuple(shape))
+        return self.builder.add(weights(like, self.last)) if self.pick(True, False) else self.builder.input(like)
+
+    def move(self):
+        self.last = getattr(self.steps, self.pick(*_MOVES))(self.last)
+
+    def unary(self):
+        name = self.pick("RELU", "RELU6", "LEAKY_RELU", "LOGISTIC", "TANH", "HARD_SWISH", "ABS", "QUANTIZE", "GELU")
+        if self.dtype.is_float and name == "QUANTIZE":
+            name = self.pick("NEG", "ELU", "SIN")
+        like = {"LOGISTIC": self._fixed_range(0), "TANH": self._fixed_range(-1)}.get(name, self._result())
+        if name in _LACKING.get(self.dtype, ()):
+            name = "RELU"
+        self.apply(name, like=like, **({"alpha": self.pick(0.1, 0.3)} if name == "LEAKY_RELU" else {}))
+
+    def binary(self):
+        name, shape = self.pick("ADD", "ADD", "SUB", "MUL", "MUL", "MAXIMUM", "MINIMUM"), self.x.shape
+        narrower = [self.pick(size, size, 1) for size in shape][self.pick(0, 0, 1, 3) :]
+        other = self._partner(lambda t: all(n in (1, m) for n, m in zip(t.shape, shape, strict=True)), narrower)
+        if name in ("MAXIMUM", "MINIMUM"):
+            self.apply(name, other if self.builder.tensors[other].quantization == self.x.quantization else self.last)
+            return
+        options = {} if name == "MUL" else {"pot_scale_int16": False}
+        self.last, other = self.rng.sample([self.last, other], 2)
+        self.apply(name, other, like=self._result(), fused_activation_function=self.pick(*ACTIVATIONS), **options)
+
+    def reduce(self):
+        name = self.pick("MEAN", "MEAN", "REDUCE_MAX", "REDUCE_MIN")
+        axes = ints(self.builder, self.pick([1, 2], [1, 2], [3], [1], [2], [0, 3]))
+        self.apply(name, axes, like=self._result() if name == "MEAN" else None, keep_dims=True)
+
+    def softmax(self):
+        self.apply("SOFTMAX", like=self._fixed_range(0), beta=self.pick(1.0, 0.5))
+
+    def resize(self):
+        size = ints(self.builder, [self.pick(2 * n, n + 1, n // 2 + 1) for n in self.x.shape[1:3]])
+        mode = self.pick({}, {"align_corners": True}, {"half_pixel_centers": True})
+        self.apply(self.pick("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), size, **mode)
+
+    def split(self):
+        axis = self.pick(1, 2, 3)
+        count = next((n for n in (2, 3) if self.x.shape[axis] % n == 0), 1)
+        operands = [ints(self.builder, axis), self.last]
+        *others, self.last = self.builder.apply_many("SPLIT", operands, [self.x] * count, num_splits=count)
+        self.values += others
+
+    def concatenate(self):
+        axis, x = self.pick(3, 3, 1, 2), self.x
+        tensors = self.builder.tensors
+
+        def rest(t):
+            return t.shape[:axis], t.shape[axis + 1 :], t.quantization
+
+        fitting = [number for number in self.values if rest(tensors[number]) == rest(x)]
+        self.apply("CONCATENATION", *self.rng.choices(fitting, k=self.pick(1, 2)), axis=axis)
+
+    def matmul(self):
+        if self.dtype is DType.UINT8:
+            return self.fully_connected()
+        adjoint, (*batch, _, depth) = self.pick(True, False), self.x.shape
+        shape = [*self.pick(batch, [1, 1]), *[depth, self.pick(1, 5, 16, 19)][:: -1 if adjoint else 1]]
+        other = self._partner(lambda t: adjoint and t.shape == self.x.shape, shape)
+        return self.apply("BATCH_MATMUL", other, like=activations(self.dtype, reach=2 * depth**0.5), adj_y=adjoint)
+
+    def transposed_conv(self):
+        batch, height, width, depth = self.x.shape
+        taps, stride, channels = self.pick(2, 3, 4), self.pick(1, 2, 2), self.pick(1, 3, 8, 17)
+        zero_points = 0, self.zero_point() if self.dtype is DType.UINT8 else 0, self.zero_point()
+        _, w, bias, y = layer(self.scheme, self.x, (channels, taps, taps, depth), zero_points=zero_points)
+        size = ints(self.builder, [batch, height * stride, width * stride, channels])
+        operands = size, self.builder.add(w), self.last, self.builder.add(bias)
+        options = window("SAME", (stride, stride), None) | bias_type(bias)
+        self.last = self.builder.apply("TRANSPOSE_CONV", *operands, like=y, **options)
+        self.builder.operators[-1] = replace(self.builder.operators[-1], version=3)
+
+
+_LACKING = {DType.INT16: ("HARD_SWISH",), DType.UINT8: ("ABS",)}  # in LiteRT
+
+
+def target(number):
+    rng = random.Random(number)
+    os.environ["NNKILN_ISA"] = rng.choice([_ISAS[0], *_ISAS])
+    model = RandomGraph(rng).model()
+    contents, inputs = serialize(model), random_inputs(model, np.random.default_rng(number))
+    expected = nnkiln.compile(contents, "reference").run(*inputs)
+    _compare(model, expected, run_litert(contents, inputs), "the reference against LiteRT")
+    backends = ["cpu", "opencl"] if number % OPENCL_EVERY == OPENCL_EVERY - 1 else ["cpu"]
+    for backend in backends:
+        with mock.patch.object(executable, "aligned_zeros", hostile_arena):
+            network = nnkiln.compile(contents, backend, rng.choice((1, 2)), strict=True)
+            results = network.run(*map(guarded, inputs), out=list(map(guarded_garbage, expected)))
+        _compare(model, results, expected, f"{backend} against the reference")
+    return f"{expected[0].dtype} in LiteRT, on the reference and on {' and '.join(backends)}"
+
+
+def _compare(model, results, expected, what):
+    for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), what
+        # An output may be near zero as a whole, yet carry the rounding errors of terms near one.
+        allowed = 1e-4 * max(np.abs(wanted).max(), 0.1) if wanted.dtype.kind == "f" else 0
+        distance = np.abs(result.astype(np.float64) - wanted).max()
+        if not distance <= allowed:
+            names = " ".join(operator.name for operator in model.subgraphs[0].operators)
+            error = AssertionError(f"{wanted.dtype} output {position} is off by {distance:g} after {names}")
+            error.add_note(f"({what})")
+            raise error
