@@ -1,4 +1,4 @@
-"""A variable that is read, changed in part and assigned back stays where it is, unless its old value is still needed."""
+"""A variable that is read, changed in part and assigned back stays where it is, unless its old value is needed."""
 
 import pytest
 from support.flow import assign, call_once, floats, graph, read

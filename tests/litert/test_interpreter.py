@@ -214,6 +214,8 @@ def test_details_are_the_same(model):
     def details(module):
         interpreter = module.Interpreter(model_content=serialize(model))
         lists = [interpreter.get_input_details(), interpreter.get_output_details(), interpreter._get_ops_details()]
+        lists.append([interpreter._get_op_details(0), interpreter._get_tensor_details(1, 0)])
+        lists.append(interpreter._get_full_signature_list().values())
         lists += map(interpreter.get_tensor_details, range(interpreter.num_subgraphs()))
         return [[(key, repr(value)) for key, value in entry.items()] for entries in lists for entry in entries]
 

@@ -41,6 +41,12 @@ def test_activation_without_bias(scheme, activation):
     check(single_op("TRANSPOSE_CONV", [const([1, 6, 3, 4]), w, x], y, **window("SAME", (2, 1), None, activation)))
 
 
+def test_the_batch_follows_the_input():
+    model = transpose_conv("float", (1, 3, 3, 4), (5, 3, 3, 4), (6, 6), window("SAME", (2, 2), None))
+    images = np.random.default_rng(0).uniform(-1, 1, (3, 3, 3, 4)).astype(np.float32)
+    check(model, [images], expected=np.concatenate([run_litert(model, [image[None]])[0] for image in images]))
+
+
 def test_float16():
     model = transpose_conv("float16", (1, 3, 3, 4), (5, 3, 3, 4), (6, 6), window("SAME", (2, 2), None))
     check(model, expected=through_floats(model))
@@ -76,7 +82,6 @@ def test_mediapipes_is_the_builtin_with_an_implied_size(taps, padding, size):
 @pytest.mark.parametrize(
     ("shape", "depth", "message"),
     [
-        ([2, 4, 4, 3], 2, "does not suit"),
         ([1, 4, 4, 5], 2, "does not suit"),
         ([1, 4, 5, 3], 2, "does not suit"),
         ([1, -4, 4, 3], 2, "does not suit"),

@@ -127,8 +127,8 @@ class Interpreter:
         return list(map(tensors.details, range(len(tensors))))
 
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
-        signatures = sorted(self._model.signatures, key=lambda signature: signature.key)
-        return {s.key: {"inputs": sorted(s.inputs), "outputs": sorted(s.outputs)} for s in signatures}
+        signatures = self._get_full_signature_list().items()
+        return {key: {end: sorted(names) for end, names in ends.items()} for key, ends in signatures}
 
     def get_signature_runner(self, signature_key: str | None = None) -> "SignatureRunner":
         signatures = self._model.signatures
@@ -136,10 +136,23 @@ class Interpreter:
             raise InputError(f"signature_key may be None only with one signature, and the model has {len(signatures)}")
         return SignatureRunner(self, signatures[0].key if signature_key is None else signature_key)
 
+    # These four are private in LiteRT too, but many programs call them.
+
     def _get_ops_details(self) -> list[Details]:
-        """Private in LiteRT too, but many programs call it."""
+        return list(map(self._get_op_details, range(len(self._model.subgraphs[0].operators))))
+
+    def _get_op_details(self, op_index: int) -> Details:
         main = self._model.subgraphs[0]
-        return [operator_details(main, index) for index in range(len(main.operators))]
+        if not 0 <= op_index < len(main.operators):
+            raise InputError(f"Invalid node index {op_index}, where the model has {len(main.operators)} operators")
+        return operator_details(main, int(op_index))
+
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> Details:
+        return self._tensors_of(subgraph_index).details(int(tensor_index))
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        signatures = sorted(self._model.signatures, key=lambda signature: signature.key)
+        return {s.key: {"inputs": dict(s.inputs), "outputs": dict(s.outputs)} for s in signatures}
 
     def _tensors_of(self, index: int) -> Tensors:
         if not 0 <= index < len(self._subgraphs):

@@ -56,7 +56,8 @@ def _given_window(node: Node, taps: list[int], channels: int) -> tuple[Slide, ..
     problem = f"the output shape {shape} in {source} does not suit {x} and the filter {node.input(1)}"
     node.require(min(shape) >= 0 and shape[-1] == channels, problem)
     window = slides(node, shape[1:-1], taps)
-    node.require(stepped_shape(shape[0], window, x.shape[-1]) == x.shape, problem)
+    # As on LiteRT's default path the batch is the input's, so a model saved for one image takes several.
+    node.require(stepped_shape(x.shape[0], window, x.shape[-1]) == x.shape, problem)
     return window
 
 
