@@ -45,6 +45,14 @@ def test_average_of_sums_past_32_bits():
     check(pool("AVERAGE_POOL_2D", x, (300, 300), "VALID"), expected=np.full((1, 1, 1, 1), -32768))
 
 
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    ("size", "padding", "stride"), [((5, 5), "SAME", (1, 1)), ((13, 9), "SAME", (1, 2)), ((6, 7), "VALID", (1, 3))]
+)
+def test_maximum_over_large_windows_that_overlap(dtype, size, padding, stride):
+    check(pool("MAX_POOL_2D", activations(dtype, 2, 20, 11, 5), size, padding, stride))
+
+
 def test_maximum_passes_over_nan():
     x = given(np.array([np.nan, 1, 2, np.nan, np.nan, np.nan, -np.inf, -np.inf], np.float32).reshape(1, 1, 8, 1))
     check(pool("MAX_POOL_2D", x, (1, 2), "VALID", (1, 2)))

@@ -56,12 +56,26 @@ def _root_mean_square(x: View, window: Sequence[Slide], at: Sequence[Expr]) -> E
     return ir.sqrt(squares / _count(window, at, Type.F32))
 
 
+def _rows_first(lowering: Lowering, x: View, window: Sequence[Slide]) -> tuple[View, Sequence[Slide]]:
+    """Where large windows overlap, take each row's maxima once. Returns what is left to pool, and over what window."""
+    rows, columns = window
+    height, width = len(rows.live_taps), len(columns.live_taps)
+    if 2 * (rows.pixels * width + rows.steps * height) > rows.steps * height * width:
+        return x, window
+    across = Slide(rows.pixels, rows.pixels, 1, 1), columns
+    shape = x.shape[0], rows.pixels, columns.steps, x.shape[3]
+    maxima = lowering.compute(x.dtype, shape, lambda *at: _maximum(x, across, at))
+    return maxima, (rows, Slide(columns.steps, columns.steps, 1, 1))
+
+
 _POOLS = {"AVERAGE_POOL_2D": _average, "MAX_POOL_2D": _maximum, "L2_POOL_2D": _root_mean_square}
 
 
 @lowers(*_POOLS)
 def _pool(node: Node, lowering: Lowering) -> None:
     pool, x, window = _POOLS[node.name], lowering.input(0), pooling_window(node)
+    if pool is _maximum:
+        x, window = _rows_first(lowering, x, window)
     lowering.map(lowering.output(), lambda *at: ir.clamp(pool(x, window, at), *activation_range(node)))
 
 
