@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint conformance
+.PHONY: demo test quick lint conformance fuzz
 
 demo: $(VENV)/installed
 	$(BIN)/nnkiln run examples/digits_int8.tflite examples/digit.png --labels examples/labels.txt
@@ -16,6 +16,12 @@ quick: $(VENV)/installed-dev
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/nnapi/conformance.py
+
+# Each goes on from its counts in build/fuzz. Delete that folder to start over.
+fuzz: $(VENV)/installed-dev
+	PYTHONPATH=tests $(BIN)/python -m fuzz graphs 5000
+	PYTHONPATH=tests $(BIN)/python -m fuzz nnapi_calls 2000
+	PYTHONPATH=tests $(BIN)/python -m fuzz models 200000
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

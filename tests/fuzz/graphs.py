@@ -67,7 +67,8 @@ class RandomGraph(Chain):
         return self.builder.add(weights(like, self.last)) if self.pick(True, False) else self.builder.input(like)
 
     def move(self):
-        self.last = getattr(self.steps, self.pick(*_MOVES))(self.last)
+        name = self.pick(*_MOVES)
+        self.last = getattr(self.steps, "transpose" if name in _LACKING.get(self.dtype, ()) else name)(self.last)
 
     def unary(self):
         name = self.pick("RELU", "RELU6", "LEAKY_RELU", "LOGISTIC", "TANH", "HARD_SWISH", "ABS", "QUANTIZE", "GELU")
@@ -139,12 +140,12 @@ class RandomGraph(Chain):
         self.builder.operators[-1] = replace(self.builder.operators[-1], version=3)
 
 
-_LACKING = {DType.INT16: ("HARD_SWISH",), DType.UINT8: ("ABS",)}  # in LiteRT
+_LACKING = {DType.INT16: ("HARD_SWISH", "blocks"), DType.UINT8: ("ABS",)}  # in LiteRT
 
 
 def target(number):
     rng = random.Random(number)
-    os.environ["NNKILN_ISA"] = rng.choice([_ISAS[0], *_ISAS])
+    os.environ["NNKILN_ISA"] = rng.choice(_ISAS) if rng.random() < 0.3 else _ISAS[0]
     model = RandomGraph(rng).model()
     contents, inputs = serialize(model), random_inputs(model, np.random.default_rng(number))
     expected = nnkiln.compile(contents, "reference").run(*inputs)

@@ -1,6 +1,5 @@
 """Random layers and short chains of them: LiteRT against the reference against each instruction set that runs here."""
 
-
 import numpy as np
 import pytest
 import support

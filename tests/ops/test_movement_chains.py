@@ -1,6 +1,5 @@
 """Random chains in which views of views meet the kernels that read them and the fusion that removes copies."""
 
-
 import numpy as np
 import pytest
 from support import check, f32, i8, model_of

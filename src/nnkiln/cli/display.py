@@ -55,12 +55,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def fallback_notes(network: "Network", backend: str) -> list[str]:
+    from nnkiln.runtime.placement import NO_LLVM
+
     notes = []
     for other in dict.fromkeys(entry.backend for entry in network.placement if entry.backend != backend):
         moved = Counter(entry.op for entry in network.placement if entry.backend == other)
         listed = ", ".join(f"{count} {name}" for name, count in moved.items())
         where = f"{'slower ' * (other == 'reference')}{other} back end"
         notes.append(f"{moved.total()} of {len(network.placement)} operators fell back to the {where}: {listed}")
+    if any(entry.reason == NO_LLVM for entry in network.placement):
+        notes.append(NO_LLVM)
     return notes
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nnkiln.graph import Array, InputError, Shape, Tensor
+from nnkiln.graph.limits import MAX_IMAGE_PIXELS
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow hands some others to outside programs
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -57,11 +58,13 @@ def open_image(contents: bytes) -> Image.Image | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # about size and odd tags; what cannot be read raises
             image = Image.open(io.BytesIO(contents), formats=FORMATS)
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise Image.DecompressionBombError
             image.load()
     except UnidentifiedImageError:
         return None
-    except Image.DecompressionBombError as error:
-        raise InputError(f"the image is too large; scale it down first. {error}") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"the image is too large, past the limit of {MAX_IMAGE_PIXELS:,} pixels; shrink it") from None
     except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise InputError(f"the image is truncated or damaged ({error})") from None
     return image

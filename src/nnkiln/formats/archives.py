@@ -19,7 +19,7 @@ class Archive:
         with _damage_reported():
             self._zip = zipfile.ZipFile(io.BytesIO(data.data))
         self._allowance = max(MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO * data.size)
-        self.names = [name for name in dict.fromkeys(self._zip.namelist()) if not name.endswith("/")]
+        self.names = dict.fromkeys(name for name in self._zip.namelist() if not name.endswith("/")).keys()
 
     def read(self, name: str) -> bytes:
         if name not in self.names:

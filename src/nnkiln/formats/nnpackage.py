@@ -2,7 +2,7 @@
 
 import json
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
@@ -63,7 +63,7 @@ def _open(read: Callable[[str], Array]) -> tuple[Array, ReadSibling]:
     return read(models[0]), lambda name: read(posixpath.join(posixpath.dirname(models[0]), name))
 
 
-def _describe_zip(names: list[str]) -> str:
+def _describe_zip(names: Collection[str]) -> str:
     if models := [name for name in names if name.lower().endswith((".tflite", ".circle"))]:
         return f"a zip archive but no nnpackage; unpack it and name a model in it, such as {models[0]!r}"
     if any(name.endswith("data.pkl") for name in names):

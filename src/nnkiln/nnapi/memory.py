@@ -11,7 +11,7 @@ import numpy as np
 
 from nnkiln.graph import Array, Shape
 from nnkiln.nnapi.codes import ResultCode
-from nnkiln.nnapi.errors import Error, bad_data, require_data, require_state
+from nnkiln.nnapi.errors import Error, bad_data, require_data, require_state, with_result_codes
 from nnkiln.nnapi.operands import Operand, OperandType, merged, same_elements
 
 if TYPE_CHECKING:
@@ -109,7 +109,8 @@ class Memory:
         type = OperandType(declared.code, desc._dimensions, declared.scale, declared.zero_point)
         if not type.nbytes:
             raise Error(ResultCode.OP_FAILED, f"the size of {type} is not known: set the descriptor's dimensions")
-        return cls(np.zeros(type.nbytes, np.uint8), replace(desc._operand, type=type), frozenset(desc._roles))
+        with with_result_codes():
+            return cls(np.zeros(type.nbytes, np.uint8), replace(desc._operand, type=type), frozenset(desc._roles))
 
     def copy_to(self, destination: "Memory") -> None:
         """Copy all of this memory to another of the same size."""

@@ -16,7 +16,7 @@ import numpy as np
 from nnkiln.graph import Array, DType, Shape, Tensor
 from nnkiln.ops.algebra import Algebra, Number, working_type
 from nnkiln.ops.node import Node
-from nnkiln.ops.registry import MANY, Shapes, define
+from nnkiln.ops.registry import MANY, Shapes, bounded, define
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16)
 BYTES = (DType.INT8, DType.UINT8)
@@ -55,6 +55,8 @@ class Formula:
     def shapes(self, node: Node) -> Shapes:
         self.check_types(node)
         domain = self.domain(node)
+        if not self.reduced_shape:
+            bounded(node, node.output, domain)  # NumPy refuses even an empty array whose other sizes overflow
         shape = self.reduced_shape(node) if self.reduced_shape else domain
         self.apply(node, [np.empty((0, *domain), tensor.dtype.numpy) for tensor in operands_of(node)], domain)
         return [shape]

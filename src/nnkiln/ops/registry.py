@@ -129,10 +129,11 @@ def output_shapes(node: Node) -> Shapes:
         node.require_type(node.input(definition.typed_input), *definition.types)
     shapes = definition.shapes(node)
     node.require(len(shapes) == len(node.outputs), f"it has {len(node.outputs)} output(s) but gives {len(shapes)}")
-    return [None if shape is None else _bounded(node, t, shape) for t, shape in zip(node.outputs, shapes, strict=True)]
+    return [None if shape is None else bounded(node, t, shape) for t, shape in zip(node.outputs, shapes, strict=True)]
 
 
-def _bounded(node: Node, output: Tensor, shape: Shape) -> Shape:
+def bounded(node: Node, output: Tensor, shape: Shape) -> Shape:
+    """`shape`, if a tensor like `output` may have it."""
     shape = tuple(map(int, shape))
     if len(shape) > MAX_RANK or min(shape, default=0) < 0:
         node.reject(f"no tensor can have the shape {list(shape[: MAX_RANK + 1])}")

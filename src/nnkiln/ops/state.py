@@ -35,7 +35,8 @@ class State:
     def array(self, key: Hashable, initial: Tensor) -> Array:
         """The array under `key`, to be updated in place. It starts as `initial` if that is a constant, else as zero."""
         if key not in self.arrays:
-            zero = initial.zero_point if initial.dtype is DType.INT8 else 0  # LiteRT offsets no other type
+            # LiteRT offsets no other type, and keeps the low byte of a zero point that is out of range.
+            zero = (initial.zero_point + 128) % 256 - 128 if initial.dtype is DType.INT8 else 0
             start = np.full(initial.shape, zero, initial.dtype.numpy) if initial.value is None else initial.value
             if isinstance(key, tuple) and key[0] == OPERATOR and start.dtype == np.int64:
                 start = np.where(start == ENTROPY, np.random.default_rng().integers(ENTROPY, size=start.shape), start)

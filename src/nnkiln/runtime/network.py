@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,7 +35,7 @@ from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describ
 from nnkiln.runtime.direct import Direct, decline, direct_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
-from nnkiln.runtime.placement import Fallbacks, Placement
+from nnkiln.runtime.placement import NO_LLVM, Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
 from nnkiln.runtime.survey import OperatorSummary
 
@@ -101,6 +102,9 @@ def stages_for(
             model = load(model)
         compiler = None if backend == reference.NAME else cpu() if backend == "cpu" else _opencl(device, precision)
     fallbacks = Fallbacks(model, backend, strict and compiler is not None)
+    if backend == "cpu" and compiler is None:
+        places = ((number, at) for number, graph in enumerate(model.subgraphs) for at in range(len(graph.operators)))
+        fallbacks.add(dict.fromkeys(places, NO_LLVM))
     stages = Stages(Specializer(model), compiler, fallbacks, cache_dir, cpu)
     stages.settings = {
         "backend": backend,
@@ -112,7 +116,10 @@ def stages_for(
     return stages
 
 
-def _cpu(threads: int | None) -> Backend:
+def _cpu(threads: int | None) -> Backend | None:
+    """None where llvmlite has no wheel, and so was not installed."""
+    if find_spec("llvmlite") is None:
+        return None
     from nnkiln.backends.llvm import CpuBackend
 
     return CpuBackend(threads)

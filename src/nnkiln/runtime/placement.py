@@ -13,6 +13,7 @@ from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, ValueNeeded, definition_of
 
 PYTHON_OPERATOR = "it is a Python function"
+NO_LLVM = "llvmlite, which generates machine code, is not installed"
 _MOST_LISTED = 12
 _PACKAGE = str(Path(__file__).parents[1])
 

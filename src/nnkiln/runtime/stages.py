@@ -79,7 +79,7 @@ class Stages:
         backend: Backend | None,
         fallbacks: Fallbacks,
         cache_dir: Path | None = None,
-        host: Callable[[], Backend] | None = None,
+        host: Callable[[], Backend | None] | None = None,
     ) -> None:
         """`host` gives the back end for what an accelerator declines."""
         self.settings: dict[str, object] = {}  # the arguments of `stages_for` that would make these anywhere
@@ -257,7 +257,7 @@ class Stages:
             for node in nodes:
                 if reason := self.backend.obstacle(node):
                     host = places[node] = self._host()
-                    self.fallbacks.add({(node.subgraph, node.index): reason}, host.name)
+                    self.fallbacks.add({(node.subgraph, node.index): reason}, host.name if host else reference.NAME)
         return places
 
     def _region(self, backend: Backend, walk: Walk, nodes: list[Node], read: list[int], read_later: set[int]) -> Region:

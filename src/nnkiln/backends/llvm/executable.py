@@ -19,6 +19,13 @@ from nnkiln.graph import Array, ExecutionError
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
 
 
+@ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))
+def _python_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
+    """In place of clock_gettime, which Windows lacks."""
+    moment[0], moment[1] = divmod(time.perf_counter_ns(), 10**9)
+    return 0
+
+
 class _Context:
     def __init__(self, image: Image, threads: int) -> None:
         try:
@@ -69,8 +76,9 @@ class CpuExecutable:
 
     def timer(self) -> Timer:
         context, totals = _Context(self.image, self._threads), np.zeros((len(self.image.kernels), 2), np.int64)
-        context.slots[Slot.CLOCK] = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-        context.slots[Slot.CLOCK_ID] = time.CLOCK_MONOTONIC
+        clock = ctypes.CDLL(None).clock_gettime if hasattr(time, "CLOCK_MONOTONIC") else _python_clock
+        context.slots[Slot.CLOCK] = ctypes.cast(clock, ctypes.c_void_p).value or 0
+        context.slots[Slot.CLOCK_ID] = getattr(time, "CLOCK_MONOTONIC", 0)
         context.slots[Slot.PROFILE] = totals.ctypes.data
 
         def timed(arguments: tuple[Array, ...]) -> Array:

@@ -191,7 +191,8 @@ def _resize(call: Call) -> Value:
     layout, size = Layout(call, 3), []
     for axis, position in ((1, 2), (2, 1)):
         given = call.positive(position, "the output's size or scale")
-        scaled = given if isinstance(given, int) else np.float32(layout.size(axis)) * np.float32(given)
+        with np.errstate(over="ignore"):
+            scaled = given if isinstance(given, int) else np.float32(layout.size(axis)) * np.float32(given)
         call.require(1 <= scaled < 2**31, f"input {position} makes the output's size {scaled}")
         size.append(int(scaled))
     corners, centers = call.flag(4), call.flag(5)

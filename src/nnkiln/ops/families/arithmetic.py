@@ -1,6 +1,5 @@
 """Arithmetic on two broadcast operands. Floats follow IEEE 754, and integers without a scale wrap."""
 
-
 from nnkiln.graph import DType
 from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Number

@@ -1,0 +1,139 @@
+"""Installs the package as a user would, into clean environments outside the checkout, and runs the README's example."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from support.processes import run_python
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+REQUIREMENTS = {requirement.name: requirement for requirement in map(Requirement, PROJECT["dependencies"])}
+EXAMPLE = ["run", "digits_int8.tflite", "digit.png", "--labels", "labels.txt"]
+
+
+def call(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def oldest(specifiers):
+    return next(specifier.version for specifier in specifiers if specifier.operator == ">=")
+
+
+class Environment:
+    def __init__(self, folder):
+        venv.create(folder / "environment")
+        self.bin, self.examples = folder / "environment/bin", shutil.copytree(ROOT / "examples", folder / "examples")
+
+    def pip(self, *arguments):
+        return call(sys.executable, "-m", "pip", "--python", self.bin / "python", *arguments)
+
+    def run(self, program, *arguments):
+        """With no compiler, nor any other program, on the path."""
+        variables = {"PATH": str(self.bin), "NNKILN_CACHE_DIR": str(self.bin.parent / "cache")}
+        return call(self.bin / program, *arguments, cwd=self.examples, env=variables)
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy of what a build reads, so that no build writes into the checkout."""
+    folder = tmp_path / "source"
+    shutil.copytree(ROOT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture
+def answer():
+    """The example's best class, as the checkout gives it."""
+    printed = call(sys.executable, "-m", "nnkiln", *EXAMPLE, "--json", cwd=ROOT / "examples")
+    assert '"label"' in printed
+    return printed[printed.index('"label"') :].split(",")[0]
+
+
+@pytest.mark.slow
+def test_a_wheel_holds_the_whole_package_and_runs_with_or_without_llvmlite(source, answer, tmp_path):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+    (wheel,) = tmp_path.glob("*.whl")
+    environment = Environment(tmp_path)
+    environment.pip("install", "--no-compile", "--only-binary", ":all:", wheel)
+    (installed,) = environment.bin.parent.glob("lib/*/site-packages/nnkiln")
+    ours, theirs = ({path.relative_to(top) for path in top.rglob("*")} for top in (source / "src/nnkiln", installed))
+    assert ours == theirs
+
+    printed = environment.run("nnkiln", *EXAMPLE, "--json")
+    assert answer in printed and "fell back" not in printed
+    environment.pip("uninstall", "--yes", "llvmlite")
+    printed = environment.run("nnkiln", *EXAMPLE, "--json")
+    assert answer in printed and "reference" in printed and "llvmlite" in printed
+
+
+@pytest.mark.slow
+def test_a_git_url_installs_and_works_with_the_oldest_dependencies(source, answer, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Test"]):
+        call("git", *command, cwd=source)
+    is_oldest_python = platform.python_version().startswith(f"{oldest(SpecifierSet(PROJECT['requires-python']))}.")
+    pins = [f"{name}=={oldest(requirement.specifier)}" for name, requirement in REQUIREMENTS.items()]
+    environment = Environment(tmp_path)
+    environment.pip("install", "--no-compile", f"git+{source.as_uri()}", *(pins if is_oldest_python else []))
+    assert answer in environment.run("nnkiln", *EXAMPLE, "--json")
+
+    # LiteRT and pytest come from this environment, behind the new one's packages.
+    (packages,) = environment.bin.parent.glob("lib/*/site-packages")
+    (packages / "tests.pth").write_text("\n".join([str(ROOT / "tests"), *filter(os.path.isdir, sys.path)]))
+    assert "30 cases" in environment.run("python", "-m", "fuzz", "graphs", "30")
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "python", "has_wheel"),
+    [
+        ("linux", "x86_64", "3.11", True),
+        ("linux", "aarch64", "3.14", True),
+        ("darwin", "arm64", "3.12", True),
+        ("win32", "AMD64", "3.11", True),
+        ("win32", "ARM64", "3.11", False),
+        ("darwin", "x86_64", "3.12", False),
+        ("linux", "armv7l", "3.11", False),
+        ("linux", "riscv64", "3.13", False),
+        ("linux", "x86_64", "3.16", False),
+    ],
+)
+def test_llvmlite_is_required_only_where_it_has_a_wheel(system, machine, python, has_wheel):
+    environment = {"sys_platform": system, "platform_machine": machine, "python_version": python}
+    assert REQUIREMENTS["llvmlite"].marker.evaluate(environment) == has_wheel
+
+
+@pytest.mark.slow
+def test_the_core_does_without_what_only_linux_or_unix_has(tmp_path):
+    script = """
+        import os, sys, time
+        import numpy as np
+
+        for name in ("fork", "register_at_fork", "sched_getaffinity", "eventfd", "uname", "getuid", "geteuid"):
+            delattr(os, name)
+        del time.CLOCK_MONOTONIC
+        sys.modules.update(fcntl=None, resource=None, pwd=None)
+        sys.platform = "other"
+
+        import nnkiln, nnkiln.litert
+
+        for cache in ("cold", "warm"):
+            net = nnkiln.compile(sys.argv[1], strict=True)
+            x = np.ones(net.inputs[0].shape, net.inputs[0].dtype)
+            print((net.run(x)[0] == nnkiln.compile(sys.argv[1], "reference").run(x)[0]).all())
+        net.profile(x)
+    """
+    variables = {"NNKILN_CACHE_DIR": str(tmp_path), "NNKILN_CACHE_MB": "50"}
+    assert run_python(script, ROOT / "examples/digits_int8.tflite", **variables).split() == ["True", "True"]
