@@ -142,6 +142,15 @@ def test_guarded_loads_touch_nothing_outside(dtype, shape, isa):
     np.testing.assert_array_equal(sketch.run()[0], expected)
 
 
+@pytest.mark.parametrize(("size", "count"), [(256, 256), (256, 5), (130, 12), (7, 70)])
+def test_a_table_of_bytes(size, count, isa):
+    rng, sketch = np.random.default_rng(0), Sketch()
+    table, indices = rng.integers(-128, 128, size, np.int8), (rng.permutation(256)[:count] % size).astype(np.uint8)
+    picks, entries = sketch.input(indices), ir.View.constant(table)
+    sketch.map(sketch.output(np.int32, [count]), lambda i: entries[ir.minimum(picks[i], size - 1)])
+    np.testing.assert_array_equal(sketch.run()[0], table[indices])
+
+
 @pytest.mark.parametrize("count", [1, 3, 20])
 def test_a_failed_check_is_reported_from_any_lane_but_not_from_an_idle_one(count, isa):
     def gather(indices):

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from support import assert_matches, corpus, f32, random_inputs, single_op
+from support import assert_matches, corpus, f32, i8, random_inputs, single_op
 from support.arm import QEMU_CPUS, Emulator, missing_tools
 from support.layers import conv, depthwise, fully_connected, window
 
@@ -47,7 +47,9 @@ def test_layers_on_arm(emulator, isa, scheme, name):
     check_under_qemu(emulator, LAYERS[name](scheme), isa)
 
 
-def test_float_functions_on_arm(emulator):
+def test_functions_on_arm(emulator):
+    logistic = single_op("LOGISTIC", [i8(9, 131, scale=0.03)], i8(scale=1 / 256, zero_point=-128))
+    check_under_qemu(emulator, logistic, "neon")
     check_under_qemu(emulator, single_op("SOFTMAX", [f32(3, 37, span=(-9, 9))], f32(), beta=1.0), "neon")
 
 

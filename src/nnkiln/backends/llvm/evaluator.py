@@ -13,6 +13,7 @@ from nnkiln.backends.llvm.builder import INDEX, Value, constant, constant_vector
 from nnkiln.backends.llvm.function import KernelFunction
 from nnkiln.backends.llvm.lanes import Lanes
 from nnkiln.backends.llvm.rescaling import FixedPoint
+from nnkiln.backends.llvm.tables import is_table_lookup, look_up
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute
@@ -151,6 +152,8 @@ class Evaluator:
         b, lanes, element = self.b, self.lanes, element_of(buffer.dtype.numpy)
         if not self.is_vector(node) or lanes is None:
             stored = b.load(self._guarded_address(buffer, offset, guard), element)
+        elif stride_along(offset, lanes.index) != 1 and is_table_lookup(node, self.function.isa):
+            stored = look_up(self.function, buffer, self.value(offset))
         elif stride_along(offset, lanes.index) != 1 or buffer.size < lanes.active:
             stored = self._gather(buffer, offset, guard)
         elif guard is None or not self.is_vector(guard):

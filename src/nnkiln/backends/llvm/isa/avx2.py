@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from nnkiln.backends.llvm.builder import Builder, Value
+from nnkiln.backends.llvm.builder import Builder, Value, constant, constant_vector
 from nnkiln.backends.llvm.isa.base import Dot, Isa
-from nnkiln.graph import DType
+from nnkiln.graph import Array, DType
 
 _PREFIXES = {4: "llvm.x86.sse2.{}", 8: "llvm.x86.avx2.{}", 16: "llvm.x86.avx512.{}.512"}
 
@@ -23,6 +23,7 @@ class Avx2(Isa):
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
     converts_halves = True
+    has_byte_lookup = True
     has_masked_loads = True
     multiplies_even_lanes = True
 
@@ -33,3 +34,18 @@ class Avx2(Isa):
     def pack(self, b: Builder, low: Value, high: Value, *, signed: bool) -> Value:
         name = _PREFIXES[self.lanes].format("packssdw" if signed else "packusdw")
         return b.call(name, "i16", 2 * self.lanes, low, high)
+
+    def arrange_table(self, table: Array) -> Array:
+        """`vpshufb` picks among 16 bytes, and gives zero for a negative index. So each half of the table becomes the
+        differences of its eight rows, and a byte is the XOR of the rows up to its own."""
+        rows = table.reshape(2, 8, 16).copy()
+        rows[:, 1:] ^= table.reshape(2, 8, 16)[:, :-1]
+        return rows.transpose(1, 0, 2)
+
+    def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
+        both = b.binary("xor", b.concatenate([indices, indices]), constant_vector("i8", [0] * 16 + [-128] * 16))
+        found = constant("i8", 0, 32)
+        for row in range(8):
+            picked = b.call("llvm.x86.avx2.pshuf.b", "i8", 32, b.load(b.advance(table, 32 * row), "i8", 32), both)
+            found, both = b.binary("xor", found, picked), b.intrinsic("ssub.sat", both, 16)
+        return b.binary("or", *b.split(found, 16))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, element_bits, element_of
-from nnkiln.graph import DType
+from nnkiln.graph import Array, DType
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Isa:
     byte_dot: Dot | None = None  # for weights that fit int8
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
     converts_halves = False  # float16 to float32, in one instruction
+    has_byte_lookup = False
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm
@@ -69,6 +70,14 @@ class Isa:
         order = list(self.pack_order())
         both = b.shuffle(low, map(order.index, range(len(order))), high)
         return b.convert("trunc", b.intrinsic("smin", b.intrinsic("smax", both, least), greatest), "i16")
+
+    def arrange_table(self, table: Array) -> Array:
+        """256 bytes as `look_up` wants them, where `has_byte_lookup`."""
+        return table
+
+    def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
+        """16 bytes from an arranged table, where `has_byte_lookup`."""
+        raise NotImplementedError
 
     def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:
         """(x × multiplier + 2^30) >> 31, where `has_rounding_multiply`."""

@@ -6,7 +6,7 @@ A multiply can take its factor from any lane of a register, so one load of input
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnkiln.backends.llvm.builder import Builder, Value, element_bits, element_of
+from nnkiln.backends.llvm.builder import Builder, Value, constant, element_bits, element_of
 from nnkiln.backends.llvm.isa.base import Dot, Isa
 from nnkiln.graph import DType
 
@@ -35,7 +35,16 @@ class Neon(Isa):
     float_dot: Dot = ByLane(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyLong(DType.INT16, DType.INT16)
     converts_halves = True
+    has_byte_lookup = True
     has_rounding_multiply = True
+
+    def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
+        found = constant("i8", 0, 16)
+        for start in range(0, 256, 64):  # `tbx` leaves a lane alone if its index is not among these 64
+            rows = (b.load(b.advance(table, start + row), "i8", 16) for row in range(0, 64, 16))
+            within = b.binary("xor", indices, start - 256 * (start > 127))
+            found = b.call("llvm.aarch64.neon.tbx4.v16i8", "i8", 16, found, *rows, within)
+        return found
 
     def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:
         return b.call("llvm.aarch64.neon.sqrdmulh.v4i32", "i32", 4, x, multiplier)

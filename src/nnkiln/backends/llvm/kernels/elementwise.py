@@ -9,6 +9,7 @@ from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.lanes import Lanes
 from nnkiln.backends.llvm.stores import store
+from nnkiln.backends.llvm.tables import is_table_lookup
 from nnkiln.compiler.ir import Expr, Map, Op, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.compiler.loops import merge_loops
@@ -87,16 +88,19 @@ def _vector_width(kernel: Map, isa: Isa) -> int:
     along = kernel.indices[-1]
     nodes = [node for node in walk(kernel.value) if along in node.variables and node.args]
     reductions = [node for node in nodes if node.op is Op.REDUCE]
-    if any(_gathers(node, along) and contiguous_index(node.args[0], node.attr[1]) is not None for node in reductions):
+    if any(
+        _gathers(node, along, isa) and contiguous_index(node.args[0], node.attr[1]) is not None for node in reductions
+    ):
         return 1
-    registers = 1 if _gathers(kernel.value, along) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
+    registers = 1 if _gathers(kernel.value, along, isa) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
     candidates = [isa.lanes * count for count in (4, 2, 1) if count <= registers]
     # The widest that redoes little of the row in its last step.
     return next((width for width in candidates if -along.extent % width * 8 <= along.extent), isa.lanes)
 
 
-def _gathers(value: Expr, along: Expr) -> bool:
-    return any(stride_along(load.args[0], along) not in (0, 1) for load in loads(value))
+def _gathers(value: Expr, along: Expr, isa: Isa) -> bool:
+    scattered = (load for load in loads(value) if stride_along(load.args[0], along) not in (0, 1))
+    return not all(is_table_lookup(load, isa) for load in scattered)
 
 
 def _operations(kernel: Map) -> int:
