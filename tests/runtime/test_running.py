@@ -191,6 +191,22 @@ def test_one_compiled_region_is_called_directly(monkeypatch):
     assert_array_equal(net.run(A, B.copy(), out=net.run(A, A)), [A + B, A - B])
 
 
+def test_unused_inputs_and_uncomputed_outputs_are_called_directly(monkeypatch):
+    def build(b, unused, x, passed):
+        negated = b.apply("NEG", x)
+        return floats(b, [7]), negated, passed, negated
+
+    net = nnkiln.compile(model_of(graph([f32(2, 3)] * 3, build)), threads=1)
+    with pytest.raises(nnkiln.InputError, match="input_0"):
+        net.run(A.astype(np.int32), A, B)
+    monkeypatch.setattr(net, "_run", None)
+    for _ in range(2):
+        for output, wanted in zip(net.run(A * 0, A, B), [[7], -A, B, -A], strict=True):
+            assert_array_equal(output, wanted)
+            assert not np.shares_memory(output, B)
+            output += 1
+
+
 def test_threads_share_a_network_across_sizes(backend):
     net = nnkiln.compile(sum_and_difference(), backend)
 

@@ -14,7 +14,7 @@ from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import DENSE, OWNED
 from nnkiln.runtime.execution import state_arguments
 from nnkiln.runtime.locks import Turns
-from nnkiln.runtime.stages import Region
+from nnkiln.runtime.stages import Region, Stage
 
 # Takes the inputs and `out`. Gives the outputs, or None before anything has run if the long way must be taken.
 Direct: TypeAlias = Callable[[tuple[Any, ...], Any], list[Array] | None]
@@ -73,3 +73,38 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
             return call(inputs, out) if state.layout is layout else None
 
     return call_in_turn
+
+
+def rewired_call(stage: Stage, state: State, turns: Turns | None) -> Direct | None:
+    """The short way for one region that leaves an input unused, or whose outputs are repeated, given or constant.
+
+    The stage must not depend on the inputs' values.
+    """
+    subgraph, tensors = stage.walk.graph.subgraph, stage.walk.tensors
+    region = stage.steps[0] if len(stage.steps) == 1 else None
+    ends = [tensors[number] for number in (*subgraph.inputs, *subgraph.outputs)]
+    if not isinstance(region, Region) or any(t.is_variable or t.dtype.numpy.hasobject for t in ends):
+        return None
+    inner, numbers = direct_call(region, state, turns), subgraph.inputs
+    wanted = [(tensors[number].shape, tensors[number].dtype.numpy) for number in numbers]
+    used = [numbers.index(number) for number in region.inputs]
+    others = [number for number in subgraph.outputs if number not in region.outputs and number not in numbers]
+    constants = {number: value for number in others if (value := tensors[number].value) is not None}
+    if constants.keys() != set(others):
+        return None
+    places = {number: at for at, number in enumerate((*region.outputs, *numbers, *constants))}
+    sources = [
+        (places[number], number not in region.outputs or number in subgraph.outputs[:at])
+        for at, number in enumerate(subgraph.outputs)
+    ]
+
+    def call(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
+        if out is not None or [type(x) is ndarray and (x.shape, x.dtype) for x in inputs] != wanted:
+            return None
+        results = inner(tuple([inputs[at] for at in used]), None)
+        if results is None:
+            return None
+        arrays = (*results, *inputs, *constants.values())
+        return [arrays[at].copy() if is_shared else arrays[at] for at, is_shared in sources]
+
+    return call

@@ -32,7 +32,7 @@ from nnkiln.graph import (
 from nnkiln.ops import bind
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
-from nnkiln.runtime.direct import Direct, decline, direct_call
+from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import NO_LLVM, Fallbacks, Placement
@@ -306,8 +306,11 @@ class Network:
             stage = self._stages.entry(self._subgraph, shapes, arrays, layout)
         except ModelError as error:
             raise InputError(" ".join([f"{self._blame(shapes)}: {error}", *getattr(error, "__notes__", ())])) from None
-        if (region := stage.whole) and stage.walk.layout == layout:
-            self._direct = direct_call(region, self._state, self._turns)
+        if stage.walk.layout == layout:
+            if region := stage.whole:
+                self._direct = direct_call(region, self._state, self._turns)
+            elif not self._stages.by_value(self._subgraph):
+                self._direct = rewired_call(stage, self._state, self._turns) or self._direct
         return stage
 
     def _blame(self, shapes: Sequence[Shape]) -> str:
