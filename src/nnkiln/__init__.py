@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 from nnkiln._version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from nnkiln.formats import load, save
+    from nnkiln.conversion import ConversionWarning, save
+    from nnkiln.formats import load
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
     from nnkiln.runtime import FallbackWarning, Network, compile, custom_operator
 
 __all__ = [
     "BackendError",
+    "ConversionWarning",
     "Error",
     "ExecutionError",
     "FallbackWarning",
@@ -35,7 +37,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Each layer loads when one of its names is first used, so that importing nnkiln costs nothing."""
     if name in __all__:
-        for layer in ("graph", "formats", "runtime"):
+        for layer in ("graph", "conversion", "formats", "runtime"):
             module = importlib.import_module(f"nnkiln.{layer}")
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import nnkiln
+from nnkiln import formats
 from nnkiln.cli import main
 
 
@@ -26,7 +27,7 @@ def command(capsys, tmp_path, monkeypatch):
 
     def word(argument):
         if isinstance(argument, nnkiln.Model):
-            nnkiln.save(argument, "model.tflite")
+            formats.save(argument, "model.tflite")
             return "model.tflite"
         return str(argument)
 

@@ -9,6 +9,8 @@ from nnkiln.formats.files import replacing
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, Format, dialect
 from nnkiln.graph import InputError, Model, ModelError
 
+_PACKAGE_SUFFIXES = (".nnpackage", ".zip")
+
 
 def serialize(model: Model, format: Format = "tflite") -> bytes:
     """The contents of a .tflite or a .circle file that holds `model`."""
@@ -19,21 +21,24 @@ def serialize(model: Model, format: Format = "tflite") -> bytes:
     return stream.getvalue()
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write `model` as .tflite, .circle, .nnpackage (a folder) or .zip (a zipped nnpackage), by the path's suffix.
+def format_of(path: str | os.PathLike[str]) -> Format:
+    """The format of the model that is saved at `path`."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".tflite", ".circle", *_PACKAGE_SUFFIXES):
+        raise InputError(f"cannot save {os.fspath(path)!r}: its suffix must be .tflite, .circle, .nnpackage or .zip")
+    return "tflite" if suffix == ".tflite" else "circle"
 
-    A file already at `path` is replaced only once the new one is whole.
-    """
-    target = Path(path)
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write `model` as it is, in the format of the path's suffix. A file is replaced only once the new one is whole."""
+    target, format = Path(path), format_of(path)
     suffix = target.suffix.lower()
     try:
-        if suffix in (".tflite", ".circle"):
-            with replacing(target) as stream:
-                _write(model, "tflite" if suffix == ".tflite" else "circle", stream)
-        elif suffix in (".nnpackage", ".zip"):
-            _save_package(serialize(model, "circle"), target, zipped=suffix == ".zip")
+        if suffix in _PACKAGE_SUFFIXES:
+            _save_package(serialize(model, format), target, zipped=suffix == ".zip")
         else:
-            raise InputError(f"cannot save {str(target)!r}: its suffix must be .tflite, .circle, .nnpackage or .zip")
+            with replacing(target) as stream:
+                _write(model, format, stream)
     except OSError as error:
         raise ModelError(f"cannot save {str(target)!r}: {error.strerror or error}") from None
 

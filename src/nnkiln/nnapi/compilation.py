@@ -67,7 +67,7 @@ class Compilation:
         """Compile now if the model tells enough for that, and otherwise at the first execution."""
         self._require_open()
         self._is_open, started = False, time.monotonic_ns()
-        plan = Plan(self._model, self.device.backend, self._cache_dir)
+        plan = Plan(self._model, self.device.backend, self._cache_dir, dumps=True)
         # As on Android, operands that contradict each other are the execution's to report.
         with with_result_codes(), suppress(ModelError):
             if not may_omit_an_input(self._model) and (variant := plan.declared_variant()):

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from nnkiln import graph
 from nnkiln.backends import reference
+from nnkiln.conversion import from_nnapi
 from nnkiln.graph import Array, Quantization
 from nnkiln.nnapi.codes import MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES, OperandCode, OperationCode
 from nnkiln.nnapi.device import Device, checked_devices
@@ -145,9 +146,10 @@ class Model:
         definition = self._definition
         with with_result_codes():
             if inputs is not None:
-                return Plan(definition, reference.NAME).variant_for(input_arrays(definition, inputs)).translation.graph
+                variant = Plan(definition, reference.NAME).variant_for(input_arrays(definition, inputs))
+                return from_nnapi(variant.translation.graph)
             try:
-                return translate(definition).graph
+                return from_nnapi(translate(definition).graph)
             except Question as question:
                 raise bad_data(f"the graph depends on {question}: pass example inputs") from None
 

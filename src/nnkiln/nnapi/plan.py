@@ -19,9 +19,10 @@ from nnkiln import runtime
 from nnkiln.graph import Array, ExecutionError, InputError, Shape
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
 from nnkiln.nnapi.device import has_half_precision
+from nnkiln.nnapi.dump import dump
 from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
-from nnkiln.nnapi.translation import Question, Translation, translate
+from nnkiln.nnapi.translation import Answers, Question, Translation, translate
 from nnkiln.ops.values import is_static
 from nnkiln.runtime.network import stages_for
 
@@ -103,8 +104,9 @@ class _Fork:
 
 
 class Plan:
-    def __init__(self, model: Definition, backend: str, cache_dir: Path | None = None) -> None:
+    def __init__(self, model: Definition, backend: str, cache_dir: Path | None = None, dumps: bool = False) -> None:
         self.model, self._backend, self._cache_dir = model, backend, cache_dir
+        self._dumps = dumps  # whether the next variant is the first of a compilation
         self._entries: OrderedDict[Hashable, Variant | _Fork] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -113,7 +115,7 @@ class Plan:
         if not all(operand.type.nbytes for operand in self.model.inputs):
             return None
         entry = self._entry(tuple(operand.type.dimensions for operand in self.model.inputs), {})
-        return entry if isinstance(entry, Variant) else None
+        return self._dumped(entry, {}) if isinstance(entry, Variant) else None
 
     def fallbacks(self) -> list[Operation]:
         """The operations that any variant so far has left to the reference."""
@@ -131,7 +133,13 @@ class Plan:
             else:
                 array = np.asarray(inputs[self.model.inputs.index(question.operand)])
             answers[question.operand, question.topic] = question.answer(array)
-        return entry
+        return self._dumped(entry, answers)
+
+    def _dumped(self, variant: Variant, answers: Answers) -> Variant:
+        if self._dumps:
+            self._dumps = False
+            dump(self.model, variant.translation.graph, [operand for operand, topic in answers if topic == "value"])
+        return variant
 
     def _entry(self, shapes: tuple[Shape | None, ...], answers: dict[Any, Any]) -> Variant | _Fork:
         key = (shapes, *answers.values())  # the questions follow from the earlier answers

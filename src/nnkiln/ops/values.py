@@ -158,6 +158,12 @@ class Value:
     def __truediv__(self, other: Argument) -> "Value":
         return self.apply("DIV", self._alike(other))
 
+    def __rtruediv__(self, other: ArrayLike) -> "Value":
+        return self._alike(other) / self
+
+    def __invert__(self) -> "Value":
+        return self.apply("LOGICAL_NOT")
+
     def __and__(self, other: "Value") -> "Value":
         return self.apply("LOGICAL_AND", other)
 
@@ -169,8 +175,8 @@ class Value:
 
 
 class ValueBuilder(GraphBuilder):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, name: str = "") -> None:
+        super().__init__(name)
         self.pinned: set[Operator] = set()  # these stay, whether or not an output needs them
         self.nhwc_twins: dict[Value, Value] = {}  # so that transposes between NCHW layers cancel
 

@@ -1,0 +1,184 @@
+"""Applies the rules to each operator of each subgraph, and again to what they gave, until none has anything to do.
+
+A rule returns the values that replace the operator's outputs, or None to leave it. It must leave what LiteRT runs.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from nnkiln import ops
+from nnkiln.graph import CUSTOM_PREFIX, OMITTED, Model, Operator, Signature, Subgraph, Tensor
+from nnkiln.ops.values import Argument, Value, ValueBuilder
+
+Target: TypeAlias = Literal["tflite", "circle", "nnapi"]  # the last is for a graph fresh from NNAPI
+Replacement: TypeAlias = Value | Sequence[Value] | None
+Rule: TypeAlias = Callable[["Site"], Replacement]
+
+FILES: tuple[Target, ...] = ("tflite", "circle")
+ANY = "*"  # in place of a name: the rule is tried on each builtin that no other has rewritten
+_RULES: dict[tuple[Target, str], list[Rule]] = {}
+
+
+def rewrites(*names: str, targets: Sequence[Target] = ("tflite",)) -> Callable[[Rule], Rule]:
+    """Register the decorated function for the operators `names`, after their earlier rules."""
+
+    def register(rule: Rule) -> Rule:
+        for target in targets:
+            for name in names:
+                _RULES.setdefault((target, name), []).append(rule)
+        return rule
+
+    return register
+
+
+@dataclass(frozen=True)
+class Site:
+    """One operator, as its rules see it."""
+
+    operator: Operator
+    index: int
+    builder: ValueBuilder
+    subgraphs: list[Subgraph]  # the model's; a rule that makes a loop adds to them
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return self.operator.name
+
+    @cached_property
+    def options(self) -> Mapping[str, Any]:
+        return {**ops.definition_of(self.name).defaults, **self.operator.options}
+
+    @cached_property
+    def node(self) -> ops.Node:
+        return ops.bind(self.operator, self.index, self.builder.tensors)
+
+    @cached_property
+    def inputs(self) -> list[Value | None]:
+        return [None if number == OMITTED else Value(self.builder, number) for number in self.operator.inputs]
+
+    @property
+    def given(self) -> list[Value]:
+        return list(filter(None, self.inputs))
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.builder.tensors[number] for number in self.operator.outputs]
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+    def optional(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def __getitem__(self, position: int) -> Value:
+        return self.optional(position) or self.node.reject(f"input {position} is missing")
+
+    def check(self) -> None:
+        """Refuse an operator that nnkiln would not run either, before a rule builds on it."""
+        if all(x.sizes is not None and None not in x.sizes for x in self.given):
+            try:
+                ops.output_shapes(self.node)
+            except ops.ValueNeeded:
+                return
+
+    def again(self, inputs: Sequence[Argument], like: Sequence[Tensor] | None = None, **options: Any) -> list[Value]:
+        """The same operator on other inputs, with other types of output, or with some other options."""
+        intermediates = [self.builder.tensors[number] for number in self.operator.intermediates]
+        options = {**self.operator.options, **options}
+        return self.builder.emit(self.name, inputs, like or self.outputs, intermediates, **options)
+
+
+def rewrite(model: Model, target: Target) -> tuple[Model, Counter[str]]:
+    """The model, which is the same object if no rule applied, and a count of its operators that were replaced."""
+    subgraphs, replaced = list(model.subgraphs), Counter[str]()
+    for number, subgraph in enumerate(subgraphs):  # the list grows meanwhile
+        subgraphs[number], names = _rewrite_once(subgraph, subgraphs, target)
+        if number < len(model.subgraphs):
+            replaced.update(name.removeprefix(CUSTOM_PREFIX) for name in names)
+        while names and target != "nnapi":
+            subgraphs[number], names = _rewrite_once(subgraphs[number], subgraphs, target)
+    if not replaced:
+        return model, replaced
+    signatures = tuple(_moved(s, model.subgraphs[s.subgraph], subgraphs[s.subgraph]) for s in model.signatures)
+    return replace(model, subgraphs=tuple(subgraphs), signatures=signatures), replaced
+
+
+def _rewrite_once(subgraph: Subgraph, subgraphs: list[Subgraph], target: Target) -> tuple[Subgraph, list[str]]:
+    builder, replaced = ValueBuilder(), []
+    builder.name, builder.inputs = subgraph.name, list(subgraph.inputs)
+    # Old converters, and Circle's, never set has_rank.
+    builder.tensors = [replace(t, has_rank=True) if not t.has_rank and _has_shape(t) else t for t in subgraph.tensors]
+    successors: dict[int, int] = {}
+    for index, operator in enumerate(subgraph.operators):
+        operator = replace(operator, inputs=tuple(successors.get(number, number) for number in operator.inputs))
+        results = _replacement(Site(operator, index, builder, subgraphs, target))
+        if results is None:
+            builder.record(operator)
+            if _has_effects(operator, builder.tensors):
+                builder.pinned.add(operator)
+            continue
+        replaced.append(operator.name)
+        taken = {*subgraph.inputs, *range(len(subgraph.tensors)), *successors.values()}
+        for number, result in zip(operator.outputs, results, strict=True):
+            successors[number] = _stand_in(result, number, number in subgraph.outputs, taken)
+            taken.add(successors[number])
+    if not replaced:
+        return subgraph, replaced
+    return builder.pruned([Value(builder, successors.get(number, number)) for number in subgraph.outputs]), replaced
+
+
+def _has_shape(tensor: Tensor) -> bool:
+    return bool(tensor.shape) or tensor.data is not None
+
+
+def _replacement(site: Site) -> Sequence[Value] | None:
+    if site.name not in ops.definitions() or not site.operator.outputs or ops.definition_of(site.name).is_python:
+        return None
+    if any(tensor.is_variable for tensor in site.outputs):
+        return None
+    general = [] if site.name.startswith(CUSTOM_PREFIX) else _RULES.get((site.target, ANY), [])
+    for rule in (*_RULES.get((site.target, site.name), ()), *general):
+        if (results := rule(site)) is not None:
+            return [results] if isinstance(results, Value) else results
+    return None
+
+
+def _has_effects(operator: Operator, tensors: Sequence[Tensor]) -> bool:
+    definition = ops.definitions().get(operator.name)
+    return not (definition and definition.pure) or any(tensors[number].is_variable for number in operator.outputs)
+
+
+def _stand_in(result: Value, number: int, is_output: bool, taken: set[int]) -> int:
+    """The index of a tensor with the elements of `result`, described as the tensor `number` was."""
+    builder, original = result.builder, result.builder.tensors[number]
+    assert result.dtype is original.dtype, f"{result.tensor} cannot stand for {original}"
+    if result.index in taken or (is_output and result.tensor.data is not None):
+        result = builder.copy(result)
+    described = result.tensor if result.tensor.data is not None or not original.has_rank else original
+    builder.tensors[result.index] = replace(described, name=original.name, quantization=original.quantization)
+    return result.index
+
+
+def assign(variable: Value, value: Value) -> Value:
+    """Write `value` into a variable tensor, by an operator that XNNPACK leaves to LiteRT: it knows no variables."""
+    rows = variable.builder.constant_value(np.arange(variable.tensor.shape[0]))
+    operator = Operator("GATHER", (value.index, rows.index), (variable.index,), {"axis": 0})
+    variable.builder.record(operator)
+    variable.builder.pinned.add(operator)
+    return variable
+
+
+def _moved(signature: Signature, old: Subgraph, new: Subgraph) -> Signature:
+    inputs, outputs = dict(zip(old.inputs, new.inputs, strict=True)), dict(zip(old.outputs, new.outputs, strict=True))
+    return replace(
+        signature,
+        inputs={name: inputs[number] for name, number in signature.inputs.items()},
+        outputs={name: outputs[number] for name, number in signature.outputs.items()},
+    )

@@ -1,0 +1,71 @@
+"""Rewrite, then write. The rules are imported on first use: most programs only read."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from nnkiln import formats
+from nnkiln.conversion.element_types import lacking_type
+from nnkiln.conversion.versions import has_unknown_version, with_versions
+from nnkiln.formats.schemas.dialects import Format
+from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, validate
+
+_CUSTOM_IN_LITERT = {"AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess"}
+
+
+class ConversionWarning(UserWarning):
+    """A saved model has something that stock LiteRT cannot run, such as a custom operator."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: Model
+    rewritten: Mapping[str, int]  # how many operators of each name were replaced
+    lacking: tuple[str, ...]  # what is left that stock LiteRT lacks
+
+    @property
+    def problem(self) -> str:
+        return f"stock LiteRT cannot run this model: it lacks {', '.join(self.lacking)}" if self.lacking else ""
+
+
+def convert(model: Model, format: Format = "tflite") -> Conversion:
+    """`model` as a file of that format should hold it."""
+    from nnkiln.conversion.rules import rewrite
+
+    if not isinstance(model, Model):
+        raise InputError(f"only a Model can be saved, not {type(model).__name__}; nnkiln.load gives one")
+    validate(model)
+    model, rewritten = rewrite(model, format)
+    if rewritten or (format == "tflite" and has_unknown_version(model)):
+        model = with_versions(model)
+    return Conversion(model, rewritten, tuple(sorted(set(_lacking(model)))) if format == "tflite" else ())
+
+
+def _lacking(model: Model) -> Iterator[str]:
+    for subgraph in model.subgraphs:
+        for operator in subgraph.operators:
+            name = operator.name.removeprefix(CUSTOM_PREFIX)
+            if name != operator.name and name not in _CUSTOM_IN_LITERT:
+                yield f"the custom operator {name!r}"
+            elif dtype := lacking_type(operator, subgraph.tensors):
+                yield f"{name} on {dtype}"
+
+
+def from_nnapi(graph: Model) -> Model:
+    """A translated NNAPI model as it is handed out: with versions, and clear of LiteRT's known faults."""
+    from nnkiln.conversion.rules import rewrite
+
+    return with_versions(rewrite(graph, "nnapi")[0])
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write `model` as .tflite, .circle, .nnpackage (a folder) or .zip (a zipped nnpackage), by the path's suffix.
+
+    What the format or its runtime lacks is rewritten into operators that they have. A `ConversionWarning` names what
+    remains in a .tflite. A file already at `path` is replaced only once the new one is whole.
+    """
+    conversion = convert(model, formats.format_of(path))
+    formats.save(conversion.model, path)
+    if conversion.problem:
+        warnings.warn(f"{os.fspath(path)!r}: {conversion.problem}", ConversionWarning, stacklevel=2)
