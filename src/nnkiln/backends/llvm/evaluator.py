@@ -20,6 +20,7 @@ from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute
 from nnkiln.graph import DType
 
 _UNROLLED_REDUCTION = 9  # up to a 3 × 3 window
+_SHUFFLED_STRIDES = (2, 3, 4)  # loading all that lies between beats loading lane by lane
 
 
 class Evaluator:
@@ -150,11 +151,15 @@ class Evaluator:
         buffer: Buffer = node.attr
         offset, guard = node.args[0], node.args[1] if len(node.args) > 1 else None
         b, lanes, element = self.b, self.lanes, element_of(buffer.dtype.numpy)
+        stride = stride_along(offset, lanes.index) if lanes else 0
         if not self.is_vector(node) or lanes is None:
             stored = b.load(self._guarded_address(buffer, offset, guard), element)
-        elif stride_along(offset, lanes.index) != 1 and is_table_lookup(node, self.function.isa):
+        elif stride != 1 and is_table_lookup(node, self.function.isa):
             stored = look_up(self.function, buffer, self.value(offset))
-        elif stride_along(offset, lanes.index) != 1 or buffer.size < lanes.active:
+        elif guard is None and stride in _SHUFFLED_STRIDES:
+            span = b.load(self.address(buffer, offset), element, (lanes.active - 1) * stride + 1)
+            stored = b.shuffle(span, [pick * stride for pick in lanes.from_memory])
+        elif stride != 1 or buffer.size < lanes.active:
             stored = self._gather(buffer, offset, guard)
         elif guard is None or not self.is_vector(guard):
             consecutive = b.load(self._guarded_address(buffer, offset, guard), element, lanes.active)

@@ -9,9 +9,10 @@ from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.kernels.epilogue import Epilogue, Pixel, strips_of
+from nnkiln.backends.llvm.kernels.operands import pixel_count
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.kernels.products import Products
-from nnkiln.backends.llvm.kernels.tiling import input_offset, pixel_count
+from nnkiln.backends.llvm.kernels.tiling import input_offset
 from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins

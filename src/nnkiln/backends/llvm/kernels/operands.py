@@ -1,5 +1,7 @@
 """Which multiply instruction serves a filter, and so how its input is stored and its weights are prepared."""
 
+import math
+
 import numpy as np
 
 from nnkiln.backends.llvm.isa.base import Dot, Isa
@@ -8,12 +10,13 @@ from nnkiln.compiler.target import InputFormat
 from nnkiln.graph import Array, DType
 
 _SLACK_BYTES = 128  # a strip of the widest registers
+_FEWEST_PIXELS_TO_PACK = 5  # weights that arrive at run time
 _FEWEST_PRODUCTS = 16  # in an int32 partial sum, for a 64-bit sum to gain from vectors
 
 
 def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
     is_contraction, has_constant_weights = isinstance(kernel, Contraction), kernel.weights.value is not None
-    if not is_contraction and not has_constant_weights:
+    if _is_better_as_map(kernel, isa) if isinstance(kernel, Contraction) else not has_constant_weights:
         return None
     if kernel.accumulator.type.is_float:
         if kernel.accumulator.type is not Type.F32 or kernel.input.type is not Type.F32:
@@ -34,6 +37,18 @@ def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
     if not within((min(least, zero_point) - bias, max(greatest, zero_point) - bias), dtype):
         return None
     return InputFormat(dtype, bias, halo=True, slack_bytes=_SLACK_BYTES)
+
+
+def _is_better_as_map(kernel: Contraction, isa: Isa) -> bool:
+    """A Map reads the weights where they lie, and spreads the input channels over the lanes."""
+    packing_costs_more = kernel.weights.value is None and pixel_count(kernel) < _FEWEST_PIXELS_TO_PACK
+    leaves_lanes_idle = 4 * kernel.output.shape[3] < isa.lanes and kernel.depth >= 2 * isa.lanes
+    return packing_costs_more or (leaves_lanes_idle and kernel.accumulator.type.is_float)
+
+
+def pixel_count(kernel: Contraction) -> int:
+    """That share one set of weights."""
+    return math.prod(kernel.output.shape[:3]) // kernel.weights.shape[0]
 
 
 def dot_for(kernel: Filter, isa: Isa) -> Dot:

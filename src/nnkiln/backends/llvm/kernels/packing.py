@@ -9,8 +9,15 @@ import numpy as np
 
 from nnkiln.backends.llvm.isa.base import Dot, Isa
 from nnkiln.backends.llvm.kernels.epilogue import channel_order, split_bias
-from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, needs_wide_sums, weight_bounds, within
-from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling, pixel_count
+from nnkiln.backends.llvm.kernels.operands import (
+    centred_weights,
+    dot_for,
+    needs_wide_sums,
+    pixel_count,
+    weight_bounds,
+    within,
+)
+from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
 from nnkiln.compiler.ir.kernels import fields_of

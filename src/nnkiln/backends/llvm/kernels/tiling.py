@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.llvm.isa.base import Dot, Isa
-from nnkiln.backends.llvm.kernels.operands import needs_wide_sums, products_per_partial_sum
+from nnkiln.backends.llvm.kernels.operands import needs_wide_sums, pixel_count, products_per_partial_sum
 from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import stride_along
 from nnkiln.compiler.rows import Ring
@@ -56,11 +56,6 @@ class Tiling:
     @property
     def tiles_per_line(self) -> int:
         return -(-self.line // self.pixels)
-
-
-def pixel_count(kernel: Contraction) -> int:
-    """That share one set of weights."""
-    return math.prod(kernel.output.shape[:3]) // kernel.weights.shape[0]
 
 
 def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
