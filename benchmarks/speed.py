@@ -19,12 +19,12 @@ import report
 from cases import BYTE_KINDS, DEFAULT_CORPUS, FLOAT_KINDS, Case, find_cases
 from contenders import OURS, PEERS
 from make_models import DEFAULT_FOLDER
-from peak import peaks
 
 import nnkiln
 from nnkiln.backends.llvm.cores import usable_cores
 from nnkiln.backends.llvm.isa.choice import chosen_isa
 from nnkiln.measure.machine import cpu_name
+from nnkiln.measure.peak import peaks
 from nnkiln.measure.timing import interleave, wait_for_other_threads
 
 

@@ -9,7 +9,7 @@ import typer
 
 import nnkiln
 from nnkiln.cli import display
-from nnkiln.cli.commands import bench, convert, export, inspect, nnapi_lib, run
+from nnkiln.cli.commands import batch, bench, compare, convert, export, inspect, nnapi_lib, profile, run
 from nnkiln.graph import Error
 
 app = typer.Typer(
@@ -18,7 +18,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run.run, inspect.inspect, bench.bench, convert.convert, export.export, nnapi_lib.nnapi_lib):
+for command in (
+    run.run,
+    inspect.inspect,
+    bench.bench,
+    profile.profile,
+    compare.compare,
+    batch.batch,
+    convert.convert,
+    export.export,
+    nnapi_lib.nnapi_lib,
+):
     app.command()(command)
 
 

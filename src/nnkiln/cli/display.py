@@ -4,16 +4,20 @@ Names and labels come from files, so nothing is read as markup, and control char
 """
 
 import json
-import math
 import sys
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
+from nnkiln.data.plain import finite
 from nnkiln.graph.text import spelled_out
 
 if TYPE_CHECKING:
     from nnkiln.runtime import Network
+
+_BAR_SECONDS, _LOG_SECONDS = 0.1, 10
 
 
 def line(text: str = "") -> None:
@@ -31,7 +35,7 @@ def error(message: str) -> None:
 
 
 def as_json(result: dict[str, Any]) -> None:
-    print(json.dumps(_finite(result), indent=2))
+    print(json.dumps(finite(result), indent=2))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -52,6 +56,31 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with console.capture() as captured:
         console.print(grid)
     print("\n".join(text.rstrip() for text in captured.get().splitlines()))
+
+
+@contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
+    """Gives a function of a number of finished inputs, and notes. A terminal gets a bar, and a log some lines."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), bars.TimeRemainingColumn()
+    is_terminal, shown = sys.stderr.isatty(), time.monotonic()
+    # Refreshing by itself takes a thread, which must not be there when workers are forked.
+    with bars.Progress(*columns, console=Console(stderr=True), auto_refresh=False, disable=not is_terminal) as bar:
+        task = bar.add_task("", total=total, completed=done)
+
+        def advance(count: int, texts: Iterable[str]) -> None:
+            nonlocal done, shown
+            done += count
+            notes(texts)
+            is_due = time.monotonic() - shown > (_BAR_SECONDS if is_terminal else _LOG_SECONDS)
+            bar.update(task, completed=done, refresh=is_due)
+            if is_due:
+                shown = time.monotonic()
+                notes([] if is_terminal else [f"{done:,} of {total:,} done"])
+
+        yield advance
 
 
 def fallback_notes(network: "Network", backend: str) -> list[str]:
@@ -75,12 +104,3 @@ def _write(stream: TextIO, text: str) -> None:
 def _printable(text: str, stream: TextIO) -> str:
     encoding = stream.encoding or "utf-8"
     return spelled_out(text).encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _finite(value: Any) -> Any:
-    """`value` with a string for each infinity and NaN, which JSON has no number for."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

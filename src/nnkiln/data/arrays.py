@@ -1,13 +1,14 @@
 """NumPy's .npy and .npz files, in and out. Nothing is ever unpickled."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
-from nnkiln.formats.files import replacing
+from nnkiln.data.files import writing
 from nnkiln.graph import Array, InputError, ModelError
 
 NPY_MAGIC = b"\x93NUMPY"
@@ -16,15 +17,27 @@ ZIP_MAGIC = b"PK\3\4"
 
 def parse_npy(contents: bytes) -> Array:
     """The array, in this machine's byte order."""
-    try:
+    with _damage_reported():
         array: Array = np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def map_npy(path: Path) -> Array:
+    """The array, without reading its elements."""
+    with _damage_reported():
+        return np.lib.format.open_memmap(path, "r")
+
+
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    try:
+        yield
     except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError, MemoryError) as error:
-        if "allow_pickle" in str(error):
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
             raise InputError(
                 "it holds pickled Python objects, which nnkiln never opens; save numbers instead"
             ) from None
         raise InputError(f"it is a truncated or damaged .npy file ({error})") from None
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def parse_npz(contents: bytes) -> dict[str, Array]:
@@ -53,19 +66,16 @@ def save_arrays(path: Path, names: Sequence[str], arrays: Sequence[Array]) -> No
 
     check_destination(path, len(arrays))
     # The names become paths in a zip archive. If any would be a bad one, all go by position.
-    if len(set(names)) < len(names) or not all(map(_is_inner_path, names)):
+    if len(set(names)) < len(names) or not all(map(is_inner_path, names)):
         names = [f"output_{position}" for position in range(len(names))]
-    try:
-        with replacing(path) as stream:
-            if path.suffix.lower() == ".npy":
-                stream.write(_npy(arrays[0]))
-            else:
-                write_archive({f"{name}.npy": _npy(array) for name, array in zip(names, arrays, strict=True)}, stream)
-    except OSError as error:
-        raise InputError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
+    with writing(path) as stream:
+        if path.suffix.lower() == ".npy":
+            stream.write(_npy(arrays[0]))
+        else:
+            write_archive({f"{name}.npy": _npy(array) for name, array in zip(names, arrays, strict=True)}, stream)
 
 
-def _is_inner_path(name: str) -> bool:
+def is_inner_path(name: str) -> bool:
     return name.isprintable() and "\\" not in name and not {"", ".."} & set(name.split("/")) and len(name) < 4096
 
 

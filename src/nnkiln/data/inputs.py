@@ -1,12 +1,14 @@
 """From the files named on a command line to one array for each input of a model."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from nnkiln.data import arrays, images
+from PIL import Image
+
+from nnkiln.data import arrays, images, sounds
+from nnkiln.data.files import blaming
 from nnkiln.data.ports import Port
-from nnkiln.data.values import Scaling, from_array, from_pixels
+from nnkiln.data.values import Scaling, from_array, from_pixels, from_samples
 from nnkiln.formats import foreign
 from nnkiln.graph import Array, DType, InputError
 
@@ -19,14 +21,7 @@ def read_inputs(
     An argument is a path, or NAME=PATH. Those without a name fill the other inputs in order, unless there is only one
     and it is an .npz file: that may hold them all.
     """
-    named, paths = _split(arguments, ports)
-    rest = [position for position in range(len(ports)) if position not in named]
-    if len(paths) == 1 and paths[0].suffix.lower() == ".npz":
-        paths *= len(rest) or 1
-    if len(paths) != len(rest):
-        wanted = ", ".join(map(str, ports)) or "none"
-        raise InputError(f"{len(arguments)} input file(s) given, but the model has {len(ports)} input(s): {wanted}")
-    sources = named | dict(zip(rest, paths, strict=True))
+    sources = _sources(arguments, ports)
     fitted, notes = [], []
     for position, port in enumerate(ports):
         path = sources[position]
@@ -38,15 +33,38 @@ def read_inputs(
     return fitted, notes
 
 
-@contextmanager
-def blaming(subject: str) -> Iterator[None]:
-    """Put `subject` in front of the message of whatever goes wrong with a user's file."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{subject}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{subject}: {error.strerror or error}") from None
+def decode_inputs(
+    content: bytes | Array, ports: Sequence[Port], scaling: Scaling | None
+) -> tuple[list[Array], list[str]]:
+    """All of a model's inputs from one file's bytes or from one array, and each thing that was done to them."""
+    if len(ports) != 1 and not (isinstance(content, bytes) and content.startswith(arrays.ZIP_MAGIC)):
+        raise InputError(f"the model has {len(ports)} inputs, so each item must be an .npz file that holds them all")
+    fitted = [
+        _read(content, port, position, scaling, len(ports) == 1)
+        if isinstance(content, bytes)
+        else _fit(content, port, scaling)
+        for position, port in enumerate(ports)
+    ]
+    return [array for array, _ in fitted], [step for _, steps in fitted for step in steps]
+
+
+def first_picture(arguments: Sequence[str], ports: Sequence[Port]) -> Image.Image:
+    for _, path in sorted(_sources(arguments, ports).items()):
+        with blaming(f"cannot draw on {str(path)!r}"):
+            if image := images.open_image(path.read_bytes()):
+                return image
+    raise InputError("there is nothing to draw on, as no input is an image file")
+
+
+def _sources(arguments: Sequence[str], ports: Sequence[Port]) -> dict[int, Path]:
+    named, paths = _split(arguments, ports)
+    rest = [position for position in range(len(ports)) if position not in named]
+    if len(paths) == 1 and paths[0].suffix.lower() == ".npz":
+        paths *= len(rest) or 1
+    if len(paths) != len(rest):
+        wanted = ", ".join(map(str, ports)) or "none"
+        raise InputError(f"{len(arguments)} input file(s) given, but the model has {len(ports)} input(s): {wanted}")
+    return named | dict(zip(rest, paths, strict=True))
 
 
 def _split(arguments: Sequence[str], ports: Sequence[Port]) -> tuple[dict[int, Path], list[Path]]:
@@ -74,9 +92,13 @@ def _read(contents: bytes, port: Port, position: int, scaling: Scaling | None, a
         if (key := next((key for key in keys if key in members), None)) is None:
             raise InputError(f"it has no array {port.name!r}, only {', '.join(map(repr, members))}")
         return _fit(members[key], port, scaling)
+    if sounds.is_wav(contents):
+        samples, shaping = sounds.samples_for(sounds.parse_wav(contents), port.tensor, port.metadata.sample_rate)
+        array, steps = from_samples(samples, port.tensor, scaling)
+        return array, shaping + steps
     if (image := images.open_image(contents)) is None:
         kind = foreign.describe(contents[: foreign.HEAD_BYTES])
-        known = f"neither .npy, .npz nor an image in {', '.join(images.FORMATS)}"
+        known = f"neither .npy, .npz, WAV nor an image in {', '.join(images.FORMATS)}"
         raise InputError(f"it is {'a damaged image' if kind == foreign.IMAGE else kind or known}")
     if (layout := images.layout_of(port.tensor)) is None or port.tensor.dtype.numpy.kind not in "iuf":
         raise InputError("it is an image, which this input does not look like; give an .npy file")

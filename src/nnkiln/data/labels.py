@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import lru_cache
 
 from nnkiln.formats import foreign
 from nnkiln.graph import InputError
@@ -10,6 +11,7 @@ _INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]?\s+)(.*)", re.ASCII)
 _BACKGROUND = re.compile(r"[_\W]*(background|dummy)[_\W]*|\?+", re.IGNORECASE)
 
 
+@lru_cache(maxsize=8)  # a batch asks for each input
 def parse_labels(contents: bytes, classes: int | None) -> tuple[dict[int, str], list[str]]:
     """Each class's label, and a note for each adjustment. `classes` is None where the model does not tell it."""
     lines = [line.strip() for line in re.split(r"\r\n?|\n", _decode(contents).rstrip())]

@@ -1,12 +1,14 @@
 """What a model's outputs say, in terms of its labels."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from nnkiln.data.inputs import blaming
+from nnkiln.data.files import blaming
 from nnkiln.data.labels import parse_labels
 from nnkiln.data.ports import Port
 from nnkiln.data.values import real_values
@@ -29,22 +31,52 @@ class Reading:
     top: list[list[Class]] = field(default_factory=list)  # of scores: the best classes of each item of the batch
     shares: list[Class] = field(default_factory=list)  # of a map of scores: the share of places that each class wins
     names: list[str] = field(default_factory=list)  # of class numbers: the label of each
+    most_classes: int = 0  # that were asked for
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    path: Path
+    contents: bytes
+
+    @staticmethod
+    def read(path: Path) -> "LabelFile":
+        with _blaming_labels(path):
+            return LabelFile(path, path.read_bytes())
+
+
+def _blaming_labels(path: Path) -> AbstractContextManager[None]:
+    return blaming(f"cannot use {str(path)!r} as labels")
+
+
+def plain_values(values: Array) -> Any:
+    """Nested lists. Bytes become text, and a complex number a pair."""
+    if values.dtype.hasobject:
+        return np.strings.decode(values.astype(np.bytes_), "utf-8", "backslashreplace").tolist()
+    return (np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values).tolist()
 
 
 def read_outputs(
-    arrays: Sequence[Array], ports: Sequence[Port], files: Mapping[str, bytes], labels: Path | None, top: int | None
+    arrays: Sequence[Array],
+    ports: Sequence[Port],
+    files: Mapping[str, bytes],
+    labels: LabelFile | None,
+    top: int | None,
+    raw: bool = False,
 ) -> tuple[list[Reading], list[str]]:
-    """Labels come from the file `labels`, or else from the model's embedded `files`. Notes come second."""
+    """Labels come from the file `labels`, or else from the model's embedded `files`. With `raw`, none are used."""
     readings = [Reading(port, real_values(array, port.tensor)) for port, array in zip(ports, arrays, strict=True)]
+    if raw:
+        return readings, []
     embedded = {
         i: name for i, port in enumerate(ports) if (name := port.metadata.axis_labels or port.metadata.value_labels)
     }
     scores = [i for i, reading in enumerate(readings) if _class_count(reading)]
     if labels is not None:
-        with blaming(f"cannot use {str(labels)!r} as labels"):
-            position, reading, notes = _first_fitting(readings, list(embedded) or scores, labels.read_bytes(), top)
+        with _blaming_labels(labels.path):
+            position, reading, notes = _first_fitting(readings, list(embedded) or scores, labels.contents, top)
         readings[position] = reading
-        return readings, [f"{labels.name}: {note}" for note in notes]
+        return readings, [f"{labels.path.name}: {note}" for note in notes]
     notes = []
     for position, name in embedded.items():
         try:
@@ -97,6 +129,6 @@ def _ranked(reading: Reading, labels: Mapping[int, str], top: int) -> Reading:
     values = reading.values
     rows = values.reshape(-1, values.shape[-1])
     if len(rows) == (len(values) if values.ndim > 1 else 1):
-        return Reading(reading.port, values, top=[best(row) for row in rows])
+        return Reading(reading.port, values, top=[best(row) for row in rows], most_classes=top)
     wins = np.bincount(rows.argmax(axis=1), minlength=rows.shape[1]) / len(rows)
-    return Reading(reading.port, values, shares=[entry for entry in best(wins) if entry.score])
+    return Reading(reading.port, values, shares=[entry for entry in best(wins) if entry.score], most_classes=top)

@@ -26,8 +26,11 @@ class Ports:
     notes: tuple[str, ...]
 
 
-def ports_of(model: Model, signature: str | None = None) -> Ports:
-    """The ports of one signature, or of the main subgraph, in the subgraph's order."""
+def ports_of(model: Model, signature: str | None = None, sample_rate: int | None = None) -> Ports:
+    """The ports of one signature, or of the main subgraph, in the subgraph's order.
+
+    `sample_rate` takes the place of the one in the metadata.
+    """
     signatures = {entry.key: entry for entry in model.signatures}
     if signature is not None and signature not in signatures:
         raise InputError(
@@ -52,5 +55,7 @@ def ports_of(model: Model, signature: str | None = None) -> Ports:
         )
 
     inputs = ports(subgraph.inputs, chosen.inputs if chosen else {}, metadata.inputs)
+    if sample_rate:
+        inputs = tuple(replace(port, metadata=replace(port.metadata, sample_rate=sample_rate)) for port in inputs)
     outputs = ports(subgraph.outputs, chosen.outputs if chosen else {}, metadata.outputs)
     return Ports(number, inputs, outputs, metadata.about, notes)

@@ -64,6 +64,20 @@ def from_pixels(pixels: Array, port: Port, scaling: Scaling | None, channel_axis
     return _scaled(pixels, tensor, scaling, channel_axis)
 
 
+def from_samples(samples: Array, tensor: Tensor, scaling: Scaling | None) -> tuple[Array, list[str]]:
+    """`samples` run from −1 to 1. An integer input takes them as PCM, unless it is quantised to a small range."""
+    if scaling is not None:
+        return _scaled(samples, tensor, scaling, -1)
+    if tensor.dtype.is_float or (_is_quantized(tensor) and tensor.scale * tensor.dtype.limits[1] < _HALF_RANGE / 2):
+        stored, steps = _store(samples, tensor)
+        return stored, ["scaled from -1 to 1", *steps]
+    bits = 16 if _is_quantized(tensor) else min(tensor.dtype.bits, 16)
+    half = 1 << bits - 1
+    offset = half if tensor.dtype.numpy.kind == "u" and not _is_quantized(tensor) else 0
+    stored, steps = _store(np.clip(np.rint(samples * half), -half, half - 1) + offset, tensor)
+    return stored, [f"as {bits}-bit PCM", *steps]
+
+
 def from_array(array: Array, tensor: Tensor, scaling: Scaling | None, channel_axis: int) -> tuple[Array, list[str]]:
     """`array` in the type of `tensor`. Floats are real values; integers are stored ones, unless they are scaled."""
     if tensor.dtype is DType.STRING and array.dtype.kind in "SU":

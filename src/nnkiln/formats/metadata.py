@@ -20,7 +20,11 @@ SCHEMA = Schema(
 table ModelMetadata: name:string description:string version:string subgraph_metadata:[SubGraphMetadata] author:string
     license:string
 table SubGraphMetadata: _ _ input_tensor_metadata:[TensorMetadata] output_tensor_metadata:[TensorMetadata]
-table TensorMetadata: name:string description:string _ _ process_units:[ProcessUnit] _ associated_files:[AssociatedFile]
+table TensorMetadata: name:string description:string _ content:Content process_units:[ProcessUnit] _
+    associated_files:[AssociatedFile]
+table Content: properties:ContentProperties
+union ContentProperties: NONE FeatureProperties ImageProperties BoundingBoxProperties AudioProperties
+table AudioProperties: sample_rate:uint32
 table ProcessUnit: options:ProcessUnitOptions
 union ProcessUnitOptions: NONE NormalizationOptions
 table NormalizationOptions: mean:[float32] std:[float32]
@@ -38,6 +42,7 @@ class TensorMetadata:
     std: tuple[float, ...] = ()
     axis_labels: str = ""  # the name in `Model.files` of labels for the positions along the last axis
     value_labels: str = ""  # the same for the elements' values
+    sample_rate: int | None = None  # of a sound
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,7 @@ def _tensor(table: Table, model: Model) -> TensorMetadata:
 
     units = dict(unit["options"] for unit in table["process_units"] if unit["options"])
     scaling = units.get("NormalizationOptions", {"mean": (), "std": ()})
+    _, properties = (table["content"] and table["content"]["properties"]) or ("", {})
     return TensorMetadata(
         table["name"],
         table["description"],
@@ -89,4 +95,5 @@ def _tensor(table: Table, model: Model) -> TensorMetadata:
         scaling["std"],
         first_file(AXIS_LABELS),
         first_file(VALUE_LABELS),
+        properties.get("sample_rate") or None,
     )

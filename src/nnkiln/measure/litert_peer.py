@@ -1,8 +1,11 @@
 """LiteRT as a contender, used the way that its own documentation shows, with its default XNNPACK delegate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
+
+import numpy as np
 
 from nnkiln.formats import serialize
 from nnkiln.graph import Array, BackendError, Model
@@ -16,21 +19,35 @@ def litert_call(
     model: Model, inputs: Sequence[Array], threads: int, signature: str | None = None
 ) -> Callable[[], list[Array]]:
     """One inference: set_tensor, invoke and get_tensor. `inputs` are in the subgraph's order."""
-    try:
-        from ai_edge_litert.interpreter import Interpreter
-    except ImportError:
-        raise BackendError("LiteRT is not installed; `pip install ai-edge-litert` to compare with it") from None
-    contents = serialize(model, "tflite")
-    try:
-        interpreter = Interpreter(model_content=contents, num_threads=threads)
+    with _interpreter(model, threads) as interpreter:
         if signature is None:
             call = _main_call(interpreter, inputs)
         else:
             call = _signature_call(interpreter, model, signature, inputs)
         call()
+    return call
+
+
+def litert_outputs(model: Model, inputs: Sequence[Array], threads: int, reference: bool) -> list[Array]:
+    """Those of a first inference; with `reference`, by LiteRT's reference kernels."""
+    with _interpreter(model, threads, "BUILTIN_REF" if reference else "AUTO") as interpreter:
+        outputs = map(np.asarray, _main_call(interpreter, inputs)())
+        return [array.astype(object) if array.dtype.kind == "S" else array for array in outputs]
+
+
+@contextmanager
+def _interpreter(model: Model, threads: int, resolver: str = "AUTO") -> Iterator[Any]:
+    try:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+    except ImportError:
+        raise BackendError("LiteRT is not installed; `pip install ai-edge-litert` to compare with it") from None
+    contents = serialize(model, "tflite")
+    try:
+        yield Interpreter(
+            model_content=contents, num_threads=threads, experimental_op_resolver_type=OpResolverType[resolver]
+        )
     except (ValueError, RuntimeError) as error:
         raise BackendError(f"LiteRT cannot run this model: {' '.join(str(error).split())}") from None
-    return call
 
 
 def _main_call(interpreter: Any, inputs: Sequence[Array]) -> Callable[[], list[Array]]:

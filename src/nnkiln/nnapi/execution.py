@@ -19,6 +19,7 @@ from nnkiln.nnapi.errors import Error, bad_data, member, require_data, require_i
 from nnkiln.nnapi.event import Event
 from nnkiln.nnapi.memory import Memory, Role
 from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, same_elements, typed
+from nnkiln.runtime.profile import Profile
 
 
 class Burst:
@@ -180,6 +181,15 @@ class Execution:
         require_state(self._is_timed, "the execution was not asked to measure its timing")
         return self._durations[kind]
 
+    def profile(self, runs: int | None = None) -> Profile:
+        """Time each kernel on the inputs that are set, as `Network.profile` does. No output is written."""
+        arguments = self._arguments["input"]
+        if not all(arguments):
+            raise bad_data(f"input {arguments.index(None)} has not been set")
+        inputs, loop_seconds = [_elements(argument) for argument in arguments if argument], self._loop_seconds(math.inf)
+        with with_result_codes():
+            return self._plan.variant_for(inputs, loop_seconds).profile(inputs, runs, loop_seconds)
+
     def _require_preparing(self) -> None:
         if self._state is not _State.PREPARING:
             raise Error(ResultCode.BAD_STATE, f"the execution {self._state.value}")
@@ -262,6 +272,8 @@ class Execution:
         results = variant.run(inputs, out, self._loop_seconds(deadline))
         busy = time.monotonic_ns() - before
         self._loop_seconds(deadline)
+        if variant.recording:
+            variant.recording.write_if_due()
         self._shapes = []
         for result, output, operand in zip(results, outputs, self._plan.model.outputs, strict=True):
             result = with_dimensions(result, operand, output.type.dimensions)

@@ -22,9 +22,12 @@ from nnkiln.nnapi.device import has_half_precision
 from nnkiln.nnapi.dump import dump
 from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
+from nnkiln.nnapi.profiling import Recording, in_terms_of_nnapi
 from nnkiln.nnapi.translation import Answers, Question, Translation, translate
 from nnkiln.ops.values import is_static
 from nnkiln.runtime.network import stages_for
+from nnkiln.runtime.profile import Profile
+from nnkiln.runtime.profiler import profile
 
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64
@@ -51,6 +54,8 @@ class Variant:
         self.output_shapes = [tensor.shape for tensor in outputs] if all(map(is_static, outputs)) else None
         self._lock = threading.Lock()
         self._network: runtime.Network | None = None
+        folder = os.environ.get("NNKILN_NNAPI_PROFILE")
+        self.recording = Recording(Path(folder).absolute(), translation) if folder else None
 
     def compile(self) -> runtime.Network:
         if self._network is None:
@@ -70,10 +75,15 @@ class Variant:
         self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT
     ) -> list[Array]:
         network = self.compile().clone() if self._draws else self.compile()  # each execution starts from the seeds
+        arguments = [x for x in inputs if x is not None], out, loop_timeout if self._loops else None
         try:
-            return network._run([x for x in inputs if x is not None], out, loop_timeout if self._loops else None)
+            return self.recording.run(network, *arguments) if self.recording else network._run(*arguments)
         except (ExecutionError, InputError) as error:
             raise type(error)(self._in_terms_of_nnapi(str(error))) from None
+
+    def profile(self, inputs: Inputs, runs: int | None, loop_timeout: float) -> Profile:
+        arrays, timeout = [x for x in inputs if x is not None], loop_timeout if self._loops else None
+        return in_terms_of_nnapi(profile(self.compile(), arrays, runs, timeout), self.translation)
 
     def _in_terms_of_nnapi(self, message: str) -> str:
         """The graph's errors name its own operators, which the client has never seen."""

@@ -59,6 +59,7 @@ class Profile:
     rows: tuple[Row, ...]
     seconds: float  # of a whole run, and so the sum of the rows
     runs: int
+    threads: int
     arena_bytes: int
     allocations: tuple[Allocation, ...]  # their kernels are numbered as the rows are
 

@@ -131,7 +131,8 @@ class Profiler:
         seconds = max(seconds, inside)  # a device has a clock of its own
         rows.append(Row(OUTSIDE, "", seconds=seconds - inside))
         shared = tuple(replace(row, share=row.seconds / seconds) for row in rows)
-        return Profile(shared, seconds, len(ordered), arena_bytes, tuple(allocations))
+        threads = getattr(self._network._stages.backend, "threads", 1)
+        return Profile(shared, seconds, len(ordered), threads, arena_bytes, tuple(allocations))
 
     def _kernel_rows(self, region: Region) -> Iterator[Row]:
         for record in region.executable.image.kernels:

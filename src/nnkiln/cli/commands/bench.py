@@ -33,21 +33,15 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model, on the given inputs or on seeded random ones."""
-    from nnkiln.data.inputs import read_inputs
     from nnkiln.data.ports import ports_of
     from nnkiln.measure import litert_peer
     from nnkiln.measure.machine import cpu_name
-    from nnkiln.measure.samples import sample_inputs
     from nnkiln.measure.timing import interleave, wait_for_other_threads
 
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
     model = nnkiln.load(model_path)
-    ports = ports_of(model, signature)
-    if input_files:
-        inputs, notes = read_inputs(input_files, ports.inputs, None)
-    else:
-        inputs, notes = sample_inputs(port.tensor for port in ports.inputs), []
+    inputs, notes = options.given_or_sampled(input_files, ports_of(model, signature))
     start = time.perf_counter()
     network = nnkiln.compile(
         model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict

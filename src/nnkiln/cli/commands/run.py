@@ -22,15 +22,18 @@ _SHOWN_NAMES = 10
 def run(
     model_path: options.ModelPath,
     input_files: options.InputFiles = None,
-    labels: Annotated[
-        Path | None, typer.Option(readable=False, help="A text file of class names; by default, the model's own.")
-    ] = None,
-    top: Annotated[int | None, typer.Option(min=1, help="How many classes to show; 5 where there are labels.")] = None,
-    mean: Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Feed the model (x - mean) / std.")] = None,
-    std: Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")] = None,
+    labels: options.Labels = None,
+    top: options.Top = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    rate: options.Rate = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", readable=False, help="Write the raw outputs to .npy or .npz.")
     ] = None,
+    draw: Annotated[
+        Path | None, typer.Option(readable=False, help="Write the image with the boxes or the mask that were found.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(help="The least score that --draw shows.")] = 0.5,
     backend: options.Backend = options.BackendName.cpu,
     device: options.Device = None,
     precision: options.Precision = options.PrecisionName.float32,
@@ -40,17 +43,16 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and show its best classes or its outputs."""
-    from nnkiln.data import arrays
-    from nnkiln.data.inputs import read_inputs
-    from nnkiln.data.outputs import read_outputs
+    from nnkiln.data import arrays, drawing
+    from nnkiln.data.inputs import first_picture, read_inputs
+    from nnkiln.data.outputs import LabelFile, read_outputs
     from nnkiln.data.ports import ports_of
-    from nnkiln.data.values import Scaling
 
-    scaling = None
-    if mean is not None or std is not None:
-        scaling = Scaling(_numbers(mean or "0", "--mean"), _numbers(std or "1", "--std"), "from --mean and --std")
+    scaling = options.scaling(mean, std)
+    if draw is not None:
+        drawing.check_destination(draw)
     model = nnkiln.load(model_path)
-    ports = ports_of(model, signature)
+    ports = ports_of(model, signature, rate)
     network = nnkiln.compile(
         model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
     )
@@ -58,24 +60,19 @@ def run(
         arrays.check_destination(output, len(ports.outputs))
     inputs, input_notes = read_inputs(input_files or [], ports.inputs, scaling)
     results = network.run(*inputs)
-    readings, label_notes = read_outputs(results, ports.outputs, model.files, labels, top)
+    readings, label_notes = read_outputs(results, ports.outputs, model.files, labels and LabelFile.read(labels), top)
     if output is not None:
         arrays.save_arrays(output, [port.name for port in ports.outputs], results)
 
     notes = [*ports.notes, *input_notes, *label_notes, *display.fallback_notes(network, backend.value)]
+    if draw is not None:
+        notes.append(drawing.draw(draw, first_picture(input_files or [], ports.inputs), readings, threshold))
     if as_json:
         display.as_json({"outputs": [_to_json(reading) for reading in readings], "notes": notes})
         return
     display.notes(notes)
     for reading in readings:
         _show(reading, alone=len(readings) == 1)
-
-
-def _numbers(text: str, option: str) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, text.split(",")))
-    except ValueError:
-        raise typer.BadParameter(f"{text!r} is not a number, or numbers between commas", param_hint=option) from None
 
 
 def _show(reading: "Reading", alone: bool) -> None:
@@ -108,13 +105,9 @@ def _preview(values: Array) -> str:
 
 
 def _to_json(reading: "Reading") -> dict[str, Any]:
+    from nnkiln.data.outputs import plain_values
+
     values = reading.values
-    if values.size > _JSON_VALUES:
-        elements = None
-    elif values.dtype.hasobject:
-        elements = np.strings.decode(values.astype(np.bytes_), "utf-8", "backslashreplace").tolist()
-    else:
-        elements = (np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values).tolist()
     return {
         "name": reading.port.name,
         "dtype": str(reading.port.tensor.dtype),
@@ -122,5 +115,5 @@ def _to_json(reading: "Reading") -> dict[str, Any]:
         "top": [[asdict(entry) for entry in classes] for classes in reading.top],
         "shares": [asdict(entry) for entry in reading.shares],
         "names": reading.names,
-        "values": elements,
+        "values": None if values.size > _JSON_VALUES else plain_values(values),
     }

@@ -76,7 +76,8 @@ class _Printer:
             body.append(
                 f"total = from_partial_sums({self._buffer(kernel.reads()[0])})"
                 if kernel.input.buffer not in kernel.reads()
-                else f"total = filter({self._view(kernel.input)} - {kernel.input_zero_point}, {self._view(kernel.weights)}, "
+                else f"total = filter({self._view(kernel.input)} - {kernel.input_zero_point}, "
+                f"{self._view(kernel.weights)}, "
                 f"stride={window.stride}, dilation={window.dilation}, padding={window.padding})"
             )
         body += self._statements([Write(kernel.output.buffer, kernel.offset, kernel.value)])

@@ -5,6 +5,10 @@ The loop is a register tile of the instruction set's exact dot product, over dat
 
 import ctypes
 import time
+import timeit
+from functools import partial
+
+import numpy as np
 
 from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, element_of
@@ -17,17 +21,27 @@ _COLUMNS = 2  # registers of weights
 _UNROLLED = 8
 _STEP_BYTES = 256  # room for one step's weights and inputs
 _ITERATIONS = 20_000
+_COPIES = {"cache": (96 << 10, 200), "memory": (64 << 20, 1)}  # bytes, and how many times
 
 
-def peaks() -> dict[str, float]:
+def peaks(seconds: float = 0.3) -> dict[str, float]:
     """Multiply-adds a second, by the width of the activations."""
     isa = chosen_isa()
     dots = {"float": isa.float_dot, "int8": isa.byte_dot or isa.word_dot, "int16": isa.word_dot}
-    rates = {dot: _rate(isa, dot) for dot in set(dots.values())}
+    rates = {dot: _rate(isa, dot, seconds) for dot in set(dots.values())}
     return {name: rates[dot] for name, dot in dots.items()}
 
 
-def _rate(isa: Isa, dot: Dot, seconds: float = 0.3) -> float:
+def bandwidths() -> dict[str, float]:
+    """Bytes a second that one core reads and writes as it copies an array that fits its cache, and a large one."""
+    rates = {}
+    for name, (nbytes, copies) in _COPIES.items():
+        copy = partial(np.copyto, np.ones(nbytes, np.uint8), np.ones(nbytes, np.uint8))
+        rates[name] = 2 * nbytes * copies / min(timeit.repeat(copy, number=copies, repeat=3))
+    return rates
+
+
+def _rate(isa: Isa, dot: Dot, seconds: float) -> float:
     rows = (isa.registers - _COLUMNS - 1 - dot.temporaries) // _COLUMNS
     code = LoadedCode(machine.emit_object(_source(isa, dot, rows), isa))
     loop = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address("loop"))
@@ -59,8 +73,3 @@ def _source(isa: Isa, dot: Dot, rows: int) -> str:
     b.statement("ret void")
     function = f"define void @loop(ptr %data, {INDEX} %mask) #0 {{\n{b.body()}\n}}"
     return "\n".join([function, *b.declarations, machine.kernel_attributes(isa)])
-
-
-if __name__ == "__main__":
-    for activations, rate in peaks().items():
-        print(f"{activations}: {rate / 1e9:.1f} G multiply-adds a second")

@@ -1,0 +1,122 @@
+"""The inputs of a batch, in an order that is the same each time: files, or the rows of one .npy file."""
+
+import glob
+import os
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from nnkiln.data.arrays import map_npy
+from nnkiln.data.files import blaming
+from nnkiln.graph import Array, InputError
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    content: str | bytes | Array | InputError  # a path, what was read from it or why nothing was, or a row
+
+    def fetched(self) -> "Item":
+        """The same without a path, which another machine could not follow."""
+        if not isinstance(self.content, str):
+            return self
+        try:
+            if not stat.S_ISREG(Path(self.content).stat().st_mode):  # a pipe would block for good
+                return Item(self.name, InputError("it is not a regular file"))
+            return Item(self.name, Path(self.content).read_bytes())
+        except OSError as error:
+            return Item(self.name, InputError(error.strerror or str(error)))
+
+
+class Source(Protocol):
+    def __len__(self) -> int: ...
+
+    def items(self, start: int, stop: int) -> list[Item]: ...
+
+    def stamp(self, position: int) -> tuple[str, int, int]:
+        """An input's name, its bytes, and when it last changed."""
+
+
+def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
+    """Each argument is a file, a folder or a pattern. `excluded` are the batch's own results, which may lie there."""
+    own = {path.resolve() for path in excluded}
+    if len(arguments) == 1 and (path := Path(arguments[0])).suffix.lower() == ".npy" and path.is_file():
+        if path.resolve() in own:
+            raise InputError(f"{str(path)!r} cannot be both the input and the output")
+        return _Rows(path)
+    own_names = tuple({path.name for path in (*own, *excluded)})
+    paths: list[str] = []
+    for argument in arguments:
+        matches = [argument] if os.path.lexists(argument) else sorted(glob.glob(argument, recursive=True))  # noqa: PTH207
+        before, visited = len(paths), set[Path]()
+        for match in matches:
+            with blaming(f"cannot list {match!r}"):
+                paths += _files_in(match, visited) if Path(match).is_dir() else [match]
+        if len(paths) == before:
+            raise InputError(f"there are no files {'in' if matches else 'that match'} {argument!r}")
+    paths = [path for path in dict.fromkeys(paths) if not (path.endswith(own_names) and Path(path).resolve() in own)]
+    if not paths:
+        raise InputError("there are no inputs but the output itself")
+    return _Files(paths)
+
+
+def _files_in(folder: str, visited: set[Path]) -> Iterator[str]:
+    """Hidden entries are left out, and links to folders are followed once."""
+    if (real := Path(folder).resolve()) in visited:
+        return
+    visited.add(real)
+    with os.scandir(folder) as entries:
+        found = sorted((entry.path, entry.is_dir()) for entry in entries if not entry.name.startswith("."))
+    for path, is_folder in found:
+        yield from _files_in(path, visited) if is_folder else [path]
+
+
+def _size_and_time(path: str | Path) -> tuple[int, int]:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path costs more than the call)
+    except OSError:
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
+
+
+class _Files:
+    def __init__(self, paths: list[str]) -> None:
+        self._paths = paths
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def items(self, start: int, stop: int) -> list[Item]:
+        return [Item(path, path) for path in self._paths[start:stop]]
+
+    def stamp(self, position: int) -> tuple[str, int, int]:
+        return self._paths[position], *_size_and_time(self._paths[position])
+
+
+class _Rows:
+    def __init__(self, path: Path) -> None:
+        self._path, self._changed = path, _size_and_time(path)[1]
+        with blaming(f"cannot use {str(path)!r} as inputs"):
+            array = map_npy(path)
+            if not array.ndim or not len(array):
+                raise InputError(f"its shape is {list(array.shape)}, but it needs a row for each input")
+        self._count, self._row_bytes = len(array), array.nbytes // len(array)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def items(self, start: int, stop: int) -> list[Item]:
+        """Mapped anew each time: the pages of a lasting map would all count as this process's memory."""
+        with blaming(f"cannot go on with {str(self._path)!r}"):
+            if _size_and_time(self._path)[1] != self._changed:
+                raise InputError("it has changed since the run began")
+            array = map_npy(self._path)
+        rows = np.array(array[start:stop], array.dtype.newbyteorder("="), order="C")
+        return [Item(self.stamp(start + at)[0], rows[at, ...]) for at in range(len(rows))]
+
+    def stamp(self, position: int) -> tuple[str, int, int]:
+        return f"{self._path}[{position}]", self._row_bytes, self._changed

@@ -1,0 +1,102 @@
+"""`nnkiln batch`: one model over many inputs."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import nnkiln
+from nnkiln.cli import display, options
+from nnkiln.graph import InputError
+
+_INTERRUPTED = 130
+
+
+def batch(
+    model_path: options.ModelPath,
+    inputs: Annotated[
+        list[str], typer.Argument(help="Folders, files or quoted patterns; or one .npy file with a row for each input.")
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", readable=False, help="A .jsonl, .csv or .npy file. A stopped run resumes.")
+    ],
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Start over, whatever the output holds.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="How many processes; by default, one a core.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster; `local` starts one here.")
+    ] = None,
+    labels: options.Labels = None,
+    top: options.Top = None,
+    values: Annotated[bool, typer.Option("--values", help="Write all values, even if the model has labels.")] = False,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    rate: options.Rate = None,
+    backend: options.Backend = options.BackendName.cpu,
+    device: options.Device = None,
+    precision: options.Precision = options.PrecisionName.float32,
+    threads: options.Threads = 1,
+    signature: options.Signature = None,
+    strict: options.Strict = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a model over a data set, on all cores or on a Ray cluster."""
+    from nnkiln.backends.llvm.cores import usable_cores
+    from nnkiln.batch import planning, scheduler
+    from nnkiln.batch.cluster import RayWorkers, connect
+    from nnkiln.batch.encodings import files_for
+    from nnkiln.batch.job import Task
+    from nnkiln.batch.journal import open_journal
+    from nnkiln.batch.sources import open_source
+    from nnkiln.batch.workers import LocalWorkers
+    from nnkiln.data.outputs import LabelFile
+    from nnkiln.data.ports import ports_of
+
+    raw = values or output.suffix.lower() == ".npy"
+    if raw and (labels or top):
+        raise typer.BadParameter("they do not go with --values or an .npy output", param_hint="--labels and --top")
+    started, scaling, paths = time.perf_counter(), options.scaling(mean, std), files_for(output)
+    source, model = open_source(inputs, paths), nnkiln.load(model_path)
+    ports = ports_of(model, signature, rate)
+    network = nnkiln.compile(
+        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
+    )
+    task = Task(network, ports, scaling, dict(model.files), labels and LabelFile.read(labels), top, raw)
+    job, notes = planning.plan(task, source, output)
+    notes = [*ports.notes, *notes, *display.fallback_notes(network, backend.value)]
+    if not as_json:
+        display.notes(notes)
+
+    total, uses_gpu = len(source), backend is options.BackendName.opencl
+    count = workers or max(usable_cores() // threads, 1)
+    settings, header = planning.settings_of(job, total), job.encoding.header(total)
+    try:
+        with open_journal(paths, source, settings, header, overwrite) as journal:
+            if (earlier := journal.done) < total:
+                if earlier:
+                    display.notes([f"going on after the {earlier:,} inputs that an earlier run has done"])
+                pool = (
+                    LocalWorkers(job, min(count, total - earlier), uses_gpu)
+                    if ray is None
+                    else RayWorkers(job, connect(ray, count * threads), workers, threads, uses_gpu)
+                )
+                with closing(pool), display.progress(earlier, total) as advance:
+                    for done in scheduler.results(source, earlier, job, pool):
+                        journal.append(done.count, len(done.failures), done.parts)
+                        advance(done.count, [f"skipped {name!r}: {problem}" for name, problem in done.failures])
+    except KeyboardInterrupt:
+        display.notes(["stopped; run the same command again to go on"])
+        raise typer.Exit(_INTERRUPTED) from None
+
+    seconds, failed = time.perf_counter() - started, journal.failed
+    if as_json:
+        counts = {"inputs": total, "succeeded": total - failed, "failed": failed, "done_earlier": earlier}
+        display.as_json({"output": str(output), **counts, "seconds": seconds, "notes": notes})
+    elif earlier == total:
+        display.line(f"{output} holds the results of all {total:,} input(s) already; {failed:,} were skipped")
+    else:
+        speed = f"{seconds:.1f} s, {(total - earlier) / seconds:,.0f} a second"
+        display.line(f"{total - failed:,} of {total:,} input(s) done and {failed:,} skipped, in {output} ({speed})")
+    if failed == total:
+        raise InputError(f"none of the {total:,} inputs could be used")

@@ -1,0 +1,181 @@
+"""`nnkiln compare`: where two back ends, or two models, part ways."""
+
+from dataclasses import asdict
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import nnkiln
+from nnkiln.cli import display, options
+from nnkiln.graph import Array, Model
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from nnkiln.compare.comparison import Comparison, Layer
+    from nnkiln.compare.differences import Difference
+
+_MODEL_SUFFIXES = (".tflite", ".lite", ".circle", ".nnpackage", ".zip")
+_LONGEST_NAME = 40
+
+
+class Against(StrEnum):
+    cpu = "cpu"
+    opencl = "opencl"
+    reference = "reference"
+    litert = "litert"
+    litert_reference = "litert-reference"
+
+
+def compare(
+    model_path: options.ModelPath,
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[OTHER_MODEL] [INPUT]...", help="A second model, if any; then inputs as for `run`."),
+    ] = None,
+    against: Annotated[
+        Against | None,
+        typer.Option(help="What runs the second side: by default the reference, or --backend if there are two models."),
+    ] = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="Exit with 1 if an error passes this share of its tensor's magnitude.")
+    ] = None,
+    save: Annotated[Path | None, typer.Option(readable=False, help="Write every tensor of both sides to .npz.")] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    rate: options.Rate = None,
+    backend: options.Backend = options.BackendName.cpu,
+    device: options.Device = None,
+    precision: options.Precision = options.PrecisionName.float32,
+    threads: options.Threads = 1,
+    signature: options.Signature = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Find the first layer at which two back ends, or two models, differ."""
+    from nnkiln.compare import comparison
+    from nnkiln.compare.sides import Runner, Side
+    from nnkiln.data import arrays
+    from nnkiln.data.ports import ports_of
+    from nnkiln.measure.litert_peer import litert_outputs
+
+    if tolerance is not None and not tolerance >= 0:  # NaN passes the range check
+        raise typer.BadParameter("it must be a number", param_hint="--tolerance")
+    if save is not None and save.suffix.lower() != ".npz":
+        raise typer.BadParameter("its suffix must be .npz", param_hint="--save")
+    files = list(files or ())
+    other_path = Path(files.pop(0)) if files and _is_model(Path(files[0])) else None
+    other_name = (against or (backend if other_path else Against.reference)).value
+    notes: list[str] = []
+
+    def run_on(name: str, model: Model, inputs: "Sequence[Array]") -> list[Array]:
+        if name.startswith(Against.litert):
+            return litert_outputs(model, inputs, threads, reference=name == Against.litert_reference)
+        is_for_other = name != Against.opencl and Against.opencl in (backend, other_name)
+        gpu: dict[str, Any] = {} if is_for_other else {"device": device, "precision": precision.value}
+        network = nnkiln.compile(model, name, threads, **gpu)
+        outputs = network.run(*inputs)
+        notes.extend(display.fallback_notes(network, name))
+        return outputs
+
+    runners: dict[str, Runner] = {name: partial(run_on, name) for name in (backend.value, other_name)}
+    model = nnkiln.load(model_path)
+    other = nnkiln.load(other_path) if other_path else model
+    first, second = (
+        Side(f"{path.name} on {name}", loaded, ports_of(loaded, signature, rate), runners[name])
+        for path, loaded, name in ((model_path, model, backend.value), (other_path or model_path, other, other_name))
+    )
+    inputs, input_notes = options.given_or_sampled(files, comparison.input_source(first, second).ports, mean, std)
+    result = comparison.compare(first, second, inputs)
+    if save is not None:
+        arrays.save_arrays(save, list(result.tensors), list(result.tensors.values()))
+
+    notes = list(dict.fromkeys([*input_notes, *notes]))
+    if result.unmatched:
+        notes.append(f"{result.unmatched} tensor(s) of {model_path.name} have no twin in the other model")
+    errors = [(_name(layer), layer.accumulated) for layer in result.layers]
+    errors += [(f"the output {output.name!r}", output.error) for output in result.outputs]
+    too_far = next((name for name, error in errors if tolerance is not None and error.relative > tolerance), None)
+    if as_json:
+        culprit = result.first_different
+        display.as_json(
+            {
+                "first": first.name,
+                "second": second.name,
+                "first_different": culprit and asdict(culprit),
+                "first_past_tolerance": too_far,
+                "layers": [asdict(layer) for layer in result.layers],
+                "outputs": [asdict(output) for output in result.outputs],
+                "notes": notes,
+            }
+        )
+    else:
+        display.notes(notes)
+        display.line(f"{first.name} against {second.name}")
+        display.line()
+        _show(result)
+    if too_far:
+        display.error(f"{too_far} is the first that differs by more than the tolerance of {tolerance:g}")
+        raise typer.Exit(1)
+
+
+def _is_model(path: Path) -> bool:
+    return path.suffix.lower() in _MODEL_SUFFIXES or path.is_dir()
+
+
+def _name(layer: "Layer") -> str:
+    return f"{layer.op} (operator {layer.index})"
+
+
+def _shortened(name: str) -> str:
+    """A converter joins the names of all that it has fused."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
+def _cells(error: "Difference") -> tuple[str, str]:
+    return f"{error.relative:.2e}" if error.relative else "0", "" if error.steps is None else f"{error.steps:g}"
+
+
+def _in_words(error: "Difference") -> str:
+    if not error.unequal:
+        return "identical"
+    steps = "" if error.steps is None else f", {error.steps:g} step(s)"
+    largest = f"{error.absolute:.3g} ({error.relative:.2e} of the largest magnitude{steps})"
+    return f"{100 * error.unequal:.3g}% of the elements differ, by up to {largest}"
+
+
+def _show(result: "Comparison") -> None:
+    culprit = result.first_different
+    rows = (
+        (
+            layer.index,
+            layer.op,
+            _shortened(layer.tensor),
+            f"{layer.dtype}{list(layer.shape)}",
+            *_cells(layer.accumulated),
+            *_cells(layer.own),
+            "<- first" * (layer is culprit),
+        )
+        for layer in result.layers
+    )
+    display.table(["#>", "operator", "tensor", "type", "accumulated>", "steps>", "equal inputs>", "steps>", ""], rows)
+    display.line()
+    for output in result.outputs:
+        display.line(f"output {output.name!r}: {_in_words(output.error)}")
+    if culprit:
+        error = culprit.own if result.differs(culprit.own) else culprit.accumulated
+        display.line(
+            f"first layer that differs: {_name(culprit)}, tensor {_shortened(culprit.tensor)!r}: {_in_words(error)}"
+        )
+        worst = max(result.layers, key=lambda layer: layer.own.relative)
+        if worst is not culprit and result.differs(worst.own):
+            display.line(f"largest error given equal inputs: {_name(worst)}: {_in_words(worst.own)}")
+    elif any(result.differs(output.error) for output in result.outputs):
+        display.line("no layer differs, but the outputs do: look at layers that are fused, or that have no twin")
+    else:
+        is_exact = not any(layer.accumulated.unequal for layer in result.layers)
+        display.line(
+            "no layer differs" if is_exact else f"no layer differs by more than {result.rounding:g} of its magnitude"
+        )

@@ -1,0 +1,57 @@
+"""`nnkiln profile`: where the time of one inference goes."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import nnkiln
+from nnkiln.cli import display, options
+
+if TYPE_CHECKING:
+    from nnkiln.runtime.profile import Row
+
+
+def profile(
+    model_path: options.ModelPath,
+    input_files: options.InputFiles = None,
+    trace: Annotated[Path | None, typer.Option(readable=False, help="Write a Chrome trace, for Perfetto.")] = None,
+    html: Annotated[Path | None, typer.Option(readable=False, help="Write a page with charts.")] = None,
+    runs: Annotated[int | None, typer.Option(min=1, help="How many runs to time; by default, half a second's.")] = None,
+    backend: options.Backend = options.BackendName.cpu,
+    device: options.Device = None,
+    precision: options.Precision = options.PrecisionName.float32,
+    threads: options.Threads = 1,
+    signature: options.Signature = None,
+    strict: options.Strict = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time each kernel of a model, on the given inputs or on seeded random ones."""
+    from nnkiln.data.files import write_text
+    from nnkiln.data.ports import ports_of
+    from nnkiln.report.page import html_page
+    from nnkiln.report.trace import chrome_trace
+    from nnkiln.runtime.profile import HEADINGS, table_of
+
+    model = nnkiln.load(model_path)
+    inputs, notes = options.given_or_sampled(input_files, ports_of(model, signature))
+    network = nnkiln.compile(
+        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
+    )
+    result = network.profile(*inputs, runs=runs)
+    for path, render in ((trace, chrome_trace), (html, html_page)):
+        if path is not None:
+            write_text(path, render(result, model_path.name))
+    notes += display.fallback_notes(network, backend.value)
+    if as_json:
+        summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "arena_bytes")}
+        display.as_json({"backend": backend.value, **summary, "rows": list(map(_to_json, result)), "notes": notes})
+    else:
+        display.notes(notes)
+        display.table(HEADINGS, table_of(result))
+
+
+def _to_json(row: "Row") -> dict[str, Any]:
+    operators = [operator._asdict() for operator in row.operators]
+    return asdict(row) | {"operators": operators, "multiply_adds_per_second": row.multiply_adds_per_second}
