@@ -149,7 +149,8 @@ class _Npy:
         self._shapes = [array.shape for array in first.arrays]
         kinds = [(a.dtype, a.shape[1:] if a.shape[:1] == (1,) else a.shape) for a in first.arrays]
         fields = [(name, *kind) for name, kind in zip(_distinct_names(first.readings), kinds, strict=True)]
-        self._dtype, self._shape = kinds[0] if len(kinds) == 1 else (np.dtype(fields), ())
+        self._dtype: np.dtype[np.generic] = kinds[0][0] if len(kinds) == 1 else np.dtype(fields)
+        self._shape = kinds[0][1] if len(kinds) == 1 else ()
 
     def header(self, count: int) -> Parts:
         stream = io.BytesIO()

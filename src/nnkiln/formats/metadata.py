@@ -87,7 +87,7 @@ def _tensor(table: Table, model: Model) -> TensorMetadata:
 
     units = dict(unit["options"] for unit in table["process_units"] if unit["options"])
     scaling = units.get("NormalizationOptions", {"mean": (), "std": ()})
-    _, properties = (table["content"] and table["content"]["properties"]) or ("", {})
+    content = table["content"] and table["content"]["properties"]
     return TensorMetadata(
         table["name"],
         table["description"],
@@ -95,5 +95,5 @@ def _tensor(table: Table, model: Model) -> TensorMetadata:
         scaling["std"],
         first_file(AXIS_LABELS),
         first_file(VALUE_LABELS),
-        properties.get("sample_rate") or None,
+        (content and content[1].get("sample_rate")) or None,
     )

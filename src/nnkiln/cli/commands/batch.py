@@ -62,7 +62,7 @@ def batch(
     network = nnkiln.compile(
         model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
     )
-    task = Task(network, ports, scaling, dict(model.files), labels and LabelFile.read(labels), top, raw)
+    task = Task(network, ports, scaling, dict(model.files), LabelFile.read(labels) if labels else None, top, raw)
     job, notes = planning.plan(task, source, output)
     notes = [*ports.notes, *notes, *display.fallback_notes(network, backend.value)]
     if not as_json:

@@ -60,7 +60,9 @@ def run(
         arrays.check_destination(output, len(ports.outputs))
     inputs, input_notes = read_inputs(input_files or [], ports.inputs, scaling)
     results = network.run(*inputs)
-    readings, label_notes = read_outputs(results, ports.outputs, model.files, labels and LabelFile.read(labels), top)
+    readings, label_notes = read_outputs(
+        results, ports.outputs, model.files, LabelFile.read(labels) if labels else None, top
+    )
     if output is not None:
         arrays.save_arrays(output, [port.name for port in ports.outputs], results)
 
