@@ -26,7 +26,7 @@ def describe(origins: Sequence[Origin]) -> str:
 def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], outputs: Sequence[End]) -> str:
     prefix, macro = job.prefix, job.prefix.upper()
     stack = [] if firmware.stack_bytes is None else [f"#define {macro}_STACK_BYTES {firmware.stack_bytes}"]
-    needs_coprocessor = target.triple.startswith("thumb") and (firmware.uses_fpu or target.kernels is Kernels.HELIUM)
+    needs_coprocessor = target.is_cortex and (firmware.uses_fpu or target.kernels is Kernels.HELIUM)
     lines = [
         f"/* Written by nnkiln for the target {target.name}. */",
         f"#ifndef {macro}_NNKILN_H",

@@ -47,9 +47,7 @@ def verify(
                 raise ExecutionError(f"{when} the code returned the status {run.status}")
             for end, ours, theirs in zip(package.outputs, run.outputs, wanted, strict=True):
                 difference = _difference(ours, theirs)
-                is_float = ours.dtype.kind in "fc"
-                limit = _REQUANTISED_LIMIT if package.requantises else _FLOAT_LIMIT if is_float else 0
-                if not difference <= max(limit, float(np.finfo(ours.dtype).eps) if is_float else 0):
+                if not difference <= _limit(theirs, package.requantises):
                     raise ExecutionError(
                         f"{when} the output {end.tensor.name!r} differs from the host's in "
                         f"{np.sum(ours != theirs):,} of {ours.size:,} elements, "
@@ -59,13 +57,25 @@ def verify(
     return Verdict(board.name, len(inputs), passes[0][0].instructions, identical, largest)
 
 
+def _limit(expected: Array, requantises: bool) -> float:
+    if expected.dtype.kind in "fc":
+        return max(_REQUANTISED_LIMIT if requantises else _FLOAT_LIMIT, float(np.finfo(expected.dtype).eps))
+    if not requantises or expected.dtype.kind == "b":
+        return 0
+    return max(_REQUANTISED_LIMIT, 1 / _magnitude(expected))  # at least a step
+
+
+def _magnitude(array: Array) -> float:
+    least = np.finfo(np.float32).tiny if array.dtype.kind in "fc" else 1
+    return float(np.abs(array[np.isfinite(array)].astype(np.complex128)).max(initial=least))
+
+
 def _difference(ours: Array, theirs: Array) -> float:
     """NaN if infinities or NaNs are in other places."""
     differs = (ours != theirs) & ~((ours != ours) & (theirs != theirs))
     if not differs.any():
         return 0.0
     wide = np.promote_types(ours.dtype, np.float64)
-    scale = np.abs(theirs[np.isfinite(theirs)].astype(wide)).max(initial=np.finfo(np.float32).tiny)
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = float(np.abs(ours[differs].astype(wide) - theirs[differs]).max() / scale)
+        gap = float(np.abs(ours[differs].astype(wide) - theirs[differs]).max() / _magnitude(theirs))
     return gap or float(np.finfo(np.float64).eps)  # large integers may differ by less than float64 can tell

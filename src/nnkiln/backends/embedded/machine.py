@@ -1,6 +1,5 @@
 """Has LLVM turn a module into an object file for another machine, and measures the result."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions
 from nnkiln.graph import BackendError
 
 _STACK_ALIGNMENT = 16
-_ATTRIBUTES = re.compile(r"^attributes #\d+ = {(?!.*uwtable)", re.MULTILINE)
+_ARM_NAMES = {"__extendhfsf2": "__aeabi_h2f", "__truncsfhf2": "__aeabi_f2h", "__truncdfhf2": "__aeabi_d2h"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,8 @@ def build(source: str, target: Target, fpu: bool) -> Built:
     if not target.is_hosted:
         source = with_own_mathematics(source, target.native_floats if fpu or not target.without_fpu else ())
     code, assembly = _emit(source, target, fpu)
-    if HALF_CONVERSIONS.intersection(ObjectFile(code).undefined):  # only a recent libgcc has them
-        conversions = half_conversions().replace("define ", "define weak hidden ").replace("nounwind", "#0")
-        lines = (line for line in conversions.splitlines() if not (line.startswith("declare") and line in source))
-        code, assembly = _emit("\n".join([source, *lines]), target, fpu)
+    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()}.intersection(ObjectFile(code).undefined):
+        code, assembly = _emit(_with_half_conversions(source, target), target, fpu)
     file = ObjectFile(code)
     helpers = tuple(file.undefined)
     if foreign := [name for name in helpers if not name.startswith("__")]:
@@ -46,11 +43,22 @@ def build(source: str, target: Target, fpu: bool) -> Built:
     return Built(code if target.is_hosted else file.for_bare_metal(), file.flash_bytes, stack, fpu, helpers)
 
 
+def _with_half_conversions(source: str, target: Target) -> str:
+    """libgcc has them under other names, or only in recent versions."""
+    conversions = half_conversions().replace("define ", "define weak hidden ").replace("nounwind", "#0")
+    for name, arm_name in _ARM_NAMES.items() if target.is_cortex else ():
+        conversions = conversions.replace(name, arm_name)
+    lines = (line for line in conversions.splitlines() if not (line.startswith("declare") and line in source))
+    return "\n".join([source, *lines])
+
+
 def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(filter(None, (target.features, "" if fpu else target.without_fpu)))
-    unwinding = "uwtable" if target.is_hosted else ""  # in firmware such a table would link the C++ unwinder
+    # The listing states frame sizes for the sake of unwinding tables. Arm's does so anyway, and there a table would
+    # make firmware link the C++ unwinder.
+    unwinding = "" if target.is_cortex else "uwtable"
     source += f'\nattributes #0 = {{ nounwind {unwinding} noredzone "no-builtins" "no-realign-stack" }}'
     relocation = "pic" if target.is_hosted else "static"
     with (
@@ -64,9 +72,9 @@ def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
         module.verify()  # code generation would abort the process on what this raises for
         if not target.is_hosted:  # the desktop kernels are written to need no passes
             _optimise(module, machine)
-        # The listing states each frame's size only if it is to have unwinding tables.
-        with llvm.parse_assembly(_ATTRIBUTES.sub(r"\g<0> uwtable", str(module)), context) as twin:
-            return bytes(machine.emit_object(module)), str(machine.emit_assembly(twin))
+        # Generating code changes a module, and a copy may get other code than its original: so two copies.
+        with module.clone() as first, module.clone() as second:
+            return bytes(machine.emit_object(first)), str(machine.emit_assembly(second))
 
 
 def _optimise(module: Any, machine: Any) -> None:

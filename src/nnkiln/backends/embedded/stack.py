@@ -9,7 +9,7 @@ HELPER_BYTES = 160
 _FUNCTION = re.compile(r"^\t\.type\t([\w.]+),[@%]function$(.*?)^\t\.size\t\1,", re.MULTILINE | re.DOTALL)
 _SAVES = re.compile(r"^\t\.(v?)save\t\{(.*)\}", re.MULTILINE)
 _PADS = re.compile(r"^\t\.pad\t#(\d+)", re.MULTILINE)
-_OFFSETS = re.compile(r"^\t\.cfi_def_cfa_offset (\d+)", re.MULTILINE)
+_OFFSETS = re.compile(r"^\t\.cfi_(def|adjust)_cfa_offset (-?\d+)", re.MULTILINE)
 
 
 def stack_bytes(assembly: str, helpers: Collection[str], return_address_bytes: int) -> int:
@@ -19,11 +19,16 @@ def stack_bytes(assembly: str, helpers: Collection[str], return_address_bytes: i
         if name in helpers:
             return HELPER_BYTES
         callees = set(re.findall(r"[\w.]+", bodies[name])) & {*bodies, *helpers} - {name}
-        return max(_frame_bytes(bodies[name]), return_address_bytes) + max(map(depth, callees), default=0)
+        return _frame_bytes(bodies[name], return_address_bytes) + max(map(depth, callees), default=0)
 
     return max(map(depth, bodies))
 
 
-def _frame_bytes(body: str) -> int:
+def _frame_bytes(body: str, offset: int) -> int:
+    """`offset` is what the call itself has pushed."""
     saved = sum((8 if is_double else 4) * (registers.count(",") + 1) for is_double, registers in _SAVES.findall(body))
-    return max([saved + sum(map(int, _PADS.findall(body))), *map(int, _OFFSETS.findall(body))])
+    deepest = offset + saved + sum(map(int, _PADS.findall(body)))
+    for kind, number in _OFFSETS.findall(body):
+        offset = int(number) + (offset if kind == "adjust" else 0)
+        deepest = max(deepest, offset)
+    return deepest

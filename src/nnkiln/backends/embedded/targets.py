@@ -29,6 +29,10 @@ class Target:
     def is_hosted(self) -> bool:
         return self.kernels is Kernels.DESKTOP
 
+    @property
+    def is_cortex(self) -> bool:
+        return self.triple.startswith("thumb")
+
 
 _V4, _V5 = ("sqrt",), ("sqrt", "floor", "ceil", "trunc", "rint")
 _NO_FPU = "-vfp2sp,-fpregs"

@@ -21,6 +21,7 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.ir.statements import Assign, Write
 
 _CHANNELS = 4  # that share each input element
+_UNROLLED = (4, 3, 2, 1)  # steps of the depth in a round of the inner loop: the first that divides it
 
 
 def element_offset(view: View, indices: Sequence[Expr | int]) -> Expr:
@@ -69,19 +70,21 @@ def _emit_tile(routine: RoutineBuilder, kernel: Filter, pixel: Sequence[Expr], f
     type = sum_type(kernel)
     places = [dict(zip(kernel.indices, (*pixel, first + number), strict=True)) for number in range(count)]
     totals = [routine.local(const(0, type)) for _ in places]
+    unrolled = next(steps for steps in _UNROLLED if kernel.depth % steps == 0)
     with (
         _taps_inside(routine, kernel, 0, pixel[1]) as (tap_y, row),
         _taps_inside(routine, kernel, 1, pixel[2]) as (tap_x, column),
-        _loops(routine, [kernel.depth]) as (depth,),
+        _loops(routine, [kernel.depth // unrolled]) as (outer,),
     ):
-        input_channel, weight = kernel.operands(tap_y, tap_x, depth)
-        if weight.type.is_integer:
-            weight -= per_channel(kernel.weight_zero_points, kernel.indices[3], weight.type)
-        element = load(kernel.input.buffer, element_offset(kernel.input, (pixel[0], row, column, input_channel)))
-        product = (element if type.is_float else element - kernel.input_zero_point).cast(type), weight.cast(type)
-        for total, place in zip(totals, places, strict=True):
-            x, w = (substitute(factor, place) for factor in product)
-            routine.assign(total, mul_add(x, w, total) if type.is_float else total + x * w)
+        for inner in range(unrolled):
+            input_channel, weight = kernel.operands(tap_y, tap_x, outer * unrolled + inner)
+            if weight.type.is_integer:
+                weight -= per_channel(kernel.weight_zero_points, kernel.indices[3], weight.type)
+            element = load(kernel.input.buffer, element_offset(kernel.input, (pixel[0], row, column, input_channel)))
+            product = (element if type.is_float else element - kernel.input_zero_point).cast(type), weight.cast(type)
+            for total, place in zip(totals, places, strict=True):
+                x, w = (substitute(factor, place) for factor in product)
+                routine.assign(total, mul_add(x, w, total) if type.is_float else total + x * w)
     for total, place in zip(totals, places, strict=True):
         # The accumulator's bounds are a fact about the whole sum, which `assign` could not prove.
         routine.body.append(Assign(kernel.accumulator, total.cast(kernel.accumulator.type)))
