@@ -17,7 +17,7 @@ import nnkiln
 from fuzz import runner, seeds
 from nnkiln.formats.files import replacing
 
-_BATCHES = {"models": 2000, "graphs": 100, "nnapi_calls": 1000}  # the cases of one child
+_BATCHES = {"models": 2000, "graphs": 200, "nnapi_calls": 1000}  # the cases of one child
 
 
 def main():

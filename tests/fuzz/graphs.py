@@ -21,7 +21,7 @@ from nnkiln.formats import serialize
 from nnkiln.graph import DType
 
 SPARE_BYTES = 16 << 30  # an OpenCL driver reserves much that it never touches
-OPENCL_EVERY = 100  # its compiler takes seconds
+OPENCL_EVERY = 200  # its compiler takes seconds
 _MOST_ELEMENTS = 20_000
 _ISAS = runnable_isas()
 _MOVES = [name for name in vars(Steps) if not name.startswith("_") and name not in ("convolve", "add")]

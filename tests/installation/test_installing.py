@@ -85,7 +85,7 @@ def test_a_git_url_installs_and_works_with_the_oldest_dependencies(source, answe
     for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Test"]):
         call("git", *command, cwd=source)
     is_oldest_python = platform.python_version().startswith(f"{oldest(SpecifierSet(PROJECT['requires-python']))}.")
-    pins = [f"{name}=={oldest(requirement.specifier)}" for name, requirement in REQUIREMENTS.items()]
+    pins = [f"{name}=={oldest(requirement.specifier)}.*" for name, requirement in REQUIREMENTS.items()]
     environment = Environment(tmp_path)
     environment.pip("install", "--no-compile", f"git+{source.as_uri()}", *(pins if is_oldest_python else []))
     assert answer in environment.run("nnkiln", *EXAMPLE, "--json")
