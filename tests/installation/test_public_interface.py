@@ -1,0 +1,86 @@
+"""Whatever is public stays for ever, so each change to it must show in public_interface.txt.
+
+After an addition, write that file again with `python tests/installation/test_public_interface.py`.
+"""
+
+import enum
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import typer
+
+import nnkiln
+from nnkiln.cli.app import app
+
+PINNED = Path(__file__).with_name("public_interface.txt")
+MODULES = ("nnkiln", "nnkiln.litert", "nnkiln.nnapi")
+MADE_BY_FUNCTIONS = ("nnkiln.Model", "nnkiln.Network", "nnkiln.nnapi.Device", "nnkiln.nnapi.Memory")
+EXAMPLE = Path(__file__).parents[2] / "examples/digits_int8.tflite"
+
+
+def call_of(function):
+    """Its parameters and their defaults, without the annotations, whose spelling varies with Python."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([parameter.replace(annotation=parameter.empty) for parameter in parameters]))
+
+
+def members(name, kind):
+    """Those that nnkiln defines: what comes from a standard base class varies with Python."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("nnkiln")]
+    names = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
+    for member in sorted(member for member in names if not member.startswith("_")):
+        value = getattr(kind, member, None)
+        yield f"{name}.{member}{call_of(value) if inspect.isroutine(value) else ''}"
+
+
+def described(name, value):
+    if not inspect.isclass(value):
+        yield f"{name}{call_of(value) if callable(value) else ''}"
+    elif issubclass(value, enum.Enum):
+        yield from (f"{name}.{key} = {member.value}" for key, member in value.__members__.items())
+    elif issubclass(value, BaseException):
+        yield f"{name} is {' and '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        is_made_by_users = "__init__" in vars(value) and name not in MADE_BY_FUNCTIONS
+        yield f"{name}{call_of(value) if is_made_by_users else ''}"
+        yield from members(name, value)
+
+
+def returned_objects():
+    """Users never name these classes, but do use their attributes."""
+    net = nnkiln.compile(EXAMPLE, "reference")
+    profile = net.profile(np.zeros(net.inputs[0].shape, net.inputs[0].dtype))
+    objects = {"inputs[0]": net.inputs[0], "inputs[0].quantization": net.inputs[0].quantization}
+    for name, value in (objects | {"placement[0]": net.placement[0], "profile()": profile}).items():
+        yield from members(f"nnkiln.Network.{name}", type(value))
+
+
+def commands():
+    for name, command in sorted(typer.main.get_command(app).commands.items()):
+        yield f"$ nnkiln {name}"
+        for parameter in command.params:
+            if not getattr(parameter, "hidden", False):
+                yield f"$ nnkiln {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+
+
+def variables():
+    sources = "".join(path.read_text("utf-8") for path in Path(nnkiln.__file__).parent.rglob("*.py"))
+    return sorted({f"${name}" for name in re.findall(r'"(NNKILN_[A-Z_]+)"', sources)})
+
+
+def interface():
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted(module.__all__):
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (*returned_objects(), *commands(), *variables())
+
+
+def test_the_public_interface_is_the_pinned_one():
+    assert list(interface()) == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in interface()))
