@@ -23,6 +23,9 @@ fuzz: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz nnapi_calls 2000
 	PYTHONPATH=tests $(BIN)/python -m fuzz models 200000
 
+conversions: $(VENV)/installed-dev
+	$(BIN)/python tests/conversion/stock_litert.py
+
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

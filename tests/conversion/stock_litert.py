@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -41,7 +42,8 @@ REASONS = {
 class Runner:
     """LiteRT has a process of its own, since some models crash it."""
 
-    def __init__(self, nn):
+    def __init__(self, nn, backend="reference"):
+        self._backend = backend
         self._nn, self._device = nn, nn.devices()[conformance.REFERENCE]
         self._pool = None
 
@@ -82,7 +84,8 @@ class Runner:
 
     def _outputs(self, runtime, contents, inputs):
         if runtime not in RESOLVERS:
-            return nnkiln.compile(contents, backend="reference").run(*inputs)
+            with warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning):
+                return nnkiln.compile(contents, backend=self._backend).run(*inputs)
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _be_quiet)
         try:
             return self._pool.submit(run_litert, contents, inputs, RESOLVERS[runtime]).result()
@@ -136,18 +139,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of the cases")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
+    parser.add_argument("--backend", default="reference", help="of nnkiln, for the converted files")
     options = parser.parse_args()
     if not conformance.CASES.exists():
         sys.exit(f"the conformance cases are not in {conformance.CASES}")
+    os.environ.setdefault("NNKILN_CACHE_MB", "0")  # thousands of small programs would push out the user's own
     cases, failures = [case for case in valid_cases(options.every) if re.search(options.pattern, case["name"])], {}
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Runner(_library(folder))) as runner:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Runner(_library(folder), options.backend)) as runner,
+    ):
         for case in cases:
             failures[case["name"]] = runner.failures(case)
             for runtime, message in failures[case["name"]].items():
                 print(f"{subject(case)}: {case['name']} in {runtime}: {message}", flush=True)
     text = figures(cases, failures)
     print(text)
-    if not options.pattern and options.every == 1:
+    if not options.pattern and options.every == 1 and options.backend == "reference":
         generated = r"(?s)(?<=<!-- generated -->\n).*(?=\n<!-- end -->)"
         PAGE.write_text(re.sub(generated, lambda _: text, PAGE.read_text()))
 

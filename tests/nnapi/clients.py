@@ -1,6 +1,5 @@
 """Drives the outside clients, each in a process of its own. They come with the extra nnapi-clients."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -8,18 +7,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
+from support.extras import folder_of
 
 import nnkiln
-
-
-def folder_of(package):
-    spec = importlib.util.find_spec(package)
-    if spec is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            f"{package} is missing: pip install -e '.[nnapi-clients]'"
-        )
-    return Path(spec.origin).parent
 
 
 def run_client(script, *arguments, library_folder):
@@ -27,7 +17,8 @@ def run_client(script, *arguments, library_folder):
     command = [sys.executable, Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
-    assert "nnkiln" not in result.stderr.replace(sys.prefix, "")  # no call failed, and nothing fell back
+    complaints = [line for line in result.stderr.splitlines() if not line.startswith("nnkiln: wrote")]
+    assert "nnkiln" not in "".join(complaints).replace(sys.prefix, "")  # no call failed, and nothing fell back
     return result.stdout
 
 

@@ -1,5 +1,11 @@
-"""Runs a CNN through PyTorch's NNAPI back end, in both memory formats, and compares it with PyTorch's own result."""
+"""Runs a CNN through PyTorch's NNAPI back end, in both memory formats, and compares it with PyTorch's own result.
 
+Given a folder, it saves each input and result there.
+"""
+
+import sys
+
+import numpy as np
 import torch
 from torch import nn
 from torch.backends._nnapi.prepare import convert_model_to_nnapi
@@ -26,4 +32,6 @@ for memory_format in (torch.contiguous_format, torch.channels_last):
     with torch.no_grad():
         converted = convert_model_to_nnapi(torch.jit.trace(network, example), [example])
         torch.testing.assert_close(converted(x), network(x), atol=1e-5, rtol=0, check_stride=False)
+        for folder in sys.argv[1:]:
+            np.savez(f"{folder}/{memory_format}.npz", x, *network(x))
     print(memory_format)

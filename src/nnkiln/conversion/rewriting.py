@@ -1,18 +1,30 @@
 """Applies the rules to each operator of each subgraph, and again to what they gave, until none has anything to do.
 
 A rule returns the values that replace the operator's outputs, or None to leave it. It must leave what LiteRT runs.
+If it refuses, the operator is written as it is where the format allows, and the user is told.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from nnkiln import ops
-from nnkiln.graph import CUSTOM_PREFIX, OMITTED, Model, Operator, Signature, Subgraph, Tensor
+from nnkiln.formats.schemas.dialects import dialect
+from nnkiln.graph import (
+    CUSTOM_PREFIX,
+    OMITTED,
+    Model,
+    ModelError,
+    Operator,
+    Signature,
+    Subgraph,
+    Tensor,
+    UnsupportedError,
+)
 from nnkiln.ops.values import Argument, Value, ValueBuilder
 
 Target: TypeAlias = Literal["tflite", "circle", "nnapi"]  # the last is for a graph fresh from NNAPI
@@ -80,6 +92,10 @@ class Site:
     def __getitem__(self, position: int) -> Value:
         return self.optional(position) or self.node.reject(f"input {position} is missing")
 
+    def stores(self, enumeration: str, member: str) -> bool:
+        """Whether the target's schema has an operator or a type."""
+        return member in dialect("circle" if self.target == "circle" else "tflite").schema.enums[enumeration].codes
+
     def check(self) -> None:
         """Refuse an operator that nnkiln would not run either, before a rule builds on it."""
         if all(x.sizes is not None and None not in x.sizes for x in self.given):
@@ -95,37 +111,51 @@ class Site:
         return self.builder.emit(self.name, inputs, like or self.outputs, intermediates, **options)
 
 
-def rewrite(model: Model, target: Target) -> tuple[Model, Counter[str]]:
-    """The model, which is the same object if no rule applied, and a count of its operators that were replaced."""
-    subgraphs, replaced = list(model.subgraphs), Counter[str]()
+@dataclass
+class Log:
+    replaced: Counter[str] = field(default_factory=Counter)  # the model's own operators, by name
+    stuck: set[str] = field(default_factory=set)  # the names of those that needed a rule, and that it refused
+
+
+def rewrite(model: Model, target: Target) -> tuple[Model, Log]:
+    """The model is the same object if no rule applied."""
+    subgraphs, log = list(model.subgraphs), Log()
     for number, subgraph in enumerate(subgraphs):  # the list grows meanwhile
-        subgraphs[number], names = _rewrite_once(subgraph, subgraphs, target)
+        subgraphs[number], names = _rewrite_once(subgraph, subgraphs, target, log)
         if number < len(model.subgraphs):
-            replaced.update(name.removeprefix(CUSTOM_PREFIX) for name in names)
+            log.replaced.update(name.removeprefix(CUSTOM_PREFIX) for name in names)
         while names and target != "nnapi":
-            subgraphs[number], names = _rewrite_once(subgraphs[number], subgraphs, target)
-    if not replaced:
-        return model, replaced
+            subgraphs[number], names = _rewrite_once(subgraphs[number], subgraphs, target, log)
+    if not log.replaced:
+        return model, log
     signatures = tuple(_moved(s, model.subgraphs[s.subgraph], subgraphs[s.subgraph]) for s in model.signatures)
-    return replace(model, subgraphs=tuple(subgraphs), signatures=signatures), replaced
+    return replace(model, subgraphs=tuple(subgraphs), signatures=signatures), log
 
 
-def _rewrite_once(subgraph: Subgraph, subgraphs: list[Subgraph], target: Target) -> tuple[Subgraph, list[str]]:
+def _rewrite_once(
+    subgraph: Subgraph, subgraphs: list[Subgraph], target: Target, log: Log
+) -> tuple[Subgraph, list[str]]:
     builder, replaced = ValueBuilder(), []
     builder.name, builder.inputs = subgraph.name, list(subgraph.inputs)
     # Old converters, and Circle's, never set has_rank.
     builder.tensors = [replace(t, has_rank=True) if not t.has_rank and _has_shape(t) else t for t in subgraph.tensors]
     successors: dict[int, int] = {}
+    taken = set(range(len(subgraph.tensors)))  # these have a name and a role already
     for index, operator in enumerate(subgraph.operators):
         operator = replace(operator, inputs=tuple(successors.get(number, number) for number in operator.inputs))
-        results = _replacement(Site(operator, index, builder, subgraphs, target))
+        site, results = Site(operator, index, builder, subgraphs, target), None
+        try:
+            results = _replacement(site)
+        except (ModelError, UnsupportedError):
+            if not site.stores("BuiltinOperator", "CUSTOM" if site.name.startswith(CUSTOM_PREFIX) else site.name):
+                raise
+            log.stuck.add(operator.name)
         if results is None:
             builder.record(operator)
             if _has_effects(operator, builder.tensors):
                 builder.pinned.add(operator)
             continue
         replaced.append(operator.name)
-        taken = {*subgraph.inputs, *range(len(subgraph.tensors)), *successors.values()}
         for number, result in zip(operator.outputs, results, strict=True):
             successors[number] = _stand_in(result, number, number in subgraph.outputs, taken)
             taken.add(successors[number])

@@ -3,13 +3,13 @@
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nnkiln import formats
+from nnkiln import formats, ops
 from nnkiln.conversion.element_types import lacking_type
-from nnkiln.conversion.versions import has_unknown_version, with_versions
-from nnkiln.formats.schemas.dialects import Format
-from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, validate
+from nnkiln.conversion.versions import has_unknown_version, version_of
+from nnkiln.formats.schemas.dialects import Format, dialect
+from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
 
 _CUSTOM_IN_LITERT = {"AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess"}
 
@@ -36,10 +36,26 @@ def convert(model: Model, format: Format = "tflite") -> Conversion:
     if not isinstance(model, Model):
         raise InputError(f"only a Model can be saved, not {type(model).__name__}; nnkiln.load gives one")
     validate(model)
-    model, rewritten = rewrite(model, format)
-    if rewritten or (format == "tflite" and has_unknown_version(model)):
-        model = with_versions(model)
-    return Conversion(model, rewritten, tuple(sorted(set(_lacking(model)))) if format == "tflite" else ())
+    model, log = rewrite(model, format)
+    if log.replaced or (format == "tflite" and has_unknown_version(model)):
+        model = _completed(model)
+    lacking = {*_lacking(model), *(f"this form of {name}" for name in log.stuck)} if format == "tflite" else ()
+    return Conversion(model, log.replaced, tuple(sorted(lacking)))
+
+
+def _completed(model: Model) -> Model:
+    """With each operator at the version that it needs, and with its options stated: onert crashes without them."""
+    circle = dialect("circle")
+
+    def completed(operator: Operator, subgraph: Subgraph) -> Operator:
+        options = operator.options
+        if not options and operator.name in circle.options and operator.name in ops.definitions():
+            fields = circle.schema.fields(circle.options[operator.name][1])
+            options = {key: value for key, value in ops.definition_of(operator.name).defaults.items() if key in fields}
+        return replace(operator, options=options, version=max(operator.version, version_of(operator, subgraph.tensors)))
+
+    subgraphs = (replace(s, operators=tuple(completed(op, s) for op in s.operators)) for s in model.subgraphs)
+    return replace(model, subgraphs=tuple(subgraphs))
 
 
 def _lacking(model: Model) -> Iterator[str]:
@@ -56,7 +72,7 @@ def from_nnapi(graph: Model) -> Model:
     """A translated NNAPI model as it is handed out: with versions, and clear of LiteRT's known faults."""
     from nnkiln.conversion.rules import rewrite
 
-    return with_versions(rewrite(graph, "nnapi")[0])
+    return _completed(rewrite(graph, "nnapi")[0])
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:

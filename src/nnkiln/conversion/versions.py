@@ -4,7 +4,6 @@ An operator's version is the highest that any of its traits calls for.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache
 
 from nnkiln.conversion.element_types import data_of
@@ -77,17 +76,6 @@ UNPACK: int8=2 uint8=2 bool=3 int16=4 float16=5 bfloat16=5
 WHERE: float32=2 int8=2 uint8=2 int32=2 int64=2 uint32=2
 """
 _UNSET = (0, "NONE", "DEFAULT", "FULL", DType.FLOAT32)
-
-
-def with_versions(model: Model) -> Model:
-    """`model` with each operator at the version that it needs, unless it states a higher one."""
-    subgraphs = (
-        replace(
-            s, operators=tuple(replace(op, version=max(op.version, version_of(op, s.tensors))) for op in s.operators)
-        )
-        for s in model.subgraphs
-    )
-    return replace(model, subgraphs=tuple(subgraphs))
 
 
 def has_unknown_version(model: Model) -> bool:

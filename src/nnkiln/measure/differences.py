@@ -27,8 +27,8 @@ class Difference:
 
 
 def differences(original: Model, other: Model) -> list[Difference]:
-    """One for each output of the main subgraph, and of each signature that has another."""
-    entries = {0: None} | {entry.subgraph: entry.key for entry in original.signatures if entry.subgraph}
+    """One for each output of the main subgraph, and of each other that has a signature."""
+    entries = {0: None} | {entry.subgraph: entry.key for entry in original.signatures}
     return [each for subgraph, key in entries.items() for each in _compare(original, other, subgraph, key)]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.conversion import convert
 from nnkiln.formats import serialize
 from nnkiln.graph import Array, BackendError, Model
 
@@ -41,6 +42,7 @@ def _interpreter(model: Model, threads: int, resolver: str = "AUTO") -> Iterator
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
     except ImportError:
         raise BackendError("LiteRT is not installed; `pip install ai-edge-litert` to compare with it") from None
+    model = convert(model).model
     contents = serialize(model, "tflite")
     try:
         yield Interpreter(

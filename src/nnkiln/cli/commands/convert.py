@@ -8,7 +8,7 @@ import typer
 
 import nnkiln
 from nnkiln.cli import display, options
-from nnkiln.graph import ExecutionError
+from nnkiln.graph import Error, ExecutionError
 
 
 def convert(
@@ -28,7 +28,13 @@ def convert(
     format = formats.format_of(output_path)
     model = nnkiln.load(model_path)
     converted = conversion.convert(model, format)
-    found = differences(model, nnkiln.load(formats.serialize(converted.model, format))) if check else []
+    found = []
+    if check:
+        written = nnkiln.load(formats.serialize(converted.model, format))
+        try:
+            found = differences(model, written)
+        except Error as error:
+            raise type(error)(f"{error}\nso it cannot be checked; convert it without --check") from None
     agrees = all(difference.is_acceptable for difference in found)
     if agrees:
         formats.save(converted.model, output_path)

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 from nnkiln.conversion.element_types import lacking_type
 from nnkiln.conversion.rewriting import ANY, FILES, Replacement, Site, rewrites
-from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops.values import FLOAT, Value
 
 
 def _is_stored(site: Site, x: Value | None) -> bool:
-    types = dialect("circle" if site.target == "circle" else "tflite").schema.enums["TensorType"].codes
-    return x is None or x.tensor.data is None or x.dtype.name in types
+    return x is None or x.tensor.data is None or site.stores("TensorType", x.dtype.name)
 
 
 @rewrites(ANY, targets=FILES)

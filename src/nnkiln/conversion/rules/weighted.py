@@ -58,11 +58,12 @@ def _foreign_weights(site: Site) -> Replacement:
     sum_scales = np.float32(x.tensor.scale) * quantization.scales
     if weights.tensor.dtype.is_float:
         return _with(site, x, site[1].cast(DType.FLOAT32), bias and bias.cast(DType.FLOAT32), output)
-    if stored is None or (bias and not x.dtype.is_float and bias.tensor.value is None):
-        return None
+    if stored is None:
+        site.node.refuse(f"{weights.tensor} must be a constant")
     if not x.dtype.is_float:
         centred = weights.centred(stored, np.int32)
-        if np.abs(centred).max(initial=0) <= 127:  # then the sums, and so the results, are the same
+        fits = np.abs(centred).max(initial=0) <= 127  # then the sums, and so the results, are the same
+        if fits and (bias is None or bias.tensor.data is not None):
             symmetric = replace(element(DType.INT8), quantization=Quantization.of(quantization.scales, 0, weights.axis))
             if bias:
                 bias = Value(builder, builder.add(replace(bias.tensor, quantization=Quantization.of(sum_scales))))
