@@ -1,19 +1,34 @@
+import math
 import os
 
 import pytest
-from support import BACKENDS
+from support import BACKENDS, opencl
 from support.guard import hostile_arena
 
 from nnkiln.backends.llvm import executable
 
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
+os.environ.update(opencl.QUICK_BUILDS | opencl.UNOPTIMIZED)
 
 
 @pytest.fixture(autouse=True, scope="session")
 def hostile_arenas():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "aligned_zeros", hostile_arena)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def opencl_under_test():
+    """Device arenas start full of garbage, and even long serial kernels run on the device."""
+    from nnkiln.backends.opencl import obstacles, session
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "new_arena", opencl.arena_of_garbage)
+        patch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", math.inf)
+        if opencl.MODE == "gpu":
+            opencl.pretend(patch, opencl.as_gpu)
         yield
 
 
@@ -24,9 +39,11 @@ def backend(request):
 
 @pytest.fixture
 def builds(monkeypatch):
-    """The programs that the CPU back end is asked to compile during the test."""
+    """The programs that the compiled back end is asked to compile during the test."""
     from nnkiln.backends.llvm import CpuBackend
+    from nnkiln.backends.opencl import OpenClBackend
 
-    programs, build = [], CpuBackend.compile
-    monkeypatch.setattr(CpuBackend, "compile", lambda self, program: programs.append(program) or build(self, program))
+    kind = OpenClBackend if opencl.MODE else CpuBackend
+    programs, build = [], kind.compile
+    monkeypatch.setattr(kind, "compile", lambda self, program: programs.append(program) or build(self, program))
     return programs

@@ -1,4 +1,4 @@
-"""Android's conformance cases: all of them on the reference, and a fixed sample on the CPU. See conformance.py."""
+"""Android's conformance cases: all of them on the reference, and a fixed sample on the rest. See conformance.py."""
 
 import json
 from collections import defaultdict
@@ -23,17 +23,21 @@ def test_every_case_on_the_reference(nn, part):
     assert list(conformance.failures(nn, runs, conformance.REFERENCE)) == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("part", range(2))
-def test_a_sample_on_the_cpu(nn, part):
+def sample(count):
     """For each operation, the last variants of cases that are evenly spread over those that end in it."""
     groups = defaultdict(list)
     for case in conformance.load_cases():
         groups[case["main"]["operations"][-1]["type"]].append(case)
     assert len(groups) == len(nnapi.OperationCode)
-    sample = [case for cases in groups.values() for case in cases[:: -(-len(cases) // 4)]]
-    runs = [list(conformance.variants(case))[-1] for case in sample[part::2]]
-    assert list(conformance.failures(nn, runs, conformance.CPU)) == []
+    chosen = [case for cases in groups.values() for case in cases[:: -(-len(cases) // count)]]
+    return [list(conformance.variants(case))[-1] for case in chosen]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", range(2))
+@pytest.mark.parametrize(("name", "count"), [(conformance.CPU, 4), ("nnkiln-opencl", 1)])
+def test_a_sample_on_each_compiled_device(nn, name, count, part):
+    assert list(conformance.failures(nn, sample(count)[part::2], name)) == []
 
 
 @pytest.mark.parametrize(("field", "wrong"), [("data", "AAAAAAAAAAA="), ("dims", [1, 2])])

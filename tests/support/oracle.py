@@ -6,10 +6,11 @@ import pytest
 import nnkiln
 from nnkiln.formats import serialize
 from nnkiln.graph import Model
+from support import opencl
 from support.guard import guarded, guarded_garbage
 from support.models import random_inputs
 
-COMPILED = ["cpu"]
+COMPILED = ["opencl" if opencl.MODE else "cpu"]
 BACKENDS = ["reference", *COMPILED]
 
 
@@ -91,7 +92,8 @@ def check(
     """
     contents, rng = serialize(model, format), np.random.default_rng(seed)
     reference = nnkiln.compile(contents, backend="reference")
-    networks = {name: nnkiln.compile(contents, backend=name, threads=1, strict=compiled) for name in COMPILED}
+    backends = [*COMPILED, "opencl"] if opencl.is_sampled(model) else COMPILED
+    networks = {name: nnkiln.compile(contents, backend=name, threads=1, strict=compiled) for name in backends}
     interpreter = litert_interpreter(contents, resolver) if expected is None else None
     for run in range(runs):
         arrays = random_inputs(model, rng) if inputs is None else _as_arrays(inputs, reference.inputs)
