@@ -48,7 +48,7 @@ OTHERS = {
     "mean": ("rows", single_op("MEAN", [f32(1, 15, 11, 10), const([1, 2])], f32())),
     "any": ("rows", single_op("REDUCE_ANY", [given(np.eye(3, 70, 68, bool)), const([1])], boolean())),
     "sorting": ("routine", single_op("TOPK_V2", [f32(2, 9), const(3)], [f32(), i32()])),
-    "parallel routine in a loop": ("routine", counted_loop([f32(9, 8), f32(2, 8)], update_rows, 3)),
+    "parallel routine in a loop": ("routine", counted_loop([f32(90, 8), f32(2, 8)], update_rows, 3)),
 }
 
 
