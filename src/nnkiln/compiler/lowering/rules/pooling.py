@@ -56,7 +56,7 @@ def _root_mean_square(x: View, window: Sequence[Slide], at: Sequence[Expr]) -> E
     return ir.sqrt(squares / _count(window, at, Type.F32))
 
 
-def _rows_first(lowering: Lowering, x: View, window: Sequence[Slide]) -> tuple[View, Sequence[Slide]]:
+def _rows_first(lowering: Lowering, x: View, window: tuple[Slide, ...]) -> tuple[View, tuple[Slide, ...]]:
     """Where large windows overlap, take each row's maxima once. Returns what is left to pool, and over what window."""
     rows, columns = window
     height, width = len(rows.live_taps), len(columns.live_taps)
