@@ -20,7 +20,7 @@ FILLS = (0x00, 0xFF)  # of the arena and the stack before `init`
 
 _FAULTS = {1: "wrote outside its arena", 2: "took more stack than it states", 4: "changed an input that it should keep"}
 _PATIENCE_SECONDS = 600
-_LAST_WORDS = 2000  # characters of a tool's complaint
+_MOST_QUOTED = 2000  # characters of a tool's complaint
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _call(command: Sequence[str], folder: Path, error: type[Exception] = Backend
     except OSError as cause:
         raise BackendError(f"{command[0]} could not be started: {cause.strerror}") from None
     if done.returncode:
-        words = (done.stdout + done.stderr).decode(errors="replace").strip()[-_LAST_WORDS:]
+        words = (done.stdout + done.stderr).decode(errors="replace").strip()[:_MOST_QUOTED]
         raise error(f"{command[0]} ended with status {done.returncode}{':' if words else ''}\n{words}".strip())
 
 

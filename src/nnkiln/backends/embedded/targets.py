@@ -57,7 +57,7 @@ TARGETS = {
         _cortex("m85", Kernels.HELIUM, "v8.1m.main", _HELIUM, "-vfp2sp", _V5),
         Target("rv32", Kernels.SCALAR, "riscv32-unknown-none-elf", "generic-rv32", "+m,+c", abi="ilp32"),
         Target("rv32f", Kernels.SCALAR, "riscv32-unknown-none-elf", "generic-rv32", "+m,+c,+f", "", "ilp32f", _V4),
-        Target("aarch64", Kernels.DESKTOP, "aarch64-unknown-linux-gnu", "generic", "+neon", isa="portable"),
+        Target("aarch64", Kernels.DESKTOP, "aarch64-unknown-linux-gnu", "generic", "+neon", isa="neon"),
         Target("x86-64", Kernels.DESKTOP, "x86_64-unknown-linux-gnu", "x86-64-v2", isa="portable"),
         Target("x86-64-v3", Kernels.DESKTOP, "x86_64-unknown-linux-gnu", "x86-64-v3", isa="avx2"),
         Target("c", Kernels.SCALAR),

@@ -75,16 +75,23 @@ static void set_up(void) {
   if (USES_COPROCESSOR) __asm__ volatile(CSR("csrs mstatus, %0") : : "r"(1 << 13));
 }
 
-static uint32_t started;
+static uint64_t started;
 
-static uint32_t retired(void) {
-  uint32_t count;
-  __asm__ volatile(CSR("csrr %0, minstret") : "=r"(count));
-  return count;
+static uint64_t retired(void) {
+  uint32_t high, low, again;
+  do {
+    __asm__ volatile(CSR("csrr %0, minstreth\n csrr %1, minstret\n csrr %2, minstreth")
+                     : "=r"(high), "=r"(low), "=r"(again));
+  } while (high != again);
+  return (uint64_t)high << 32 | low;
 }
 
 void start_counting(void) { started = retired(); }
-uint32_t instructions(void) { return retired() - started; }
+
+uint32_t instructions(void) {
+  uint64_t count = retired() - started;
+  return count >> 32 ? 0 : (uint32_t)count;
+}
 #endif
 
 /* QEMU has loaded the data and cleared the rest. */

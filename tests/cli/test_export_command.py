@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from support import boolean, f32, i64, single_op, string
+from support.firmware import installed
+from support.layers import conv
+
+from nnkiln.backends.embedded.targets import TARGETS
+
+
+@pytest.fixture
+def model():
+    return conv("int8", (1, 8, 8, 4), (8, 3, 3, 4))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_exporting_needs_no_tools(command, model, target, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    result = command("export", model, "--target", target, "-o", "a/b", "--prefix", "wake", "--json").json
+    code = "wake.c" if target == "c" else "libwake.a"
+    assert sorted(path.name for path in (tmp_path / "a/b").iterdir()) == sorted([code, "wake.h", "wake_example.c"])
+    header = (tmp_path / "a/b/wake.h").read_text()
+    assert f"#define WAKE_ARENA_BYTES {result['arena_bytes']}\n" in header
+    assert f"#define WAKE_OUTPUT0_OFFSET {result['outputs'][0]['offset']}\n" in header
+    assert "WAKE_INPUT0_SHAPE {1, 8, 8, 4}" in header and "WAKE_INPUT0_ZERO_POINT (-7)" in header
+    assert result["flash_bytes"] >= 8 * 36 and (result["stack_bytes"] is None) == (target == "c")
+
+
+def test_the_help_lists_every_target(command):
+    assert set(TARGETS) <= set(command("export", "--help").out.replace(",", " ").replace(".", " ").split())
+
+
+def test_the_same_model_gives_the_same_files(command, model, tmp_path):
+    for folder in "ab":
+        assert "RAM" in command("export", model, "--target", "M4", "-o", folder).out
+    assert (tmp_path / "a/libmodel.a").read_bytes() == (tmp_path / "b/libmodel.a").read_bytes()
+
+
+def test_ram_is_a_limit_on_the_arena(command, model, tmp_path):
+    words = "export", model, "--target", "cortex-m4", "-o"
+    needed = command(*words, "a", "--ram", "1K", "--json").json["arena_bytes"]
+    command(*words, "a", "--ram", needed)
+    refusal = command(*words, "b", "--ram", needed - 1, status=1).err
+    assert f"{needed:,} bytes, 1 more" in refusal and "peak is at CONV_2D (operator 0)" in refusal
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["--target", "z80"], 1, "choose one of cortex-m0plus"),
+        (["--prefix", "../x"], 1, "must be a letter"),
+        (["--ram", "lots"], 2, "number of bytes"),
+        (["x.npy"], 2, "only for --verify"),
+        (["--signature", "none"], 1, "no signature 'none'"),
+        (["-o", "model.tflite"], 1, "cannot write to the folder"),
+    ],
+)
+def test_bad_arguments(command, model, words, status, message):
+    assert message in command("export", model, "--target", "c", "-o", "out", *words, status=status).err
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (single_op("WHERE", [boolean(4)], i64(0, 1)), "WHERE (operator 0): its output's shape depends on its data"),
+        (single_op("EQUAL", [string(2), string(2)], boolean()), "EQUAL (operator 0): it works on string tensors"),
+        (single_op("CUSTOM:Mystery", [f32(2)], f32(2)), "CUSTOM:Mystery (operator 0)"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_by_name(command, model, message, tmp_path):
+    assert message in command("export", model, "--target", "cortex-m4", "-o", "out", status=1).err
+    assert not (tmp_path / "out").exists()
+
+
+def test_verifying_says_what_to_install(command, model, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    refusal = command("export", model, "--target", "cortex-m55", "-o", "out", "--verify", status=1).err
+    assert "apt-get install gcc-arm-none-eabi qemu-system-arm" in refusal
+
+
+@pytest.mark.slow
+def test_verifying_on_seeded_and_on_given_inputs(command, model):
+    installed(TARGETS["cortex-m4"])
+    words = "export", model, "--target", "cortex-m4", "-o", "out", "--verify", "--keep-inputs"
+    text = command(*words).out
+    assert "the same bytes as on the host" in text and "instructions, which are not cycles" in text
+    np.save("x.npy", np.ones((1, 8, 8, 4), np.int8))
+    verdict = command(*words, "x.npy", "--json").json["verified"]
+    assert verdict["identical"] and verdict["instructions"] > 8 * 8 * 8 * 36 / 2
