@@ -162,7 +162,7 @@ def _coverage(layout: Layout, window: _Window, spans: Sequence[int]) -> Array:
         size = layout.size(axis)
         starts = np.arange(-before, size + after - span + 1, stride)
         shares.append(np.maximum(np.minimum(starts + span, size) - np.maximum(starts, 0), 1) / span)
-    return np.outer(*shares)[..., None]
+    return np.asarray(np.outer(*shares)[..., None])
 
 
 @translates("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
