@@ -140,7 +140,8 @@ class RandomGraph(Chain):
         self.builder.operators[-1] = replace(self.builder.operators[-1], version=3)
 
 
-_LACKING = {DType.INT16: ("HARD_SWISH", "blocks"), DType.UINT8: ("ABS",)}  # in LiteRT
+# In LiteRT. It does have an int16 GELU, but fills its table with the C library's roundings.
+_LACKING = {DType.INT16: ("HARD_SWISH", "GELU", "blocks"), DType.UINT8: ("ABS",)}
 
 
 def target(number):

@@ -21,7 +21,8 @@ from nnkiln.formats import metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import limits
 
-COMPILED_SHARE = 0.08  # of the models that run on the reference; LLVM takes longer than all the rest
+# Of the models that pass the checks, the shares that go on to LLVM IR, and through LLVM. Those steps take the most time.
+_LOWERED_SHARE, _COMPILED_SHARE = 0.4, 0.06
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.02
 _ISAS = runnable_isas()
@@ -90,7 +91,7 @@ def _package(rng):
     return contents if how < 0.4 else contents[:directory] + mutations.changed_bytes(rng, contents[directory:])
 
 
-def exercise(source, rng, compiled_share=COMPILED_SHARE):
+def exercise(source, rng):
     """Take `source` as far as it goes, and say how far that was."""
     with warnings.catch_warnings(action="error"):  # NumPy's too: they would reach the user
         warnings.simplefilter("ignore", nnkiln.FallbackWarning)
@@ -107,7 +108,9 @@ def exercise(source, rng, compiled_share=COMPILED_SHARE):
         is_small = _is_small(reference)
         inputs = _inputs(reference, rng) if is_small else None
         expected = _outcome(reference, inputs) if is_small else None
-        if is_small and rng.random() < compiled_share:
+        if is_small and (lot := rng.random()) >= _LOWERED_SHARE:
+            return "run on the reference"
+        if is_small and lot < _COMPILED_SHARE:
             _run_compiled(model, inputs, expected)
             return "run as machine code"
         with mock.patch.object(machine, "emit_object", _nothing), mock.patch.object(CpuBackend, "load", _nothing):
