@@ -34,6 +34,14 @@ def test_windows(scheme, taps, padding, stride, size, channels):
     check(transpose_conv(scheme, (1, 4, 5, 3), (channels, *taps, 3), size, window(padding, stride, None)))
 
 
+@pytest.mark.parametrize("scheme", ["float", "uint8", "int8 per channel"])
+@pytest.mark.parametrize("taps", [(1, 2), (20, 33)])
+@pytest.mark.parametrize("constant", [True, False])
+def test_long_strides(scheme, taps, constant):
+    options = window("SAME", (17, 16), None)
+    check(transpose_conv(scheme, (1, 2, 3, 2), (3, *taps, 2), (34, 45), options, constant=constant))
+
+
 @pytest.mark.parametrize("scheme", ["float", "int8"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activation_without_bias(scheme, activation):

@@ -16,7 +16,6 @@ from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.compiler.lowering.weighted import Operands, prepare
 from nnkiln.compiler.lowering.windows import convolve
-from nnkiln.graph import Array
 from nnkiln.ops import Node
 from nnkiln.ops.families.transposed_convolution import WITH_BIAS, transposed
 from nnkiln.ops.windows import Slide, stepped_shape
@@ -26,18 +25,25 @@ _MOST_KERNELS = 9
 _MOST_PHASES = 256  # that are compiled one by one
 
 
+def _has_few_phases(node: Node) -> bool:
+    return math.prod(min(slide.stride, slide.pixels) for slide in transposed(node).window) <= _MOST_PHASES
+
+
 def _merges_phases(node: Node) -> bool:
-    layer, weights = transposed(node), node.constant(1)
+    layer = transposed(node)
+    shares_zero_point = np.unique(layer.arithmetic.weights.quantization.zero_points).size == 1
+    if not (node.input(1).size and shares_zero_point and all(slide.dilation == 1 for slide in layer.window)):
+        return False
+    if not _has_few_phases(node):  # the filled filter is then no larger than the filter or the output
+        return all(slide.stride <= max(slide.taps, slide.pixels) for slide in layer.window)
     phases = math.prod(slide.stride for slide in layer.window)
     merging_pays = phases > _MOST_KERNELS or (phases > 1 and node.output.shape[-1] < _FEWEST_CHANNELS)
-    has_no_gaps = all(slide.dilation == 1 and slide.taps >= slide.stride for slide in layer.window)
-    shares_zero_point = np.unique(layer.arithmetic.weights.quantization.zero_points).size == 1
-    return weights is not None and weights.size > 0 and merging_pays and has_no_gaps and shares_zero_point
+    has_no_gaps = all(slide.taps >= slide.stride for slide in layer.window)
+    return node.constant(1) is not None and merging_pays and has_no_gaps
 
 
 def _has_few_kernels(node: Node) -> bool:
-    phases = math.prod(min(slide.stride, slide.pixels) for slide in transposed(node).window)
-    return phases <= _MOST_PHASES or _merges_phases(node)
+    return _has_few_phases(node) or _merges_phases(node)
 
 
 @lowers("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", WITH_BIAS, when=_has_few_kernels)
@@ -46,8 +52,8 @@ def _transposed_convolution(node: Node, lowering: Lowering) -> None:
     x, _, bias = layer.positions
     operands = prepare(lowering, layer.arithmetic, lowering.input(x), lowering.input(1), lowering.optional(bias))
     operands = replace(operands, weights=operands.weights.transposed(layer.weight_axes))
-    if (weights := operands.weights.value) is not None and _merges_phases(node):
-        _phases_as_channels(lowering, operands, weights, layer.window)
+    if _merges_phases(node):
+        _phases_as_channels(lowering, operands, layer.window)
     else:
         _phase_by_phase(lowering, operands, layer.window)
 
@@ -72,27 +78,42 @@ def _phase(slide: Slide, phase: int) -> tuple[range, Slide]:
     return taps, Slide(slide.steps, count, len(taps), 1, dilation // common, (last * dilation - reach) // stride)
 
 
-def _phases_as_channels(lowering: Lowering, operands: Operands, weights: Array, window: Sequence[Slide]) -> None:
-    """One convolution has a set of channels for each phase, with the filter filled up to whole strides."""
-    output, channels, strides = lowering.output(), weights.shape[0], [slide.stride for slide in window]
+def _filters_by_phase(lowering: Lowering, weights: View, strides: Sequence[int], zero_point: int) -> View:
+    """Each phase's taps, last first, one set of channels after another. The filter is filled up to whole strides."""
+    channels, *sizes, depth = weights.shape
+    counts = [-(-size // stride) for size, stride in zip(sizes, strides, strict=True)]
+    if weights.value is not None:
+        borders = [(0, 0), *((0, -size % stride) for size, stride in zip(sizes, strides, strict=True)), (0, 0)]
+        filled = np.pad(weights.value, borders, constant_values=zero_point)
+        by_phase = [
+            filled[:, *(slice(phase - stride, None, -stride) for phase, stride in zip(phases, strides, strict=True))]
+            for phases in np.ndindex(*strides)
+        ]
+        return View.constant(np.concatenate(by_phase))
+
+    def element(merged: Expr, *at: Expr) -> Expr:
+        axes = zip(counts, at, strides, ir.unravel(merged // channels, strides), strict=False)
+        taps = [(count - 1 - tap) * stride + phase for count, tap, stride, phase in axes]
+        return weights.get([merged % channels, *taps, at[-1]], zero_point)
+
+    return lowering.compute(weights.dtype, (math.prod(strides) * channels, *counts, depth), element)
+
+
+def _phases_as_channels(lowering: Lowering, operands: Operands, window: Sequence[Slide]) -> None:
+    """One convolution has a set of channels for each phase."""
+    output, channels, strides = lowering.output(), operands.weights.shape[0], [slide.stride for slide in window]
     slides = []
     for slide in window:
         taps, steps = -(-slide.taps // slide.stride), -(-(slide.pixels + slide.padding) // slide.stride)
         slides.append(Slide(slide.steps, steps, taps, padding=taps - 1))
     zero_point = np.ravel(operands.options.get("weight_zero_points", 0))[:1]
-    borders = [(0, 0), *((0, -slide.taps % slide.stride) for slide in window), (0, 0)]
-    filled = np.pad(weights, borders, constant_values=zero_point)
-    by_phase = [
-        filled[:, *(slice(phase - stride, None, -stride) for phase, stride in zip(phases, strides, strict=True))]
-        for phases in np.ndindex(*strides)
-    ]
     merged = replace(
         operands,
-        weights=View.constant(np.concatenate(by_phase)),
+        weights=_filters_by_phase(lowering, operands.weights, strides, int(zero_point[0])),
         finish=lambda total, at, channel: operands.finish(total, at, channel % channels),
         options={**operands.options, "weight_zero_points": zero_point},
     )
-    blocks = lowering.temporary(output.dtype, stepped_shape(output.shape[0], slides, len(by_phase) * channels))
+    blocks = lowering.temporary(output.dtype, stepped_shape(output.shape[0], slides, merged.weights.shape[0]))
     convolve(lowering, blocks, merged, slides)
 
     def element(n: Expr, *at: Expr) -> Expr:
