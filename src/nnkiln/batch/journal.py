@@ -52,10 +52,10 @@ def open_journal(
             streams = [stack.enter_context(path.open("a+b", buffering=0)) for path in paths]
             _lock(streams[0])
             journal = Journal(paths[0], streams, source, settings)
-            if overwrite or not any(_size(stream) for stream in streams):
-                journal.start(header)
-            else:
+            if not overwrite and any(map(_size, streams)):
                 journal.resume()
+            if not journal.done:  # even the header may be torn
+                journal.start(header)
         yield journal
         journal.commit()  # not after an error, which may have come in the middle of an append
 
@@ -81,7 +81,7 @@ class Journal:
     def __init__(self, output: Path, streams: Sequence[IO[bytes]], source: Source, settings: str) -> None:
         self._output, self._streams, self._source = output, streams, source
         self._stamps = hashlib.sha256()
-        self._state = _Checkpoint(settings, "", 0, 0, [0] * len(streams), [0] * len(streams))
+        self._state = _Checkpoint(settings, "", 0, 0, [], [])
         self._committed = time.monotonic()
 
     @property
@@ -95,6 +95,7 @@ class Journal:
     def start(self, header: Parts) -> None:
         for stream in self._streams:
             stream.truncate(0)
+        self._state.sizes, self._state.checksums = [0] * len(header), [0] * len(header)
         self._save()  # before any byte is written, or a killed run would leave a file that is nobody's
         self._write(header)
         self.commit()

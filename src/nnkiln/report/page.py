@@ -20,9 +20,8 @@ _ARENA = "Each box is a tensor: where it lies, from the first kernel that touche
 
 def html_page(profile: Profile, title: str) -> str:
     backends = sorted({row.backend for row in profile if row.backend})
-    on_cpu = "opencl" not in backends
     charts = Charts(profile)
-    setting = [cpu_name(), f"{profile.threads} thread(s)"] if on_cpu else []
+    setting = [profile.device] if profile.device else [cpu_name(), f"{profile.threads} thread(s)"]
     figures = {
         "a run": duration(profile.seconds),
         "kernels": f"{len(profile) - 1:,}",
@@ -30,7 +29,7 @@ def html_page(profile: Profile, title: str) -> str:
         "moved": amount(sum(row.bytes_moved for row in profile), "B"),
         "arena": amount(profile.arena_bytes, "B"),
     }
-    roofs = _cpu_roofs(profile.threads) if on_cpu and any(row.multiply_adds for row in profile) else None
+    roofs = _cpu_roofs(profile.threads) if not profile.device and any(row.multiply_adds for row in profile) else None
     body = [
         tag("h1", title),
         tag("p", " · ".join([*setting, f"{' and '.join(backends) or 'no'} back end", f"{profile.runs} runs"])),
@@ -74,7 +73,7 @@ def _table(profile: Profile, charts: Charts) -> Content:
         cells = [
             tag("td", texts[0], class_="number", data_value=number),
             tag("td", tag("i", class_=charts.style(row)), texts[1]),
-            tag("td", row.tensor, class_="tensor"),
+            tag("td", row.tensor, class_="tensor", title=row.tensor),
             [tag("td", text) for text in texts[2:4]],
             [tag("td", text, class_="number", data_value=key) for text, key in zip(texts[4:], figures, strict=True)],
         ]

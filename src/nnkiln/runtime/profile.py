@@ -9,7 +9,7 @@ from nnkiln.graph import Shape
 from nnkiln.graph.text import spelled_out
 
 OUTSIDE = "outside kernels"
-HEADINGS = ("#>", "operators", "shapes", "kernel", "ms>", "share>", "GMAC/s>", "bytes>")  # ">" aligns to the right
+HEADINGS = ("#>", "operators", "shapes", "kernel", "us>", "share>", "GMAC/s>", "bytes>")  # ">" aligns to the right
 
 
 class Operator(NamedTuple):
@@ -60,6 +60,7 @@ class Profile:
     seconds: float  # of a whole run, and so the sum of the rows
     runs: int
     threads: int
+    device: str  # empty for the CPU
     arena_bytes: int
     allocations: tuple[Allocation, ...]  # their kernels are numbered as the rows are
 
@@ -90,7 +91,7 @@ def table_of(profile: Profile) -> list[list[str]]:
             row.op,
             row.shapes,
             row.kernel if row.calls == 1 else f"{row.kernel} ({row.calls:.6g} calls)",
-            f"{1000 * row.seconds:.4f}",
+            f"{1e6 * row.seconds:,.2f}",
             f"{row.share:.1%}",
             f"{row.multiply_adds_per_second / 1e9:.1f}" if row.multiply_adds else "",
             f"{row.bytes_moved:,}" if row.bytes_moved else "",

@@ -131,8 +131,9 @@ class Profiler:
         seconds = max(seconds, inside)  # a device has a clock of its own
         rows.append(Row(OUTSIDE, "", seconds=seconds - inside))
         shared = tuple(replace(row, share=row.seconds / seconds) for row in rows)
-        threads = getattr(self._network._stages.backend, "threads", 1)
-        return Profile(shared, seconds, len(ordered), threads, arena_bytes, tuple(allocations))
+        backend = self._network._stages.backend
+        threads, device = getattr(backend, "threads", 1), str(getattr(backend, "device", ""))
+        return Profile(shared, seconds, len(ordered), threads, device, arena_bytes, tuple(allocations))
 
     def _kernel_rows(self, region: Region) -> Iterator[Row]:
         for record in region.executable.image.kernels:

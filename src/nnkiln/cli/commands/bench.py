@@ -57,6 +57,7 @@ def bench(
     speedups = [timings[_OURS].speedup_over(timing) for name, timing in timings.items() if name != _OURS]
     result = {
         "cpu": cpu_name(),
+        "device": str(getattr(network._stages.backend, "device", "")) or None,
         "backend": backend.value,
         "threads": threads,
         "rounds": rounds,
@@ -73,9 +74,8 @@ def bench(
 
 def _show(result: dict[str, Any]) -> None:
     display.notes(result["notes"])
-    display.line(
-        f"{result['cpu']}; {result['backend']} back end, {result['threads']} thread(s), {result['rounds']} rounds"
-    )
+    processor = result["device"] or result["cpu"]
+    display.line(f"{processor}; {result['backend']} back end, {result['threads']} thread(s), {result['rounds']} rounds")
     display.line(f"compiling and the first run took {result['first_result_seconds']:.2f} s")
     display.line()
     rows = []

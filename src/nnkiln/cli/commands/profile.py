@@ -45,7 +45,7 @@ def profile(
             write_text(path, render(result, model_path.name))
     notes += display.fallback_notes(network, backend.value)
     if as_json:
-        summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "arena_bytes")}
+        summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "device", "arena_bytes")}
         display.as_json({"backend": backend.value, **summary, "rows": list(map(_to_json, result)), "notes": notes})
     else:
         display.notes(notes)

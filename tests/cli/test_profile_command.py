@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import f32, model_of
+from support.dense import dense_stack
+from support.flow import graph
+
+
+def test_the_table_and_the_json(command, examples):
+    arguments = "profile", examples / "digits_int8.tflite", examples / "digit.png", "--runs", 3
+    text = command(*arguments).out
+    assert all(part in text for part in ("CONV_2D 0", "1x8x8x1 -> 1x6x6x16", "SOFTMAX 4", "outside kernels", "100.0%"))
+    result = command(*arguments, "--json").json
+    assert sum(row["seconds"] for row in result["rows"]) == pytest.approx(result["seconds"])
+    assert result["rows"][0]["operators"] == [{"subgraph": 0, "number": 0, "name": "CONV_2D"}]
+    assert result["runs"] == 3 and "resized" in result["notes"][0]
+
+
+def test_the_trace_has_slices_that_nest(command, backend):
+    command("profile", dense_stack(3, names={1: '<script>"'}), "--backend", backend, "--runs", 2, "--trace", "t.json")
+    run, *slices = (event for event in json.loads(Path("t.json").read_text())["traceEvents"] if event["ph"] == "X")
+    assert [event["name"] for event in slices] == [*(f"FULLY_CONNECTED {n}" for n in range(3)), "outside kernels"]
+    assert slices[1]["args"]["tensor"] == '<script>"'
+    starts, ends = ([round(1000 * (e["ts"] + k * e["dur"])) for e in slices] for k in (0, 1))
+    assert [*starts, round(1000 * run["dur"])] == [run["ts"], *ends]
+
+
+def test_a_model_that_does_nothing_has_a_page(command, backend):
+    command("profile", model_of(graph([f32(2)], lambda b, x: x)), "--backend", backend, "--runs", 1, "--html", "p.html")
+    assert "This run has no arena." in Path("p.html").read_text()
+
+
+def test_a_file_that_cannot_be_written_is_named(command):
+    outcome = command("profile", dense_stack(1), "--runs", 1, "--trace", "no/t.json", status=1)
+    assert "cannot write 'no/t.json': No such file or directory" in outcome.err
