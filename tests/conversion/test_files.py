@@ -31,7 +31,7 @@ def test_a_rewrite_keeps_everything_around_it():
     signature = Signature("normal", 2, {"y": 1, "x": 0}, {"z": subgraph.outputs[1]})
     model = replace(model, subgraphs=(*model.subgraphs, subgraph), signatures=(*model.signatures, signature))
     converted, lacking = conversion.convert(model).model, conversion.convert(model).lacking
-    assert lacking == ("the custom operator 'Mine'", "this form of FULLY_CONNECTED")
+    assert [text[:26] for text in lacking] == ["a form of FULLY_CONNECTED ", "the custom operator 'Mine'"]
     assert (converted.metadata, converted.files) == (model.metadata, model.files)
     assert plain(converted.subgraphs[0].tensors) == plain(model.subgraphs[0].tensors)
     assert converted.subgraphs[0].operators[1].custom_options == model.subgraphs[0].operators[1].custom_options

@@ -144,3 +144,43 @@ def test_what_pytorch_compiles_matches_pytorch(nn, tmp_path, dumped):
         for resolver in RESOLVERS:
             for pair in zip(run_litert(path.read_bytes(), [x], resolver), expected, strict=True):
                 assert_matches(*pair)
+
+
+def detector(head):
+    """Proposes regions, as many as the scores and the least size allow, and applies `head` to their features."""
+    net, images, lists = Net(), OperandType(F32, [0, 2, 2, 4]), [OperandType(F32, [0]), OperandType(F32, [0, 4])]
+    maps = [net.input(F32, 1, 3, 3, depth) for depth in (1, 4)]
+    settings = [[[0.0, 0.0, 2.0, 2.0]], [[6.0, 6.0]], 2.0, 2.0, -1, -1, 0.3, 1.0, False]
+    _, boxes, batches = net.op("GENERATE_PROPOSALS", [*maps, *settings], *lists, OperandType(I32, [0]))
+    features = net.op("ROI_ALIGN", [floats(1, 6, 6, 4), boxes, batches, 2, 2, 1.0, 1.0, 2, 2, False], images)
+    name, *others = head
+    return net.finish(net.op(name, [features, *(features if x is ... else x for x in others)], F32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "head",
+    [
+        ("AVERAGE_POOL_2D", 2, 1, 1, 2, 2, 0),
+        ("MAX_POOL_2D", 1, 1, 1, 2, 2, 0),
+        ("CONV_2D", floats(3, 2, 2, 4), floats(3), 1, 1, 1, 1),
+        ("DEPTHWISE_CONV_2D", floats(1, 2, 2, 4), floats(4), 1, 1, 1, 1, 0),
+        ("FULLY_CONNECTED", floats(3, 16), floats(3), 0),
+        ("RESIZE_BILINEAR", 3, 3),
+        ("SOFTMAX", 1.0),
+        ("MEAN", [1, 2], 0),
+        ("MUL", ..., 0),
+        ("CONCATENATION", ..., 3),
+        ("RESHAPE", [-1, 16]),
+        ("LOGISTIC",),
+    ],
+    ids=lambda head: head[0],
+)
+def test_a_detector_that_finds_many_regions_or_none(head):
+    growths = iter([0, -9, 0.3, -9])
+
+    def inputs(rng):
+        deltas = rng.uniform(-0.2, 0.2, (1, 3, 3, 4)) + np.array([0, 0, 1, 1]) * next(growths)
+        return [rng.random((1, 3, 3, 1), np.float32), deltas.astype(np.float32)]
+
+    check_converted(detector(head).to_graph(), inputs, runs=4)

@@ -114,7 +114,7 @@ class Site:
 @dataclass
 class Log:
     replaced: Counter[str] = field(default_factory=Counter)  # the model's own operators, by name
-    stuck: set[str] = field(default_factory=set)  # the names of those that needed a rule, and that it refused
+    stuck: dict[str, str] = field(default_factory=dict)  # why a rule refused one that needed it, by name
 
 
 def rewrite(model: Model, target: Target) -> tuple[Model, Log]:
@@ -146,10 +146,10 @@ def _rewrite_once(
         site, results = Site(operator, index, builder, subgraphs, target), None
         try:
             results = _replacement(site)
-        except (ModelError, UnsupportedError):
+        except (ModelError, UnsupportedError) as error:
             if not site.stores("BuiltinOperator", "CUSTOM" if site.name.startswith(CUSTOM_PREFIX) else site.name):
                 raise
-            log.stuck.add(operator.name)
+            log.stuck.setdefault(operator.name, str(error).partition("): ")[2])
         if results is None:
             builder.record(operator)
             if _has_effects(operator, builder.tensors):

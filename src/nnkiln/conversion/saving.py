@@ -39,7 +39,8 @@ def convert(model: Model, format: Format = "tflite") -> Conversion:
     model, log = rewrite(model, format)
     if log.replaced or (format == "tflite" and has_unknown_version(model)):
         model = _completed(model)
-    lacking = {*_lacking(model), *(f"this form of {name}" for name in log.stuck)} if format == "tflite" else ()
+    stuck = (f"a form of {name} that cannot be rewritten ({reason})" for name, reason in log.stuck.items())
+    lacking = {*_lacking(model), *stuck} if format == "tflite" else ()
     return Conversion(model, log.replaced, tuple(sorted(lacking)))
 
 

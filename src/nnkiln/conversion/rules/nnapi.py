@@ -3,9 +3,8 @@
 A model from a file keeps them, as its author saw them behave. These rules run once, on a graph fresh from NNAPI.
 """
 
-import numpy as np
-
 from nnkiln.conversion.rewriting import Replacement, Site, rewrites
+from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
 from nnkiln.ops.values import Value
 
 
@@ -25,23 +24,21 @@ def _local_response_normalization(site: Site) -> Replacement:
 
 
 def _may_be_empty(x: Value) -> bool:
-    return (x.sizes or (0,))[0] is None
+    """Whether suppression decides the first size. One that the caller decides is taken to be positive."""
+    is_open = (x.sizes or (0,))[0] is None
+    return is_open and any(op.name in (BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS) for op in x.builder.needed([x]))
 
 
-def _with_spare_row(x: Value) -> Value:
-    widths = np.zeros((x.tensor.rank, 2), np.int32)
-    widths[0, 1] = 1
-    return x.apply("PAD", widths)
-
-
-@rewrites("BATCH_MATMUL", targets=["nnapi"])
-def _product_of_nothing(site: Site) -> Replacement:
-    """XNNPACK fails on a product without rows, which is what ROI_ALIGN makes of no regions."""
-    left, right = site[0], site[1]
-    rank, is_batched = left.tensor.rank, right.tensor.rank > 2
-    if not _may_be_empty(left) or right.tensor.rank != rank:
+@rewrites("BATCH_MATMUL", "AVERAGE_POOL_2D", "MAX_POOL_2D", "CONV_2D", "DEPTHWISE_CONV_2D", targets=["nnapi"])
+def _empty_batch(site: Site) -> Replacement:
+    """On no regions at all, XNNPACK fails or gives a wrong shape. So these get a spare one."""
+    rank, batched = site[0].tensor.rank, 1
+    if not _may_be_empty(site[0]):
         return None
-    if site.options["adj_x"] or (is_batched and not _may_be_empty(right)):
-        return None
-    (product,) = site.again([_with_spare_row(left), _with_spare_row(right) if is_batched else right])
-    return product.crop([0] * rank, [1] + [0] * (rank - 1))
+    if site.name == "BATCH_MATMUL":
+        batched = 2 if rank > 2 else 1
+        if site.options["adj_x"] or site[1].tensor.rank != rank or _may_be_empty(site[1]) != (rank > 2):
+            return None
+    spare = [1] + [0] * (rank - 1)
+    padded = [x.apply("PAD", [[0, width] for width in spare]) for x in site.given[:batched]]
+    return site.again([*padded, *site.inputs[batched:]])[0].crop([0] * rank, spare)
