@@ -98,7 +98,8 @@ def test_each_contradiction_is_named(message):
         sparse(),
         strings(1, 12, 16),
         with_main(add_model(), operators=(), outputs=(0, 0, 1)),
-        calls(*((n + 1, n + 1) for n in range(MAX_SUBGRAPH_NESTING)), ()),  # 2^64 paths, so each is visited once
+        calls(*((n + 1,) for n in range(MAX_SUBGRAPH_NESTING)), ()),
+        calls(*((n + 1, n + 1) for n in range(16)), ()),  # once more would unfold past the limit
     ],
 )
 def test_well_formed_models_pass(model):
