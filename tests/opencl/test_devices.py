@@ -7,14 +7,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import assert_matches, const, f32, i32, model_of, opencl, random_inputs, single_op
+from support import assert_matches, const, corpus, f32, i32, model_of, opencl, random_inputs, single_op
 from support.flow import graph, ints
 from support.layers import fully_connected
 from support.processes import run_python
 
 import nnkiln
-from nnkiln.backends.opencl import devices, dialect, driver, obstacles
+from nnkiln.backends.opencl import OpenClBackend, devices, dialect, driver, obstacles
 from nnkiln.backends.opencl.devices import choose_device
+from nnkiln.backends.opencl.obstacles import MOST_SERIAL_STATEMENTS
 from nnkiln.cli import main
 
 NEGATE = single_op("NEG", [f32(3)], f32())
@@ -108,6 +109,18 @@ def test_without_doubles_only_what_needs_them_goes_to_the_cpu(monkeypatch):
     power = single_op("POW", [f32(5, span=(0.1, 3)), const(1.7)], f32())
     with pytest.warns(nnkiln.FallbackWarning, match="float64"):
         assert_agrees_with_the_reference(nnkiln.compile(power, "opencl"), power)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+@pytest.mark.parametrize("name", corpus.cases(name for name, entry in corpus.MANIFEST.items() if entry["bench"]))
+def test_benchmark_models_stay_on_a_device_without_doubles(name, monkeypatch):
+    opencl.pretend(monkeypatch, without("cl_khr_fp64"))
+    monkeypatch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", MOST_SERIAL_STATEMENTS)
+    for step in ("compile", "load"):  # placing needs no code
+        monkeypatch.setattr(OpenClBackend, step, lambda self, given: None)
+    moved = {place.op for place in nnkiln.compile(corpus.path(name), "opencl").placement if place.backend != "opencl"}
+    assert moved <= {"CUSTOM:TFLite_Detection_PostProcess"}
 
 
 def test_half_precision_needs_the_extension(monkeypatch):

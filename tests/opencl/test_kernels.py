@@ -1,6 +1,7 @@
 """Each kind of kernel as a GPU gets it, on the device at hand and under Oclgrind."""
 
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -91,6 +92,8 @@ def test_kernel_with_a_residual_in_its_epilogue(names):
 
 def under_oclgrind(folder, *arguments):
     """Its log. It exits with 0 whatever it finds."""
+    if not (shutil.which("oclgrind") or os.environ.get("CI")):
+        pytest.skip("oclgrind is not installed")
     log = folder / "oclgrind.log"
     command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, *arguments]
     finished = subprocess.run(

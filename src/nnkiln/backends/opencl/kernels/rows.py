@@ -28,7 +28,9 @@ class Rows:
         self.reductions = [node for node in walk(kernel.value) if node.op is Op.REDUCE and node.variables <= free]
         self.outer = [i for i in kernel.indices if any(i in node.variables for node in self.reductions)]
         self.inner = [index for index in kernel.indices if index not in self.outer]
-        self.count, most = _extent(self.outer), min(_GROUP_ITEMS, device.group_items)
+        self.count = _extent(self.outer)
+        local_bytes_each = sum(2 * max(node.type.bits // 8, 4) for node in self.reductions)  # for two rounds
+        most = max(min(_GROUP_ITEMS, device.group_items, device.local_bytes // max(local_bytes_each, 1)), 1)
         work = max([_extent(node.attr[1]) for node in self.reductions] + [_extent(self.inner)])
         # Neighbouring work-items should read neighbouring elements: those of one row, or the same one of several.
         self.team_is_adjacent = not self.outer or any(map(_reads_along_row, self.reductions))
