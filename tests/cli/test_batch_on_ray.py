@@ -1,6 +1,7 @@
 """A real cluster of two workers on the loopback address. Ray starts slowly, so one script does all that needs it."""
 
 import importlib.util
+import socket
 import subprocess
 import sys
 import tempfile
@@ -42,9 +43,24 @@ cli.main(["batch", model, "in", "-o", "ray.jsonl", "--ray", "local", "--workers"
 """
 
 
+@pytest.fixture(autouse=True)
+def with_ray(monkeypatch):
+    require(importlib.util.find_spec("ray"), "this needs Ray; `pip install 'nnkiln[ray]'`")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+
+@pytest.mark.slow
+def test_an_address_without_a_cluster_is_refused_at_once(examples, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        files = examples / "digits_int8.tflite", examples / "digit.png", "-o", tmp_path / "out.csv"
+        command = [sys.executable, "-m", "nnkiln", "batch", *files, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert result.returncode == 1 and "error: cannot use Ray at '127.0.0.1:" in result.stderr
+
+
 @pytest.mark.slow
 def test_ray_gives_the_local_bytes_though_a_worker_is_killed(command, examples, monkeypatch):
-    require(importlib.util.find_spec("ray"), "this needs Ray; `pip install 'nnkiln[ray]'`")
     Path("in").mkdir()
     for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (200, 12, 12), np.uint8)):
         Image.fromarray(pixels).save(f"in/{number:03}.png")
@@ -54,7 +70,6 @@ def test_ray_gives_the_local_bytes_though_a_worker_is_killed(command, examples, 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # short, as its sockets' paths must be
         monkeypatch.setenv("RAY_TMPDIR", scratch)
         monkeypatch.setenv("HOME", scratch)
-        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         result = subprocess.run([sys.executable, "-c", SCRIPT, model], capture_output=True, text=True, timeout=400)
         assert not list(Path(scratch).glob("ray/session_latest/logs/dashboard.*"))  # that server asks other hosts
     assert result.returncode == 0, result.stderr

@@ -83,14 +83,15 @@ def test_a_fault_that_only_fusion_has_shows_in_the_outputs(command, monkeypatch)
 @pytest.mark.parametrize("float_ends", [False, True])
 @pytest.mark.parametrize("float_first", [False, True])
 def test_a_float_model_against_its_quantised_twin(command, float_ends, float_first):
-    models = [dense_stack(6, quantized=True, changed=3, float_ends=float_ends), dense_stack(6)]
+    models = [dense_stack(6, quantized=True, float_ends=float_ends), dense_stack(6)]
     first, second = reversed(models) if float_first else models
     np.save("x.npy", np.linspace(-1, 1, WIDTH, dtype=np.float32)[None])
     result = command("compare", first, saved(second), "x.npy", "--backend", "reference", "--json").json
     twins = [(layer, layer + float_ends)[:: 1 if float_first else -1] for layer in range(6)]
     assert [(layer["index"], layer["twin_index"]) for layer in result["layers"]] == twins
     # Rounding moves a result by half a step, and the weights' by at most 64 × sum(|x|) / 254 < 2.5 steps.
-    assert [layer["own"]["steps"] > 3 for layer in result["layers"]] == [layer == 3 for layer in range(6)]
+    assert max(layer["own"]["steps"] for layer in result["layers"]) < 3
+    assert 0 < errors(result, "own")[-1] < errors(result, "accumulated")[-1]
 
 
 def test_branches_in_another_order_find_their_twins(command):

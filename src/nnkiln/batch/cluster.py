@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import socket
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from nnkiln.graph import BackendError, Error
 from nnkiln.runtime import FallbackWarning
 
 LOCAL = "local"
+_PATIENCE_SECONDS = 10
 _OBJECT_STORE_BYTES = 256 << 20  # Ray's own choice is a third of the machine's memory
 
 
@@ -34,15 +36,23 @@ def connect(address: str, cores: int) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             if address != LOCAL:
+                _knock(address)
                 start()
                 return ray
             # Without a dashboard, all that this server does is usage statistics. Even when they are off, it asks
             # the clouds' metadata services where it is. Ray has no option to leave it out.
             with mock.patch("ray._private.node.Node.start_api_server"):
                 start(num_cpus=cores, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
-    except (OSError, ValueError, RuntimeError, ImportError, AttributeError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, AttributeError, OverflowError) as error:
         raise BackendError(f"cannot use Ray at {address!r}: {error}") from None
     return ray
+
+
+def _knock(address: str) -> None:
+    """Ray would try a HOST:PORT at which nothing listens for many minutes."""
+    host, _, port = address.rpartition(":")
+    if host and port.isdecimal() and "://" not in host:
+        socket.create_connection((host.strip("[]"), int(port)), _PATIENCE_SECONDS).close()
 
 
 class RayWorkers:
