@@ -3,6 +3,8 @@
 A model from a file keeps them, as its author saw them behave. These rules run once, on a graph fresh from NNAPI.
 """
 
+from typing import Any
+
 from nnkiln.conversion.rewriting import Replacement, Site, rewrites
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
 from nnkiln.ops.values import Value
@@ -17,7 +19,13 @@ def _local_response_normalization(site: Site) -> Replacement:
         return None
     span = 2 * radius + 1
     squares = (x * x).reshape(1, -1, channels, 1).apply("PAD", [[0, 0], [0, 0], [radius, radius], [0, 0]])
-    window = {"padding": "VALID", "stride_h": 1, "stride_w": 1, "filter_height": 1, "filter_width": span}
+    window: dict[str, Any] = {
+        "padding": "VALID",
+        "stride_h": 1,
+        "stride_w": 1,
+        "filter_height": 1,
+        "filter_width": span,
+    }
     means = squares.apply("AVERAGE_POOL_2D", **window).apply("RESHAPE", x.shape())
     alpha, bias, beta = (float(site.options[name]) for name in ("alpha", "bias", "beta"))
     return x * (means * (alpha * span) + bias).apply("POW", -beta)
