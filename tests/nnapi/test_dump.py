@@ -8,13 +8,13 @@ import pytest
 from conversion import stock_litert
 from nnapi import conformance
 from nnapi.clients import random_input, run_client, through_the_delegate
-from nnapi.models import F16, F32, I32, S8, Net, compiled, counter, doubler, floats
+from nnapi.models import F16, F32, I32, S8, U8, Net, compiled, counter, doubler, floats
 from support import assert_matches, corpus, run_litert
 from support.conversions import RESOLVERS, check_converted, operator_names
 from support.extras import folder_of
 
 import nnkiln
-from nnkiln.nnapi import OperandType
+from nnkiln.nnapi import OperandCode, OperandType
 
 needs_cases = pytest.mark.skipif(not conformance.CASES.exists(), reason="the conformance cases are not in ../shared")
 
@@ -184,3 +184,17 @@ def test_a_detector_that_finds_many_regions_or_none(head):
         return [rng.random((1, 3, 3, 1), np.float32), deltas.astype(np.float32)]
 
     check_converted(detector(head).to_graph(), inputs, runs=4)
+
+
+def test_the_basic_lstm_leaves_its_first_state_alone():
+    net, rng, codes = Net(), np.random.default_rng(0), (U8, 1 / 128, 128)
+    cell = OperandType(OperandCode.TENSOR_QUANT16_SYMM, [1, 4], 2**-11)
+    matrices = [net.constant(rng.integers(0, 256, (4, 4), np.uint8), *codes) for _ in range(8)]
+    biases = [net.constant(np.zeros(4, np.int32), I32, 2**-14) for _ in range(4)]
+    states = (
+        net.constant(np.int16([[900, -70, 5, 3000]]), cell.code, cell.scale),
+        net.constant([[9, 99, 199, 0]], *codes),
+    )
+    inputs = [net.input(U8, 1, 4, scale=1 / 128, zero_point=128), *matrices, *biases, *states]
+    outputs = net.op("QUANTIZED_16BIT_LSTM", inputs, cell, OperandType(U8, [1, 4], 1 / 128, 128))
+    check_converted(net.finish(*outputs).to_graph(), runs=3, xnnpack_steps=1)

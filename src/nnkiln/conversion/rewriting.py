@@ -196,13 +196,14 @@ def _stand_in(result: Value, number: int, is_output: bool, taken: set[int]) -> i
     return result.index
 
 
-def assign(variable: Value, value: Value) -> Value:
-    """Write `value` into a variable tensor, by an operator that XNNPACK leaves to LiteRT: it knows no variables."""
-    rows = variable.builder.constant_value(np.arange(variable.tensor.shape[0]))
-    operator = Operator("GATHER", (value.index, rows.index), (variable.index,), {"axis": 0})
-    variable.builder.record(operator)
-    variable.builder.pinned.add(operator)
-    return variable
+def assign(target: Value, value: Value) -> Value:
+    """Copy `value` into `target`. Not by RESHAPE: LiteRT may share its memory, and XNNPACK knows no variables."""
+    builder = target.builder
+    rows = builder.constant_value(np.arange(target.tensor.shape[0]))
+    operator = Operator("GATHER", (value.index, rows.index), (target.index,), {"axis": 0})
+    builder.record(operator)
+    builder.pinned.add(operator)
+    return target
 
 
 def _moved(signature: Signature, old: Subgraph, new: Subgraph) -> Signature:

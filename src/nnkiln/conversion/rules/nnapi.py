@@ -3,11 +3,12 @@
 A model from a file keeps them, as its author saw them behave. These rules run once, on a graph fresh from NNAPI.
 """
 
+from dataclasses import replace
 from typing import Any
 
-from nnkiln.conversion.rewriting import Replacement, Site, rewrites
+from nnkiln.conversion.rewriting import Replacement, Site, assign, rewrites
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
-from nnkiln.ops.values import Value
+from nnkiln.ops.values import Value, is_static
 
 
 @rewrites("LOCAL_RESPONSE_NORMALIZATION", targets=["nnapi"])
@@ -50,3 +51,13 @@ def _empty_batch(site: Site) -> Replacement:
     spare = [1] + [0] * (rank - 1)
     padded = [x.apply("PAD", [[0, width] for width in spare]) for x in site.given[:batched]]
     return site.again([*padded, *site.inputs[batched:]])[0].crop([0] * rank, spare)
+
+
+@rewrites("LSTM", targets=["nnapi"])
+def _overwritten_state(site: Site) -> Replacement:
+    """The BASIC kernel writes the new state over the old, which may be a constant or have other readers."""
+    if site.options["kernel_type"] != "BASIC" or not all(is_static(x.tensor) for x in site.given):
+        return None
+    x, hidden, weights, bias, cell = site.given
+    hidden, cell = (assign(Value(s.builder, s.builder.add(replace(s.tensor, data=None))), s) for s in (hidden, cell))
+    return site.again([x, hidden, weights, bias, cell])
