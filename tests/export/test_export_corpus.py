@@ -20,6 +20,8 @@ MLPERF = {
     "tiny_ic_int8": (36_000, 17_000_000),
     "tiny_ad_int8": (768, 450_000),
 }
+# Input, output sequence and state take 1.4 and 5.4 KB. The gates of all 28 steps at once would take 9 KB more.
+LSTMS = {"mnist_lstm_int8": (2_500, np.inf), "mnist_lstm_f32": (6_500, np.inf)}
 OTHERS = ["cortex-m0plus", "cortex-m7", "cortex-m33", "cortex-m85", "rv32", "rv32f", "aarch64", "x86-64", "x86-64-v3"]
 
 
@@ -44,7 +46,7 @@ def test_tiny_models_keep_the_contract_and_the_limits(name, target):
     package, verdict = verified(name, target)
     assert package.firmware.stack_bytes <= 2048
     assert package.firmware.flash_bytes <= corpus.path(name).stat().st_size + 16 * 1024
-    arena_bytes, instructions = MLPERF.get(name, (np.inf, np.inf))
+    arena_bytes, instructions = (MLPERF | LSTMS).get(name, (np.inf, np.inf))
     assert package.arena_bytes <= arena_bytes
     assert 0 < verdict.instructions <= instructions / (3 if target == "cortex-m55" else 1)
 

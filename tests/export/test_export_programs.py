@@ -10,6 +10,7 @@ from support import boolean, const, f32, i8, i32, model_of, random_inputs, singl
 from support.firmware import check_exported, installed
 from support.flow import accumulator, counted_loop, floats, graph, ints
 from support.layers import conv, fully_connected
+from support.recurrent import Cell, lstm
 
 import nnkiln
 from nnkiln.export import export_model
@@ -25,6 +26,14 @@ BOTH = pytest.mark.parametrize("target", ["cortex-m4", "c"])
 @BOTH
 def test_state_starts_from_the_model_s_values_and_carries_on(target):
     check_exported(accumulator(), target, signature="add")
+
+
+@pytest.mark.parametrize("kind", ["float", "integer", "int8"])
+def test_a_longer_sequence_takes_only_the_room_of_its_input_and_output(kind):
+    short, long = (lstm(Cell(kind, batch=2, cells=8), steps, time_major=False) for steps in (4, 44))
+    package = check_exported(long, "cortex-m55")
+    step_bytes = 2 * (3 + 8) * (1 if kind == "integer" else 4)
+    assert package.arena_bytes <= export_model(short, "cortex-m55").arena_bytes + 40 * step_bytes + 16
 
 
 @BOTH

@@ -55,7 +55,7 @@ def lower_model(model: Model, signature: str | None) -> Lowered:
     given = [info._tensor for info in network.inputs]
     walk = stages.specializer.walk(network._subgraph, given, network._state.layout)
     nodes, subgraph = _compilable_nodes(model, walk, network), walk.graph.subgraph
-    lowering = Lowering()
+    lowering = Lowering(spares_memory=True)
     inputs = {n: View.dense(buffer_for(t, Role.INPUT), t.shape) for n, t in zip(subgraph.inputs, given, strict=True)}
     views = lowering.lower(nodes, inputs, walk.graph.index)
 

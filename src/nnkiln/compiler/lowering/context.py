@@ -31,8 +31,9 @@ class Lowering(Emitter):
     rather than bind a view of it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, spares_memory: bool = False) -> None:
         super().__init__()
+        self.spares_memory = spares_memory  # where a rule can choose between that and speed
         self.states: dict[Hashable, View] = {}
         self.initial_states: dict[Hashable, Tensor] = {}
         self.padded: dict[View, Padded] = {}

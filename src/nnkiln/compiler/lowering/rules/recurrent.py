@@ -1,4 +1,7 @@
-"""A recurrent layer becomes one product over its whole input, and then a loop over time."""
+"""A recurrent layer becomes one product over its whole input, and then a loop over time.
+
+To spare memory, that product can be done a step at a time instead.
+"""
 
 from collections.abc import Sequence
 
@@ -41,11 +44,17 @@ def _working_state(node: Node, lowering: Lowering, position: int, shape: tuple[i
 def _emit_layer(layer: Layer, m: SymbolicCells, outputs: Sequence[View]) -> None:
     """`outputs` are [time, batch, width]. If one has room for a single step, each step overwrites it."""
     lowering = m.lowering
-    projected = layer.project(m, *(m.rows(at, layer.node.input(at).shape[-1]) for at in layer.course.sequences))
+    sequences = [lowering.input(at) for at in layer.course.sequences]
+    rows = [m.rows(at, view.shape[-1]) for at, view in zip(layer.course.sequences, sequences, strict=True)]
+    by_step = lowering.spares_memory and layer.steps > 1
+    ahead = rows if by_step else layer.project(m, *rows)
 
     def step(count: Expr) -> None:
         time = layer.steps - 1 - count if layer.course.backward else count
-        for output, x in zip(outputs, layer.step(m, m.enter_step(time, projected)), strict=True):
+        now = m.enter_step(time, ahead)
+        if by_step:
+            now = layer.project(m, *(m.store(x, v.shape[-1], v.dtype) for x, v in zip(now, sequences, strict=True)))
+        for output, x in zip(outputs, layer.step(m, now), strict=True):
             if output.shape[0] == 1:
                 m.write_rows(output.at(0, 0), x)
             else:
