@@ -42,6 +42,16 @@ def test_a_residual_add_overwrites_its_shortcut():
     assert arena_bytes(model_of(graph([i8(1, 32, 32, 8, scale=0.02)], build))) == 2 * 32 * 32 * 8
 
 
+def test_the_peak_is_named_after_the_layer_that_needs_the_most():
+    def build(b, y):
+        for channels, taps in ((4, 3), (8, 1), (32, 3), (2, 1), (4, 3)):
+            _, weights, bias, like = layer("int8", b.tensors[y], (channels, taps, taps, b.tensors[y].shape[3]))
+            y = b.apply("CONV_2D", y, b.add(weights), b.add(bias), like=like, **window())
+        return y
+
+    assert export_model(model_of(graph([i8(1, 16, 16, 3, scale=0.02)], build)), "c").peak == "CONV_2D (operator 2)"
+
+
 def test_reshape_and_unpack_are_views():
     def build(b, x):
         return b.apply_many("UNPACK", [b.apply("RESHAPE", x, ints(b, [3, 50]))], [f32()] * 3, num=3, axis=0)
