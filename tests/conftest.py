@@ -43,7 +43,12 @@ def builds(monkeypatch):
     from nnkiln.backends.llvm import CpuBackend
     from nnkiln.backends.opencl import OpenClBackend
 
-    kind = OpenClBackend if opencl.MODE else CpuBackend
-    programs, build = [], kind.compile
-    monkeypatch.setattr(kind, "compile", lambda self, program: programs.append(program) or build(self, program))
+    def record(kind):
+        build = kind.compile
+        monkeypatch.setattr(kind, "compile", lambda self, program: programs.append(program) or build(self, program))
+
+    programs = []
+    record(CpuBackend)
+    if opencl.MODE:
+        record(OpenClBackend)
     return programs
