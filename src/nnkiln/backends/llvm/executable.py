@@ -19,11 +19,13 @@ from nnkiln.graph import Array, ExecutionError
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))
-def _python_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
+def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
     """In place of clock_gettime, which Windows lacks."""
     moment[0], moment[1] = divmod(time.perf_counter_ns(), 10**9)
     return 0
+
+
+_python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))(_read_clock)
 
 
 class _Context:
