@@ -1,6 +1,7 @@
 """Paths: suffixes, safe replacement, and nnpackage folders and zips."""
 
 import json
+import os
 import shutil
 import zipfile
 
@@ -38,6 +39,16 @@ def test_saving_keeps_a_files_permissions_and_the_links_to_it(tmp_path):
     formats.save(add_model(), tmp_path / "link.tflite")
     assert (tmp_path / "real").read_bytes() == formats.serialize(add_model())
     assert (tmp_path / "real").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="this system has no named pipes")
+def test_saving_to_a_pipe_writes_to_it_and_leaves_it_there(tmp_path):
+    pipe = tmp_path / "pipe.tflite"
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader:
+        formats.save(add_model(), pipe)
+        assert pipe.is_fifo()
+        assert reader.read() == formats.serialize(add_model())
 
 
 def test_wrong_arguments_are_named(tmp_path):

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO
 
@@ -48,6 +48,10 @@ def read_within(folder: Path, name: str) -> Array:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A stream whose contents become the file `path` if the block ends well. Otherwise `path` is left as it was."""
+    if path.exists() and not path.is_file():  # a pipe or a device must be written to, not taken away
+        yield (contents := BytesIO())
+        path.write_bytes(contents.getbuffer())
+        return
     path = path.resolve()  # write through a link, as open() would
     draft = path.with_name(f".nnkiln-{os.urandom(8).hex()}.tmp")
     try:
