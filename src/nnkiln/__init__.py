@@ -37,7 +37,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Each layer loads when one of its names is first used, so that importing nnkiln costs nothing."""
     if name in __all__:
-        for layer in ("graph", "conversion", "formats", "runtime"):
+        for layer in ("conversion",) if name in ("ConversionWarning", "save") else ("graph", "formats", "runtime"):
             module = importlib.import_module(f"nnkiln.{layer}")
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))
