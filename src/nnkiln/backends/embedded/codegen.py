@@ -54,9 +54,9 @@ def compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
 
     def generate(kernel: Kernel) -> _Generated:
         if target.is_hosted:
-            code = desktop._generate(kernel, isa)
+            code = desktop.generate_kernel(kernel, isa)
         else:
-            code = _fast_code(kernel, target, narrow) or desktop._generate(as_scalar_code(kernel, narrow), isa)
+            code = _fast_code(kernel, target, narrow) or desktop.generate_kernel(as_scalar_code(kernel, narrow), isa)
         scratch = (Buffer(DType.UINT8, code.scratch_bytes),) if code.scratch_bytes else ()
         return _Generated(body=(), origins=kernel.origins, code=code, written=kernel.writes(), scratch=scratch)
 
@@ -146,11 +146,7 @@ class _Module:
         status = b.call_pointer(f"@{symbol}", "i32", 1, *(self._address(b, buffer) for buffer in step.reads()))
         if code.problems:
             self.failures.append(Failure(step.origins, code.problems))
-            leave, stay = b.fresh_name(), b.fresh_name()
-            b.branch(b.compare("ne", status, 0), leave, stay)
-            b.start_block(leave)
-            b.statement(f"ret i32 {len(self.failures)}")
-            b.start_block(stay)
+            b.return_if(b.compare("ne", status, 0), len(self.failures))
 
     def _function(self, step: _Generated) -> str:
         """The kernel with its buffers as parameters. The tables that its code looks them up in are optimised away."""

@@ -220,6 +220,13 @@ class Builder:
     def branch(self, condition: Value, if_true: str, if_false: str) -> None:
         self.statement(f"br {condition}, label %{if_true}, label %{if_false}")
 
+    def return_if(self, condition: Value, status: int) -> None:
+        leave, stay = self.fresh_name(), self.fresh_name()
+        self.branch(condition, leave, stay)
+        self.start_block(leave)
+        self.statement(f"ret i32 {status}")
+        self.start_block(stay)
+
     def when(self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None) -> None:
         first, second, end = self.fresh_name(), self.fresh_name(), self.fresh_name()
         self.branch(condition, first, second)

@@ -87,7 +87,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
     places: list[int] = []
     records, scratch_bytes = [], 0
     for number, kernel in enumerate(program.kernels()):
-        code, parameters = generate_fill(kernel, isa) or (_generate(kernel, isa), [])
+        code, parameters = generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])
         symbol = symbols.setdefault(code.body, f"{code.name}_{number}")
         declarations.update(dict.fromkeys(code.declarations))
         shared = code.items > 1 and code.cycles >= _CYCLES_WORTH_SHARING
@@ -112,7 +112,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
     return "\n\n".join([*definitions, *entries, *declarations, machine.kernel_attributes(isa)]), image
 
 
-def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
+def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
     match kernel:
         case PackedContraction():
             return generate_contraction(kernel, isa)
@@ -121,13 +121,13 @@ def _generate(kernel: Kernel, isa: Isa) -> KernelCode:
         case winograd.OutputStage():
             return winograd_stages.generate_output_stage(kernel, isa)
         case winograd.Blocks():
-            return winograd_stages.generate_blocks(kernel, isa, lambda stage: _generate(stage, isa))
+            return winograd_stages.generate_blocks(kernel, isa, lambda stage: generate_kernel(stage, isa))
         case Depthwise():
             return generate_depthwise(kernel, isa)
         case Attention():
-            return generate_attention(kernel, isa, lambda stage: _generate(stage, isa))
+            return generate_attention(kernel, isa, lambda stage: generate_kernel(stage, isa))
         case RowChain():
-            return generate_row_chain(kernel, isa, lambda stage: _generate(stage, isa))
+            return generate_row_chain(kernel, isa, lambda stage: generate_kernel(stage, isa))
         case Routine():
             return generate_routine(kernel, isa)
     return generate_map(kernel, isa)

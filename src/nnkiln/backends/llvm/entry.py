@@ -45,19 +45,12 @@ def entry_points(
         address = b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
         return b.compare("ne", b.load(address, "i8"), 0)
 
-    def return_if(condition: Value, status: int) -> None:
-        leave, stay = b.fresh_name(), b.fresh_name()
-        b.branch(condition, leave, stay)
-        b.start_block(leave)
-        b.statement(f"ret i32 {status}")
-        b.start_block(stay)
-
     cycles_spent = b.local("i64")
     b.store(cycles_spent, constant("i64", 0))
 
     def poll() -> None:
         b.store(cycles_spent, constant("i64", 0))
-        return_if(b.compare("ne", b.call_pointer(_slot(b, Slot.POLL).text, "i32", 1), 0), INTERRUPTED)
+        b.return_if(b.compare("ne", b.call_pointer(_slot(b, Slot.POLL).text, "i32", 1), 0), INTERRUPTED)
 
     def emit_loop(step: While) -> None:
         cycles = sum(calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
@@ -85,7 +78,7 @@ def entry_points(
                 numbers = map(index, (call.number, call.places, call.items, int(call.shared)))
                 status = b.call_pointer("@step", "i32", 1, _CONTEXT, Value("ptr", 1, f"@{call.symbol}"), *numbers)
                 if call.can_fail:
-                    return_if(b.compare("ne", status, 0), call.number + 1)
+                    b.return_if(b.compare("ne", status, 0), call.number + 1)
 
     emit_block(steps)
     b.statement("ret i32 0")
