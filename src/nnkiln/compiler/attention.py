@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, If, Kernel, Map, Op, Program, Role, Step, View, While, load
-from nnkiln.compiler.ir.kernels import fields_of, transform_blocks
+from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.compiler.rows import ROW_ALIGNMENT
 from nnkiln.compiler.usage import Usage
@@ -117,6 +117,5 @@ def _joined(stages: Sequence[Map]) -> Attention:
         stage = replace(stage, output=moved_view(stage.output), value=rewrite(stage.value, moved_load))
         return replace(stage, input=moved_view(stage.input)) if isinstance(stage, Contraction) else stage
 
-    origins = tuple(sorted({origin for stage in stages for origin in stage.origins}))
-    shared = fields_of(stages[-1], Map) | {"origins": origins}
+    shared = fields_of(stages[-1], Map) | {"origins": origins_of(stages)}
     return Attention(**shared, stages=tuple(map(moved, stages)), heads=heads, scratch_bytes=used_bytes)

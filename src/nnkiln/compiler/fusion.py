@@ -8,8 +8,8 @@ of a concatenation disappear into a convolution.
 import math
 from dataclasses import replace
 
-from nnkiln.compiler.ir import Buffer, Expr, Filter, If, Map, Op, Program, Role, Step, While, as_stored, unravel
-from nnkiln.compiler.ir.kernels import kernels_in, transform_blocks, transform_kernels
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Map, Op, Program, Role, Step, as_stored, unravel
+from nnkiln.compiler.ir.kernels import copied_buffer, kernels_in, origins_of, transform_blocks, transform_kernels
 from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.compiler.ir.views import View
 from nnkiln.compiler.layout import follow_input_layouts
@@ -52,7 +52,7 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
             fused = _inline(writer, reader) or _append_epilogue(writer, reader)
             if fused:
                 del placed[last_write[buffer]]
-                fused = replace(fused, origins=tuple(sorted({*writer.origins, *reader.origins})))
+                fused = replace(fused, origins=origins_of((writer, reader)))
                 usage.merge((writer, reader), fused)
                 return fused
         return None
@@ -145,14 +145,10 @@ def _write_outputs_in_place(program: Program) -> Program:
     renamed: dict[Buffer, Buffer] = {}
     copies = set()
     for step in program.steps:
-        if isinstance(step, If | While) or type(step) is not Map or step.output.buffer.role is not Role.OUTPUT:
-            continue
-        value, output = step.value, step.output.buffer
-        if value.op is Op.LOAD and value.args == (step.offset,) and step.output.is_whole:
-            source: Buffer = value.attr
-            is_twin = (source.size, source.dtype) == (output.size, output.dtype)
-            if is_twin and usage.is_private(source) and source not in renamed:
-                renamed[source] = output
+        if isinstance(step, Map) and step.output.buffer.role is Role.OUTPUT:
+            source = copied_buffer(step)
+            if source and usage.is_private(source) and source not in renamed:
+                renamed[source] = step.output.buffer
                 copies.add(step)
     if not renamed:
         return program

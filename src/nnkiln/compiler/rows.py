@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Buffer, Depthwise, Expr, Filter, Map, Op, Program, Role, Step, View
-from nnkiln.compiler.ir.kernels import fields_of, transform_blocks
+from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
 from nnkiln.compiler.ir.rewrite import loads
 from nnkiln.compiler.usage import Usage
 
@@ -88,10 +88,6 @@ def fuse_rows(program: Program, threads: int) -> Program:
     return replace(program, steps=transform_blocks(program.steps, fuse_block))
 
 
-def row_span(kernel: Filter) -> int:
-    return (kernel.taps[0] - 1) * kernel.window.dilation[0] + 1
-
-
 def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, usage: Usage) -> bool:
     writer = chain[-1]
     written, read, link = writer.output, reader.input, writer.output.buffer
@@ -120,11 +116,11 @@ def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:
         return False
     batch, height = writer.output.shape[:2]
     bands = _bands(batch, threads)
-    overlap = sum(row_span(stage) - stage.window.stride[0] for stage in (*chain[1:], reader))
+    overlap = sum(stage.span[0] - stage.window.stride[0] for stage in (*chain[1:], reader))
     if bands > 1 and height // bands < max(_FEWEST_ROWS_PER_OVERLAP * overlap, 4):
         return False
     is_large = writer.output.buffer.nbytes // batch > _CACHED_BYTES
-    return is_large and reader.output.shape[2] >= _NARROWEST_ROW and 4 * row_span(reader) <= height
+    return is_large and reader.output.shape[2] >= _NARROWEST_ROW and 4 * reader.span[0] <= height
 
 
 def _is_framed(interior: View, whole: View) -> bool:
@@ -143,7 +139,7 @@ def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
     stages, used_bytes = list(chain), 0
     for number in range(1, len(stages)):
         writer, reader = stages[number - 1 : number + 1]
-        whole, slots = reader.input, row_span(reader)
+        whole, slots = reader.input, reader.span[0]
         size = whole.buffer.element_bytes
         above, left = divmod(writer.output.offset - whole.offset, whole.strides[1] or 1)
         row = -(-whole.shape[2] * whole.strides[2] * size // ROW_ALIGNMENT) * ROW_ALIGNMENT // size
@@ -154,6 +150,7 @@ def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
         )
         stages[number] = replace(reader, input=Ring(buffer, whole.shape, strides, start, slots))
         used_bytes = buffer.nbytes
-    origins = tuple(sorted({origin for stage in stages for origin in stage.origins}))
     bands = min(_bands(chain[-1].output.shape[0], threads), chain[-1].output.shape[1])
-    return replace(RowChain(**fields_of(stages[-1], Map), stages=tuple(stages), bands=bands), origins=origins)
+    return replace(
+        RowChain(**fields_of(stages[-1], Map), stages=tuple(stages), bands=bands), origins=origins_of(stages)
+    )

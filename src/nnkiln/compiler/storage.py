@@ -50,8 +50,7 @@ def _borders(kernel: Filter, format: InputFormat) -> Shape:
         return _NO_BORDERS
     borders: list[int] = []
     for axis, before in enumerate(kernel.window.padding):
-        span = (kernel.taps[axis] - 1) * kernel.window.dilation[axis] + 1
-        reach = (kernel.output.shape[axis + 1] - 1) * kernel.window.stride[axis] + span
+        reach = (kernel.output.shape[axis + 1] - 1) * kernel.window.stride[axis] + kernel.span[axis]
         borders += [max(before, 0), max(reach - before - kernel.input.shape[axis + 1], 0)]
     return tuple(borders)
 

@@ -102,6 +102,11 @@ class Filter(Map):
         return self.weights.shape[-3:-1]
 
     @property
+    def span(self) -> Shape:
+        """The rows and the columns that one window reaches over, with its dilation."""
+        return tuple((taps - 1) * step + 1 for taps, step in zip(self.taps, self.window.dilation, strict=True))
+
+    @property
     def depth(self) -> int:
         """The input channels that each output sums over."""
         raise NotImplementedError
@@ -279,6 +284,20 @@ def transform_blocks(steps: Sequence[Step], change: Callable[[list[Step]], Seque
             step = type(step)(step.condition, first, second)
         rebuilt.append(step)
     return tuple(change(rebuilt))
+
+
+def origins_of(kernels: Iterable[Kernel]) -> tuple[Origin, ...]:
+    """For one kernel that does the work of all these."""
+    return tuple(sorted({origin for kernel in kernels for origin in kernel.origins}))
+
+
+def copied_buffer(step: Step) -> Buffer | None:
+    """The buffer that `step` does nothing but duplicate."""
+    if type(step) is not Map or step.value.op is not Op.LOAD or not step.output.is_whole:
+        return None
+    source: Buffer = step.value.attr
+    is_twin = (source.size, source.dtype) == (step.output.size, step.output.dtype)
+    return source if is_twin and step.value.args == (step.offset,) else None
 
 
 def fields_of(kernel: Map, kind: type[Map]) -> dict[str, Any]:

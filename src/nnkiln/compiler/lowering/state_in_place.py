@@ -7,8 +7,8 @@ round trip can be the variable itself.
 from collections import defaultdict
 from dataclasses import replace
 
-from nnkiln.compiler.ir import Buffer, Map, Op, Program, Role, Step
-from nnkiln.compiler.ir.kernels import conditions_in, kernels_in, transform_kernels
+from nnkiln.compiler.ir import Buffer, Map, Program, Role
+from nnkiln.compiler.ir.kernels import conditions_in, copied_buffer, kernels_in, transform_kernels
 
 
 def update_states_in_place(program: Program) -> Program:
@@ -31,7 +31,7 @@ def update_states_in_place(program: Program) -> Program:
         buffer, reader = updated, assignment
         while buffer.role is Role.TEMPORARY and buffer not in conditions:
             copy = uses[buffer][0]
-            source = _copied_buffer(steps[copy])
+            source = copied_buffer(steps[copy])
             if copy >= reader or source is None or (trip and uses[buffer] != [copy, reader]):
                 return {}
             trip[buffer] = copy
@@ -45,7 +45,7 @@ def update_states_in_place(program: Program) -> Program:
     renamed: dict[Buffer, Buffer] = {}
     copies = set()
     for position, step in enumerate(steps):
-        if isinstance(step, Map) and step.output.buffer.role is Role.STATE and (updated := _copied_buffer(step)):
+        if isinstance(step, Map) and step.output.buffer.role is Role.STATE and (updated := copied_buffer(step)):
             trip = round_trip(position, step.output.buffer, updated)
             if trip and renamed.keys().isdisjoint(trip):
                 renamed.update(dict.fromkeys(trip, step.output.buffer))
@@ -54,12 +54,3 @@ def update_states_in_place(program: Program) -> Program:
         return program
     kept = tuple(step for position, step in enumerate(steps) if position not in copies)
     return transform_kernels(replace(program, steps=kept), lambda kernel: [kernel.with_buffers(renamed)])
-
-
-def _copied_buffer(step: Step) -> Buffer | None:
-    """The buffer that `step` does nothing but duplicate."""
-    if type(step) is not Map or step.value.op is not Op.LOAD or not step.output.is_whole:
-        return None
-    source: Buffer = step.value.attr
-    is_twin = (source.size, source.dtype) == (step.output.size, step.output.dtype)
-    return source if is_twin and len(step.value.args) == 1 and step.value.args[0] is step.offset else None

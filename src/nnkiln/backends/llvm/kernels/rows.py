@@ -7,7 +7,7 @@ from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.kernels.parts import Parts
 from nnkiln.compiler.ir import Kernel
-from nnkiln.compiler.rows import ROW_ALIGNMENT, Ring, RowChain, row_span
+from nnkiln.compiler.rows import ROW_ALIGNMENT, Ring, RowChain
 
 
 def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], KernelCode]) -> KernelCode:
@@ -24,7 +24,7 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
             counter = next_rows[number - 1]
             b.store(counter, b.intrinsic("smax", b.load(counter, INDEX), top))
             b.repeat_while(
-                lambda: b.compare("slt", b.load(counter, INDEX), b.binary("add", top, row_span(stage))),
+                lambda: b.compare("slt", b.load(counter, INDEX), b.binary("add", top, stage.span[0])),
                 lambda: supply_row(number - 1, image),
             )
         batch, height = stage.output.shape[:2]
@@ -58,7 +58,7 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
         for number, counter in enumerate(next_rows):
             b.store(counter, index(0))
             if stages[number + 1].input.shape[2] > stages[number].output.shape[2]:
-                fill_slots(number, 0, row_span(stages[number + 1]))  # for the halo at the sides
+                fill_slots(number, 0, stages[number + 1].span[0])  # for the halo at the sides
         height = kernel.output.shape[1]
         begin, end = (b.binary("udiv", b.binary("mul", b.binary("add", band, k), height), kernel.bands) for k in (0, 1))
         b.for_each(begin, end, lambda y: compute_row(len(stages) - 1, image, y))
