@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
-from nnkiln.compiler.rewrites import has_effect
+from nnkiln.compiler.liveness import has_effect
 from nnkiln.data.ports import Ports
 from nnkiln.graph import Array, DType, Model, Subgraph
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nnkiln import ops
-from nnkiln.compiler.rewrites import has_effect, live_operators, producers_of, rewrite_tensor_lists
+from nnkiln.compiler.liveness import has_effect, live_operators, producers_of
+from nnkiln.compiler.tensor_lists import rewrite_tensor_lists
 from nnkiln.graph import DType, Error, Model, ModelError, Operator, Shape, Subgraph, Tensor
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch

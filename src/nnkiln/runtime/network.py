@@ -14,7 +14,7 @@ import numpy as np
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Backend
 from nnkiln.backends.locks import COMPILING
-from nnkiln.compiler.rewrites import has_effect
+from nnkiln.compiler.liveness import has_effect
 from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
 from nnkiln.graph import (

@@ -1,38 +1,14 @@
-"""Rewrites of a subgraph that need no shapes. Tensors and operators keep their indices, which messages name."""
+"""Finds the loops that fill a list. Tensors and operators keep their indices, which messages name."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeAlias
 
+from nnkiln.compiler.liveness import producers_of
 from nnkiln.graph import OMITTED, DType, Operator, Subgraph
-from nnkiln.ops import definitions
 from nnkiln.ops.families.control_flow import LIST_SET_ITEM
 
 _Element: TypeAlias = tuple[int | None, int]  # the element of a one-element tensor, if any, plus a constant
 _MOST_ELEMENTS, _MOST_PARTS = 32, 6
-
-
-def has_effect(operator: Operator, subgraph: Subgraph) -> bool:
-    """Whether an operator must run even if nothing reads its outputs."""
-    definition = definitions().get(operator.name)
-    writes_state = any(subgraph.tensors[number].is_variable for number in operator.outputs)
-    return definition is None or not definition.pure or writes_state or not operator.outputs
-
-
-def live_operators(subgraph: Subgraph, operators: Iterable[int], wanted: Iterable[int]) -> list[int]:
-    """Those of `operators` that have an effect or lead to the tensors `wanted`."""
-    needed, live = set(wanted), []
-    for index in sorted(operators, reverse=True):
-        operator = subgraph.operators[index]
-        if not needed.isdisjoint(operator.outputs) or has_effect(operator, subgraph):
-            live.append(index)
-            needed.update(operator.inputs)
-    return live[::-1]
-
-
-def producers_of(subgraph: Subgraph) -> dict[int, Operator]:
-    tensors = subgraph.tensors
-    return {n: operator for operator in subgraph.operators for n in operator.outputs if not tensors[n].is_variable}
 
 
 def rewrite_tensor_lists(subgraph: Subgraph) -> Subgraph:
