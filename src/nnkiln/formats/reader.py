@@ -109,10 +109,8 @@ class _Reader:
         described = {number for operator in operators for number in operator.intermediates}
         tensors = []
         for number, entry in enumerate(table["tensors"]):
-            if (
-                number in computed and not entry["is_variable"]
-            ):  # any data is a sample, and must not pass for a constant
-                tensors.append(_tensor(entry, None))
+            if number in computed and not entry["is_variable"]:
+                tensors.append(_tensor(entry, None))  # any data is a sample, and must not pass for a constant
                 continue
             data = self.tensor_data(entry)
             # Files cannot tell an empty constant from a tensor without data.

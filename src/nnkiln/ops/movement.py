@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nnkiln.graph import Array, DType, Shape, Tensor, ggml
 from nnkiln.graph.limits import MAX_RANK
+from nnkiln.ops.formula import NARROW
 from nnkiln.ops.node import Node
 
 NUMBERS = (
@@ -13,7 +14,6 @@ NUMBERS = (
 )  # fmt: skip
 MOVABLE = (*NUMBERS, DType.STRING)
 TABLES = (*MOVABLE, DType.INT2, *ggml.BLOCKS)
-QUANTIZED = (DType.INT8, DType.UINT8, DType.INT16)
 INDICES = (DType.INT32, DType.INT64, DType.INT16)
 
 
@@ -28,7 +28,7 @@ def moved(node: Node, position: int = 0) -> Tensor:
 def moved_unscaled(node: Node, position: int = 0) -> Tensor:
     """`moved`, for the operators that in LiteRT also insist on the same quantisation."""
     source = moved(node, position)
-    for output in node.outputs if source.dtype in QUANTIZED else ():
+    for output in node.outputs if source.dtype in NARROW else ():
         same = (source.scale, source.zero_point) == (output.scale, output.zero_point)
         node.require(same, f"{source} and {output} must have the same quantisation")
     return source
@@ -95,7 +95,7 @@ def check_indices(node: Node, indices: Array, extent: int) -> None:
 
 def stored_zero(tensor: Tensor) -> int:
     """What is stored for a real zero."""
-    return tensor.zero_point if tensor.dtype in QUANTIZED else 0
+    return tensor.zero_point if tensor.dtype in NARROW else 0
 
 
 def require_zero(node: Node) -> None:

@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.graph import Array, DType, Quantization, Tensor
+from nnkiln.ops.formula import FLOATS, NARROW
 from nnkiln.ops.fused_activation import activation_range, clamp
 from nnkiln.ops.hybrid import quantize_rows
 from nnkiln.ops.node import Node
@@ -20,8 +21,7 @@ from nnkiln.ops.rescale import Rescale, Rounding
 
 Product: TypeAlias = Callable[[Array, Array], Array]
 
-FLOAT_TYPES = (DType.FLOAT32, DType.FLOAT16)
-ACTIVATION_TYPES = (*FLOAT_TYPES, DType.INT8, DType.UINT8, DType.INT16)
+ACTIVATION_TYPES = (*FLOATS, *NARROW)
 _SIGNED_WEIGHTS = (DType.INT8, DType.INT4, DType.INT2)
 _INTEGER_WEIGHTS = (*_SIGNED_WEIGHTS, DType.UINT8, DType.UINT4, DType.INT16)
 _UNSCALED = Quantization.of(1)
@@ -120,7 +120,7 @@ def float_arithmetic(
 ) -> Real | Hybrid:
     """Check an operator with float input. With `asymmetric` None, it has no hybrid form: weights are dequantised."""
     node.require_type(node.output, x.dtype)
-    _check_bias(node, bias, weights, *FLOAT_TYPES)
+    _check_bias(node, bias, weights, *FLOATS)
     limits, dtype = activation_range(node), weights.tensor.dtype
     if dtype.numpy in (np.float32, np.float16):
         return Real(weights, limits)

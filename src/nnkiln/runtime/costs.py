@@ -3,6 +3,7 @@
 import math
 
 from nnkiln.compiler.specialize import Call
+from nnkiln.graph import CUSTOM_PREFIX
 from nnkiln.ops import Node
 
 _RECURRENT = ("LSTM", "RNN", "GRU", "SVDF")
@@ -18,7 +19,7 @@ def multiply_adds(node: Node) -> int:
         return math.prod(first.shape[:-1]) * sum(matrix.size for matrix in matrices)
     if first is None or weights is None or not weights.rank or not weights.size:
         return 0
-    match node.name.removeprefix("CUSTOM:"):
+    match node.name.removeprefix(CUSTOM_PREFIX):
         case "CONV_2D" | "FULLY_CONNECTED":
             return node.output.size * math.prod(weights.shape[1:])
         case "DEPTHWISE_CONV_2D" | "CONV_3D":

@@ -56,10 +56,9 @@ class Stage:
     def whole(self) -> Region | None:
         """The stage's one region, if that takes and gives just what the subgraph does, in the same order."""
         subgraph = self.walk.graph.subgraph
+        ends = subgraph.inputs, subgraph.outputs
         match self.steps:
-            case [Region() as region] if (*region.inputs,) == subgraph.inputs and (
-                *region.outputs,
-            ) == subgraph.outputs:
+            case [Region() as region] if (tuple(region.inputs), tuple(region.outputs)) == ends:
                 return region
         return None
 
@@ -194,7 +193,7 @@ class Stages:
     def _save(self, name: str, stage: Stage) -> None:
         """Only a stage of one region that gives every output can do without its nodes and folded constants."""
         walk, region = stage.walk, stage.steps[0] if len(stage.steps) == 1 else None
-        if any(name != reference.NAME for name in self.fallbacks.backends.values()):
+        if any(other != reference.NAME for other in self.fallbacks.backends.values()):
             return  # the region may be the host's
         if isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs):
             ends, shapes = (list(region.inputs), list(region.outputs)), [tensor.shape for tensor in walk.tensors]

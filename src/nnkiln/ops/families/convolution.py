@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from nnkiln.graph import Array, DType, Tensor
+from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.rescale import Rounding
 from nnkiln.ops.weighted import (
     ACTIVATION_TYPES,
-    FLOAT_TYPES,
     Arithmetic,
     Weights,
     check_bias_scale,
@@ -128,7 +128,7 @@ def _conv_3d_shape(node: Node) -> Shapes:
     return [stepped_shape(x.shape[0], window, weights.shape[4])]
 
 
-@define("CONV_3D", _conv_3d_shape, types=FLOAT_TYPES, inputs=(2, 3), defaults=OPTIONS_3D)
+@define("CONV_3D", _conv_3d_shape, types=FLOATS, inputs=(2, 3), defaults=OPTIONS_3D)
 def _conv_3d(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
     window = volume_window(node)
     return volume_arithmetic(node).apply(lambda x, w: _convolve(window, x, np.moveaxis(w, 4, 0)), x, weights, bias)

@@ -6,12 +6,12 @@ import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.ops.flex_options import flex_options
+from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.rescale import Rounding
 from nnkiln.ops.weighted import (
     ACTIVATION_TYPES,
-    FLOAT_TYPES,
     Arithmetic,
     Fixed,
     Weights,
@@ -66,7 +66,7 @@ def _shape(node: Node) -> Shapes:
 
 
 @define("BATCH_MATMUL", _shape, types=ACTIVATION_TYPES, inputs=2, defaults=_OPTIONS, note="hybrid too; int8 into int32")
-@define(TENSORFLOW_MATMUL, _shape, types=FLOAT_TYPES, inputs=2, note="TensorFlow's")
+@define(TENSORFLOW_MATMUL, _shape, types=FLOATS, inputs=2, note="TensorFlow's")
 def _batch_matmul(node: Node, left: Array, right: Array) -> Array:
     left_axes, right_axes = operand_axes(node)
     return matmul_arithmetic(node).apply(

@@ -3,10 +3,10 @@
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.ops.formula import NARROW
 from nnkiln.ops.movement import (
     INDICES,
     MOVABLE,
-    QUANTIZED,
     box,
     integers,
     moved,
@@ -39,7 +39,7 @@ def _pad_shapes(node: Node) -> Shapes:
         require_zero(node)
     else:
         fill, output = single(node, 2, node.input(0).dtype), node.output
-        if fill.dtype in QUANTIZED and fill.quantization and output.quantization:
+        if fill.dtype in NARROW and fill.quantization and output.quantization:
             node.require(fill.quantization == output.quantization, f"{fill} and {output} differ in quantisation")
     return [_padded_shape(node)]
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 from nnkiln.graph import Array, DType
+from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range, clamp
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.weighted import ACTIVATION_TYPES, FLOAT_TYPES
+from nnkiln.ops.weighted import ACTIVATION_TYPES
 from nnkiln.ops.windows import Slide, contacts, slides, stepped_shape
 
 _OPTIONS = {**NO_ACTIVATION, "padding": "SAME", "stride_h": 1, "stride_w": 1, "filter_height": 1, "filter_width": 1}
@@ -60,6 +61,6 @@ def _max_pool_2d(node: Node, x: Array) -> Array:
     return clamp(_pooled(node, x, np.fmax, lowest(node.output.dtype)), activation_range(node))
 
 
-@define("L2_POOL_2D", pooled_shape, types=FLOAT_TYPES, defaults=_OPTIONS)
+@define("L2_POOL_2D", pooled_shape, types=FLOATS, defaults=_OPTIONS)
 def _l2_pool_2d(node: Node, x: Array) -> Array:
     return clamp(np.sqrt(_mean(node, np.square(x, dtype=np.float32))), activation_range(node))

@@ -9,11 +9,12 @@ import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.ops.families.convolution import OPTIONS_3D, quantized_convolution
+from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.struct_options import with_struct_options
-from nnkiln.ops.weighted import ACTIVATION_TYPES, FLOAT_TYPES, Arithmetic, Weights, float_arithmetic
+from nnkiln.ops.weighted import ACTIVATION_TYPES, Arithmetic, Weights, float_arithmetic
 from nnkiln.ops.windows import Slide, contacts, slides, stepped_shape
 
 WITH_BIAS = f"{CUSTOM_PREFIX}Convolution2DTransposeBias"
@@ -83,7 +84,7 @@ _OPTIONS_2D = {**NO_ACTIVATION, "padding": "SAME", "stride_h": 1, "stride_w": 1}
 
 
 @define("TRANSPOSE_CONV", _shape, types=ACTIVATION_TYPES, inputs=(3, 4), typed_input=2, defaults=_OPTIONS_2D)
-@define("CONV_3D_TRANSPOSE", _shape, types=FLOAT_TYPES, inputs=(3, 4), typed_input=2, defaults=OPTIONS_3D)
+@define("CONV_3D_TRANSPOSE", _shape, types=FLOATS, inputs=(3, 4), typed_input=2, defaults=OPTIONS_3D)
 @define(WITH_BIAS, _shape, types=[DType.FLOAT32], inputs=3, note="MediaPipe's")
 def _transposed_convolution(node: Node, *arrays: Array) -> Array:
     layer = transposed(node)
