@@ -137,6 +137,15 @@ def test_failures_are_runtime_errors(module):
         infer(opened(module, single_op("GATHER", [const([1.0]), i32(1)], f32())), np.array([1], np.int32))
 
 
+def test_an_interpreter_with_custom_ops_runs_what_it_knows_and_names_the_rest(module):
+    interpreter = module.InterpreterWithCustomOps(custom_op_registerers=[], model_content=serialize(CHAIN))
+    interpreter.allocate_tensors()
+    assert_array_equal(infer(interpreter, X), [[1, 1, 2]])
+    unknown = serialize(single_op("CUSTOM:Mine", [f32(1)], f32(1)))
+    with pytest.raises(RuntimeError, match="Mine"):
+        module.InterpreterWithCustomOps([lambda resolver: None], model_content=unknown).allocate_tensors()
+
+
 def test_signatures_share_variables(module):
     interpreter = module.Interpreter(model_content=serialize(accumulator()))
     assert interpreter.get_signature_list() == {
@@ -239,5 +248,7 @@ def test_what_nnkiln_cannot_give_is_said():
         interpreter.set_tensor(2, X[0])
     with pytest.raises(ValueError, match="takes no delegate"):
         ours.load_delegate("libedgetpu.so.1")
+    with pytest.raises(ValueError, match="takes no delegate"):
+        ours.Delegate("libedgetpu.so.1")
     with pytest.raises(nnkiln.Error, match="takes no delegate"):
         ours.Interpreter(model_content=serialize(CHAIN), experimental_delegates=[object()])

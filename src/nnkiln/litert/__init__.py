@@ -3,6 +3,13 @@
 from nnkiln.litert import Interpreter   # was: from ai_edge_litert.interpreter import Interpreter
 """
 
-from nnkiln.litert.interpreter import Interpreter, OpResolverType, SignatureRunner, load_delegate
+from nnkiln.litert.interpreter import (
+    Delegate,
+    Interpreter,
+    InterpreterWithCustomOps,
+    OpResolverType,
+    SignatureRunner,
+    load_delegate,
+)
 
-__all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+__all__ = ["Delegate", "Interpreter", "InterpreterWithCustomOps", "OpResolverType", "SignatureRunner", "load_delegate"]

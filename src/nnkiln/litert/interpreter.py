@@ -33,6 +33,13 @@ def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoR
     raise InputError(f"Failed to load delegate from {library}\n{_NO_DELEGATES}")
 
 
+class Delegate:
+    """There for annotations and imports. Making one fails as `load_delegate` does."""
+
+    def __init__(self, library: str, options: Mapping[str, Any] | None = None) -> None:
+        load_delegate(library, options)
+
+
 class Interpreter:
     """Runs a model as LiteRT's class of this name does. Like that, one is for one thread at a time."""
 
@@ -165,6 +172,17 @@ class Interpreter:
                 "There is at least 1 reference to internal data in the interpreter in the form of a numpy array or "
                 "slice. Hold only the function that tensor() returns, and not the arrays that it gives."
             )
+
+
+class InterpreterWithCustomOps(Interpreter):
+    """The registerers add C++ kernels to LiteRT, so none is called.
+
+    The model runs if nnkiln has its custom operators, or `nnkiln.custom_operator` has added them. If not,
+    `allocate_tensors` names those that are missing.
+    """
+
+    def __init__(self, custom_op_registerers: Sequence[Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
 
 
 class SignatureRunner:
