@@ -102,6 +102,13 @@ def test_a_cell_whose_state_is_passed_in_and_out(model):
     check_converted(model, runs=2)
 
 
+def test_an_integer_cell_starts_from_its_constant_state_in_each_run():
+    cell = Cell("integer")
+    inputs = lstm_inputs(cell)
+    inputs[18:20] = [weights(replace(state, is_variable=False)) for state in inputs[18:20]]
+    check_converted(lstm(cell, inputs=inputs), runs=3)
+
+
 def test_the_length_of_a_sequence_stays_open():
     cell = Cell()
     inputs = [replace(cell.sequence(3, 1), shape_signature=(-1, 2, 3)), *cell.rnn_tensors(3)[:3], f32(2, 5)]

@@ -197,4 +197,4 @@ def test_the_basic_lstm_leaves_its_first_state_alone():
     )
     inputs = [net.input(U8, 1, 4, scale=1 / 128, zero_point=128), *matrices, *biases, *states]
     outputs = net.op("QUANTIZED_16BIT_LSTM", inputs, cell, OperandType(U8, [1, 4], 1 / 128, 128))
-    check_converted(net.finish(*outputs).to_graph(), runs=3, xnnpack_steps=1)
+    check_converted(net.finish(*outputs).to_graph(), runs=3, steps=1)  # LiteRT rounds ties in its sums otherwise

@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
-
 from nnkiln import ops
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import (
@@ -197,10 +195,12 @@ def _stand_in(result: Value, number: int, is_output: bool, taken: set[int]) -> i
 
 
 def assign(target: Value, value: Value) -> Value:
-    """Copy `value` into `target`. Not by RESHAPE: LiteRT may share its memory, and XNNPACK knows no variables."""
+    """Copy `value` into `target` in each run.
+
+    LiteRT may let RESHAPE share memory, and computes GATHER of constants only once; XNNPACK knows no variables.
+    """
     builder = target.builder
-    rows = builder.constant_value(np.arange(target.tensor.shape[0]))
-    operator = Operator("GATHER", (value.index, rows.index), (target.index,), {"axis": 0})
+    operator = Operator("SELECT_V2", (builder.constant_value(True).index, value.index, value.index), (target.index,))
     builder.record(operator)
     builder.pinned.add(operator)
     return target
