@@ -152,12 +152,12 @@ def test_8x8_8(cells, clips):
     check(narrow_lstm(cell, cell_clip=clips[0], proj_clip=clips[1]), runs=20)
 
 
-def basic_lstm(quantised, batch=3, features=5, cells=7, state=variable, cell_scale=2**-11):
+def basic_lstm(quantised, batch=3, features=5, cells=7, state=variable, cell_scale=2**-11, weight_scale=0.021):
     data, cell, sums = (f32(),) * 3
     matrix, bias = f32(span=(-0.5, 0.5)), f32()
     if quantised:
         data, cell, sums = u8(scale=1 / 128, zero_point=128), i16(scale=cell_scale), i16(scale=2**-12)
-        matrix, bias = u8(scale=0.021, zero_point=117), i32(scale=0.021 / 128, span=(-9000, 9000))
+        matrix, bias = u8(scale=weight_scale, zero_point=117), i32(scale=weight_scale / 128, span=(-9000, 9000))
     inputs = [
         data.with_shape((batch, features)),
         state(data.with_shape((batch, cells))),
@@ -172,6 +172,11 @@ def basic_lstm(quantised, batch=3, features=5, cells=7, state=variable, cell_sca
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 5, 7), (16, 9, 64)])
 def test_basic_kernel(quantised, shape):
     check(basic_lstm(quantised, *shape, state=lambda tensor: tensor), runs=2)
+
+
+@pytest.mark.parametrize("weight_scale", [2**-7, 0.003, 0.0004])
+def test_basic_kernel_rounds_ties_of_its_sums_as_litert_does(weight_scale):
+    check(basic_lstm(True, 8, 32, 32, state=lambda tensor: tensor, weight_scale=weight_scale))
 
 
 def test_basic_kernel_keeps_variable_states():

@@ -98,10 +98,17 @@ def _inline(writer: Map, reader: Map) -> Map | None:
     fused = replace(reader, value=substitute(reader.value, replacements))
     # A reduction moves only as a statistic of each of the reader's rows, and is computed no more often than before.
     moved, rows = _reductions(*replacements.values()), [index for index in reader.indices if index.extent > 1][:-1]
-    if any(not node.variables <= set(rows) for node in moved):
+    if any(not node.variables <= set(rows) or not _runs_along_memory(node) for node in moved):
         return None
     before = sum(_evaluations(node, writer) for node in _reductions(stored))
     return fused if sum(_evaluations(node, fused) for node in moved) <= before else None
+
+
+def _runs_along_memory(reduction: Expr) -> bool:
+    """If not, it fills vectors only by computing several results at once, which takes a kernel of its own."""
+    indices = reduction.attr[1]
+    reads = [load for load in loads(reduction) if load.variables.intersection(indices)]
+    return all(any(stride_along(load.args[0], index) == 1 for index in indices) for load in reads)
 
 
 def _reductions(*values: Expr) -> list[Expr]:

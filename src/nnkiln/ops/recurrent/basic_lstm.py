@@ -4,6 +4,7 @@ The matrix has the rows of the input, cell, forget and output gates, in that ord
 the joined input and the gates' sums. Quantised, the data is uint8 over [-1, 1), the sums are Q3 and the cell state Q4.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -34,7 +35,10 @@ class BasicLstm(Layer):
         self.outputs.append((4 * self.cells, sums))
         if data.is_integer:
             self.power_of_two(node.outputs[1], -11, -11)
-            self.sum_factor = self.factor(np.float32(4096) * np.float32(node.input(_BIAS).scale))
+            # LiteRT has no reference kernel for this product, and its optimised one rounds the shift half up too.
+            factor = 4096 * node.input(_BIAS).scale
+            self.sum_shift = min(max(-math.frexp(factor)[1], 0), 30)
+            self.sum_factor = self.factor(np.float32(factor * 2**self.sum_shift))
 
     def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
         return list(inputs)
@@ -48,7 +52,9 @@ class BasicLstm(Layer):
         is_float = self.input.dtype.is_float
         sums = m.products(joined, [_WEIGHTS], 0 if is_float else _ZERO_POINT)[0] + m.vector(_BIAS)
         if not is_float:
-            sums = m.saturate(m.rescale(sums, self.sum_factor), DType.INT16)
+            sums = m.saturate(
+                m.rescale(sums, self.sum_factor) + (1 << self.sum_shift >> 1) >> self.sum_shift, DType.INT16
+            )
         gates = [m.take(sums, 4 * cells, m.column_numbers(cells) + gate * cells) for gate in range(4)]
         hidden, cell = (_float_update if is_float else _fixed_point_update)(m, *gates)
         return [m.update(_HIDDEN, hidden), cell, joined, sums]
