@@ -168,7 +168,7 @@ def test_a_loop_updates_a_slice_in_place(rows, builds):
 
 
 def test_a_tensor_list_index_is_checked():
-    check_fails(tensor_list(count=5), match="a list index is out of range")
+    check_fails(tensor_list(count=5), match=r"^[^(]*\(operator \d+\): a list index is out of range")
 
 
 @falls_back

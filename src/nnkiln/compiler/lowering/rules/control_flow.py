@@ -97,16 +97,14 @@ def _sets_item_in_place(body: Body, position: int) -> bool:
     if len(readers) != 1 or old in body.outputs:
         return False
     (reader,) = readers
-    return reader.name in (LIST_SET_ITEM, "DYNAMIC_UPDATE_SLICE") and (reader.inputs[0], reader.outputs) == (
-        old,
-        (new,),
-    )
+    sets_item = reader.name in (LIST_SET_ITEM, "DYNAMIC_UPDATE_SLICE")
+    return sets_item and reader.inputs[0] == old and reader.outputs == (new,)
 
 
 @lowers(LIST_SET_ITEM, when=lambda node: node.input(1).shape[0] == 1 and node.output.dtype is not DType.COMPLEX64)
 def _set_item(node: Node, lowering: Lowering) -> None:
     items, item, index = _arguments(node, lowering)
-    at = ir.checked_index(_only_element(index), items.shape[0], f"{node}: a list index is out of range")
+    at = ir.checked_index(_only_element(index), items.shape[0], "a list index is out of range")
     lowering.store_at(lowering.copy(lowering.output(), items), [at] + [0] * (len(items.shape) - 1), item)
 
 
