@@ -54,10 +54,8 @@ class LocalWorkers:
         self._pool = self._new_pool()
 
     def close(self) -> None:
-        for worker in list(
-            (self._pool._processes or {}).values()
-        ):  # or a model that loops for ever would outlast Ctrl-C
-            worker.kill()
+        for worker in list((self._pool._processes or {}).values()):
+            worker.kill()  # or a model that loops for ever would outlast Ctrl-C
         self._pool.shutdown()
 
 

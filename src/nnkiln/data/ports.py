@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from nnkiln.formats.metadata import Metadata, TensorMetadata, read_metadata
-from nnkiln.graph import InputError, Model, ModelError, Tensor
+from nnkiln.graph import Model, ModelError, Tensor
+from nnkiln.graph.model import signature_named
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,7 @@ def ports_of(model: Model, signature: str | None = None, sample_rate: int | None
 
     `sample_rate` takes the place of the one in the metadata.
     """
-    signatures = {entry.key: entry for entry in model.signatures}
-    if signature is not None and signature not in signatures:
-        raise InputError(
-            f"the model has no signature {signature!r}; it has {', '.join(map(repr, signatures)) or 'none'}"
-        )
-    chosen = None if signature is None else signatures[signature]
+    chosen = None if signature is None else signature_named(model, signature)
     number = chosen.subgraph if chosen else 0
     subgraph = model.subgraphs[number]
     notes: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from nnkiln.graph.errors import InputError
 from nnkiln.graph.tensor import Tensor
 
 OMITTED = -1  # stands for an optional input that is left out
@@ -67,3 +68,11 @@ class Model:
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)
         return f"<nnkiln.Model: {operators} operator(s) in {len(self.subgraphs)} subgraph(s)>"
+
+
+def signature_named(model: Model, key: str) -> Signature:
+    for signature in model.signatures:
+        if signature.key == key:
+            return signature
+    known = ", ".join(repr(signature.key) for signature in model.signatures) or "none"
+    raise InputError(f"the model has no signature {key!r}; it has {known}")

@@ -25,10 +25,10 @@ from nnkiln.graph import (
     Model,
     ModelError,
     Shape,
-    Signature,
     limits,
     validate,
 )
+from nnkiln.graph.model import signature_named
 from nnkiln.ops import bind
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
@@ -131,16 +131,6 @@ def _opencl(device: int | str | None, precision: str) -> Backend:
     return OpenClBackend(device, half=precision == "float16")
 
 
-def _find_signature(model: Model, key: str | None) -> Signature | None:
-    for signature in model.signatures:
-        if signature.key == key or (key is None and signature.subgraph == 0):
-            return signature
-    if key is not None:
-        known = ", ".join(repr(signature.key) for signature in model.signatures) or "none"
-        raise InputError(f"the model has no signature {key!r}; it has {known}")
-    return None
-
-
 @contextmanager
 def _compiling_within_memory() -> Iterator[None]:
     try:
@@ -157,7 +147,8 @@ class Network:
 
     def __init__(self, stages: Stages, key: str | None, sibling: "Network | None" = None) -> None:
         model = stages.model
-        signature = _find_signature(model, key)
+        main = next((signature for signature in model.signatures if signature.subgraph == 0), None)
+        signature = main if key is None else signature_named(model, key)
         self._stages, self._key = stages, key
         self._subgraph = signature.subgraph if signature else 0
         self._state: State = sibling._state if sibling else State()

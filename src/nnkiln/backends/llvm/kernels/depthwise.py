@@ -173,9 +173,7 @@ class _Generator:
         b, dot, lanes, count = self.b, self.dot, self.isa.lanes, strip.lanes.count
         window, source = self.kernel.window, self.kernel.input
         element, vectors = element_of(dot.input.numpy), count // lanes
-        uses: dict[
-            tuple[Tap, ...], list[tuple[int, int]]
-        ] = {}  # from inputs to the pixels and multiplies that take them
+        uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}  # the pixels and multiplies that take each input
         for pixel in range(self.pixels):
             for multiply, group in enumerate(groups):
                 taken = tuple((row, pixel * window.stride[1] + column * window.dilation[1]) for row, column in group)
