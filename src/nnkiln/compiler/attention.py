@@ -46,7 +46,8 @@ def fuse_attention(program: Program, threads: int) -> Program:
             if isinstance(step, Contraction) and step not in replacements and _pays(step, threads):
                 stages = _stages(step, block[position + 1 : position + _FARTHEST_STEP], usage)
                 if stages and not any(stage in replacements for stage in stages):
-                    replacements.update({stage: [] for stage in stages} | {stages[-1]: [_joined(stages)]})
+                    for stage in stages:
+                        replacements[stage] = [_joined(stages)] if stage is stages[-1] else []
         return [new for step in block for new in replacements.get(step, [step])]
 
     return replace(program, steps=transform_blocks(program.steps, fuse_block))
@@ -117,5 +118,6 @@ def _joined(stages: Sequence[Map]) -> Attention:
         stage = replace(stage, output=moved_view(stage.output), value=rewrite(stage.value, moved_load))
         return replace(stage, input=moved_view(stage.input)) if isinstance(stage, Contraction) else stage
 
-    shared = fields_of(stages[-1], Map) | {"origins": origins_of(stages)}
+    shared = fields_of(stages[-1], Map)
+    shared["origins"] = origins_of(stages)
     return Attention(**shared, stages=tuple(map(moved, stages)), heads=heads, scratch_bytes=used_bytes)
