@@ -74,5 +74,5 @@ def test_ray_gives_the_local_bytes_though_a_worker_is_killed(command, examples, 
         assert not list(Path(scratch).glob("ray/session_latest/logs/dashboard.*"))  # that server asks other hosts
     assert result.returncode == 0, result.stderr
     assert Path("killed").exists() and len(list(Path().glob("worker-*"))) >= 2
-    assert Path("ray.jsonl").read_bytes() == Path("local.jsonl").read_bytes()
+    assert Path("ray.jsonl").read_bytes().split(b"\n") == Path("local.jsonl").read_bytes().split(b"\n")
     assert "199 of 200 input(s) done" in result.stdout

@@ -91,11 +91,6 @@ class CpuExecutable:
 
         return timed
 
-    def kernel_seconds(self, arguments: tuple[Array, ...], runs: int) -> Array:
-        """The time of each of the image's kernels in each of `runs` runs."""
-        timed = self.timer()
-        return np.array([timed(arguments)[:, 0] / 1e9 for _ in range(runs)])
-
     def _error(self, status: int, context: _Context) -> BaseException:
         if status == INTERRUPTED:
             return context.interrupts.raised.pop()
