@@ -60,3 +60,10 @@ def test_means_take_the_faster_peer_model_by_model(script):
 
     means = script("report").means([row(LiteRT=4, OpenVINO=1), row(LiteRT=1, OpenVINO=3), row(LiteRT=16), row()])
     assert [(m["models"], m["mean"]) for m in means] == [(3, pytest.approx(4)), (3, pytest.approx(16 ** (1 / 3)))]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_batch_benchmark_measures_the_command(script, tmp_path):
+    run = script("batch").measure(Path(__file__).parents[2] / "examples/digits_int8.tflite", 3, tmp_path)
+    assert run["busy"] > 0 and run["memory"] > 0

@@ -2,10 +2,11 @@
 
 import itertools
 import time
+from functools import partial
 
 import numpy as np
 import pytest
-from support import const, f32, i32, model_of, random_inputs, single_op, weights
+from support import const, f32, i8, i16, i32, model_of, random_inputs, single_op, weights
 from support.dense import WIDTH, dense_stack
 from support.flow import accumulator, counted_loop, floats, graph
 
@@ -48,6 +49,12 @@ def test_fused_operators_share_a_row():
 
     row, _ = profiled(model_of(graph([f32(4, 8)], build)))
     assert (row.op, row.tensor, row.bytes_moved) == ("ADD 0 + TANH 1", "tanh_3", 4 * (32 + 8 + 32))
+
+
+@pytest.mark.parametrize("kind", [f32, partial(i8, scale=0.1), partial(i16, scale=0.1)], ids=["f32", "i8", "i16"])
+def test_a_product_of_two_inputs_counts_whichever_kernel_does_it(kind):
+    model = single_op("BATCH_MATMUL", [kind(2, 1, 24), kind(2, 24, 8)], kind())
+    assert sum(row.multiply_adds for row in profiled(model)) == 2 * 24 * 8
 
 
 def test_a_look_up_moves_only_its_rows():

@@ -16,7 +16,8 @@ def guarded(array):
     if array.dtype.hasobject:
         return array.copy()
     usable = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), np.uint8)
+    # Private, as a real arena is: by default, forked processes would all work in the same pages.
+    pages = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
     assert _mprotect(pages.ctypes.data + usable, mmap.PAGESIZE, 0) == 0
     copy = pages[usable - array.nbytes : usable].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -22,12 +22,12 @@ class KernelRecord:
 
     @staticmethod
     def of(kernel: "Kernel", name: str, problems: tuple[str, ...]) -> "KernelRecord":
-        from nnkiln.compiler.traffic import bytes_moved  # not for a cached run
+        from nnkiln.compiler.traffic import bytes_moved, multiply_adds  # not for a cached run
 
         origins = kernel.origins
         operators = tuple((origin.subgraph, origin.index, origin.name) for origin in origins)
         shapes = (origins[0].input_shapes, origins[-1].output_shapes) if origins else ((), ())
-        return KernelRecord(name, operators, kernel.multiply_adds, problems, *shapes, bytes_moved(kernel))
+        return KernelRecord(name, operators, multiply_adds(kernel), problems, *shapes, bytes_moved(kernel))
 
     def error(self) -> ExecutionError:
         """For a run in which this kernel found its data wrong."""

@@ -1,12 +1,22 @@
-"""How many bytes a kernel must read and write, if it touches each element only once."""
+"""What a kernel must do: its multiply-adds, and the bytes that it reads and writes if it touches each only once."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
 
-from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Role
-from nnkiln.compiler.ir.rewrite import loads
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Op, Role
+from nnkiln.compiler.ir.rewrite import loads, walk
 from nnkiln.compiler.ir.statements import Write, expressions_in, statements_in
+
+
+def multiply_adds(kernel: Kernel) -> int:
+    """A filter knows its own. A plain Map has them where it sums products, as in a small or a 16-bit matrix product."""
+    if type(kernel) is not Map:
+        return kernel.multiply_adds
+    sums = (node.args[0] for node in walk(kernel.value) if node.op is Op.REDUCE and node.attr[0] is Op.ADD)
+    terms = (term.args[0] if term.op is Op.CAST else term for term in sums)
+    products = (term for term in terms if term.op is Op.MUL and all(map(loads, term.args)))
+    return sum(math.prod(index.extent for index in product.variables) for product in products)
 
 
 def bytes_moved(kernel: Kernel) -> int:

@@ -114,7 +114,8 @@ class Charts:
             slope = math.degrees(math.atan2(y2 - y1, x2 - x1))
             place = f"translate({x2:.1f} {y2:.1f})" if is_flat else f"translate({x1:.1f} {y1:.1f}) rotate({slope:.1f})"
             ends = {"x": "-4", "text_anchor": "end"} if is_flat else {"x": "14"}
-            return [tag("line", x1=x1, y1=y1, x2=x2, y2=y2), tag("text", label, y=-5, transform=place, **ends)]
+            lift = 15 if is_flat and start[1] < peak else -5  # two flat roofs may lie close together
+            return [tag("line", x1=x1, y1=y1, x2=x2, y2=y2), tag("text", label, y=lift, transform=place, **ends)]
 
         lines = [
             roof((max(rate / widest, left), rate), (right, rate), f"{name}: {amount(rate)}", True)
