@@ -111,9 +111,31 @@ def test_bad_arguments_are_refused(pair):
         (lambda: nnapi.Execution(compiled(doubler(2))).set_measure_timing(), "one device"),
         (lambda: execution.burst_compute(nnapi.Burst(compiled(doubler(2)))), "another compilation"),
         (lambda: pair.run(), "takes 1 input"),
+        (lambda: nnapi.Compilation(doubler(2), nnapi.devices()[0]), "in a list"),
     ):
         with fails("BAD_DATA", message):
             call()
+
+
+@pytest.mark.parametrize(("wrong", "code"), [(None, "UNEXPECTED_NULL"), ("text", "BAD_DATA")])
+def test_an_object_of_the_wrong_kind_has_a_result_code(pair, file, wrong, code):
+    execution = ready(pair, [floats(2)], floats(2))
+    for call, kind in (
+        (nnapi.Compilation, "Model"),
+        (nnapi.Execution, "Compilation"),
+        (nnapi.Burst, "Compilation"),
+        (nnapi.Memory.from_desc, "MemoryDesc"),
+        (nnapi.Memory.from_fd(4, READ_WRITE, file.fileno()).copy_to, "Memory"),
+        (execution.burst_compute, "Burst"),
+        (lambda event: execution.start_compute_with_dependencies([event]), "Event"),
+        (lambda memory: nnapi.Execution(pair).set_input_from_memory(0, memory), "Memory"),
+        (lambda compilation: nnapi.MemoryDesc().add_input_role(compilation, 0), "Compilation"),
+        (lambda memory: nnapi.Model().set_operand_value_from_memory(0, memory, 0, 4), "Memory"),
+        (lambda model: nnapi.Model().set_operand_value_from_model(0, model), "Model"),
+    ):
+        with fails(code, f"takes an nnapi.{kind}, not"):
+            call(wrong)
+    execution.compute()
 
 
 def test_each_call_needs_its_state(pair):

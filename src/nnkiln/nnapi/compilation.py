@@ -10,7 +10,15 @@ from typing import Any
 from nnkiln.graph import Array, ModelError, Shape
 from nnkiln.nnapi.codes import BYTE_SIZE_OF_CACHE_TOKEN, PreferenceCode, PriorityCode, ResultCode
 from nnkiln.nnapi.device import CPU, Device, checked_devices
-from nnkiln.nnapi.errors import Error, member, require_data, require_index, require_state, with_result_codes
+from nnkiln.nnapi.errors import (
+    Error,
+    member,
+    require_data,
+    require_index,
+    require_object,
+    require_state,
+    with_result_codes,
+)
 from nnkiln.nnapi.model import Model
 from nnkiln.nnapi.operands import Operand, allows
 from nnkiln.nnapi.plan import Plan, input_arrays
@@ -32,6 +40,7 @@ class Compilation:
     """It uses one of `devices`: the CPU if it may, and the reference if it must. Times are in nanoseconds."""
 
     def __init__(self, model: Model, devices: Sequence[Device] | None = None) -> None:
+        require_object(model, Model)
         self.device = CPU if devices is None else checked_devices(devices)[0]
         model._require_finished()
         self._model = model._definition

@@ -1,6 +1,6 @@
 """The back ends, as NNAPI's devices."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -49,6 +49,7 @@ def has_half_precision(backend: str) -> bool:
 
 def checked_devices(chosen: Sequence[Device]) -> list[Device]:
     """`chosen`, in the order in which a compilation prefers them."""
+    require_data(isinstance(chosen, Collection), f"devices come in a list, not as {chosen!r}")
     known = [device for device in devices() if device in chosen]
     require_data(chosen, "the list of devices is empty")
     require_data(len(known) == len(chosen), "the list of devices holds one twice, or something that is no device")

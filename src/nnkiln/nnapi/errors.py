@@ -37,6 +37,13 @@ def require_state(condition: object, problem: str) -> None:
         raise Error(ResultCode.BAD_STATE, problem)
 
 
+def require_object(value: object, kind: type) -> None:
+    """None is C's NULL."""
+    if not isinstance(value, kind):
+        code = ResultCode.UNEXPECTED_NULL if value is None else ResultCode.BAD_DATA
+        raise Error(code, f"this call takes an nnapi.{kind.__name__}, not {value!r:.60}")
+
+
 def require_index(index: int, count: int, kind: str) -> None:
     if not 0 <= index < count:
         raise bad_data(f"there is no {kind} {index}: the model has {count}")

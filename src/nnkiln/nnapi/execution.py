@@ -15,7 +15,16 @@ import numpy as np
 from nnkiln.graph import Array, Shape
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS, MAXIMUM_LOOP_TIMEOUT_NS, DurationCode, ResultCode
 from nnkiln.nnapi.compilation import Compilation, with_dimensions
-from nnkiln.nnapi.errors import Error, bad_data, member, require_data, require_index, require_state, with_result_codes
+from nnkiln.nnapi.errors import (
+    Error,
+    bad_data,
+    member,
+    require_data,
+    require_index,
+    require_object,
+    require_state,
+    with_result_codes,
+)
 from nnkiln.nnapi.event import Event
 from nnkiln.nnapi.memory import Memory, Role
 from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, same_elements, typed
@@ -26,6 +35,7 @@ class Burst:
     """A run of executions of one compilation, one at a time."""
 
     def __init__(self, compilation: Compilation) -> None:
+        require_object(compilation, Compilation)
         self._plan = compilation._plan
         self._busy = threading.Lock()
 
@@ -68,6 +78,7 @@ class Execution:
     """Set each input and output, then compute. Buffers are used in place, and times are in nanoseconds."""
 
     def __init__(self, compilation: Compilation) -> None:
+        require_object(compilation, Compilation)
         self._compilation, self._plan = compilation, compilation._plan
         model = self._plan.model
         self._arguments: dict[str, list[_Argument | None]] = {
@@ -149,6 +160,7 @@ class Execution:
         self._compute(self._start())
 
     def burst_compute(self, burst: Burst) -> None:
+        require_object(burst, Burst)
         require_data(burst._plan is self._plan, "the burst is of another compilation")
         require_state(burst._busy.acquire(blocking=False), "the burst is computing another execution")
         try:
@@ -162,12 +174,15 @@ class Execution:
 
     def start_compute_with_dependencies(self, dependencies: Sequence[Event], duration: int = 0) -> Event:
         """Compute in the background once all `dependencies` have happened, and within `duration` of that if not 0."""
+        dependencies = tuple(dependencies)
+        for dependency in dependencies:
+            require_object(dependency, Event)
         if duration:
             self._compilation._require_one_device("a timeout")
         for operand, output in zip(self._plan.model.outputs, self._arguments["output"], strict=True):
             if output and output.array is not None and not output.type.nbytes:
                 raise bad_data(f"with dependencies, the shape of {operand} must be known")
-        return Event._start(partial(self._compute, self._start(), tuple(dependencies), duration), fenced=True)
+        return Event._start(partial(self._compute, self._start(), dependencies, duration), fenced=True)
 
     def output_dimensions(self, index: int) -> Shape:
         """An output's actual shape, also after the computation has failed with OUTPUT_INSUFFICIENT_SIZE."""
@@ -219,6 +234,7 @@ class Execution:
     def _bind_memory(
         self, kind: str, index: int, memory: Memory, offset: int, length: int, type: OperandType | None
     ) -> None:
+        require_object(memory, Memory)
         complete = _completed(self._unset(kind, index), type)
         raw = memory._region(offset, length, Role(weakref.ref(self._compilation), kind, index))
         if memory._operand:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnkiln.graph import Array, Shape
 from nnkiln.nnapi.codes import ResultCode
-from nnkiln.nnapi.errors import Error, bad_data, require_data, require_state, with_result_codes
+from nnkiln.nnapi.errors import Error, bad_data, require_data, require_object, require_state, with_result_codes
 from nnkiln.nnapi.operands import Operand, OperandType, merged, same_elements
 
 if TYPE_CHECKING:
@@ -58,6 +58,9 @@ class MemoryDesc:
         require_state(not self._finished, "the descriptor is finished")
 
     def _add_role(self, compilation: "Compilation", kind: str, index: int, frequency: float) -> None:
+        from nnkiln.nnapi.compilation import Compilation  # which imports this module
+
+        require_object(compilation, Compilation)
         self._require_open()
         role, operand = Role(weakref.ref(compilation), kind, index), compilation._operand(kind, index)
         require_data(role not in self._roles, f"{kind} {index} of this compilation is a role already")
@@ -103,6 +106,7 @@ class Memory:
     @classmethod
     def from_desc(cls, desc: MemoryDesc) -> "Memory":
         """Memory for the descriptor's roles alone. An execution or `copy_to` must fill it before it is read."""
+        require_object(desc, MemoryDesc)
         require_state(desc._finished, "the descriptor is not finished")
         assert desc._operand is not None
         declared = desc._operand.type
@@ -114,6 +118,7 @@ class Memory:
 
     def copy_to(self, destination: "Memory") -> None:
         """Copy all of this memory to another of the same size."""
+        require_object(destination, Memory)
         if destination is self:
             return
         ours, theirs = self._operand, destination._operand

@@ -12,7 +12,15 @@ from nnkiln.conversion import from_nnapi
 from nnkiln.graph import Array, Quantization
 from nnkiln.nnapi.codes import MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES, OperandCode, OperationCode
 from nnkiln.nnapi.device import Device, checked_devices
-from nnkiln.nnapi.errors import bad_data, member, require_data, require_index, require_state, with_result_codes
+from nnkiln.nnapi.errors import (
+    bad_data,
+    member,
+    require_data,
+    require_index,
+    require_object,
+    require_state,
+    with_result_codes,
+)
 from nnkiln.nnapi.memory import Memory
 from nnkiln.nnapi.operands import Definition, Lifetime, Operand, OperandType, Operation, bytes_of
 from nnkiln.nnapi.plan import Plan, input_arrays
@@ -64,10 +72,12 @@ class Model:
         self._set_constant(operand, data if borrowed else data.copy(), borrowed)
 
     def set_operand_value_from_memory(self, index: int, memory: Memory, offset: int, length: int) -> None:
+        require_object(memory, Memory)
         self._set_constant(self._operand(index), memory._region(offset, length))
 
     def set_operand_value_from_model(self, index: int, model: "Model") -> None:
         """Give a MODEL operand its finished model: a branch of IF, or the condition or body of WHILE."""
+        require_object(model, Model)
         model._require_finished()
         operand = self._operand(index)
         require_data(operand.type.code is OperandCode.MODEL, f"{operand} is no MODEL")

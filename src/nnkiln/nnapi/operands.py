@@ -124,7 +124,7 @@ def as_truths(array: Array) -> Array:
 def bytes_of(value: Any, type: OperandType, what: str) -> Array:
     """A view of the bytes of an array or a buffer. Python numbers and lists are converted to the type."""
     if isinstance(value, np.ndarray):
-        require_data(value.dtype == type.dtype, f"{what} is {type}, so its array is {type.dtype}, not {value.dtype}")
+        require_data(value.dtype == type.dtype, f"{what} takes an array of {type.dtype}, not {value.dtype}")
         return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
     try:
         if isinstance(value, np.generic | int | float | list | tuple):
