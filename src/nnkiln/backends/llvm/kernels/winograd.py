@@ -124,7 +124,8 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
         accumulator=total,
         weight_zero_points=np.zeros(1, np.int64),
     )
-    shared = fields_of(kernel, Contraction) | {"transform": transform, "block_rows": block_rows}
+    shared = fields_of(kernel, Contraction)
+    shared.update(transform=transform, block_rows=block_rows)
     stages = (
         InputStage(**shared, planes=inputs),
         pack(multiply, isa)[0],
