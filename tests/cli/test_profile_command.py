@@ -34,3 +34,10 @@ def test_a_model_that_does_nothing_has_a_page(command, backend):
 def test_a_file_that_cannot_be_written_is_named(command):
     outcome = command("profile", dense_stack(1), "--runs", 1, "--trace", "no/t.json", status=1)
     assert "cannot write 'no/t.json': No such file or directory" in outcome.err
+
+
+@pytest.mark.parametrize("option", ["--html", "--trace"])
+def test_an_input_is_never_written_over(command, option):
+    Path("photo.jpg").write_text("mine")
+    assert "its suffix must be" in command("profile", dense_stack(1), option, "photo.jpg", status=2).err
+    assert Path("photo.jpg").read_text() == "mine"

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def profile(
     model_path: options.ModelPath,
     input_files: options.InputFiles = None,
-    trace: Annotated[Path | None, typer.Option(readable=False, help="Write a Chrome trace, for Perfetto.")] = None,
-    html: Annotated[Path | None, typer.Option(readable=False, help="Write a page with charts.")] = None,
+    trace: Annotated[Path | None, typer.Option(readable=False, help="Write a .json trace, for Perfetto.")] = None,
+    html: Annotated[Path | None, typer.Option(readable=False, help="Write an .html page with charts.")] = None,
     runs: Annotated[int | None, typer.Option(min=1, help="How many runs to time; by default, half a second's.")] = None,
     backend: options.Backend = options.BackendName.cpu,
     device: options.Device = None,
@@ -34,6 +34,9 @@ def profile(
     from nnkiln.report.trace import chrome_trace
     from nnkiln.runtime.profile import HEADINGS, table_of
 
+    for option, path, suffixes in (("--trace", trace, (".json",)), ("--html", html, (".html", ".htm"))):
+        if path is not None and path.suffix.lower() not in suffixes:  # it may be an input, taken for the option's value
+            raise typer.BadParameter(f"its suffix must be {' or '.join(suffixes)}", param_hint=option)
     model = nnkiln.load(model_path)
     inputs, notes = options.given_or_sampled(input_files, ports_of(model, signature))
     network = nnkiln.compile(
