@@ -21,7 +21,7 @@ from nnkiln.formats import metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import limits
 
-# Of the models that pass the checks, the shares that go on to LLVM IR, and through LLVM. Those steps take the most time.
+# Of the models that pass the checks, the shares that go on to LLVM IR, and through LLVM: those steps are slow.
 _LOWERED_SHARE, _COMPILED_SHARE = 0.25, 0.04
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.02
