@@ -24,8 +24,8 @@ def combine(dialect: Dialect, op: Op, type: Type, a: str, b: str) -> str:
     """A binary operation on any values of `type`."""
     if op in (Op.MIN, Op.MAX):
         return f"{b} < {a} ? {b} : {a}" if op is Op.MIN else f"{a} < {b} ? {b} : {a}"
-    if type.is_float and op in (Op.MUL, Op.DIV):
-        return dialect.multiply(type, a, b) if op is Op.MUL else dialect.divide(type, a, b)
+    if op is Op.DIV:
+        return dialect.divide(type, a, b)
     if type.is_integer and op in (Op.ADD, Op.MUL, Op.SHL):
         unsigned = dialect.unsigned_name(type)
         return f"({dialect.type_name(type)})(({unsigned}){a} {_OPERATORS[op]} ({unsigned}){b})"

@@ -52,10 +52,6 @@ class Dialect(ABC):
     @abstractmethod
     def round_to_half(self, value: str) -> str: ...
 
-    def multiply(self, type: Type, a: str, b: str) -> str:
-        """Of floats, correctly rounded."""
-        return f"{a} * {b}"
-
     def divide(self, type: Type, a: str, b: str) -> str:
         """Of floats, correctly rounded."""
         return f"{a} / {b}"
