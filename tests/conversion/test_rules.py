@@ -171,6 +171,8 @@ INT8_PIECES = [i8(2, 3, scale=0.1, zero_point=3), i8(1, 3, scale=0.25, zero_poin
         (single_op("CONCATENATION", [f32(2, 3), f32(1, 3)], f32(), fused_activation_function="RELU"), 0),
         (single_op("CONCATENATION", INT8_PIECES, INT8_PIECES[0], axis=0), 1),  # QUANTIZE rounds in fixed point
         (single_op("RESHAPE", [f32(2, 3), const(np.int64([3, -1]))], f32()), 0),
+        (single_op("PRELU", [f32(3), f32(2, 3)], f32()), 0),
+        (single_op("PRELU", [i8(2, 1, scale=0.1, zero_point=3), weights(i8(3, scale=0.01))], i8(scale=0.1)), 0),
         (single_op("DEQUANTIZE", [u16(5, scale=0.125, zero_point=7)], f32()), 0),
         (single_op("BROADCAST_TO", [f32(1, 3), const([2, 3])], f32()), 0),
     ],

@@ -219,6 +219,12 @@ def test_the_graph_runs_in_litert_and_its_transposes_cancel():
     np.testing.assert_allclose(run_litert(graph, [x])[0], compiled(model).run(x)[0], atol=1e-5)
 
 
+def test_a_forgotten_to_graph_is_named(tmp_path):
+    for call in (nnkiln.compile, lambda model: nnkiln.save(model, tmp_path / "m.tflite")):
+        with pytest.raises(nnkiln.InputError, match=r"to_graph\(\)"):
+            call(nnapi.Model())
+
+
 def test_the_graph_keeps_open_what_the_model_leaves_open():
     model, x = _nchw_block(), floats(2, 3, 5, 5)
     graph = model.to_graph()

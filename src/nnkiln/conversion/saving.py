@@ -34,7 +34,8 @@ def convert(model: Model, format: Format = "tflite") -> Conversion:
     from nnkiln.conversion.rules import rewrite
 
     if not isinstance(model, Model):
-        raise InputError(f"only a Model can be saved, not {type(model).__name__}; nnkiln.load gives one")
+        origins = "nnkiln.load gives one, and so does an NNAPI model's to_graph()"
+        raise InputError(f"only a Model can be saved, not {model!r:.60}; {origins}")
     validate(model)
     model, log = rewrite(model, format)
     if log.replaced or (format == "tflite" and has_unknown_version(model)):

@@ -53,7 +53,10 @@ def _open_bytes(source: bytes | bytearray | memoryview) -> tuple[Array, ReadSibl
     try:
         contents = source if isinstance(source, bytes) else memoryview(source).tobytes()  # the caller may change it
     except TypeError:
-        raise InputError(f"a model is loaded from a path or from bytes, not from {type(source).__name__}") from None
+        advice = "; for an NNAPI model, use its to_graph()" if hasattr(source, "to_graph") else ""
+        raise InputError(
+            f"a model is loaded from a path or from bytes, not from {type(source).__name__}{advice}"
+        ) from None
     return _unzipped(np.frombuffer(contents, np.uint8), no_sibling)
 
 

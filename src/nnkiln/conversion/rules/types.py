@@ -1,11 +1,14 @@
 """Builtins on types, or in forms, that the format or LiteRT's kernel lacks."""
 
 from dataclasses import replace
+from itertools import zip_longest
+
+import numpy as np
 
 from nnkiln.conversion.element_types import lacking_type
 from nnkiln.conversion.rewriting import ANY, FILES, Replacement, Site, rewrites
 from nnkiln.graph import DType, Tensor
-from nnkiln.ops.values import FLOAT, Value
+from nnkiln.ops.values import FLOAT, Value, is_static
 
 
 def _is_stored(site: Site, x: Value | None) -> bool:
@@ -63,6 +66,20 @@ def _concatenation(site: Site) -> Replacement:
     inputs = [x.quantized(output) if is_foreign(x.tensor) else x for x in site.given]
     (joined,) = site.again(inputs, fused_activation_function="NONE")
     return joined if activation == "NONE" else joined.apply(activation)
+
+
+@rewrites("PRELU")
+def _prelu(site: Site) -> Replacement:
+    """LiteRT broadcasts only the slopes."""
+    x, slopes = site[0], site[1]
+    if not (is_static(x.tensor) and is_static(slopes.tensor)):
+        return None
+    pairs = list(zip_longest(x.tensor.shape[::-1], slopes.tensor.shape[::-1], fillvalue=1))[::-1]
+    shape = tuple(other if size == 1 else size for size, other in pairs)
+    if shape == x.tensor.shape:
+        return None
+    site.check()
+    return site.again([x.apply("BROADCAST_TO", np.array(shape, np.int32)), slopes])
 
 
 @rewrites("RESHAPE")
