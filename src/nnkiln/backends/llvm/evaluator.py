@@ -93,11 +93,12 @@ class Evaluator:
         return arithmetic.apply(self.b, node, [evaluate(arg) for arg in node.args])
 
     def _rescale(self, node: Expr) -> Value:
+        evaluate = self.vector if self.is_vector(node) else self.value  # what stands for it may fold to a constant
         if (exact := _exact_quotient(node)) is not None:
-            return self.vector(exact) if self.is_vector(node) else self.value(exact)
+            return evaluate(exact)
         if self.is_vector(node) and node.args[1].op is Op.CONST and FixedPoint.suits(node, self.function.isa):
             return FixedPoint(node, self.function.isa).apply(self.function, [self.vector(node.args[0])])[0]
-        return self.value(expand_rescale(node))
+        return evaluate(expand_rescale(node))
 
     def _require(self, node: Expr) -> Value:
         holds = self.value(node.args[0])
