@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from fuzz import runner
 from PIL import Image
-from support import assert_matches, check, const, f32, i8, i16, i32, single_op, variable
+from support import assert_matches, check, const, f32, i8, i16, i32, single_op, u8, variable
 from support.extremes import branch, chain, composite, endless_loop, nested, wide
 from support.flow import loop
 from support.graphs import add_model, with_main
@@ -151,6 +151,11 @@ def test_a_variable_starts_from_the_low_byte_of_a_zero_point_out_of_range():
 def test_a_rescale_factor_may_round_to_zero():
     operands = [i16(300, scale=1e9), i16(300, scale=2**-15)]
     check(single_op("SUB", operands, i16(scale=2**-12), pot_scale_int16=False), [[0] * 300] * 2, expected=[[0] * 300])
+
+
+def test_a_binary_search_of_the_longest_table_compiles():
+    model = single_op("HASHTABLE_LOOKUP", [i32(1), i32(HUGE), i8(HUGE)], [i8(), u8()])
+    assert nnkiln.compile(model, strict=True).placement[0].backend == "cpu"
 
 
 def test_replacing_a_models_file_does_its_network_no_harm(tmp_path, backend):

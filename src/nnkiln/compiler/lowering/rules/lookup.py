@@ -65,7 +65,7 @@ def _hashtable_lookup(node: Node, lowering: Lowering) -> None:
     def search(entry: Expr) -> Expr:
         key, low, high = wanted[entry], ir.const(0), ir.const(keys.size)
         for _ in range(keys.size.bit_length()):
-            middle = ir.minimum((low + high) >> 1, keys.size - 1)
+            middle = ir.minimum((low >> 1) + (high >> 1) + (low & high & 1), keys.size - 1)  # their sum may overflow
             is_later = (low < high) & (keys[middle] < key)
             low, high = ir.select(is_later, middle + 1, low), ir.select(is_later, high, middle)
         found = ir.minimum(low, keys.size - 1)
