@@ -8,6 +8,7 @@ import flatbuffers
 import numpy as np
 import pytest
 from fuzz import runner
+from nnapi.models import F32, Net, compiled, doubler, fails
 from PIL import Image
 from support import assert_matches, check, const, f32, i8, i16, i32, single_op, u8, variable
 from support.extremes import branch, chain, composite, endless_loop, nested, wide
@@ -17,6 +18,7 @@ from support.layers import conv, transpose_conv, window
 from support.processes import run_python
 
 import nnkiln
+from nnkiln import nnapi
 from nnkiln.data.images import open_image
 from nnkiln.formats import serialize
 from nnkiln.graph import Operator, limits
@@ -192,3 +194,21 @@ def test_ctrl_c_ends_an_endless_loop_and_the_network_still_works():
                     print(net.run(np.zeros(1, np.float32))[0].item())
     """
     assert run_python(script).split() == ["0.0"] * 4
+
+
+def test_nnapi_gives_a_result_code_for_a_size_that_overflows_or_does_not_fit():
+    net = Net()
+    resized = net.finish(net.op("RESIZE_BILINEAR", [net.input(F32, 1, 2, 2, 1), 3e38, 1.0], F32))
+    with fails("OP_FAILED", "the output's size"):
+        compiled(resized).run(np.zeros((1, 2, 2, 1), np.float32))
+
+    description = nnapi.MemoryDesc()
+    description.add_input_role(compiled(doubler(0)), 0)
+    description.set_dimensions([(1 << 30) - 1])
+    description.finish()
+
+    def allocate():
+        with fails("OUT_OF_MEMORY"):
+            nnapi.Memory.from_desc(description)
+
+    under_caps(allocate)
