@@ -67,6 +67,7 @@ REFUSED = {
         "TILE", [f32(2, 2), const([1 << 30] * 2)], f32()
     ),
     r"shape \[2147483647, 2147483647\] is past": lambda: single_op("ADD", [f32(HUGE, 1), f32(HUGE)], f32()),
+    "int32 cannot hold the sizes": lambda: single_op("SHAPE", [i8(HUGE + 1)], i32()),
     "250,001 operators, which is past the limit": lambda: with_a_list(limits.MAX_OPERATORS + 1, 3, 2),
     "1,000,001 tensors, which is past the limit": lambda: with_a_list(limits.MAX_LIST_ITEMS + 1, 0, 2),
     "nested past the limit of 64": lambda: nested(composite, 65),

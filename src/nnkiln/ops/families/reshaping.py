@@ -111,6 +111,8 @@ def _broadcast_args(node: Node, first: Array, second: Array) -> Array:
 def _shape_shapes(node: Node) -> Shapes:
     node.require_type(node.output, DType.INT32, DType.INT64)
     node.require_type(node.output, node.options["out_type"])
+    fits = max(node.input(0).shape, default=0) <= node.output.dtype.limits[1]
+    node.require(fits, f"{node.output.dtype} cannot hold the sizes of {node.input(0)}")
     return [(node.input(0).rank,)]
 
 
