@@ -16,8 +16,8 @@ from nnkiln.backends.llvm.kernels.tiling import input_offset
 from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
-# After this many multiplies, finishing a tile in a loop over its pixels costs under 1%, and compiles much sooner.
-_PRODUCTS_FOR_A_LOOP = 500
+# After this many steps, finishing a tile in a loop over its pixels adds little to its time, and compiles much sooner.
+_STEPS_FOR_A_LOOP = 80
 
 
 def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
@@ -119,7 +119,7 @@ class _Generator:
         next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
         sums = products.sum(weights, self.b.advance(next_panel, share), initial)
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
-        if len(sums) * self.depth.total_steps < _PRODUCTS_FOR_A_LOOP or tiling.pixels < 3:
+        if self.depth.total_steps < _STEPS_FOR_A_LOOP or tiling.pixels < 3:
             by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
             self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
             return
