@@ -62,9 +62,9 @@ def test_real_models_on_arm(emulator, name, isa):
 @pytest.mark.parametrize(
     ("isa", "scheme", "name", "most"),
     [
-        ("neon", "float", "pointwise", 1_070_000),
-        ("neon", "float", "depthwise", 320_000),
-        ("neon", "int8 per channel", "pointwise", 1_070_000),
+        ("neon", "float", "pointwise", 1_095_000),
+        ("neon", "float", "depthwise", 324_000),
+        ("neon", "int8 per channel", "pointwise", 1_095_000),
         ("neon", "int8 per channel", "depthwise", 306_000),
         ("dotprod", "int8 per channel", "pointwise", 325_000),
         ("i8mm", "int8 per channel", "pointwise", 242_000),

@@ -116,7 +116,7 @@ def test_an_image_past_the_limit_is_refused_before_it_is_decoded(side, monkeypat
         (single_op("ABS", [i8(1 << 16, 1 << 15, scale=1)], i8(scale=1)), "a tensor of 2,147,483,648 elements, past"),
         (conv("int8", (1, 46340, 46340, 1), (1, 3, 3, 1)), r"a buffer of 2,147,5\S+ elements, past"),  # with its halo
         (
-            transpose_conv("float", (1, 2, 2, 1), (1, 1, 1, 1), (600, 600), window("SAME", (300, 300), None)),
+            transpose_conv("float", (1, 2, 1, 1), (1, 1, 1, 1), (600, 2), window("SAME", (300, 300), None)),
             "no kernel",
         ),
     ],
