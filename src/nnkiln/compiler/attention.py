@@ -14,6 +14,7 @@ from nnkiln.compiler.ir import Buffer, Contraction, Expr, If, Kernel, Map, Op, P
 from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.compiler.rows import ROW_ALIGNMENT
+from nnkiln.compiler.staged import Staged, is_balanced
 from nnkiln.compiler.usage import Usage
 
 _CACHED_BYTES = 128 << 10  # smaller scores gain nothing
@@ -21,19 +22,12 @@ _FARTHEST_STEP = 16  # from the first product to the second
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Attention(Map):
+class Attention(Staged):
     """The items of each stage divide evenly among the heads, in order."""
 
     stages: tuple[Map, ...]
     heads: int
     scratch_bytes: int
-
-    @property
-    def multiply_adds(self) -> int:
-        return sum(stage.multiply_adds for stage in self.stages)
-
-    def reads(self) -> list[Buffer]:
-        return [buffer for stage in self.stages for buffer in stage.reads()]
 
 
 def fuse_attention(program: Program, threads: int) -> Program:
@@ -55,8 +49,7 @@ def fuse_attention(program: Program, threads: int) -> Program:
 
 def _pays(scores: Contraction, threads: int) -> bool:
     heads = scores.weights.shape[0]
-    is_balanced = heads % threads == 0 or heads >= 8 * threads
-    return heads > 1 and is_balanced and scores.output.buffer.nbytes > _CACHED_BYTES
+    return heads > 1 and is_balanced(heads, threads) and scores.output.buffer.nbytes > _CACHED_BYTES
 
 
 def _stages(first: Contraction, following: Sequence[Step], usage: Usage) -> list[Map] | None:

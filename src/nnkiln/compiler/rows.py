@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Buffer, Depthwise, Expr, Filter, Map, Op, Program, Role, Step, View
+from nnkiln.compiler.ir import Depthwise, Expr, Filter, Map, Op, Program, Role, Step, View
 from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
-from nnkiln.compiler.ir.rewrite import loads
+from nnkiln.compiler.staged import Staged
 from nnkiln.compiler.usage import Usage
 
 ROW_ALIGNMENT = 64
@@ -33,16 +33,9 @@ class Ring(View):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class RowChain(Map):
+class RowChain(Staged):
     stages: tuple[Filter, ...]
     bands: int  # of each image
-
-    @property
-    def multiply_adds(self) -> int:
-        return sum(stage.multiply_adds for stage in self.stages)
-
-    def reads(self) -> list[Buffer]:
-        return [buffer for stage in self.stages for buffer in stage.reads()]
 
 
 def fuse_rows(program: Program, threads: int) -> Program:
@@ -95,7 +88,7 @@ def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, u
         return False
     if usage.readers[link] != [reader] or usage.writers[link] != [writer, *fills]:
         return False
-    if any(load.attr is link for load in loads(reader.value)) or not all(map(_has_fixed_weights, (writer, reader))):
+    if link in reader.loaded or not all(map(_has_fixed_weights, (writer, reader))):
         return False
     if any(reader.output.buffer in stage.reads() for stage in chain):
         return False

@@ -66,7 +66,7 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
         if kernel.input_zero_point:
             assert not needs_wide_sums(kernel)
             initial = initial - kernel.input_zero_point * weights.sum(axis=(2, 3, 4), dtype=np.int64)
-        stored = _stored_type(kernel, isa, dot, tiling, weights)
+        stored = _stored_type(kernel, isa, dot, tiling, depth, weights)
         panels = Buffer.constant(_constant_panels(weights, order, tile, depth, dot, stored), kernel.weights.buffer.name)
         # Only their shape matters from here on, and a large model's should not be kept twice.
         kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
@@ -88,14 +88,14 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
     return [*packers, packed]
 
 
-def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, weights: Array) -> DType:
+def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
     """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
     if pixel_count(kernel) > 2 * tiling.pixels:
         return dot.weight
     if weights.dtype.kind == "f":
         return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight
     bounds, is_large = weight_bounds(kernel), weights.size > _CACHED_WEIGHTS
-    if is_large and within(bounds, DType.INT4) and Depth.of(kernel, dot).steps % 2 == 0:
+    if is_large and within(bounds, DType.INT4) and depth.steps % 2 == 0:
         return DType.INT4
     return DType.INT8 if within(bounds, DType.INT8) else dot.weight
 

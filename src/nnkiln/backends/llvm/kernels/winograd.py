@@ -28,6 +28,7 @@ from nnkiln.compiler.ir import (
     variable,
 )
 from nnkiln.compiler.ir.kernels import fields_of
+from nnkiln.compiler.staged import Staged, is_balanced
 from nnkiln.graph import Array, DType, Shape
 
 _FEWEST_CHANNELS = 12  # below this the transforms cost more than they save
@@ -77,7 +78,7 @@ class OutputStage(Stage):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Blocks(Map):
+class Blocks(Staged):
     """The three kernels over a few rows of tiles at a time, with the planes in the thread's scratch."""
 
     stages: tuple[InputStage, Kernel, OutputStage]
@@ -90,9 +91,6 @@ class Blocks(Map):
     @property
     def multiply_adds(self) -> int:
         return self.stages[1].multiply_adds * self.count * self.output.shape[0]
-
-    def reads(self) -> list[Buffer]:
-        return [buffer for stage in self.stages for buffer in stage.reads()]
 
 
 def _tiles(kernel: Contraction, transform: Transform) -> Shape:
@@ -150,8 +148,7 @@ def _block_rows(batch: int, rows: int, columns: int, row_bytes: int, weight_byte
     # The top block is multiplied in full, however few of its rows are real.
     block_rows = min(range(fewest, min(2 * fewest, rows) + 1), key=lambda count: -rows % count)
     blocks = batch * -(-rows // block_rows)
-    is_balanced = blocks % threads == 0 or blocks >= 8 * threads
-    return block_rows if blocks > 1 and is_balanced and -rows % block_rows * 16 <= rows else 0
+    return block_rows if blocks > 1 and is_balanced(blocks, threads) and -rows % block_rows * 16 <= rows else 0
 
 
 def strip_channels(kernel: Contraction, isa: Isa) -> int:
