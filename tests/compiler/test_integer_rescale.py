@@ -8,7 +8,7 @@ from nnkiln.backends.llvm import CpuBackend
 from nnkiln.compiler import ir
 from nnkiln.compiler.integer_rescale import integer_rescale
 from nnkiln.compiler.ir.rewrite import walk
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 COUNT = 20_000
 

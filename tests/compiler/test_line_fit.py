@@ -4,7 +4,7 @@ import numpy as np
 from support import i8, single_op, u8
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.lowering.line_fit import fitted_line
+from nnkiln.compiler.lowering.numerics.line_fit import fitted_line
 from nnkiln.ops import bind
 
 

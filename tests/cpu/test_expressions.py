@@ -10,7 +10,7 @@ from support.programs import Sketch
 import nnkiln
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Op, Type
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 CONSTANTS = [0, 1, -1, 2, 3, 4, 6, 7, 8, 12, 16, -5, -128, 127, 255, 1000, 1 << 20, (1 << 31) - 1, -(1 << 31)]
 BINARY = [

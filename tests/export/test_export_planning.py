@@ -13,7 +13,7 @@ from nnkiln.compiler.tight_planner import plan_tightly
 from nnkiln.export import export_model
 from nnkiln.export.header import offset_of
 from nnkiln.graph import DType
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 
 def arena_bytes(model, **options):

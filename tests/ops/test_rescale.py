@@ -9,7 +9,7 @@ import pytest
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import substitute
-from nnkiln.ops.rescale import Rescale, Rounding, quantize_multiplier, round_half_away
+from nnkiln.ops.numerics.rescale import Rescale, Rounding, quantize_multiplier, round_half_away
 
 FACTORS = [0, 2**-33, 2**-31, 3e-7, 2**-10, 0.099, 0.25, 1 / 3, 0.5, 1 - 2**-40, 1, 1.5, 7.3]
 VALUES = [0, *(sign * x for x in (1, 2, 3, 5, 6, 511, 512, 1536, 1_666_667, 2**27, 2**28 - 1) for sign in (1, -1))]

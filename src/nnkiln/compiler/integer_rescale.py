@@ -12,7 +12,7 @@ import numpy as np
 from nnkiln.compiler.ir import Expr, Kernel, Op, Program, Type, clamp, leading_zeros, maximum, per_channel, select
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.ir.rewrite import rewrite
-from nnkiln.ops.rescale import Rounding
+from nnkiln.ops.numerics.rescale import Rounding
 
 _SIGNIFICAND = 53
 _LOW = 26  # bits in the low half of a significand

@@ -14,8 +14,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
-from nnkiln.ops import rescale
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics import rescale
 
 Number: TypeAlias = Any
 Combination: TypeAlias = Literal["sum", "product", "max", "min"]

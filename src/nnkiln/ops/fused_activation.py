@@ -6,7 +6,7 @@ import numpy as np
 
 from nnkiln.graph import Array, Tensor
 from nnkiln.ops.node import Node
-from nnkiln.ops.rescale import round_half_away
+from nnkiln.ops.numerics.rescale import round_half_away
 
 NO_ACTIVATION = {"fused_activation_function": "NONE"}
 

@@ -15,9 +15,9 @@ import numpy as np
 from nnkiln.graph import Array, DType, Quantization, Tensor
 from nnkiln.ops.formula import FLOATS, NARROW
 from nnkiln.ops.fused_activation import activation_range, clamp
-from nnkiln.ops.hybrid import quantize_rows
 from nnkiln.ops.node import Node
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.hybrid import quantize_rows
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 Product: TypeAlias = Callable[[Array, Array], Array]
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnkiln.compiler.ir import Expr, Op, Type, per_channel
 from nnkiln.compiler.ir.rewrite import rewrite, walk
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 
 def rounds_twice(node: Expr) -> bool:

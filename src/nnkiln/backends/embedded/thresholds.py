@@ -12,7 +12,7 @@ from nnkiln.compiler.integer_rescale import integer_rescale
 from nnkiln.compiler.ir import Expr, Op, Type, per_channel
 from nnkiln.compiler.ir.expr import Bounds
 from nnkiln.compiler.ir.rewrite import substitute, walk
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 _MOST_STEPS = 1 << 12  # with more, 31 bits of multiplier hardly ever hit them all
 

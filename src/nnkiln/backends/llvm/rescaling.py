@@ -21,7 +21,7 @@ from nnkiln.backends.llvm.function import KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.compiler.ir import Buffer, Expr, Type
 from nnkiln.graph import Array
-from nnkiln.ops.rescale import Rounding
+from nnkiln.ops.numerics.rescale import Rounding
 
 _LONGEST_SHIFT = 30  # with |x| < 2^29, this and any longer shift give zero
 _WIDE_ROWS = ("even_multiplier", "odd_multiplier", "even_addend", "odd_addend")  # 64 bits for every second lane

@@ -88,7 +88,7 @@ class Op(Enum):
     TRUNC = auto()
     ROUND_EVEN = auto()
     LEADING_ZEROS = auto()
-    RESCALE = auto()  # attr: an `ops.rescale.Rescale`; args: the value and the index of its factor
+    RESCALE = auto()  # attr: an `ops.numerics.rescale.Rescale`; args: the value and the index of its factor
     REDUCE = auto()  # attr: (the combining Op, the loop indices); args: the body
     REQUIRE = auto()  # attr: a message; args: a condition that fails the run where it is false, and the value
 

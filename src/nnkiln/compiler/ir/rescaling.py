@@ -6,7 +6,7 @@ from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, Value, const, make
 from nnkiln.compiler.ir.functions import clamp, load, round_half_away, select
 from nnkiln.graph import Array
-from nnkiln.ops.rescale import Rescale, Rounding
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 
 def rescale(x: Expr, factors: Rescale, channel: Value = 0) -> Expr:

@@ -12,7 +12,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, View
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.lowering.context import Lowering
-from nnkiln.compiler.lowering.hybrid import quantize_rows
+from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
 from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.compiler.lowering.weighted import as_signed
 from nnkiln.graph import DType

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, Value, View
 from nnkiln.compiler.ir.rewrite import substitute
-from nnkiln.compiler.lowering import transcendental
 from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.compiler.lowering.numerics import transcendental
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.ops import Node
 from nnkiln.ops.algebra import Algebra, Combination

@@ -9,7 +9,7 @@ import numpy as np
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.emitter import Emitter
-from nnkiln.compiler.lowering.hybrid import quantize_rows
+from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
 from nnkiln.graph import Array, DType
 from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
 

@@ -8,10 +8,10 @@ from nnkiln.graph import Array, DType
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import BYTES, FLOATS, NARROW, formula
 from nnkiln.ops.fused_activation import activation_range
-from nnkiln.ops.logistic16 import logistic16, tanh16
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import applied, centred, factor_of, scale_of, scale_ratio, scaled, stored, tabulated
-from nnkiln.ops.rescale import Rounding, rounding_right_shift
+from nnkiln.ops.numerics.logistic16 import logistic16, tanh16
+from nnkiln.ops.numerics.quantized import applied, centred, factor_of, scale_of, scale_ratio, scaled, stored, tabulated
+from nnkiln.ops.numerics.rescale import Rounding, rounding_right_shift
 
 _TYPES = (*FLOATS, *NARROW)
 

@@ -6,11 +6,11 @@ A position counts the filter's taps row by row. It is stored as a float, a littl
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType
+from nnkiln.ops.custom_options import with_struct_options
 from nnkiln.ops.families.pooling import lowest, pooled_shape, pooling_window
 from nnkiln.ops.fused_activation import activation_range, clamp
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.struct_options import with_struct_options
 from nnkiln.ops.windows import contacts
 
 POOL = f"{CUSTOM_PREFIX}MaxPoolingWithArgmax2D"

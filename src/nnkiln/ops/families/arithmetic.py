@@ -1,12 +1,12 @@
 """Arithmetic on two broadcast operands. Floats follow IEEE 754, and integers without a scale wrap."""
 
 from nnkiln.graph import DType
-from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import BYTES, FLOATS, NARROW, WIDE, formula, operands_of, same_types
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import centred, exact_log2, factor_of, is_quantized, scale_of, scaled, stored
+from nnkiln.ops.numerics import fixed_point
+from nnkiln.ops.numerics.quantized import centred, exact_log2, factor_of, is_quantized, scale_of, scaled, stored
 from nnkiln.ops.registry import MANY
 
 _TERMS_IN_A_KERNEL = 32  # code generators recurse over an expression, so its depth needs a bound

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType
-from nnkiln.ops.flex_options import flex_options
+from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.movement import integer, moved
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define

@@ -8,9 +8,9 @@ from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.algebra import Algebra, Number, working_type
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, filled, formula
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import centred, rounded, scale_ratio, scaled, stored
+from nnkiln.ops.numerics.quantized import centred, rounded, scale_ratio, scaled, stored
+from nnkiln.ops.numerics.rescale import round_half_away
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.rescale import round_half_away
 
 _CODES = (*NARROW, DType.UINT16, DType.INT4, DType.UINT4, DType.INT2)
 _UNSIGNED = (DType.UINT16, DType.UINT32, DType.UINT64)

@@ -9,8 +9,8 @@ from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.rescale import Rounding
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.rescale import Rounding
 from nnkiln.ops.weighted import (
     ACTIVATION_TYPES,
     Arithmetic,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Tensor
-from nnkiln.ops.flex_options import flex_options
+from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.heap import Heap, first_in_order
 from nnkiln.ops.movement import integer, single
 from nnkiln.ops.node import Node

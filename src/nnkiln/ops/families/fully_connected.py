@@ -8,8 +8,8 @@ import numpy as np
 from nnkiln.graph import Array, DType, Quantization
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.rescale import Rounding
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.rescale import Rounding
 from nnkiln.ops.weighted import (
     ACTIVATION_TYPES,
     Arithmetic,

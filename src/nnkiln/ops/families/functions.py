@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from nnkiln.graph import DType
-from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import BYTES, FLOATS, NARROW, WIDE, filled, formula
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import (
+from nnkiln.ops.numerics import fixed_point
+from nnkiln.ops.numerics.quantized import (
     applied,
     centred,
     is_quantized,

@@ -8,8 +8,8 @@ from nnkiln.graph import Array, DType
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range, clamp
 from nnkiln.ops.movement import MOVABLE, moved, moved_unscaled, with_size
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.rescale import round_half_away
 from nnkiln.ops.registry import MANY, Shapes, define
-from nnkiln.ops.rescale import round_half_away
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from nnkiln.graph import DType, Shape
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import BYTES, FLOATS, NARROW, WIDE, formula, operands_of
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import centred, is_quantized, scale_of, scaled
+from nnkiln.ops.numerics.quantized import centred, is_quantized, scale_of, scaled
 
 _ORDERED = (*FLOATS, DType.FLOAT64, *NARROW, DType.UINT16, DType.UINT32, *WIDE, DType.BOOL)
 _BITS = (*NARROW, DType.UINT16, DType.UINT32, *WIDE)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
-from nnkiln.ops.flex_options import flex_options
+from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.rescale import Rounding
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.rescale import Rounding
 from nnkiln.ops.weighted import (
     ACTIVATION_TYPES,
     Arithmetic,

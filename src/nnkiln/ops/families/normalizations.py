@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from nnkiln.graph import Array, DType
-from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import BYTES, FLOATS, NARROW, formula, same_types
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import (
+from nnkiln.ops.numerics import fixed_point
+from nnkiln.ops.numerics.quantized import (
     centred,
     interpolated,
     require_fixed_output,
@@ -19,7 +19,7 @@ from nnkiln.ops.quantized import (
     scaled,
     table16,
 )
-from nnkiln.ops.rescale import quantize_multiplier
+from nnkiln.ops.numerics.rescale import quantize_multiplier
 
 _ROW = (-1,)
 _SUM_BITS = 12  # before the point, in a row's sum of exponentials

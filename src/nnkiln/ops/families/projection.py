@@ -9,8 +9,8 @@ import numpy as np
 from nnkiln.graph import Array, DType, encoding
 from nnkiln.ops.movement import moved, single
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.hashes import fingerprint
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.words import fingerprint
 
 SEED_BYTES = 4
 _MOST_GRAMS = 1 << 22  # their number can grow exponentially with the sentence

@@ -6,7 +6,7 @@ LiteRT's builtin sums its weights before the first run, and so cannot take any t
 from dataclasses import dataclass, replace
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType
-from nnkiln.ops.flex_options import flex_options
+from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.node import Node
 from nnkiln.ops.recurrent.operators import recurrence_of
 from nnkiln.ops.recurrent.reference import run_recurrence

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from nnkiln.graph import DType, Shape
-from nnkiln.ops import fixed_point
 from nnkiln.ops.algebra import Algebra, Combination, Number
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, Body, formula
 from nnkiln.ops.node import Node
-from nnkiln.ops.quantized import centred, factor_of, is_quantized, scale_of, scale_ratio, scaled, stored
-from nnkiln.ops.rescale import Rounding
+from nnkiln.ops.numerics import fixed_point
+from nnkiln.ops.numerics.quantized import centred, factor_of, is_quantized, scale_of, scale_ratio, scaled, stored
+from nnkiln.ops.numerics.rescale import Rounding
 
 _REAL = (*FLOATS, *NARROW, *WIDE)
 

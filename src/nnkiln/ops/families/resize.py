@@ -6,8 +6,8 @@ import numpy as np
 
 from nnkiln.graph import Array, DType
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.rescale import round_half_away, rounding_right_shift
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.rescale import round_half_away, rounding_right_shift
 from nnkiln.ops.weighted import ACTIVATION_TYPES
 
 FRACTION_BITS = 10  # of positions, where bilinear resizing is in fixed point

@@ -5,9 +5,9 @@ import numpy as np
 from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.movement import integer, shape_from
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.hashes import Word, philox
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.state import ENTROPY
-from nnkiln.ops.words import Word, philox
 
 _SEEDS = {"seed": 0, "seed2": 0}
 LEAST_UNIFORM = 1e-7  # keeps the logarithm finite

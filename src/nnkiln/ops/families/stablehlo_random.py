@@ -1,6 +1,6 @@
 """StableHLO's random bits: Philox 4×32 or Threefry 2×32 (Salmon et al., 2011) of a counter, under a key.
 
-The state is the key and then the counter. Each count gives one block of bits. Like `nnkiln.ops.words`, this
+The state is the key and then the counter. Each count gives one block of bits. Like `nnkiln.ops.numerics.hashes`, this
 takes NumPy's arrays and the compiler's expressions alike.
 """
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from nnkiln.graph import Array, DType
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.hashes import LOW_HALF, Word, philox, shift_right
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.words import LOW_HALF, Word, philox, shift_right
 
 _STATE_SIZES = {"DEFAULT": (2, 3), "PHILOX": (2, 3), "THREEFRY": (2,)}
 _THREEFRY_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
+from nnkiln.ops.custom_options import with_struct_options
 from nnkiln.ops.families.convolution import OPTIONS_3D, quantized_convolution
 from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
-from nnkiln.ops.struct_options import with_struct_options
 from nnkiln.ops.weighted import ACTIVATION_TYPES, Arithmetic, Weights, float_arithmetic
 from nnkiln.ops.windows import Slide, contacts, slides, stepped_shape
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.ops.algebra import Algebra
-from nnkiln.ops.hybrid import quantize_rows
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.hybrid import quantize_rows
 
 Rows: TypeAlias = Any  # a single row or column broadcasts
 

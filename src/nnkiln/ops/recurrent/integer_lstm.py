@@ -12,13 +12,13 @@ from functools import cache
 import numpy as np
 
 from nnkiln.graph import Array, DType, Tensor
-from nnkiln.ops import fixed_point
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics import fixed_point
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 from nnkiln.ops.recurrent import q15
 from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course
 from nnkiln.ops.recurrent.lstm import Gate, Lstm, LstmLayout
-from nnkiln.ops.rescale import Rescale, Rounding
 
 _GATE_SCALE = np.float32(2**-12)
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.rescale import Rescale, Rounding
 from nnkiln.ops.recurrent.algebra import ACTIVATIONS, CellAlgebra, Rows
-from nnkiln.ops.rescale import Rescale, Rounding
 
 HYBRID_TYPES = (DType.INT8, DType.UINT8)
 

@@ -4,12 +4,13 @@ import numpy as np
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Type, View
-from nnkiln.compiler.lowering import Lowering, lowers, transcendental
-from nnkiln.compiler.lowering.fft import real_fft
+from nnkiln.compiler.lowering import Lowering, lowers
+from nnkiln.compiler.lowering.numerics import transcendental
+from nnkiln.compiler.lowering.numerics.fft import real_fft
 from nnkiln.graph import DType
 from nnkiln.ops import Node
+from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.families.audio import LEAST_ENERGY, MFCC, SPECTROGRAM, Mfcc, Spectrogram, mel_filters
-from nnkiln.ops.flex_options import flex_options
 
 
 @lowers(SPECTROGRAM)

@@ -4,7 +4,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import only_element
-from nnkiln.compiler.lowering.transcendental import exp
+from nnkiln.compiler.lowering.numerics.transcendental import exp
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.circle_attention import Attention, context_length, pair_distance

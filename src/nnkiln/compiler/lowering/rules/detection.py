@@ -7,13 +7,13 @@ import numpy as np
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, RoutineBuilder, Type, View
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.double_exp import double_exp
 from nnkiln.compiler.lowering.heap import Heap, first_in_order
 from nnkiln.compiler.lowering.movement import only_element
+from nnkiln.compiler.lowering.numerics.double_exp import double_exp
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops import Node
+from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.families.detection import POST_PROCESS, PostProcess, real_values
-from nnkiln.ops.flex_options import flex_options
 
 Box = Sequence[Expr]
 

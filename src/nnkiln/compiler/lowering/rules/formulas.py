@@ -2,7 +2,7 @@
 
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
-from nnkiln.compiler.lowering.line_fit import fitted_line
+from nnkiln.compiler.lowering.numerics.line_fit import fitted_line
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.graph import DType

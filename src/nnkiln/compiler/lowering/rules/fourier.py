@@ -4,7 +4,7 @@ import math
 
 from nnkiln.compiler.ir import Expr, Type
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.fft import complex_fft, real_fft
+from nnkiln.compiler.lowering.numerics.fft import complex_fft, real_fft
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.fourier import fft_lengths

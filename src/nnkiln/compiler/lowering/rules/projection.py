@@ -8,7 +8,7 @@ from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.projection import SEED_BYTES
-from nnkiln.ops.words import fingerprint
+from nnkiln.ops.numerics.hashes import fingerprint
 
 _LONGEST_ROW_BYTES = 1024  # the hash is unrolled
 

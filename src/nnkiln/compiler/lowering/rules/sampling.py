@@ -6,9 +6,10 @@ import numpy as np
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, View
-from nnkiln.compiler.lowering import Lowering, lowers, transcendental
-from nnkiln.compiler.lowering.double_exp import double_exp
+from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import count_up_to
+from nnkiln.compiler.lowering.numerics import transcendental
+from nnkiln.compiler.lowering.numerics.double_exp import double_exp
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.sampling import (
@@ -18,7 +19,7 @@ from nnkiln.ops.families.sampling import (
     float64_steps,
     generator_at_start,
 )
-from nnkiln.ops.words import philox
+from nnkiln.ops.numerics.hashes import philox
 
 
 def _draw(node: Node, lowering: Lowering, pairs: int) -> View:

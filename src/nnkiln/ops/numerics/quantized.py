@@ -10,7 +10,7 @@ from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import NARROW
 from nnkiln.ops.node import Node
-from nnkiln.ops.rescale import Rescale, Rounding, round_half_away
+from nnkiln.ops.numerics.rescale import Rescale, Rounding, round_half_away
 
 RealFunction: TypeAlias = Callable[[Algebra, Number], Number]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnkiln.graph import Array
-from nnkiln.ops.rescale import round_half_away
+from nnkiln.ops.numerics.rescale import round_half_away
 
 SYMMETRIC_LIMITS = (-127, 127)
 ASYMMETRIC_LIMITS = (-128, 127)

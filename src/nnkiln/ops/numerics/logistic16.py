@@ -3,7 +3,7 @@
 import numpy as np
 
 from nnkiln.ops.algebra import Algebra, Number
-from nnkiln.ops.quantized import exact_log2, require_fixed_output, require_symmetric
+from nnkiln.ops.numerics.quantized import exact_log2, require_fixed_output, require_symmetric
 
 # LiteRT's knots are 65536 × logistic(i / 24), rounded, and then moved by this many steps plus one.
 _ADJUSTMENTS = (

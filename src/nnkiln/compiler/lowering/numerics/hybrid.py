@@ -1,4 +1,4 @@
-"""The kernels that quantise float activations row by row. `nnkiln.ops.hybrid` defines the arithmetic."""
+"""The kernels that quantise float activations row by row. `nnkiln.ops.numerics.hybrid` defines the arithmetic."""
 
 import math
 
@@ -6,7 +6,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, Value, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType
-from nnkiln.ops.hybrid import ASYMMETRIC_LIMITS, SYMMETRIC_LIMITS
+from nnkiln.ops.numerics.hybrid import ASYMMETRIC_LIMITS, SYMMETRIC_LIMITS
 
 
 def quantize_rows(emitter: Emitter, x: View, asymmetric: bool, row_rank: int = 1) -> tuple[View, View]:

@@ -1,13 +1,18 @@
-"""The options of a custom operator, where they are a FlexBuffer map of numbers and flags."""
+"""A custom operator's options: a FlexBuffer map of numbers and flags, or, in MediaPipe, a C structure of LiteRT's."""
 
 import struct
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from nnkiln.ops.node import Node
 
 _OptionsT = TypeVar("_OptionsT")
+_ENUMERATIONS = {
+    "padding": {1: "SAME", 2: "VALID"},
+    "fused_activation_function": {0: "NONE", 1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6"},
+}
 
 
 def flex_options(node: Node, kind: Callable[..., _OptionsT]) -> _OptionsT:
@@ -35,3 +40,11 @@ def _parsed(contents: bytes, kind: Callable[..., Any]) -> Any:
         elif not value.IsNull:
             raise TypeError(f"{name} is not a number")
     return kind(**options)
+
+
+def with_struct_options(node: Node, *fields: str) -> Node:
+    """`node` with the options that its custom bytes start with: a 32-bit integer for each of `fields`."""
+    layout, stored = struct.Struct(f"<{len(fields)}i"), node.operator.custom_options
+    node.require(len(stored) >= layout.size, f"its options have {len(stored)} byte(s), but need {layout.size}")
+    values = zip(fields, layout.unpack_from(stored), strict=True)
+    return replace(node, options={field: _ENUMERATIONS.get(field, {}).get(value, value) for field, value in values})

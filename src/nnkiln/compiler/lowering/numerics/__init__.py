@@ -1,0 +1,1 @@
+"""Numerical algorithms as expressions and kernels, for the rules to build on."""
