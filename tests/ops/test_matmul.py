@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import check, check_refused, f32, i8, i32, run_litert, single_op
+from support import check, check_refused, f32, given, i8, i16, i32, run_litert, single_op
 from support.layers import layer, through_floats
 
 NAME = "BATCH_MATMUL"
@@ -54,6 +54,18 @@ def test_hybrid_broadcasts(left, right):
 
 def test_int8_zero_points():
     check(matmul("int8", (2, 9, 30), (2, 30, 8), zero_points=(-128, 77, 127), gain=0.3, constant=False))
+
+
+@pytest.mark.parametrize("constant", [True, False])
+@pytest.mark.parametrize("depth", [5, 300])
+def test_int16_weights_that_are_taken_a_byte_at_a_time(depth, constant):
+    check(matmul("int16x16 per tensor", (2, 9, depth), (2, depth, 19), constant=constant))
+
+
+def test_int16_at_the_ends_of_its_range():
+    left, right = (np.resize([-32768, 32767], shape).astype(np.int16) for shape in ((8, 601), (2, 601)))
+    model = single_op(NAME, [given(x, i16(scale=2**-15)) for x in (left, right)], i16(scale=2**-5), adj_y=True)
+    assert abs(check(model)[0]).min() > 19000
 
 
 def test_int8_into_int32_is_the_raw_sum():

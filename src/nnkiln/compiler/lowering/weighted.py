@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Type, View
-from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.compiler.lowering.context import Lowering
+from nnkiln.compiler.lowering.emitter import Element, Emitter
 from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
 from nnkiln.graph import Array, DType
 from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
 
 # From a sum, the indices of an input pixel or row that it is over, and its channel, to the output's element.
 Finish: TypeAlias = Callable[[Expr, Sequence[Expr], Expr], Expr]
+_FEWEST_ROWS_TO_SPLIT = 8  # that share the cost of splitting 16-bit weights
 
 
 class SumOptions(TypedDict, total=False):
@@ -68,6 +70,24 @@ def multiply_by_blocks(
         return _biased_and_clamped(arithmetic, total * row_scales[row], bias, channel)
 
     emitter.map(output, element)
+
+
+def multiply(lowering: Lowering, output: View, left: View, right: View, finish: Element, options: SumOptions) -> None:
+    """`Emitter.matmul`. Two 16-bit factors fill 32 bits at once, so such weights are taken a byte at a time."""
+    is_wide = right.dtype is DType.INT16 and options.get("accumulate") is Type.I64
+    is_reused = left.shape[-2] >= _FEWEST_ROWS_TO_SPLIT
+    if not is_wide or not is_reused or lowering.spares_memory or np.any(options["weight_zero_points"]):
+        lowering.matmul(output, left, right, finish, **options)
+        return
+
+    def byte(dtype: DType, part: Callable[[Any], Any]) -> View:
+        if right.value is not None:
+            return View.constant(part(right.value).astype(dtype.numpy), right.buffer.name)
+        return lowering.compute(dtype, right.shape, lambda *at: part(right[at]))
+
+    high, low = byte(DType.INT8, lambda w: w >> 8), byte(DType.UINT8, lambda w: w & 255)
+    upper = lowering.matmul(lowering.temporary(DType.INT64, output.shape), left, high, lambda x, *_: x << 8, **options)
+    lowering.matmul(output, left, low, lambda total, *at: finish(total + upper[at], *at), **options)
 
 
 def as_signed(emitter: Emitter, weights: View) -> View:

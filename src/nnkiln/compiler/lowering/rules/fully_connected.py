@@ -3,7 +3,7 @@
 from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
-from nnkiln.compiler.lowering.weighted import as_signed, multiply_by_blocks, prepare, reshape_weights
+from nnkiln.compiler.lowering.weighted import as_signed, multiply, multiply_by_blocks, prepare, reshape_weights
 from nnkiln.ops import Node
 from nnkiln.ops.families.fully_connected import SHUFFLED_TILE, fully_connected_arithmetic, is_shuffled, row_count
 from nnkiln.ops.weighted import Hybrid
@@ -26,12 +26,13 @@ def _fully_connected(node: Node, lowering: Lowering) -> None:
         multiply_by_blocks(lowering, arithmetic, output, x, weights, lowering.optional(2))
         return
     operands = prepare(lowering, arithmetic, x, weights, lowering.optional(2))
-    lowering.matmul(
+    multiply(
+        lowering,
         output,
         operands.input,
         operands.weights,
         lambda total, row, channel: operands.finish(total, [row], channel),
-        **operands.options,
+        operands.options,
     )
 
 

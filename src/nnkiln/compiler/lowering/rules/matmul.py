@@ -6,7 +6,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
-from nnkiln.compiler.lowering.weighted import prepare, reshape_weights
+from nnkiln.compiler.lowering.weighted import multiply, prepare, reshape_weights
 from nnkiln.ops import Node
 from nnkiln.ops.families.matmul import TENSORFLOW_MATMUL, matmul_arithmetic, operand_axes
 
@@ -29,10 +29,11 @@ def _batch_matmul(node: Node, lowering: Lowering) -> None:
         at = (*ir.unravel(n, outer[:split]), *ir.unravel(row, outer[split:]))[-len(left.shape) + 1 :]
         return operands.finish(total, [index % size for index, size in zip(at, left.shape, strict=False)], column)
 
-    lowering.matmul(
+    multiply(
+        lowering,
         lowering.output(0, (batch, rows, columns)),
         lowering.reshape(operands.input.broadcast_to((*outer, depth)), (batch, rows, depth)),
         reshape_weights(lowering, right, (batch, columns, depth)),
         finish,
-        **operands.options,
+        operands.options,
     )
