@@ -2,10 +2,11 @@
 
 import io
 import random
+import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from nnkiln.data.inputs import read_inputs
 from nnkiln.data.ports import Port
@@ -42,10 +43,16 @@ def read(tmp_path):
     return read
 
 
-def sideways():
+def turned(orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    return saved(Image.fromarray(np.rot90(COLOUR)), exif=exif)
+    exif[0x0112] = orientation
+    return exif
+
+
+def sixteen_bits_with_a_clear_value():
+    contents = saved(Image.fromarray(np.where(GREY == 255, 1, GREY.astype(np.uint16) * 257)))
+    chunk, at = b"tRNS\0\1", contents.index(b"IDAT") - 4
+    return contents[:at] + b"\0\0\0\2" + chunk + zlib.crc32(chunk).to_bytes(4) + contents[at:]
 
 
 def see_through():
@@ -62,7 +69,9 @@ def see_through():
         (saved(Image.fromarray(COLOUR).quantize(6), "GIF"), COLOUR, "from paletted"),
         (saved(see_through()), COLOUR, "laid on white"),
         (saved(see_through().quantize(6)), COLOUR, "laid on white"),
-        (sideways(), COLOUR, "turned upright"),
+        (saved(Image.fromarray(np.rot90(COLOUR)), exif=turned(6)), COLOUR, "turned upright"),
+        (saved(Image.fromarray(COLOUR), "WEBP", lossless=True, exif=b"damaged tags"), COLOUR, "kept"),
+        (sixteen_bits_with_a_clear_value(), np.stack([GREY] * 3, -1), "laid on white"),
         (saved(Image.fromarray(GREY)), np.stack([GREY] * 3, -1), "from grey to RGB"),
         (saved(Image.fromarray(GREY.astype(np.uint16) * 257)), np.stack([GREY] * 3, -1), "16 bits"),
         (saved(Image.new("RGB", (30, 50), (9, 8, 7))), np.full((2, 3, 3), (9, 8, 7)), "from 30x50 to 3x2"),
@@ -72,6 +81,15 @@ def see_through():
 def test_each_kind_of_image_gives_what_a_viewer_shows(read, contents, expected, note):
     array, notes = read(contents, port())
     assert array.tolist() == [expected.tolist()] and note in notes
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 10))
+def test_each_orientation_is_turned_once(read, kind, orientation):
+    image = Image.fromarray(COLOUR)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(image, exif=turned(orientation)))))
+    target = port(shape=(1, 1, 1, 3), signature=(1, -1, -1, 3))
+    assert read(saved(image, kind, exif=turned(orientation)), target)[0][0].tolist() == np.asarray(expected).tolist()
 
 
 @pytest.mark.parametrize(
@@ -135,6 +153,11 @@ def test_floats_are_quantised_and_integers_are_taken_as_stored(read):
     array, notes = read(saved(np.array([1.0, -2.0, 999.0])), target)
     assert array.tolist() == [12, 6, 127] and "1 of 3 values clipped" in notes
     assert read(saved(np.array([1, -2, 99])), target)[0].tolist() == [1, -2, 99]
+
+
+def test_an_input_of_any_rank_takes_the_array_as_it_is(read):
+    target = Port("x", Tensor("x", DType.FLOAT32, (), has_rank=False))
+    assert read(saved(MATRIX), target)[0].tolist() == MATRIX.tolist()
 
 
 def test_text_becomes_bytes(read):
@@ -201,9 +224,9 @@ def test_several_inputs_go_by_order_by_name_or_in_one_archive(tmp_path, monkeypa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["NPY", "PNG", "JPEG", "TIFF", "BMP", "GIF"])
+@pytest.mark.parametrize("kind", ["NPY", "PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP"])
 def test_a_damaged_file_gives_an_array_or_an_error_of_ours(read, kind):
-    contents = saved(COLOUR if kind == "NPY" else Image.fromarray(COLOUR), kind)
+    contents = saved(COLOUR if kind == "NPY" else Image.fromarray(COLOUR), kind, exif=turned(6))
     chance, refused = random.Random(kind), 0
     for _ in range(150):
         damaged = bytearray(contents)

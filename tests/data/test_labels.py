@@ -21,6 +21,9 @@ PLAIN = "cat\ndog, hound\némeu\n"
         " 1. cat\n 2. dog, hound\n 3. émeu".encode(),
         "2:émeu\n0:cat\n1: dog, hound".encode(),
         "0,cat\n\n1,dog, hound\n2,émeu".encode(),
+        '0,cat,\n1,"dog, hound",\n2,émeu,'.encode(),
+        '"0";"cat"\n"1";"dog, hound"\n"2";"émeu"'.encode(),
+        'cat\n"dog, hound"\némeu'.encode(),
         "0\tcat\n1\tdog, hound\n2\témeu".encode(),
     ],
 )
@@ -40,6 +43,7 @@ def test_ways_to_save_the_same_labels(contents):
         (b"a\n\nb", 3, {0: "a", 1: "", 2: "b"}, None),
         (b"a\n\nb\n\n", None, {0: "a", 1: "", 2: "b"}, None),
         (b"0\n1\n2", 3, {0: "0", 1: "1", 2: "2"}, None),
+        (b'"\n,\n{', 3, {0: '"', 1: ",", 2: "{"}, None),
         (b"1 euro\n2 euros\n5 euros", 3, {0: "1 euro", 1: "2 euros", 2: "5 euros"}, None),
     ],
 )
@@ -59,6 +63,8 @@ def test_the_number_of_classes_settles_the_reading(contents, classes, labels, no
         (b"background\na", "2 label"),
         (PLAIN.encode("latin-1"), "line 3 is not UTF-8"),
         (b"a\0\n\0b\0\n\0c\0", "byte order mark"),
+        (b"{0: 'a',\n 1: 'b',\n 2: 'c'}", "a dictionary.*one label a line"),
+        (b'["a", "b", "c"]', "JSON.*one label a line"),
         (b"<html>\n<p>404\n</html>", "an HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid x\nsize 1", "Git LFS"),
     ],

@@ -1,12 +1,11 @@
 """An image file as the 8-bit pixels that a viewer would show, in the size and layout of a model's input."""
 
 import io
-import struct
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from nnkiln.graph import Array, InputError, Shape, Tensor
 from nnkiln.graph.limits import MAX_IMAGE_PIXELS
@@ -15,6 +14,12 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow hands s
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MODE_NAMES = {"L": "grey", "1": "black and white", "LA": "grey", "P": "paletted", "PA": "paletted"}
 _EXIF_ORIENTATION = 0x0112
+# Pillow's `exif_transpose` also writes the tags again, which fails on those that some cameras make.
+_UPRIGHTING = dict(
+    enumerate(
+        ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"], 2
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,9 @@ def open_image(contents: bytes) -> Image.Image | None:
         return None
     except Image.DecompressionBombError:
         raise InputError(f"the image is too large, past the limit of {MAX_IMAGE_PIXELS:,} pixels; shrink it") from None
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders have no error of their own
         raise InputError(f"the image is truncated or damaged ({error})") from None
     return image
 
@@ -73,16 +80,16 @@ def open_image(contents: bytes) -> Image.Image | None:
 def pixels_for(image: Image.Image, layout: Layout) -> tuple[Array, list[str]]:
     """The uint8 pixels in the shape that `layout` describes, and each thing that was done to get them."""
     steps = []
-    with warnings.catch_warnings(action="ignore"):
-        if image.getexif().get(_EXIF_ORIENTATION, 1) != 1:
-            image = ImageOps.exif_transpose(image)
-            steps.append("turned upright")
+    if turn := _UPRIGHTING.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
+        steps.append("turned upright")
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
         steps.append("reduced from 16 bits to 8")
     mode = _MODES[layout.channels]
-    if image.mode != mode:
-        steps.append(f"converted from {_MODE_NAMES.get(image.mode, image.mode)} to {_MODE_NAMES.get(mode, mode)}")
+    before, after = (_MODE_NAMES.get(name, name) for name in (image.mode, mode))
+    if before != after:
+        steps.append(f"converted from {before} to {after}")
     if image.has_transparency_data and mode != "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         steps.append("laid on white")
@@ -98,9 +105,20 @@ def pixels_for(image: Image.Image, layout: Layout) -> tuple[Array, list[str]]:
     return pixels.reshape(layout.shape[:-3] + pixels.shape), steps
 
 
+def _orientation(image: Image.Image) -> int:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return int(image.getexif().get(_EXIF_ORIENTATION, 1))
+    except Exception:  # a viewer shows a picture with damaged tags as it is stored
+        return 1
+
+
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     samples = np.asarray(image)
     if image.mode == "F" or samples.min() < 0 or samples.max() > 0xFFFF:
         raise InputError("the image has 32-bit samples, whose range is unknown; save it with 8 or 16 bits, or as .npy")
-    return Image.fromarray(np.rint(samples / 257).astype(np.uint8))
+    reduced = Image.fromarray(np.rint(samples / 257).astype(np.uint8))
+    if "transparency" in image.info:  # one 16-bit value
+        reduced.putalpha(Image.fromarray(samples != image.info["transparency"]))
+    return reduced

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from nnkiln.data import arrays, images, sounds
@@ -11,6 +12,7 @@ from nnkiln.data.ports import Port
 from nnkiln.data.values import Scaling, from_array, from_pixels, from_samples
 from nnkiln.formats import foreign
 from nnkiln.graph import Array, DType, InputError
+from nnkiln.runtime.arguments import takes_any_rank
 
 
 def read_inputs(
@@ -118,14 +120,9 @@ def _fit(array: Array, port: Port, scaling: Scaling | None) -> tuple[Array, list
         elif array.ndim == tensor.rank - 1 and tensor.shape[0] == 1:
             shaping.append("batch axis added")
             array = array[None]
-        else:
+        elif not takes_any_rank(tensor):
             raise InputError(f"its shape is {list(array.shape)}")
-    if (
-        layout
-        and array.dtype == DType.UINT8.numpy
-        and tensor.dtype is not DType.UINT8
-        and tensor.dtype.numpy.kind in "if"
-    ):
+    if layout and array.dtype == np.uint8 and tensor.dtype is not DType.UINT8 and tensor.dtype.numpy.kind in "if":
         array, steps = from_pixels(array, port, scaling, layout.channel_axis)
         return array, [*shaping, "taken as pixels", *steps]
     array, steps = from_array(array, tensor, scaling, layout.channel_axis if layout else -1)

@@ -1,6 +1,7 @@
 """Label files: one class a line, in order or after its index. The number of classes settles any doubt."""
 
 import codecs
+import csv
 import re
 from functools import lru_cache
 
@@ -8,13 +9,15 @@ from nnkiln.formats import foreign
 from nnkiln.graph import InputError
 
 _INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]?\s+)(.*)", re.ASCII)
+_ROW = re.compile(r'(?:\d{1,9}|"\d{1,9}")([,;\t]).*|"(?:[^"]|"")+"', re.ASCII)  # as a spreadsheet saves one
+_DICTIONARY = re.compile(r"\s*(\{\s*['\"]?\w+['\"]?\s*:|\[\s*['\"]\w)")
 _BACKGROUND = re.compile(r"[_\W]*(background|dummy)[_\W]*|\?+", re.IGNORECASE)
 
 
 @lru_cache(maxsize=8)  # a batch asks for each input
 def parse_labels(contents: bytes, classes: int | None) -> tuple[dict[int, str], list[str]]:
     """Each class's label, and a note for each adjustment. `classes` is None where the model does not tell it."""
-    lines = [line.strip() for line in re.split(r"\r\n?|\n", _decode(contents).rstrip())]
+    lines = [_unquoted(line.strip()) for line in re.split(r"\r\n?|\n", _decode(contents).rstrip())]
     filled = [line for line in lines if line]
     if not filled:
         raise InputError("it is empty")
@@ -44,6 +47,8 @@ def parse_labels(contents: bytes, classes: int | None) -> tuple[dict[int, str], 
 
 def _decode(contents: bytes) -> str:
     wide = contents.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if _DICTIONARY.match(contents[: foreign.HEAD_BYTES].decode("utf-8-sig", "ignore")):
+        raise InputError("it is a dictionary or a list in JSON or Python; give one label a line")
     if not wide and (kind := foreign.describe(contents[: foreign.HEAD_BYTES])):
         raise InputError(f"it is {kind}")
     try:
@@ -54,6 +59,15 @@ def _decode(contents: bytes) -> str:
     if "\0" in text:
         raise InputError("it is not UTF-8 text, nor UTF-16 with a byte order mark; save it as UTF-8")
     return text
+
+
+def _unquoted(line: str) -> str:
+    """A line without a spreadsheet's quotes and empty last cells."""
+    if not (row := _ROW.fullmatch(line)) or len(line) > csv.field_size_limit():
+        return line
+    separator = row[1] or ","
+    first, *rest = next(csv.reader([line], delimiter=separator))
+    return f"{first}{separator}{separator.join(rest).rstrip(separator)}" if rest else first
 
 
 def _indexed(lines: list[str], classes: int | None) -> dict[int, str] | None:
