@@ -5,10 +5,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from nnkiln.backends.embedded.elf import ObjectFile
+from nnkiln.backends.embedded.linking import flash_bytes, for_bare_metal
 from nnkiln.backends.embedded.mathematics import with_own_mathematics
 from nnkiln.backends.embedded.stack import stack_bytes
 from nnkiln.backends.embedded.targets import Target
+from nnkiln.backends.llvm.elf import undefined_symbols
 from nnkiln.backends.llvm.support_code import HALF_CONVERSIONS, half_conversions
 from nnkiln.graph import BackendError
 
@@ -30,17 +31,16 @@ def build(source: str, target: Target, fpu: bool) -> Built:
     if not target.is_hosted:
         source = with_own_mathematics(source, target.native_floats if fpu or not target.without_fpu else ())
     code, assembly = _emit(source, target, fpu)
-    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()}.intersection(ObjectFile(code).undefined):
+    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()} & undefined_symbols(code):
         code, assembly = _emit(_with_half_conversions(source, target), target, fpu)
-    file = ObjectFile(code)
-    helpers = tuple(file.undefined)
+    helpers = tuple(sorted(undefined_symbols(code)))
     if foreign := [name for name in helpers if not name.startswith("__")]:
         raise BackendError(
             f"the code for {target.name} would need {', '.join(foreign)} of a C library; use the target c"
         )
     stack = stack_bytes(assembly, helpers, 8 if target.triple.startswith("x86") else 0)
     stack = -(-stack // _STACK_ALIGNMENT) * _STACK_ALIGNMENT
-    return Built(code if target.is_hosted else file.for_bare_metal(), file.flash_bytes, stack, fpu, helpers)
+    return Built(code if target.is_hosted else for_bare_metal(code), flash_bytes(code), stack, fpu, helpers)
 
 
 def _with_half_conversions(source: str, target: Target) -> str:

@@ -1,21 +1,21 @@
-"""Reads the 64-bit ELF object files that LLVM writes, and links the simplest of them."""
+"""Reads the little-endian ELF object files that LLVM writes, and links the simplest of them."""
 
 import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_MAGIC = b"\x7fELF\2\1"  # 64 bits, little-endian
+IN_MEMORY, _WRITABLE = 2, 1  # flags of a section
+_MAGIC = b"\x7fELF"
 _X86_64 = 62
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4  # kinds of section
-_WRITABLE, _IN_MEMORY = 1, 2  # flags of a section
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32, and R_X86_64_PLT32, which is the same within one object
-_SECTION = struct.Struct("<4xIQ8xQQIIQ8x")
-_SYMBOL = struct.Struct("<I2xHQ8x")  # name, section, offset
-_RELOCATION = struct.Struct("<QIIq")  # offset, kind, symbol, addend
+_RELOCATION = "<QIIq"  # offset, kind, symbol, addend
 _FIELD = struct.Struct("<i")
 
 
-class _Section(NamedTuple):
+class Section(NamedTuple):
+    header: int  # where in the file
+    name: int
     kind: int
     flags: int
     offset: int
@@ -25,30 +25,39 @@ class _Section(NamedTuple):
     alignment: int
 
 
-class _Object:
+class ObjectFile:
     def __init__(self, code: bytes) -> None:
-        self._code = code
-        self.machine, table, count = struct.unpack_from("<H20xQ12xH", code, 0x12)
-        self.sections = list(map(_Section._make, _SECTION.iter_unpack(code[table : table + count * _SECTION.size])))
+        self.code, self._is_64 = code, code[4] == 2
+        file, section = ("<18xH20xQ10x3H", "<IIQ8xQQIIQ") if self._is_64 else ("<18xH12xI10x3H", "<III4x5I")
+        self.machine, table, size, count, self._section_names = struct.unpack_from(file, code)
+        headers = range(table, table + count * size, size)
+        self.sections = [Section(at, *struct.unpack_from(section, code, at)) for at in headers]
 
-    def contents(self, section: _Section) -> bytes:
-        return self._code[section.offset : section.offset + section.size]
+    def contents(self, section: Section) -> bytes:
+        return self.code[section.offset : section.offset + section.size]
 
-    def records(self, kind: int, layout: struct.Struct) -> Iterator[tuple[_Section, tuple[Any, ...]]]:
+    def name_of(self, section: Section) -> str:
+        return self._string(self._section_names, section.name)
+
+    def records(self, kind: int, layout: str) -> Iterator[tuple[Section, tuple[Any, ...]]]:
         for section in self.sections:
             if section.kind == kind:
-                yield from ((section, record) for record in layout.iter_unpack(self.contents(section)))
+                yield from ((section, record) for record in struct.iter_unpack(layout, self.contents(section)))
 
     def symbols(self) -> Iterator[tuple[str, int, int]]:
         """Name, section and offset. An undefined one has section 0."""
-        for table, (name, section, offset) in self.records(_SYMBOL_TABLE, _SYMBOL):
-            start = self.sections[table.link].offset + name
-            yield self._code[start : self._code.index(0, start)].decode(), section, offset
+        for table, (name, *place) in self.records(_SYMBOL_TABLE, "<I2xHQ8x" if self._is_64 else "<II6xH"):
+            section, offset = place if self._is_64 else place[::-1]
+            yield self._string(table.link, name), section, offset
+
+    def _string(self, table: int, offset: int) -> str:
+        start = self.sections[table].offset + offset
+        return self.code[start : self.code.index(0, start)].decode()
 
 
 def undefined_symbols(code: bytes) -> set[str]:
     """None are listed for another format. macOS, for one, has all that LLVM may call in its C library."""
-    symbols = _Object(code).symbols() if code.startswith(_MAGIC) else ()
+    symbols = ObjectFile(code).symbols() if code.startswith(_MAGIC) else ()
     return {name for name, section, _ in symbols if name and not section} - {"_GLOBAL_OFFSET_TABLE_"}
 
 
@@ -57,11 +66,11 @@ def link(code: bytes) -> tuple[bytearray, dict[str, int]] | None:
 
     None unless the code is for x86-64 and refers only to its own code and constants, as nearly all kernels do.
     """
-    if not code.startswith(_MAGIC) or (file := _Object(code)).machine != _X86_64:
+    if not code.startswith(_MAGIC) or (file := ObjectFile(code)).machine != _X86_64:
         return None
     block, starts = bytearray(), {}
     for number, section in enumerate(file.sections):
-        if section.flags & (_IN_MEMORY | _WRITABLE) == _IN_MEMORY:
+        if section.flags & (IN_MEMORY | _WRITABLE) == IN_MEMORY:
             block += bytes(-len(block) % max(section.alignment, 1))
             starts[number] = len(block)
             block += file.contents(section)
