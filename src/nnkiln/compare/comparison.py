@@ -15,8 +15,7 @@ from nnkiln.compare.matching import match_ports, match_tensors
 from nnkiln.compare.sides import Side, Values
 from nnkiln.data.arrays import is_inner_path
 from nnkiln.graph import Array, InputError, Shape
-
-FLOAT_ROUNDING = 1e-4  # the relative error that two right ways to compute in float32 may have
+from nnkiln.measure.gaps import FLOAT_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def compare(first: Side, second: Side, inputs: Sequence[Array]) -> Comparison:
         described = first.graph.operators[index].name, tensor.name, str(tensor.dtype), ours[number].shape
         layers.append(Layer(index, *described, second.producers[twin], accumulated, own))
     tensors = dict([*_named("first", first, our_inputs, ours), *_named("second", second, their_inputs, theirs)])
-    rounding = 0 if first.runner is second.runner else FLOAT_ROUNDING
+    rounding = 0 if first.runner is second.runner else FLOAT_TOLERANCE
     return Comparison(layers, outputs, len(ours) - len(twins), rounding, tensors)
 
 

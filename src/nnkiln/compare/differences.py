@@ -1,12 +1,13 @@
 """How far two arrays lie apart, and one tensor's elements in the type of another."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnkiln.data.values import real_values
 from nnkiln.graph import Array, Tensor
+from nnkiln.measure.gaps import finite_magnitudes, gaps, magnitude
 
 
 @dataclass(frozen=True)
@@ -28,23 +29,15 @@ def difference(first: Array, first_tensor: Tensor, second: Array, second_tensor:
         return _INCOMPARABLE
     step = max(map(_step, (first_tensor, second_tensor)))
     ours, theirs = real_values(first, first_tensor).ravel(), real_values(second, second_tensor).ravel()
-    if not {ours.dtype.kind, theirs.dtype.kind} <= set("biufc"):
-        return Difference(0, 0, 0, None, 0) if ours.tolist() == theirs.tolist() else _INCOMPARABLE
-    with np.errstate(all="ignore"):
-        unequal = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        if not unequal.any():
-            return Difference(0, 0, 0, 0 if step else None, 0)
-        ours, theirs = (values.astype(np.promote_types(values.dtype, np.float64)) for values in (ours, theirs))
-        errors = np.abs(ours[unequal] - theirs[unequal])
-        if not np.isfinite(errors).all():
-            return Difference(math.inf, math.inf, math.inf, None, float(unequal.mean()))
-        largest = float(errors.max()) or 1.0  # float64 cannot tell all 64-bit integers apart
-        magnitudes = [np.abs(values[np.isfinite(values)]) for values in (ours, theirs)]
-        top = max(float(values.max()) for values in magnitudes)
-        rms = np.linalg.norm(errors / top) / max(np.linalg.norm(values / top) for values in magnitudes)
-    return Difference(
-        largest, largest / top, float(rms), round(largest / step, 2) if step else None, float(unequal.mean())
-    )
+    errors = gaps(ours, theirs)
+    if not errors.size:
+        return Difference(0, 0, 0, 0 if step else None, 0)
+    largest, share = float(errors.max()), errors.size / ours.size
+    if largest == math.inf:
+        return replace(_INCOMPARABLE, unequal=share)
+    top = max(magnitude(ours), magnitude(theirs))
+    rms = np.linalg.norm(errors / top) / max(np.linalg.norm(finite_magnitudes(side) / top) for side in (ours, theirs))
+    return Difference(largest, largest / top, float(rms), round(largest / step, 2) if step else None, share)
 
 
 def converted(array: Array, source: Tensor, target: Tensor) -> Array:

@@ -10,9 +10,9 @@ from nnkiln.export.boards import Board, board_for
 from nnkiln.export.emulation import FILLS, emulate
 from nnkiln.export.package import Package
 from nnkiln.graph import Array, ExecutionError, Model
+from nnkiln.measure.gaps import FLOAT_TOLERANCE, largest_gap, magnitude, unequal
 from nnkiln.runtime import compile
 
-_FLOAT_LIMIT = 1e-4  # of an output's largest magnitude
 # The last bit of a computed float may move it by a step when it is quantised, and later layers spread that.
 _REQUANTISED_LIMIT = 0.025
 
@@ -46,11 +46,11 @@ def verify(
             if run.status:
                 raise ExecutionError(f"{when} the code returned the status {run.status}")
             for end, ours, theirs in zip(package.outputs, run.outputs, wanted, strict=True):
-                difference = _difference(ours, theirs)
-                if not difference <= _limit(theirs, package.requantises):
+                difference = largest_gap(ours, theirs) / _scale(theirs)
+                if difference > _limit(theirs, package.requantises):
                     raise ExecutionError(
                         f"{when} the output {end.tensor.name!r} differs from the host's in "
-                        f"{np.sum(ours != theirs):,} of {ours.size:,} elements, "
+                        f"{unequal(ours, theirs).sum():,} of {ours.size:,} elements, "
                         f"by up to {difference:.3g} of its largest magnitude"
                     )
                 identical, largest = identical and ours.tobytes() == theirs.tobytes(), max(largest, difference)
@@ -59,23 +59,11 @@ def verify(
 
 def _limit(expected: Array, requantises: bool) -> float:
     if expected.dtype.kind in "fc":
-        return max(_REQUANTISED_LIMIT if requantises else _FLOAT_LIMIT, float(np.finfo(expected.dtype).eps))
+        return max(_REQUANTISED_LIMIT if requantises else FLOAT_TOLERANCE, float(np.finfo(expected.dtype).eps))
     if not requantises or expected.dtype.kind == "b":
         return 0
-    return max(_REQUANTISED_LIMIT, 1 / _magnitude(expected))  # at least a step
+    return max(_REQUANTISED_LIMIT, 1 / _scale(expected))  # at least a step
 
 
-def _magnitude(array: Array) -> float:
-    least = np.finfo(np.float32).tiny if array.dtype.kind in "fc" else 1
-    return float(np.abs(array[np.isfinite(array)].astype(np.complex128)).max(initial=least))
-
-
-def _difference(ours: Array, theirs: Array) -> float:
-    """NaN if infinities or NaNs are in other places."""
-    differs = (ours != theirs) & ~((ours != ours) & (theirs != theirs))
-    if not differs.any():
-        return 0.0
-    wide = np.promote_types(ours.dtype, np.float64)
-    with np.errstate(invalid="ignore", over="ignore"):
-        gap = float(np.abs(ours[differs].astype(wide) - theirs[differs]).max() / _magnitude(theirs))
-    return gap or float(np.finfo(np.float64).eps)  # large integers may differ by less than float64 can tell
+def _scale(expected: Array) -> float:
+    return max(magnitude(expected), float(np.finfo(np.float32).tiny) if expected.dtype.kind in "fc" else 1)

@@ -1,6 +1,5 @@
 """How far two forms of one model lie apart, on the reference back end and on seeded inputs."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,10 +7,10 @@ import numpy as np
 
 from nnkiln import runtime
 from nnkiln.graph import Array, DType, Model, Tensor
+from nnkiln.measure.gaps import FLOAT_TOLERANCE, largest_gap, magnitude
 from nnkiln.measure.samples import sample_inputs
 
 _RUNS = 3  # state carries on from one to the next
-_FLOAT_SHARE = 1e-4  # of an output's largest magnitude
 _QUANTIZED_SHARE = 1 / 128  # of a type's range: a step that is rounded the other way grows in the layers after it
 
 
@@ -40,20 +39,14 @@ def _compare(original: Model, other: Model, number: int, key: str | None) -> Ite
     for position, port in enumerate(networks[0].outputs):
         pairs = [(a[position], b[position]) for a, b in zip(expected, actual, strict=True)]
         allowed = max(_allowed(subgraph.tensors[subgraph.outputs[position]], a) for a, _ in pairs)
-        yield Difference(f"{key}: {port.name}" if key else port.name, max(_distance(*pair) for pair in pairs), allowed)
+        yield Difference(
+            f"{key}: {port.name}" if key else port.name, max(largest_gap(*pair) for pair in pairs), allowed
+        )
 
 
 def _allowed(tensor: Tensor, expected: Array) -> float:
     if expected.dtype.kind in "fc":
-        share = max(_FLOAT_SHARE, 2 * float(np.finfo(expected.dtype).eps))
-        return share * float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+        share = max(FLOAT_TOLERANCE, 2 * float(np.finfo(expected.dtype).eps))
+        return share * magnitude(expected)
     is_quantized = tensor.quantization and tensor.dtype in (DType.INT8, DType.UINT8, DType.INT16, DType.UINT16)
     return 2**tensor.dtype.bits * _QUANTIZED_SHARE if is_quantized else 0.0
-
-
-def _distance(a: Array, b: Array) -> float:
-    if a.shape != b.shape or a.dtype.hasobject:
-        return 0.0 if np.array_equal(a, b) else math.inf
-    differs = (a != b) & ((a == a) | (b == b))  # NaN is as good as NaN
-    gaps = np.abs(a[differs].astype(np.complex128) - b[differs])
-    return float(np.where(np.isnan(gaps), math.inf, gaps).max(initial=0))
