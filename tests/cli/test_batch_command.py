@@ -162,6 +162,15 @@ def test_a_run_that_stops_anywhere_resumes_to_the_same_bytes(batch, monkeypatch,
         assert {path: path.read_bytes() for path in whole} == whole
 
 
+def test_another_version_names_the_one_that_wrote_the_output_and_leaves_it(batch, monkeypatch):
+    folder_of(2)
+    batch(MODEL, "in", "-o", "out.csv")
+    before = Path("out.csv").read_bytes()
+    monkeypatch.setattr(journal, "VERSION", "99.0")
+    assert f"by nnkiln {nnkiln.__version__}, and this is 99.0" in batch(MODEL, "in", "-o", "out.csv", status=1).err
+    assert Path("out.csv").read_bytes() == before
+
+
 def alive(process_id):
     with suppress(OSError):
         return Path(f"/proc/{process_id}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

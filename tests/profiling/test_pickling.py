@@ -8,6 +8,7 @@ from support.dense import WIDTH, dense_stack
 from support.flow import accumulator
 
 import nnkiln
+from nnkiln.runtime import pickling
 
 INPUTS = list(np.random.default_rng(0).integers(-128, 128, (6, 1, WIDTH), np.int8))
 
@@ -33,6 +34,14 @@ def test_the_state_and_the_signature_travel(backend):
     assert {entry.backend for entry in one.placement} == {backend}
     one.reset()
     assert one.run(x)[0].tolist() == [2, 3]
+
+
+def test_another_version_says_so_rather_than_open_it(monkeypatch):
+    pickled = pickle.dumps(nnkiln.compile(accumulator(), "reference"))
+    monkeypatch.setattr(pickling, "VERSION", "99.0")
+    monkeypatch.delattr("nnkiln.ops.state.State")
+    with pytest.raises(nnkiln.ModelError, match=f"pickled by nnkiln {nnkiln.__version__}, and this is 99.0"):
+        pickle.loads(pickled)
 
 
 def test_one_that_arrives_again_and_again_is_compiled_once(builds):

@@ -17,6 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
+from nnkiln._version import VERSION
 from nnkiln.batch.encodings import Parts
 from nnkiln.batch.sources import Source
 from nnkiln.data.files import blaming, write_text
@@ -24,6 +25,7 @@ from nnkiln.graph import InputError
 
 _CHECKPOINT_SECONDS = 0.5
 _BLOCK_BYTES = 1 << 20
+_FORMAT = 1  # of a checkpoint
 
 
 @dataclass
@@ -35,6 +37,8 @@ class _Checkpoint:
     sizes: list[int]
     checksums: list[int]
     is_complete: bool = False
+    format: int = _FORMAT
+    nnkiln: str = VERSION  # another's results may differ
 
 
 def checkpoint_path(output: Path) -> Path:
@@ -102,9 +106,12 @@ class Journal:
 
     def resume(self) -> None:
         try:
-            saved = _Checkpoint(**json.loads(checkpoint_path(self._output).read_text()))
-            problem = self._objection(saved)
-        except (OSError, ValueError, TypeError):
+            fields = json.loads(checkpoint_path(self._output).read_text())
+            if (fields["format"], fields["nnkiln"]) == (_FORMAT, VERSION):
+                problem = self._objection(saved := _Checkpoint(**fields))
+            else:
+                problem = f"it was written by nnkiln {fields['nnkiln']}, and this is {VERSION}"
+        except (OSError, ValueError, TypeError, KeyError):
             problem = "it exists already"
         if problem:
             raise InputError(f"{problem}. Name another output, or pass --overwrite to start over.")

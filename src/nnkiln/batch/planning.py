@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nnkiln._version import VERSION
 from nnkiln.batch.encodings import encoding_for
 from nnkiln.batch.job import Job, Task
 from nnkiln.batch.sources import Source
@@ -40,4 +39,4 @@ def settings_of(job: Job, count: int) -> str:
     task, stages = job.task, job.task.network._stages
     runner = stages.settings["backend"], stages.settings["precision"]
     shown = task.files, task.labels and task.labels.contents, task.top, task.raw, job.encoding.header(count)
-    return digest((VERSION, stages.model.subgraphs, runner, task.ports, task.scaling, shown))
+    return digest((stages.model.subgraphs, runner, task.ports, task.scaling, shown))

@@ -43,9 +43,9 @@ class Source(Protocol):
 
 def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
     """Each argument is a file, a folder or a pattern. `excluded` are the batch's own results, which may lie there."""
-    own = {path.resolve() for path in excluded}
+    own = {_real(path) for path in excluded}
     if len(arguments) == 1 and (path := Path(arguments[0])).suffix.lower() == ".npy" and path.is_file():
-        if path.resolve() in own:
+        if _real(path) in own:
             raise InputError(f"{str(path)!r} cannot be both the input and the output")
         return _Rows(path)
     own_names = tuple({path.name for path in (*own, *excluded)})
@@ -58,15 +58,19 @@ def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
                 paths += _files_in(match, visited) if Path(match).is_dir() else [match]
         if len(paths) == before:
             raise InputError(f"there are no files {'in' if matches else 'that match'} {argument!r}")
-    paths = [path for path in dict.fromkeys(paths) if not (path.endswith(own_names) and Path(path).resolve() in own)]
+    paths = [path for path in dict.fromkeys(paths) if not (path.endswith(own_names) and _real(path) in own)]
     if not paths:
         raise InputError("there are no inputs but the output itself")
     return _Files(paths)
 
 
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))  # `resolve` raises for links in a loop, before Python 3.13
+
+
 def _files_in(folder: str, visited: set[Path]) -> Iterator[str]:
     """Hidden entries are left out, and links to folders are followed once."""
-    if (real := Path(folder).resolve()) in visited:
+    if (real := _real(folder)) in visited:
         return
     visited.add(real)
     with os.scandir(folder) as entries:

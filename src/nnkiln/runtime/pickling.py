@@ -1,4 +1,8 @@
-"""A network pickles as its model, its settings and its state. Whoever loads it compiles it for their own CPU."""
+"""A network pickles as its model, its settings and its state. Whoever loads it compiles it for their own CPU.
+
+Those are made of private classes, which change. So they go as pickles within the pickle, and are opened only by the
+version that wrote them. Stored pickles name `restored`: it must keep its place, and take the version first.
+"""
 
 import hashlib
 import os
@@ -6,8 +10,9 @@ import pickle
 from collections import OrderedDict
 from typing import Any
 
+from nnkiln._version import VERSION
 from nnkiln.backends.locks import COMPILING
-from nnkiln.ops.state import State
+from nnkiln.graph import ModelError
 from nnkiln.runtime.network import Network, stages_for
 from nnkiln.runtime.stages import Stages
 
@@ -19,11 +24,17 @@ _KEPT: OrderedDict[tuple[object, ...], Stages] = OrderedDict()
 def reduced(network: Network) -> tuple[Any, ...]:
     stages = network._stages
     with network._turn():
-        state = network._state.copy()
-    return restored, (pickle.dumps((stages.model, stages.settings)), network._key, state)
+        state = pickle.dumps(network._state)
+    return restored, (VERSION, pickle.dumps((stages.model, stages.settings)), network._key, state)
 
 
-def restored(recipe: bytes, signature: str | None, state: State) -> Network:
+def restored(version: str, *parts: Any) -> Network:
+    if version != VERSION:
+        raise ModelError(
+            f"this network was pickled by nnkiln {version}, and this is {VERSION}. Compile its model again; to keep "
+            "a model, use nnkiln.save."
+        )
+    recipe, signature, state = parts
     key = hashlib.sha256(recipe).digest(), *sorted(item for item in os.environ.items() if item[0].startswith("NNKILN_"))
     with COMPILING:
         if key not in _KEPT:
@@ -34,6 +45,6 @@ def restored(recipe: bytes, signature: str | None, state: State) -> Network:
         if len(_KEPT) > _MOST_KEPT:
             _KEPT.popitem(last=False)
     network = Network(stages, signature)
-    network._state = state.copy()  # Ray lends its arrays read-only
+    network._state = pickle.loads(state)
     network._prepare()
     return network
