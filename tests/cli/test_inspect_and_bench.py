@@ -2,6 +2,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from support.graphs import add_model, described, with_main
 
 from nnkiln.graph import Operator, Signature
@@ -44,6 +45,13 @@ def test_bench_alone_and_against_litert(command):
     np.save("batch.npy", np.ones((4, 3), np.float32))
     text = command("bench", add_model(), "batch.npy", *BRIEFLY, "--against", "litert").out
     assert alone["cpu"] in text and "x the speed of LiteRT 2." in text
+
+
+@pytest.mark.parametrize("words", [("bench", *BRIEFLY), ("profile", "--runs=1")])
+def test_a_command_takes_as_many_threads_as_compile_does(command, monkeypatch, words):
+    monkeypatch.setattr("nnkiln.backends.llvm.backend.usable_cores", lambda: 3)
+    assert command(*words, add_model(), "--json").json["threads"] == 3
+    assert command(*words, add_model(), "--threads=1", "--json").json["threads"] == 1
 
 
 def test_bench_takes_a_signature_to_litert_too(command):

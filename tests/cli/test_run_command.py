@@ -144,6 +144,10 @@ def test_refused_input_gives_one_message_and_status_1(command, arguments, messag
     assert message in outcome.err
 
 
+def test_a_path_that_the_system_refuses_is_named(command):
+    assert "File name too long" in command("run", add_model(), "a=" + "x" * 300, status=1).err
+
+
 def test_all_unsupported_operators_are_listed_before_any_input_is_read(command):
     tensors = (constant("c", DType.FLOAT32, 1), *(Tensor(name, DType.FLOAT32, ()) for name in "ab"))
     operators = Operator("BUILTIN_300", (0,), (1,)), Operator("CUSTOM:Mine", (1,), (2,))

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import typer
 from support.manual import PAGES, ROOT
-from support.needs import require
+from support.needs import require_c_library_tools, require_programs
 
 from nnkiln.cli.app import app
 
@@ -27,7 +27,10 @@ NOT_RUN = {
     r"python examples/train_digits\.py": "needs scikit-learn",
     r"nnkiln .* --ray ": "needs a cluster; tests/cli/test_batch_on_ray.py starts one",
 }
-TOOLS = {"nnapi-lib": ["cc"], "--verify": ["arm-none-eabi-gcc", "qemu-system-arm"]}
+NEEDS = {
+    "nnapi-lib": require_c_library_tools,
+    "--verify": lambda: require_programs("arm-none-eabi-gcc", "qemu-system-arm"),
+}
 LANGUAGES = {"sh", "python", "c", "json", "text", ""}
 
 
@@ -61,8 +64,9 @@ def script_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if script_of(page)], ids=str)
 def test_the_examples_run(page, tmp_path):
     script = script_of(page)
-    for tool in (tool for word, tools in TOOLS.items() if word in script for tool in tools):
-        require(shutil.which(tool), f"this page's examples need {tool}")
+    for word, require in NEEDS.items():
+        if word in script:
+            require()
     clone = tmp_path / "clone"
     shutil.copytree(ROOT / "examples", clone / "examples")
     environment = os.environ | {

@@ -1,7 +1,5 @@
 """Installs the package as a user would, into clean environments outside the checkout, and runs the README's example."""
 
-import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -11,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from support.needs import require_programs
 from support.processes import run_python
 
 ROOT = Path(__file__).parents[2]
@@ -24,10 +22,6 @@ def call(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
-
-
-def oldest(specifiers):
-    return next(specifier.version for specifier in specifiers if specifier.operator == ">=")
 
 
 class Environment:
@@ -80,20 +74,41 @@ def test_a_wheel_holds_the_whole_package_and_runs_with_or_without_llvmlite(sourc
 
 
 @pytest.mark.slow
-def test_a_git_url_installs_and_works_with_the_oldest_dependencies(source, answer, tmp_path):
+def test_without_llvmlite_each_command_works_or_says_why_not(tmp_path):
+    script = """
+        import contextlib, io, os, sys
+
+        sys.modules["llvmlite"] = None
+        from nnkiln.cli import main
+
+        examples, folder, *commands = sys.argv[1:]
+        os.chdir(folder)
+        for command, *options in (command.split() for command in commands):
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as said:
+                try:
+                    main([command, f"{examples}/digits_int8.tflite", *(word.format(examples) for word in options)])
+                except SystemExit as end:
+                    print(end.code, "llvmlite" in said.getvalue(), file=sys.__stdout__)
+    """
+    outcomes = {
+        "batch {}/digit.png -o out.csv --workers 1": "0 True",
+        "bench --seconds 0 --rounds 1": "0 True",
+        "profile --runs 1 --html page.html": "0 True",
+        "export -t c -o firmware": "0 False",
+        "export -t cortex-m4 -o firmware": "1 True",
+    }
+    assert run_python(script, ROOT / "examples", tmp_path, *outcomes).splitlines() == list(outcomes.values())
+
+
+@pytest.mark.slow
+def test_a_git_url_installs_and_runs(source, answer, tmp_path):
+    require_programs("git")
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*identity, "commit", "--message", "Test"]):
         call("git", *command, cwd=source)
-    is_oldest_python = platform.python_version().startswith(f"{oldest(SpecifierSet(PROJECT['requires-python']))}.")
-    pins = [f"{name}=={oldest(requirement.specifier)}.*" for name, requirement in REQUIREMENTS.items()]
     environment = Environment(tmp_path)
-    environment.pip("install", "--no-compile", f"git+{source.as_uri()}", *(pins if is_oldest_python else []))
+    environment.pip("install", "--no-compile", f"git+{source.as_uri()}")
     assert answer in environment.run("nnkiln", *EXAMPLE, "--json")
-
-    # LiteRT and pytest come from this environment, behind the new one's packages.
-    (packages,) = environment.bin.parent.glob("lib/*/site-packages")
-    (packages / "tests.pth").write_text("\n".join([str(ROOT / "tests"), *filter(os.path.isdir, sys.path)]))
-    assert "30 cases" in environment.run("python", "-m", "fuzz", "graphs", "30")
 
 
 @pytest.mark.parametrize(

@@ -3,22 +3,40 @@
 After an addition, write that file again with `python tests/installation/test_public_interface.py`.
 """
 
+import contextlib
 import enum
 import importlib
 import inspect
+import io
+import json
 import re
+import tempfile
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
+import pytest
 import typer
 
 import nnkiln
+from nnkiln.backends import BackendName, Precision
+from nnkiln.backends.embedded.targets import TARGETS
 from nnkiln.cli.app import app
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 MODULES = ("nnkiln", "nnkiln.litert", "nnkiln.nnapi")
 MADE_BY_FUNCTIONS = ("nnkiln.Model", "nnkiln.Network", "nnkiln.nnapi.Device", "nnkiln.nnapi.Memory")
 EXAMPLE = Path(__file__).parents[2] / "examples/digits_int8.tflite"
+COMMANDS = {
+    "run": "{}/digit.png --top 1",
+    "inspect": "",
+    "bench": "--against litert --seconds 0 --rounds 1",
+    "profile": "--runs 1",
+    "compare": "",
+    "batch": "{}/digit.png --top 1 --workers 1 -o results.jsonl",
+    "convert": "model.circle --check",
+    "export": "--target c -o .",
+}
 
 
 def call_of(function):
@@ -54,7 +72,8 @@ def returned_objects():
     net = nnkiln.compile(EXAMPLE, "reference")
     profile = net.profile(np.zeros(net.inputs[0].shape, net.inputs[0].dtype))
     objects = {"inputs[0]": net.inputs[0], "inputs[0].quantization": net.inputs[0].quantization}
-    for name, value in (objects | {"placement[0]": net.placement[0], "profile()": profile}).items():
+    objects |= {"placement[0]": net.placement[0], "profile()": profile, "profile()[0]": profile[0]}
+    for name, value in (objects | {"profile()[0].operators[0]": profile[0].operators[0]}).items():
         yield from members(f"nnkiln.Network.{name}", type(value))
 
 
@@ -64,20 +83,46 @@ def commands():
         for parameter in command.params:
             if not getattr(parameter, "hidden", False):
                 yield f"$ nnkiln {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+    choices = {"--backend": get_args(BackendName), "--precision": get_args(Precision), "--target": TARGETS}
+    yield from (f"{option} takes {' '.join(names)}" for option, names in choices.items())
+
+
+def keys_of(value, path=""):
+    """A list stands for its first item."""
+    if isinstance(value, list):
+        yield from keys_of(value[0], f"{path}[]") if value else ()
+    elif isinstance(value, dict):
+        yield from [f"{path or '.'} has {' '.join(value)}"] if value else ()
+        for key, item in value.items():
+            yield from keys_of(item, f"{path}.{key}")
+
+
+def what_commands_write():
+    """The keys of their JSON, and the names in an export's header."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name, options in COMMANDS.items():
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                words = [word.format(EXAMPLE.parent) for word in options.split()]
+                app([name, str(EXAMPLE), *words, "--json"], standalone_mode=False)
+            yield from (f"$ nnkiln {name} --json: {keys}" for keys in keys_of(json.loads(printed.getvalue())))
+        yield from (f"results.jsonl: {keys}" for keys in keys_of(json.loads(Path("results.jsonl").read_text())))
+        names = dict.fromkeys(re.findall(r"\bmodel_\w+", Path("model.h").read_text(), re.IGNORECASE))
+        yield from (f"model.h: {name}" for name in names)
 
 
 def variables():
     sources = "".join(path.read_text("utf-8") for path in Path(nnkiln.__file__).parent.rglob("*.py"))
-    return sorted({f"${name}" for name in re.findall(r'"(NNKILN_[A-Z_]+)"', sources)})
+    return sorted({f"${name}" for name in re.findall(r'"(NNKILN_[A-Z_]*[A-Z])"', sources)})
 
 
 def interface():
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
-    yield from (*returned_objects(), *commands(), *variables())
+    yield from (*returned_objects(), *commands(), *what_commands_write(), *variables())
 
 
+@pytest.mark.slow
 def test_the_public_interface_is_the_pinned_one():
     assert list(interface()) == PINNED.read_text().splitlines()
 

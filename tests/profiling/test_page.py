@@ -62,8 +62,8 @@ def stretched(profile, times):
         for at in range(times)
         for n, row in enumerate(rows)
     ]
-    allocations = tuple(a.moved(0, at * len(rows)) for at in range(times) for a in profile.allocations)
-    return replace(profile, rows=(*many, outside), seconds=times * profile.seconds, allocations=allocations)
+    allocations = tuple(a.moved(0, at * len(rows)) for at in range(times) for a in profile._allocations)
+    return replace(profile, rows=(*many, outside), seconds=times * profile.seconds, _allocations=allocations)
 
 
 @pytest.fixture(scope="module")

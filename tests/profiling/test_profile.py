@@ -105,12 +105,12 @@ def test_shapes_are_those_of_the_run():
 
 def test_tensors_that_live_together_lie_apart():
     profile = profiled(dense_stack(5))
-    assert len(profile.allocations) >= 4
-    for a, b in itertools.combinations(profile.allocations, 2):
+    assert len(profile._allocations) >= 4
+    for a, b in itertools.combinations(profile._allocations, 2):
         assert (
             a.last < b.first or b.last < a.first or a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset
         )
-    assert all(a.offset + a.nbytes <= profile.arena_bytes and a.first < a.last for a in profile.allocations)
+    assert all(a.offset + a.nbytes <= profile.arena_bytes and a.first < a.last for a in profile._allocations)
 
 
 def test_a_cached_network_has_the_same_rows(tmp_path, monkeypatch, builds):
@@ -119,7 +119,7 @@ def test_a_cached_network_has_the_same_rows(tmp_path, monkeypatch, builds):
     first, second = (profiled(dense_stack(2)) for _ in range(2))
     assert len(builds) == 1
     assert [(r.op, r.shapes, r.bytes_moved) for r in first] == [(r.op, r.shapes, r.bytes_moved) for r in second]
-    assert first.allocations == second.allocations
+    assert first._allocations == second._allocations
 
 
 def test_plain_runs_never_touch_a_timer(monkeypatch):

@@ -1,16 +1,15 @@
 """Exports a model and runs it on an emulated board, in its exact arena and stack."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
-import pytest
 
 import nnkiln
 from nnkiln.export import export_model
 from nnkiln.export.boards import board_for
 from nnkiln.export.emulation import emulate
 from support.models import random_inputs
+from support.needs import require_programs
 from support.oracle import assert_matches
 
 SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all")
@@ -19,10 +18,7 @@ SANITIZERS = ("-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize
 def installed(target, float_abi="soft"):
     """The target's board, with sanitizers for C source. Outside CI, the test skips if the tools are missing."""
     board = board_for(target, float_abi)
-    try:
-        board.check_installed()
-    except nnkiln.BackendError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    require_programs(*board.missing_tools())
     return board if target.triple else replace(board, compiler=(*board.compiler, *SANITIZERS))
 
 

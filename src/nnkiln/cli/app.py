@@ -55,6 +55,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         display.error(str(error))
         sys.exit(1)
+    except OSError as error:  # even asking whether a path exists can fail
+        display.error(f"cannot use {error.filename!r}: {error.strerror}" if error.filename else str(error))
+        sys.exit(1)
     except MemoryError:
         display.error("there is not enough memory for this model and these inputs")
         sys.exit(1)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
+from nnkiln.backends import NO_LLVM
 from nnkiln.data.plain import finite
 from nnkiln.graph.text import spelled_out
 
@@ -84,8 +85,6 @@ def progress(done: int, total: int) -> Iterator[Callable[[int, Iterable[str]], N
 
 
 def fallback_notes(network: "Network", backend: str) -> list[str]:
-    from nnkiln.runtime.placement import NO_LLVM
-
     notes = []
     for other in dict.fromkeys(entry.backend for entry in network.placement if entry.backend != backend):
         moved = Counter(entry.op for entry in network.placement if entry.backend == other)

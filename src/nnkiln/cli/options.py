@@ -1,28 +1,23 @@
 """The arguments and options that several commands share."""
 
-from enum import StrEnum
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from nnkiln.graph import Array
+import nnkiln
+from nnkiln.backends import BackendName, Precision
+from nnkiln.graph import Array, Model
 
 if TYPE_CHECKING:
     from nnkiln.data.ports import Ports
     from nnkiln.data.values import Scaling
 
-
-class BackendName(StrEnum):
-    cpu = "cpu"
-    opencl = "opencl"
-    reference = "reference"
-
-
-class PrecisionName(StrEnum):
-    float32 = "float32"
-    float16 = "float16"
-
+_Command: TypeAlias = Callable[..., None]
 
 MODEL_ARGUMENT = typer.Argument(
     metavar="MODEL", readable=False, help="A .tflite or .circle file, or an nnpackage folder or zip."
@@ -35,14 +30,7 @@ InputFiles = Annotated[
         help="An image, WAV or .npy file for each input, in order or as NAME=FILE; or one .npz file for all.",
     ),
 ]
-Backend = Annotated[BackendName, typer.Option(help="What runs the model.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="For opencl: a device's number, or a part of its name.")
-]
-Precision = Annotated[PrecisionName, typer.Option(help="For opencl: float16 allows half precision.")]
-Threads = Annotated[int, typer.Option(min=1, help="How many threads one inference uses.")]
 Signature = Annotated[str | None, typer.Option(metavar="KEY", help="Which of the model's signatures to use.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Refuse the model rather than fall back to another back end.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Labels = Annotated[
     Path | None, typer.Option(readable=False, help="A text file of class names; by default, the model's own.")
@@ -51,6 +39,49 @@ Top = Annotated[int | None, typer.Option(min=1, help="How many classes to give; 
 Mean = Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Feed the model (x - mean) / std.")]
 Std = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")]
 Rate = Annotated[int | None, typer.Option(min=1, max=10**6, metavar="HZ", help="Resample WAV files to this rate.")]
+
+
+@dataclass(frozen=True)
+class Compiling:
+    """The arguments of `nnkiln.compile`, as options."""
+
+    backend: Annotated[BackendName, typer.Option(help="What runs the model.")] = "cpu"
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For opencl: a device's number, or a part of its name.")
+    ] = None
+    precision: Annotated[Precision, typer.Option(help="For opencl: float16 allows half precision.")] = "float32"
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Threads for one inference; by default one a core, but in `batch` 1.")
+    ] = None
+    signature: Signature = None
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Refuse the model rather than fall back to another back end.")
+    ] = False
+
+    def compile(self, model: Model) -> "nnkiln.Network":
+        return nnkiln.compile(model, **asdict(self))
+
+
+def with_compiling(*left_out: str) -> Callable[[_Command], _Command]:
+    """Shows Typer the fields of `Compiling` in the place of a command's parameter `compiling`."""
+    fields = {name: field for name, field in inspect.signature(Compiling).parameters.items() if name not in left_out}
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def gathering(**given: Any) -> None:
+            compiling = Compiling(**{name: given.pop(name) for name in fields})
+            command(**given, compiling=compiling)
+
+        parameters = [
+            each.replace(kind=each.KEYWORD_ONLY)
+            for own in inspect.signature(command).parameters.values()
+            for each in (fields.values() if own.name == "compiling" else [own])
+        ]
+        vars(gathering)["__signature__"] = inspect.Signature(parameters)
+        gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return gathering
+
+    return decorate
 
 
 def scaling(mean: str | None, std: str | None) -> "Scaling | None":

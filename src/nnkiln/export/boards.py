@@ -41,9 +41,11 @@ class Board:
     libraries: tuple[str, ...] = ()
     files: dict[str, str] = field(default_factory=dict)
 
+    def missing_tools(self) -> list[str]:
+        return [tool for tool in (self.compiler[0], *self.emulator[:1]) if not shutil.which(tool)]
+
     def check_installed(self) -> None:
-        missing = [tool for tool in (self.compiler[0], *self.emulator[:1]) if not shutil.which(tool)]
-        if missing:
+        if missing := self.missing_tools():
             packages = " ".join(_PACKAGES[tool] for tool in missing)
             raise BackendError(
                 f"verifying needs {' and '.join(missing)}, which could not be found. "

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nnkiln.backends.embedded.targets import Kernels
 from nnkiln.export.boards import Board
 from nnkiln.export.header import offset_of
 from nnkiln.export.lowering import End
@@ -44,7 +43,7 @@ def emulate(package: Package, board: Board, inputs: Sequence[Sequence[Array]]) -
         (folder / "example.c").write_text(f'#define main example_main\n#include "{example}"\n')
         (folder / "inputs").write_bytes(b"".join(array.tobytes() for arrays in inputs for array in arrays))
         # Otherwise it stays off, which shows that the code does without.
-        uses_coprocessor = package.firmware.uses_fpu or package.target.kernels is Kernels.HELIUM
+        uses_coprocessor = package.firmware.needs_coprocessor(package.target)
         uses_coprocessor |= bool({"-mfloat-abi=hard", "-mfloat-abi=softfp", "-mabi=ilp32f"} & set(board.compiler))
         sources = ("check.c", board.support, "example.c", code, *board.libraries)
         _call([*board.compiler, "-O1", f"-DUSES_COPROCESSOR={uses_coprocessor:d}", *sources, "-o", "program"], folder)
@@ -56,8 +55,7 @@ def emulate(package: Package, board: Board, inputs: Sequence[Sequence[Array]]) -
 
 def _settings(package: Package, runs: int) -> str:
     def places(ends: Sequence[End]) -> str:
-        sizes = (end.view.size * end.view.buffer.element_bytes for end in ends)
-        return "".join(f"{{{offset_of(e, package.firmware)}, {size}}}, " for e, size in zip(ends, sizes, strict=True))
+        return "".join(f"{{{offset_of(end, package.firmware)}, {end.nbytes}}}, " for end in ends)
 
     macro = package.prefix.upper()
     settings = {

@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from nnkiln._version import VERSION
 from nnkiln.backends.c import quoted
 from nnkiln.backends.embedded.c99 import C99
 from nnkiln.backends.embedded.firmware import Firmware, Job
-from nnkiln.backends.embedded.targets import Kernels, Target
+from nnkiln.backends.embedded.targets import Target
 from nnkiln.compiler.ir import Origin, Type
 from nnkiln.export.lowering import End
+from nnkiln.runtime.placement import where
+
+_INTERFACE_VERSION = 1  # of the header's names and what they mean
 
 
 def offset_of(end: End, firmware: Firmware) -> int:
@@ -17,18 +21,15 @@ def offset_of(end: End, firmware: Firmware) -> int:
 
 
 def describe(origins: Sequence[Origin]) -> str:
-    def one(origin: Origin) -> str:
-        return f"{origin.name} (operator {origin.index}{f' of subgraph {origin.subgraph}' if origin.subgraph else ''})"
-
-    return " + ".join(map(one, origins))
+    return " + ".join(where(origin.name, origin.subgraph, origin.index) for origin in origins)
 
 
 def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], outputs: Sequence[End]) -> str:
     prefix, macro = job.prefix, job.prefix.upper()
     stack = [] if firmware.stack_bytes is None else [f"#define {macro}_STACK_BYTES {firmware.stack_bytes}"]
-    needs_coprocessor = target.is_cortex and (firmware.uses_fpu or target.kernels is Kernels.HELIUM)
+    needs_coprocessor = target.is_cortex and firmware.needs_coprocessor(target)
     lines = [
-        f"/* Written by nnkiln for the target {target.name}. */",
+        f"/* Written by nnkiln {VERSION} for the target {target.name}. */",
         f"#ifndef {macro}_NNKILN_H",
         f"#define {macro}_NNKILN_H",
         "",
@@ -38,8 +39,10 @@ def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], 
         'extern "C" {',
         "#endif",
         "",
+        f"#define {macro}_INTERFACE_VERSION {_INTERFACE_VERSION}",
+        "",
         "/* The arena is all the RAM that the model uses but for the stack, inputs and outputs included. */",
-        f"#define {macro}_ARENA_BYTES {max(firmware.plan.arena_bytes, 1)}",
+        f"#define {macro}_ARENA_BYTES {firmware.arena_bytes}",
         f"#define {macro}_ARENA_ALIGNMENT {firmware.alignment}",
         *stack,
         f"#define {macro}_INPUT_COUNT {len(inputs)}",
@@ -82,7 +85,7 @@ def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
     yield f"/* {tensor.dtype}{list(tensor.shape)}{meaning} */"
     yield f"#define {macro}_NAME {quoted(tensor.name)}"
     yield f"#define {macro}_OFFSET {offset_of(end, firmware)}"
-    yield f"#define {macro}_BYTES {end.view.size * end.view.buffer.element_bytes}"
+    yield f"#define {macro}_BYTES {end.nbytes}"
     yield f"#define {macro}_ELEMENTS {end.view.size}"
     yield f"#define {macro}_RANK {len(tensor.shape)}"
     if tensor.shape:

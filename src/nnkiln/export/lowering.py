@@ -9,14 +9,13 @@ from nnkiln.compiler.ir import Buffer, Kernel, Map, Program, Role, View, const
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.lowering.context import Lowering, buffer_for
 from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
-from nnkiln.compiler.specialize import Unresolved, Walk, is_constant
+from nnkiln.compiler.specialize import Walk, is_constant
 from nnkiln.graph import Array, Model, Tensor, UnsupportedError
 from nnkiln.ops import Node
 from nnkiln.ops.state import CANCELLED
 from nnkiln.runtime.network import Network, stages_for
-from nnkiln.runtime.placement import listing, obstacle, reason_for, where
+from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
 
-_MOST_LISTED = 200
 _SMALLEST_WEIGHTS = 256  # elements
 
 
@@ -26,6 +25,10 @@ class End:
 
     tensor: Tensor  # under the name that the user knows
     view: View
+
+    @property
+    def nbytes(self) -> int:
+        return self.view.size * self.view.buffer.element_bytes
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def lower_model(model: Model, signature: str | None) -> Lowered:
     network = Network(stages, signature)  # which refuses unknown operators, and runs the model's own initialisation
     given = [info._tensor for info in network.inputs]
     walk = stages.specializer.walk(network._subgraph, given, network._state.layout)
-    nodes, subgraph = _compilable_nodes(model, walk, network), walk.graph.subgraph
+    nodes, subgraph = _compilable_nodes(walk, network), walk.graph.subgraph
     lowering = Lowering(spares_memory=True)
     inputs = {n: View.dense(buffer_for(t, Role.INPUT), t.shape) for n, t in zip(subgraph.inputs, given, strict=True)}
     views = lowering.lower(nodes, inputs, walk.graph.index)
@@ -92,17 +95,17 @@ def stored_bits(model: Model) -> int:
     return min((t.dtype.bits or 8 for t in tensors if is_constant(t) and t.size >= _SMALLEST_WEIGHTS), default=32)
 
 
-def _compilable_nodes(model: Model, walk: Walk, network: Network) -> list[Node]:
+def _compilable_nodes(walk: Walk, network: Network) -> list[Node]:
     nodes, unresolved = walk.advance()
     reasons = {node: obstacle(node) for node in nodes}
-    if isinstance(unresolved, Unresolved):
+    if unresolved:
         reasons[unresolved.node] = unresolved.reason
-    lines = [f"{where(model, n.subgraph, n.index)}: {reason_for(n, why)}" for n, why in reasons.items() if why]
+    lines = [f"{where(n.name, n.subgraph, n.index)}: {reason_for(n, why)}" for n, why in reasons.items() if why]
     ends = (info for info in (*network.inputs, *network.outputs) if info._tensor.dtype in HOST_ONLY_TYPES)
     lines += [f"{info.name!r} is a {info._tensor.dtype} tensor" for info in ends]
     if lines:
         raise UnsupportedError(
-            f"this model cannot be exported:{listing(lines, _MOST_LISTED)}\n"
+            f"this model cannot be exported:{listing(lines, MOST_REFUSALS)}\n"
             "Exported code needs a compiled kernel for each operator, and shapes that do not depend on data."
         )
     return nodes

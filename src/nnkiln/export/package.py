@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from nnkiln.backends import NO_LLVM, has_llvm
 from nnkiln.backends.embedded.c_source import compile_source
-from nnkiln.backends.embedded.codegen import compile_object
 from nnkiln.backends.embedded.firmware import Firmware, Job
 from nnkiln.backends.embedded.targets import Target, find_target
 from nnkiln.backends.locks import COMPILING
@@ -13,7 +13,7 @@ from nnkiln.export.archive import static_library
 from nnkiln.export.header import describe, example, header
 from nnkiln.export.lowering import End, lower_model, stored_bits
 from nnkiln.formats.files import replacing
-from nnkiln.graph import InputError, Model
+from nnkiln.graph import BackendError, InputError, Model
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 
@@ -31,7 +31,7 @@ class Package:
 
     @property
     def arena_bytes(self) -> int:
-        return max(self.firmware.plan.arena_bytes, 1)
+        return self.firmware.arena_bytes
 
     @property
     def peak(self) -> str:
@@ -78,7 +78,7 @@ def export_model(
     with COMPILING:
         lowered = lower_model(model, signature)
         job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
-        firmware = compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+        firmware = _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
     if chosen.triple:
         files = {f"lib{prefix}.a": static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}
     else:
@@ -86,3 +86,11 @@ def export_model(
     files[f"{prefix}.h"] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
     files[f"{prefix}_example.c"] = example(prefix, lowered.inputs, lowered.outputs).encode()
     return Package(chosen, prefix, keep_inputs, lowered.requantises, firmware, lowered.inputs, lowered.outputs, files)
+
+
+def _compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
+    if not has_llvm():
+        raise BackendError(f"cannot export for {target.name}: {NO_LLVM}. The target c does without it.")
+    from nnkiln.backends.embedded.codegen import compile_object
+
+    return compile_object(job, target, fpu)

@@ -133,7 +133,7 @@ class Charts:
 
     def arena(self) -> Markup:
         profile = self._profile
-        if not profile.allocations:
+        if not profile._allocations:
             return tag("p", "This run has no arena.")
         up = Axis("offset", 0, max(profile.arena_bytes, 1), lambda offset: amount(offset, "B"), finest_step=1)
         plot = Plot(counting("kernel, in the order of execution", len(profile) - 1), up, 340)
@@ -143,7 +143,7 @@ class Charts:
                 a.first,
                 f"{a.name or 'temporary'}: {a.nbytes:,} bytes, kernels {a.first} to {a.last}",
             )
-            for a in profile.allocations
+            for a in profile._allocations
         )
         return plot.draw("Arena", tag("g", boxes, class_="arena" if len(profile) < 200 else ""))
 

@@ -5,6 +5,7 @@ import hashlib
 from functools import cache
 from importlib import resources
 
+from nnkiln.backends import has_llvm
 from nnkiln.measure.machine import cpu_name
 from nnkiln.report.charts import Charts, Roofs
 from nnkiln.report.markup import Content, Markup, tag
@@ -29,7 +30,8 @@ def html_page(profile: Profile, title: str) -> str:
         "moved": amount(sum(row.bytes_moved for row in profile), "B"),
         "arena": amount(profile.arena_bytes, "B"),
     }
-    roofs = _cpu_roofs(profile.threads) if not profile.device and any(row.multiply_adds for row in profile) else None
+    can_measure = has_llvm() and not profile.device
+    roofs = _cpu_roofs(profile.threads) if can_measure and any(row.multiply_adds for row in profile) else None
     body = [
         tag("h1", title),
         tag("p", " · ".join([*setting, f"{' and '.join(backends) or 'no'} back end", f"{profile.runs} runs"])),

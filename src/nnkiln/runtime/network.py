@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from nnkiln.backends import reference
+from nnkiln.backends import NO_LLVM, BackendName, Precision, has_llvm, reference
 from nnkiln.backends.interface import Backend
 from nnkiln.backends.locks import COMPILING
 from nnkiln.compiler.liveness import has_effect
@@ -35,15 +34,12 @@ from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describ
 from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
-from nnkiln.runtime.placement import NO_LLVM, Fallbacks, Placement
+from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
 from nnkiln.runtime.survey import OperatorSummary
 
 if TYPE_CHECKING:
     from nnkiln.runtime.profile import Profile
-
-BACKENDS = ("cpu", "opencl", reference.NAME)
-PRECISIONS = ("float32", "float16")
 
 
 @dataclass(frozen=True)
@@ -88,10 +84,9 @@ def stages_for(
     """`cache_dir` takes the place of the user's disk cache."""
     if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
         raise InputError(f"`threads` must be a positive integer or None, not {threads!r}")
-    if backend not in BACKENDS:
-        raise InputError(f"there is no back end {backend!r}; choose {' or '.join(map(repr, BACKENDS))}")
-    if precision not in PRECISIONS:
-        raise InputError(f"there is no precision {precision!r}; choose {' or '.join(map(repr, PRECISIONS))}")
+    for kind, given, known in (("back end", backend, BackendName), ("precision", precision, Precision)):
+        if given not in get_args(known):
+            raise InputError(f"there is no {kind} {given!r}; choose {' or '.join(map(repr, get_args(known)))}")
     if backend != "opencl" and (device is not None or precision != "float32"):
         raise InputError(f"`device` and `precision` are for the opencl back end, not for {backend!r}")
     cpu = partial(_cpu, None if threads is None else int(threads))
@@ -117,8 +112,7 @@ def stages_for(
 
 
 def _cpu(threads: int | None) -> Backend | None:
-    """None where llvmlite has no wheel, and so was not installed."""
-    if find_spec("llvmlite") is None:
+    if not has_llvm():
         return None
     from nnkiln.backends.llvm import CpuBackend
 

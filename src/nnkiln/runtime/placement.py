@@ -13,8 +13,8 @@ from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, ValueNeeded, definition_of
 
 PYTHON_OPERATOR = "it is a Python function"
-NO_LLVM = "llvmlite, which generates machine code, is not installed"
 _MOST_LISTED = 12
+MOST_REFUSALS = 200  # that an error lists
 _PACKAGE = str(Path(__file__).parents[1])
 
 
@@ -59,8 +59,7 @@ def listing(lines: list[str], most: int = _MOST_LISTED) -> str:
     return "".join(f"\n  {line}" for line in lines[:most] + more)
 
 
-def where(model: Model, subgraph: int, index: int) -> str:
-    name = model.subgraphs[subgraph].operators[index].name
+def where(name: str, subgraph: int, index: int) -> str:
     return f"{name} (operator {index}{f' of subgraph {subgraph}' if subgraph else ''})"
 
 
@@ -75,7 +74,8 @@ class Fallbacks:
 
     def add(self, reasons: Mapping[tuple[int, int], str], instead: str = reference.NAME) -> None:
         other = f"{'slower ' * (instead == reference.NAME)}{instead} back end"
-        lines = {key: f"{where(self._model, *key)}: {reason}" for key, reason in reasons.items()}
+        names = {(graph, at): self._model.subgraphs[graph].operators[at].name for graph, at in reasons}
+        lines = {key: f"{where(names[key], *key)}: {reason}" for key, reason in reasons.items()}
         if self.strict and lines:
             raise UnsupportedError(
                 f"the {self._backend} back end cannot run{listing(list(lines.values()))}\n"

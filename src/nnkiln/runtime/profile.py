@@ -62,7 +62,7 @@ class Profile:
     threads: int
     device: str  # empty for the CPU
     arena_bytes: int
-    allocations: tuple[Allocation, ...]  # their kernels are numbered as the rows are
+    _allocations: tuple[Allocation, ...]  # their kernels are numbered as the rows are
 
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)

@@ -15,9 +15,8 @@ from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.arguments import takes_any_rank
 from nnkiln.runtime.costs import multiply_adds
-from nnkiln.runtime.placement import listing, obstacle, reason_for
+from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for
 
-_MOST_LISTED = 200
 _LISTED_PLACES = 3
 
 
@@ -46,7 +45,7 @@ def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool)
     result = surveyor.visit(index, inputs, is_guess=False)
     if surveyor.refusals:
         lines = [_line(problem, places) for problem, places in surveyor.refusals.items()]
-        raise UnsupportedError(f"nnkiln cannot run this model:{listing(lines, _MOST_LISTED)}")
+        raise UnsupportedError(f"nnkiln cannot run this model:{listing(lines, MOST_REFUSALS)}")
     # A size that the author left open is stored as 1, which the model need not accept.
     if surveyor.contradiction and not any(-1 in (t.shape_signature or ()) or takes_any_rank(t) for t in inputs):
         raise surveyor.contradiction

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from nnkiln.backends.embedded.constants import Narrower
 from nnkiln.backends.embedded.kernels.scalar import as_routine
 from nnkiln.backends.embedded.rescaling import with_scalar_rescales
+from nnkiln.backends.embedded.targets import Kernels, Target
 from nnkiln.backends.embedded.thresholds import without_doubles
 from nnkiln.backends.llvm.kernels.depthwise import as_suited
 from nnkiln.compiler.fusion import fuse
@@ -50,6 +51,13 @@ class Firmware:
     failures: tuple[Failure, ...]  # what each status from 1 on means
     uses_fpu: bool = False
     helpers: tuple[str, ...] = ()  # that it calls in the C compiler's own library
+
+    @property
+    def arena_bytes(self) -> int:
+        return max(self.plan.arena_bytes, 1)  # C has no empty arrays
+
+    def needs_coprocessor(self, target: Target) -> bool:
+        return self.uses_fpu or target.kernels is Kernels.HELIUM
 
 
 def for_microcontrollers(program: Program) -> Program:

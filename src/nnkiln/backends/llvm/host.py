@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite
 import numpy as np
 
 from nnkiln.backends.locks import COMPILING
@@ -28,11 +27,15 @@ def host_features() -> frozenset[str]:
 
 def host_identity() -> object:
     """All outside nnkiln that code for this machine depends on."""
+    import llvmlite  # which may be missing where only the reference runs
+
     return llvmlite.__version__, _description()
 
 
 @cache
 def _description() -> dict[str, Any]:
+    import llvmlite
+
     marks = _marks_of_x86()
     disk = DiskCache(marks, llvmlite.__version__, llvmlite.__file__) if marks else DiskCache()
     return disk.remember(disk.name("host"), _ask_llvm)

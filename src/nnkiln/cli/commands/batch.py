@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from nnkiln.graph import InputError
 _INTERRUPTED = 130
 
 
+@options.with_compiling()
 def batch(
     model_path: options.ModelPath,
     inputs: Annotated[
@@ -33,12 +35,8 @@ def batch(
     mean: options.Mean = None,
     std: options.Std = None,
     rate: options.Rate = None,
-    backend: options.Backend = options.BackendName.cpu,
-    device: options.Device = None,
-    precision: options.Precision = options.PrecisionName.float32,
-    threads: options.Threads = 1,
-    signature: options.Signature = None,
-    strict: options.Strict = False,
+    *,
+    compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model over a data set, on all cores or on a Ray cluster."""
@@ -58,17 +56,16 @@ def batch(
         raise typer.BadParameter("they do not go with --values or an .npy output", param_hint="--labels and --top")
     started, scaling, paths = time.perf_counter(), options.scaling(mean, std), files_for(output)
     source, model = open_source(inputs, paths), nnkiln.load(model_path)
-    ports = ports_of(model, signature, rate)
-    network = nnkiln.compile(
-        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
-    )
+    ports = ports_of(model, compiling.signature, rate)
+    threads = compiling.threads or 1  # the workers fill the cores
+    network = replace(compiling, threads=threads).compile(model)
     task = Task(network, ports, scaling, dict(model.files), LabelFile.read(labels) if labels else None, top, raw)
     job, notes = planning.plan(task, source, output)
-    notes = [*ports.notes, *notes, *display.fallback_notes(network, backend.value)]
+    notes = [*ports.notes, *notes, *display.fallback_notes(network, compiling.backend)]
     if not as_json:
         display.notes(notes)
 
-    total, uses_gpu = len(source), backend is options.BackendName.opencl
+    total, uses_gpu = len(source), compiling.backend == "opencl"
     count = workers or max(usable_cores() // threads, 1)
     settings, header = planning.settings_of(job, total), job.encoding.header(total)
     try:

@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,22 +13,17 @@ from nnkiln.cli import display, options
 _OURS = "nnkiln"
 
 
-class Peer(StrEnum):
-    litert = "litert"
-
-
+@options.with_compiling()
 def bench(
     model_path: options.ModelPath,
     input_files: options.InputFiles = None,
-    against: Annotated[Peer | None, typer.Option(help="Also time this runtime, in turns with nnkiln.")] = None,
+    against: Annotated[
+        Literal["litert"] | None, typer.Option(help="Also time this runtime, in turns with nnkiln.")
+    ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to time each runtime.")] = 1.0,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime takes.")] = 15,
-    backend: options.Backend = options.BackendName.cpu,
-    device: options.Device = None,
-    precision: options.Precision = options.PrecisionName.float32,
-    threads: options.Threads = 1,
-    signature: options.Signature = None,
-    strict: options.Strict = False,
+    *,
+    compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model, on the given inputs or on seeded random ones."""
@@ -41,24 +35,23 @@ def bench(
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
     model = nnkiln.load(model_path)
-    inputs, notes = options.given_or_sampled(input_files, ports_of(model, signature))
+    inputs, notes = options.given_or_sampled(input_files, ports_of(model, compiling.signature))
     start = time.perf_counter()
-    network = nnkiln.compile(
-        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
-    )
+    network = compiling.compile(model)
     network.run(*inputs)
     first_result = time.perf_counter() - start
 
+    threads = getattr(network._stages.backend, "threads", compiling.threads or 1)  # LiteRT gets as many
     contenders: dict[str, Callable[[], object]] = {_OURS: lambda: network.run(*inputs)}
     if against is not None:
-        call = litert_peer.litert_call(model, inputs, threads, signature)
+        call = litert_peer.litert_call(model, inputs, threads, compiling.signature)
         contenders[litert_peer.litert_title()] = call
     timings = interleave(contenders, seconds, rounds, settle=wait_for_other_threads if against else None)
     speedups = [timings[_OURS].speedup_over(timing) for name, timing in timings.items() if name != _OURS]
     result = {
         "cpu": cpu_name(),
         "device": str(getattr(network._stages.backend, "device", "")) or None,
-        "backend": backend.value,
+        "backend": compiling.backend,
         "threads": threads,
         "rounds": rounds,
         "first_result_seconds": first_result,
@@ -67,7 +60,7 @@ def bench(
             for name, timing in timings.items()
         ],
         "speedup": asdict(speedups[0]) if speedups else None,
-        "notes": notes + display.fallback_notes(network, backend.value),
+        "notes": notes + display.fallback_notes(network, compiling.backend),
     }
     (display.as_json if as_json else _show)(result)
 

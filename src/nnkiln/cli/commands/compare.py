@@ -1,14 +1,14 @@
 """`nnkiln compare`: where two back ends, or two models, part ways."""
 
 from dataclasses import asdict
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import typer
 
 import nnkiln
+from nnkiln.backends import BackendName
 from nnkiln.cli import display, options
 from nnkiln.graph import Array, Model
 
@@ -21,15 +21,10 @@ if TYPE_CHECKING:
 _MODEL_SUFFIXES = (".tflite", ".lite", ".circle", ".nnpackage", ".zip")
 _LONGEST_NAME = 40
 
-
-class Against(StrEnum):
-    cpu = "cpu"
-    opencl = "opencl"
-    reference = "reference"
-    litert = "litert"
-    litert_reference = "litert-reference"
+Against: TypeAlias = Literal[BackendName, "litert", "litert-reference"]
 
 
+@options.with_compiling("strict")
 def compare(
     model_path: options.ModelPath,
     files: Annotated[
@@ -47,11 +42,8 @@ def compare(
     mean: options.Mean = None,
     std: options.Std = None,
     rate: options.Rate = None,
-    backend: options.Backend = options.BackendName.cpu,
-    device: options.Device = None,
-    precision: options.Precision = options.PrecisionName.float32,
-    threads: options.Threads = 1,
-    signature: options.Signature = None,
+    *,
+    compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
     """Find the first layer at which two back ends, or two models, differ."""
@@ -67,25 +59,26 @@ def compare(
         raise typer.BadParameter("its suffix must be .npz", param_hint="--save")
     files = list(files or ())
     other_path = Path(files.pop(0)) if files and _is_model(Path(files[0])) else None
-    other_name = (against or (backend if other_path else Against.reference)).value
+    backend = compiling.backend
+    other_name = against or (backend if other_path else "reference")
     notes: list[str] = []
 
     def run_on(name: str, model: Model, inputs: "Sequence[Array]") -> list[Array]:
-        if name.startswith(Against.litert):
-            return litert_outputs(model, inputs, threads, reference=name == Against.litert_reference)
-        is_for_other = name != Against.opencl and Against.opencl in (backend, other_name)
-        gpu: dict[str, Any] = {} if is_for_other else {"device": device, "precision": precision.value}
-        network = nnkiln.compile(model, name, threads, **gpu)
+        if name.startswith("litert"):
+            return litert_outputs(model, inputs, compiling.threads or 1, reference=name == "litert-reference")
+        is_for_other = name != "opencl" and "opencl" in (backend, other_name)
+        gpu: dict[str, Any] = {} if is_for_other else {"device": compiling.device, "precision": compiling.precision}
+        network = nnkiln.compile(model, name, compiling.threads, **gpu)
         outputs = network.run(*inputs)
         notes.extend(display.fallback_notes(network, name))
         return outputs
 
-    runners: dict[str, Runner] = {name: partial(run_on, name) for name in (backend.value, other_name)}
+    runners: dict[str, Runner] = {name: partial(run_on, name) for name in (backend, other_name)}
     model = nnkiln.load(model_path)
     other = nnkiln.load(other_path) if other_path else model
     first, second = (
-        Side(f"{path.name} on {name}", loaded, ports_of(loaded, signature, rate), runners[name])
-        for path, loaded, name in ((model_path, model, backend.value), (other_path or model_path, other, other_name))
+        Side(f"{path.name} on {name}", loaded, ports_of(loaded, compiling.signature, rate), runners[name])
+        for path, loaded, name in ((model_path, model, backend), (other_path or model_path, other, other_name))
     )
     inputs, input_notes = options.given_or_sampled(files, comparison.input_source(first, second).ports, mean, std)
     result = comparison.compare(first, second, inputs)

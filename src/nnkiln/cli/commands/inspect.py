@@ -15,14 +15,12 @@ if TYPE_CHECKING:
     from nnkiln.runtime import Network
 
 
+@options.with_compiling("strict")
 def inspect(
     model_path: Annotated[Path | None, options.MODEL_ARGUMENT] = None,
     devices: Annotated[bool, typer.Option("--devices", help="List the OpenCL devices instead.")] = False,
-    backend: options.Backend = options.BackendName.cpu,
-    device: options.Device = None,
-    precision: options.Precision = options.PrecisionName.float32,
-    threads: options.Threads = 1,
-    signature: options.Signature = None,
+    *,
+    compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
     """Describe a model: its inputs, outputs and operators, what each costs and where it runs."""
@@ -34,7 +32,7 @@ def inspect(
         _list_devices(as_json)
         return
     model = nnkiln.load(model_path)
-    ports = ports_of(model, signature)
+    ports = ports_of(model, compiling.signature)
     report: dict[str, Any] = {
         "description": model.description,
         "metadata": dict(ports.about),
@@ -47,9 +45,7 @@ def inspect(
     }
     refusal = None
     try:
-        network = nnkiln.compile(
-            model, backend.value, threads, device=device, precision=precision.value, signature=signature
-        )
+        network = compiling.compile(model)
         report |= _compiled(network)
     except (ModelError, UnsupportedError) as error:
         report |= _uncompiled(model.subgraphs[ports.subgraph])

@@ -13,18 +13,15 @@ if TYPE_CHECKING:
     from nnkiln.runtime.profile import Row
 
 
+@options.with_compiling()
 def profile(
     model_path: options.ModelPath,
     input_files: options.InputFiles = None,
     trace: Annotated[Path | None, typer.Option(readable=False, help="Write a .json trace, for Perfetto.")] = None,
     html: Annotated[Path | None, typer.Option(readable=False, help="Write an .html page with charts.")] = None,
     runs: Annotated[int | None, typer.Option(min=1, help="How many runs to time; by default, half a second's.")] = None,
-    backend: options.Backend = options.BackendName.cpu,
-    device: options.Device = None,
-    precision: options.Precision = options.PrecisionName.float32,
-    threads: options.Threads = 1,
-    signature: options.Signature = None,
-    strict: options.Strict = False,
+    *,
+    compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
     """Time each kernel of a model, on the given inputs or on seeded random ones."""
@@ -38,18 +35,17 @@ def profile(
         if path is not None and path.suffix.lower() not in suffixes:  # it may be an input, taken for the option's value
             raise typer.BadParameter(f"its suffix must be {' or '.join(suffixes)}", param_hint=option)
     model = nnkiln.load(model_path)
-    inputs, notes = options.given_or_sampled(input_files, ports_of(model, signature))
-    network = nnkiln.compile(
-        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
-    )
+    inputs, notes = options.given_or_sampled(input_files, ports_of(model, compiling.signature))
+    network = compiling.compile(model)
     result = network.profile(*inputs, runs=runs)
     for path, render in ((trace, chrome_trace), (html, html_page)):
         if path is not None:
             write_text(path, render(result, model_path.name))
-    notes += display.fallback_notes(network, backend.value)
+    notes += display.fallback_notes(network, compiling.backend)
     if as_json:
-        summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "device", "arena_bytes")}
-        display.as_json({"backend": backend.value, **summary, "rows": list(map(_to_json, result)), "notes": notes})
+        summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "arena_bytes")}
+        summary["device"] = result.device or None  # as `bench` gives it
+        display.as_json({"backend": compiling.backend, **summary, "rows": list(map(_to_json, result)), "notes": notes})
     else:
         display.notes(notes)
         display.table(HEADINGS, table_of(result))

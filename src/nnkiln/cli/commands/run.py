@@ -19,6 +19,7 @@ _SHOWN_VALUES = 64
 _SHOWN_NAMES = 10
 
 
+@options.with_compiling()
 def run(
     model_path: options.ModelPath,
     input_files: options.InputFiles = None,
@@ -34,12 +35,8 @@ def run(
         Path | None, typer.Option(readable=False, help="Write the image with the boxes or the mask that were found.")
     ] = None,
     threshold: Annotated[float, typer.Option(help="The least score that --draw shows.")] = 0.5,
-    backend: options.Backend = options.BackendName.cpu,
-    device: options.Device = None,
-    precision: options.Precision = options.PrecisionName.float32,
-    threads: options.Threads = 1,
-    signature: options.Signature = None,
-    strict: options.Strict = False,
+    *,
+    compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model once, and show its best classes or its outputs."""
@@ -52,10 +49,8 @@ def run(
     if draw is not None:
         drawing.check_destination(draw)
     model = nnkiln.load(model_path)
-    ports = ports_of(model, signature, rate)
-    network = nnkiln.compile(
-        model, backend.value, threads, device=device, precision=precision.value, signature=signature, strict=strict
-    )
+    ports = ports_of(model, compiling.signature, rate)
+    network = compiling.compile(model)
     if output is not None:
         arrays.check_destination(output, len(ports.outputs))
     inputs, input_notes = read_inputs(input_files or [], ports.inputs, scaling)
@@ -66,7 +61,7 @@ def run(
     if output is not None:
         arrays.save_arrays(output, [port.name for port in ports.outputs], results)
 
-    notes = [*ports.notes, *input_notes, *label_notes, *display.fallback_notes(network, backend.value)]
+    notes = [*ports.notes, *input_notes, *label_notes, *display.fallback_notes(network, compiling.backend)]
     if draw is not None:
         notes.append(drawing.draw(draw, first_picture(input_files or [], ports.inputs), readings, threshold))
     if as_json:
