@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from nnapi.library import NULL, counted, ffi, operand_type
+from support.needs import require_c_library_tools
 
 from nnkiln import cli
 from nnkiln.nnapi import OperandCode, OperationCode, ResultCode
@@ -37,6 +38,7 @@ def host(nn, tmp_path_factory):
 
 @pytest.mark.slow
 def test_the_example_runs_on_what_the_command_builds(tmp_path, capsys):
+    require_c_library_tools()
     folder = tmp_path / 'a "new" földer'
     with pytest.raises(SystemExit, match="0"):
         cli.main(["nnapi-lib", "-o", str(folder), "--json"])
@@ -48,6 +50,7 @@ def test_the_example_runs_on_what_the_command_builds(tmp_path, capsys):
 
 
 def test_a_missing_compiler_is_explained_and_leaves_nothing(tmp_path, capsys, monkeypatch):
+    require_c_library_tools()  # or it would miss Python's headers first
     monkeypatch.setenv("CC", str(tmp_path / "absent"))
     with pytest.raises(SystemExit, match="1"):
         cli.main(["nnapi-lib", "-o", str(tmp_path)])
