@@ -12,7 +12,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/pytest -n auto
 
 quick: $(VENV)/installed-dev
-	$(BIN)/pytest -n auto -m "not slow"
+	NNKILN_TEST_OPENCL=off $(BIN)/pytest -n auto -m "not slow"
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/nnapi/conformance.py

@@ -2,14 +2,14 @@ import math
 import os
 
 import pytest
-from support import BACKENDS, opencl
+from support import BACKENDS, opencl, oracle, pocl
 from support.guard import hostile_arena
 
 from nnkiln.backends.llvm import executable
 
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
-os.environ.update(opencl.QUICK_BUILDS | opencl.UNOPTIMIZED)
+os.environ.update(pocl.SETTINGS)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -21,15 +21,24 @@ def hostile_arenas():
 
 @pytest.fixture(autouse=True, scope="session")
 def opencl_under_test():
-    """Device arenas start full of garbage, and even long serial kernels run on the device."""
-    from nnkiln.backends.opencl import obstacles, session
+    """Device arenas start full of garbage, long serial kernels run on the device, and a test that lacks one skips."""
+    from nnkiln.backends.opencl import backend, driver, obstacles, session
+    from nnkiln.backends.opencl.devices import choose_device
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(session, "new_arena", opencl.arena_of_garbage)
         patch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", math.inf)
+        patch.setattr(driver, "build", opencl.quick_build)
+        patch.setattr(backend, "choose_device", lambda wanted: opencl.require() or choose_device(wanted))
         if opencl.MODE == "gpu":
             opencl.pretend(patch, opencl.as_gpu)
         yield
+
+
+@pytest.fixture(autouse=True)
+def cpu_tests_leave_opencl_out(request, monkeypatch):
+    if request.path.parent.name == "cpu":
+        monkeypatch.setattr(oracle, "COMPILED", ["cpu"])
 
 
 @pytest.fixture(params=BACKENDS)
@@ -49,6 +58,5 @@ def builds(monkeypatch):
 
     programs = []
     record(CpuBackend)
-    if opencl.MODE:
-        record(OpenClBackend)
+    record(OpenClBackend)
     return programs

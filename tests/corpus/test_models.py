@@ -15,12 +15,6 @@ pytestmark = pytest.mark.slow
 
 RUNNABLE = corpus.cases(name for name in corpus.MANIFEST if name != "refuse_edgetpu")
 EXPORTED = corpus.cases(sorted(path.stem for path in corpus.CIRCLE.glob("*.circle")))
-# One of each kind, since PoCL takes minutes to build them all.
-ON_OPENCL = corpus.cases([
-    "tiny_ad_int8", "tiny_ic_int8", "tiny_ic_f32", "tiny_kws_hybrid", "mnist_lstm_f32", "mnist_lstm_int8",
-    "wakeword_stream_int8", "mobilenet_v1_025_128_uint8", "face_detect_f16", "dtln_hybrid", "ocr_while_hybrid",
-    "deepfilternet2_int16x8", "one_conv_pool",
-])  # fmt: skip
 RELATIVE = 1e-4  # of an output's largest magnitude
 FALLS_BACK = {"one_while": {"WHILE"}}  # its body changes a carried tensor's shape
 
@@ -114,11 +108,6 @@ def test_compiled_code_agrees_with_the_reference(name, backend):
     fallen = {place.op for place in network.placement if place.backend != backend}
     assert fallen == FALLS_BACK.get(name, set())
     assert fallen or network._prepare().whole
-
-
-@pytest.mark.parametrize("name", ON_OPENCL)
-def test_opencl_agrees_with_the_reference(name):
-    test_compiled_code_agrees_with_the_reference(name, "opencl")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

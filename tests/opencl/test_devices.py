@@ -155,6 +155,13 @@ def test_without_a_driver_or_a_device(stand_in, cause):
     assert "pyopencl[pocl]" in message
 
 
+def test_pocl_without_a_linker_is_refused_before_it_aborts(monkeypatch, tmp_path):
+    monkeypatch.setattr(driver, "is_pocl_wheel", lambda index: True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(nnkiln.BackendError, match="Install binutils"):
+        nnkiln.compile(NEGATE, "opencl")
+
+
 def test_a_failed_build_gives_the_drivers_words(monkeypatch):
     monkeypatch.setattr(dialect.OpenClC, "preamble", lambda self: "#error a bug in the driver")
     with pytest.raises(nnkiln.BackendError, match=r'(?s)could not build.*backend="cpu".*a bug in the driver'):

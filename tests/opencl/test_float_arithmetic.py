@@ -1,7 +1,5 @@
 """Float arithmetic is IEEE 754's to the last bit, whatever OpenCL would allow: quantised bytes depend on it."""
 
-import os
-
 import numpy as np
 import pytest
 from support import check, f32, i8, opencl, oracle, single_op
@@ -17,8 +15,7 @@ SPECIAL = np.float32([0, -0.0, 1, -1, 3, np.inf, -np.inf, np.nan, 3e38, 2e-38])
 @pytest.fixture(autouse=True)
 def optimized(monkeypatch):
     """It is the optimiser that would fuse or approximate."""
-    for name in opencl.UNOPTIMIZED.keys() & os.environ:
-        monkeypatch.delenv(name)
+    monkeypatch.setattr(opencl, "OPTIMIZES", True)
 
 
 @pytest.fixture(params=[None, -3, 3], ids=["as it is", "3 ULP low", "3 ULP high"])

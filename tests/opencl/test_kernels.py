@@ -11,6 +11,7 @@ import pytest
 from support import boolean, check, const, f16, f32, given, i8, i16, i32, model_of, opencl, oracle, single_op
 from support.flow import counted_loop, graph
 from support.layers import conv, depthwise, fully_connected, pool, window
+from support.needs import require
 
 from nnkiln.backends.opencl import OpenClBackend, codegen, driver
 from nnkiln.backends.opencl.kernels.operands import Problem
@@ -59,7 +60,6 @@ def names(monkeypatch):
     names, build = [], OpenClBackend.load
     opencl.pretend(monkeypatch, partial(opencl.as_gpu, compute_units=1))
     monkeypatch.setattr(oracle, "COMPILED", ["opencl"])
-    monkeypatch.setattr(opencl, "is_sampled", lambda model: False)
     monkeypatch.setattr(
         OpenClBackend, "load", lambda self, image: names.extend(k.name for k in image.kernels) or build(self, image)
     )
@@ -92,8 +92,7 @@ def test_kernel_with_a_residual_in_its_epilogue(names):
 
 def under_oclgrind(folder, *arguments):
     """Its log. It exits with 0 whatever it finds."""
-    if not (shutil.which("oclgrind") or os.environ.get("CI")):
-        pytest.skip("oclgrind is not installed")
+    require(shutil.which("oclgrind"), "install oclgrind")
     log = folder / "oclgrind.log"
     command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, *arguments]
     finished = subprocess.run(

@@ -1,35 +1,53 @@
-"""How the suite uses OpenCL. Building a program takes PoCL most of a second, so most checks leave it out.
+"""How the suite uses OpenCL: as a second compiled back end, on the default device. NNKILN_TEST_OPENCL changes that.
 
-By default `check` also runs on OpenCL the first model in which it meets each operator. With NNKILN_TEST_OPENCL=all,
-OpenCL takes the CPU's place as the compiled back end of every test. NNKILN_TEST_OPENCL=gpu does the same, and has the
-kernels generated as for a GPU whatever the device is.
+off        leaves it to the tests that name it
+optimized  has PoCL optimise the kernels, as it does for a user
+gpu        does the same, and has them generated as for a small GPU whatever the device is
 """
 
 import os
+import shutil
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 
 from nnkiln.backends.opencl import backend, driver, session
 from nnkiln.compiler.ir import Buffer, Map, Program, Role, View
-from nnkiln.graph import DType
+from nnkiln.graph import BackendError, DType
+from support import needs, pocl
 
 MODE = os.environ.get("NNKILN_TEST_OPENCL", "")
-assert MODE in ("", "all", "gpu"), "NNKILN_TEST_OPENCL is 'all' or 'gpu'"
+assert MODE in ("", "off", "optimized", "gpu"), "NNKILN_TEST_OPENCL is 'off', 'optimized' or 'gpu'"
 
-# PoCL otherwise builds each kernel twice, and optimises for longer than any test runs.
-QUICK_BUILDS = {"POCL_WORK_GROUP_SPECIALIZATION": "0", "POCL_WORK_GROUP_METHOD": "loops"}
-UNOPTIMIZED = {"POCL_EXTRA_BUILD_FLAGS": "-cl-opt-disable"}
+_HAS_TOOLS = bool(find_spec("pyopencl") and (shutil.which("ld") or not find_spec("pocl_binary_distribution")))
+IS_COMPARED = MODE not in ("", "off") and _HAS_TOOLS
+OPTIMIZES = MODE in ("optimized", "gpu")
 
-_met = set()
-_new_arena = session.new_arena
+_new_arena, _build = session.new_arena, driver.build
 
 
-def is_sampled(model):
-    names = {operator.name for subgraph in model.subgraphs for operator in subgraph.operators}
-    is_new = not names <= _met
-    _met.update(names)
-    return is_new and not MODE
+def works():
+    """This opens the driver, which a child that is forked afterwards cannot use."""
+    try:
+        return _HAS_TOOLS and bool(driver.device_handles())
+    except BackendError:
+        return False
+
+
+def require():
+    needs.require(works(), "OpenCL needs pyopencl and a driver, and PoCL needs `ld` from binutils")
+
+
+def quick_build(index, code, options):
+    if isinstance(code, bytes) or not driver.is_pocl_wheel(index):
+        return _build(index, code, options)
+    if not OPTIMIZES:
+        code, options = pocl.unoptimized(code, options)
+    with pocl.short_links():
+        program = _build(index, *pocl.with_short_header(code, options))
+        assert program.binaries  # this is what links it
+    return program
 
 
 def as_gpu(device, **changes):

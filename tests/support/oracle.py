@@ -10,7 +10,7 @@ from support import opencl
 from support.guard import guarded, guarded_garbage
 from support.models import random_inputs
 
-COMPILED = ["opencl" if opencl.MODE else "cpu"]
+COMPILED = ["cpu", "opencl"] if opencl.IS_COMPARED else ["cpu"]
 BACKENDS = ["reference", *COMPILED]
 
 
@@ -92,8 +92,7 @@ def check(
     """
     contents, rng = serialize(model, format), np.random.default_rng(seed)
     reference = nnkiln.compile(contents, backend="reference")
-    backends = [*COMPILED, "opencl"] if opencl.is_sampled(model) else COMPILED
-    networks = {name: nnkiln.compile(contents, backend=name, threads=1, strict=compiled) for name in backends}
+    networks = {name: nnkiln.compile(contents, backend=name, threads=1, strict=compiled) for name in COMPILED}
     interpreter = litert_interpreter(contents, resolver) if expected is None else None
     for run in range(runs):
         arrays = random_inputs(model, rng) if inputs is None else _as_arrays(inputs, reference.inputs)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ GET_A_DRIVER = (
 )
 _KINDS = ("gpu", "accelerator", "cpu")
 _LOG_LINES = 20
+_POCL_WHEEL = "PoCL 3.0-rc2"
 _owner: int | None = None  # the process that started the driver
 
 
@@ -84,10 +86,20 @@ def context(index: int) -> Any:
         return pyopencl().Context([device_handles()[index]])
 
 
+def is_pocl_wheel(index: int) -> bool:
+    """Whether the driver is that of `pyopencl[pocl]`. Other builds of PoCL bring a linker with them."""
+    return _POCL_WHEEL in device_handles()[index].platform.version
+
+
 def build(index: int, code: str | bytes, options: str) -> Any:
     """The program for source text, or for a binary that this device gave."""
     refuse_after_fork()
     cl, where = pyopencl(), context(index)
+    if is_pocl_wheel(index) and not shutil.which("ld"):  # it would abort the process
+        raise BackendError(
+            "PoCL links kernels with `ld`, which is not on PATH. Install binutils, or use another `device` or "
+            'backend="cpu".'
+        )
     try:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program = cl.Program(where, code) if isinstance(code, str) else cl.Program(where, where.devices, [code])

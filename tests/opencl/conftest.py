@@ -1,0 +1,7 @@
+import pytest
+from support import opencl
+
+
+@pytest.fixture(autouse=True, scope="module")
+def a_device():
+    opencl.require()
