@@ -29,7 +29,7 @@ from support.recurrent import Cell, lstm, lstm_inputs
 
 import nnkiln
 from nnkiln import conversion
-from nnkiln.conversion.element_types import LACKING
+from nnkiln.conversion.litert_gaps import LACKING
 from nnkiln.formats import serialize
 from nnkiln.graph import DType
 
@@ -118,6 +118,18 @@ def test_the_length_of_a_sequence_stays_open():
     )
 
 
+def test_an_integer_cell_of_an_open_batch_is_named_and_left_as_it_is():
+    model = passing_state(Cell("integer", batch=1))
+    main = model.subgraphs[0]
+    tensors = [
+        replace(t, shape_signature=(-1, t.shape[1])) if n in main.inputs else t for n, t in enumerate(main.tensors)
+    ]
+    model = model_of(replace(main, tensors=tuple(tensors)))
+    converted = conversion.convert(model)
+    assert converted.model is model
+    assert "state is left open" in converted.problem
+
+
 def test_an_integer_cell_with_weights_as_inputs_becomes_a_custom_operator(tmp_path):
     model = passing_state(Cell("integer", units=3, constant=False), cell_clip=0.3, proj_clip=0.2)
     with pytest.warns(nnkiln.ConversionWarning, match="custom operator 'NNAPI_QUANTIZED_LSTM'"):
@@ -187,6 +199,8 @@ def example(name, x):
     image, axis = x.with_shape((1, 2, 2, 4)), const([3])
     if name in ("ABS", "COS", "ELU", "EXP", "RELU_0_TO_1", "RELU_N1_TO_1", "SIGN", "SIN", "ZEROS_LIKE", "LOG_SOFTMAX"):
         return single_op(name, [image], x)
+    if name == "LOCAL_RESPONSE_NORMALIZATION":
+        return single_op(name, [image], x, radius=4, bias=1.0, alpha=0.1, beta=0.5)
     if name in ("ADD_N", "SQUARED_DIFFERENCE", "PRELU", "CONCATENATION", "PACK"):
         return single_op(name, [image, image], x, **({"values_count": 2} if name == "PACK" else {}))
     if name.endswith(("EQUAL", "LESS", "GREATER")):
@@ -222,3 +236,35 @@ def test_types_that_circle_lacks_widen(dtype):
     )
     contents, x = serialize(conversion.convert(model, "circle").model, "circle"), np.ones((2, 2), np.float32)
     np.testing.assert_equal(*(nnkiln.compile(each, backend="reference").run(x) for each in (model, contents)))
+
+
+def test_an_operator_on_stored_codes_is_named_and_not_taken_through_floats():
+    model = single_op("NEG", [u8(3, scale=0.5)], u8(scale=0.5))
+    assert conversion.convert(model).lacking == ("NEG on uint8",)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "most"),
+    [
+        ("SPLIT", lambda s: ([const(0), f32(*s)], [f32(), f32()], {"num_splits": 2}), 6),
+        ("REDUCE_MAX", lambda s: ([f32(*s), const([1])], f32(), {"keep_dims": True}), 6),
+        ("SOFTMAX", lambda s: ([f32(*s)], f32(), {"beta": 1.0}), 6),
+        ("PAD", lambda s: ([i32(*s), const([[0, 1]] * len(s))], i32(), {}), 5),
+        ("TRANSPOSE", lambda s: ([f32(*s), const(list(range(len(s)))[::-1])], f32(), {}), 8),
+        ("SELECT_V2", lambda s: ([tensor(DType.BOOL, *s), f32(*s), f32(2, 1)], f32(), {}), 8),
+    ],
+)
+def test_more_axes_than_litert_takes_are_named(name, make, most):
+    forms = (make([2] * rank) for rank in (most, most + 1))
+    fitting, excessive = (single_op(name, inputs, outputs, **options) for inputs, outputs, options in forms)
+    check_converted(fitting)
+    assert conversion.convert(excessive).lacking == (f"{name} on more than {most} axes",)
+    with pytest.raises(RuntimeError):
+        run_litert(excessive, random_inputs(excessive, np.random.default_rng(0)), "AUTO")
+
+
+def test_a_rewrite_drops_metadata_that_names_tensors_by_index():
+    metadata = {"OfflineMemoryAllocation": bytes(12), "author": b"me"}
+    rewritten, kept = (single_op("PRELU", [f32(*shape), f32(2, 3)], f32()) for shape in ((3,), (2, 3)))
+    assert conversion.convert(replace(rewritten, metadata=metadata)).model.metadata == {"author": b"me"}
+    assert conversion.convert(replace(kept, metadata=metadata)).model.metadata == metadata

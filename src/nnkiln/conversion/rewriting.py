@@ -31,6 +31,9 @@ Rule: TypeAlias = Callable[["Site"], Replacement]
 
 FILES: tuple[Target, ...] = ("tflite", "circle")
 ANY = "*"  # in place of a name: the rule is tried on each builtin that no other has rewritten
+# These name tensors or operators by their indices, which a rewrite changes.
+_METADATA_BY_INDEX = ("OfflineMemoryAllocation", "model_control_dependencies", "ONE_op_table")
+
 _RULES: dict[tuple[Target, str], list[Rule]] = {}
 
 
@@ -127,7 +130,8 @@ def rewrite(model: Model, target: Target) -> tuple[Model, Log]:
     if not log.replaced:
         return model, log
     signatures = tuple(_moved(s, model.subgraphs[s.subgraph], subgraphs[s.subgraph]) for s in model.signatures)
-    return replace(model, subgraphs=tuple(subgraphs), signatures=signatures), log
+    metadata = {name: data for name, data in model.metadata.items() if name not in _METADATA_BY_INDEX}
+    return replace(model, subgraphs=tuple(subgraphs), signatures=signatures, metadata=metadata), log
 
 
 def _rewrite_once(

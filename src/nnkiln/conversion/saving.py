@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from nnkiln import formats, ops
-from nnkiln.conversion.element_types import lacking_type
+from nnkiln.conversion.litert_gaps import exceeded_rank, lacking_type
 from nnkiln.conversion.versions import has_unknown_version, version_of
 from nnkiln.formats.schemas.dialects import Format, dialect
 from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
@@ -68,6 +68,8 @@ def _lacking(model: Model) -> Iterator[str]:
                 yield f"the custom operator {name!r}"
             elif dtype := lacking_type(operator, subgraph.tensors):
                 yield f"{name} on {dtype}"
+            elif most := exceeded_rank(operator, subgraph.tensors):
+                yield f"{name} on more than {most} axes"
 
 
 def from_nnapi(graph: Model) -> Model:

@@ -6,7 +6,7 @@ An operator's version is the highest that any of its traits calls for.
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from nnkiln.conversion.element_types import data_of
+from nnkiln.conversion.litert_gaps import data_of
 from nnkiln.graph import OMITTED, DType, Model, Operator, Tensor
 
 # The traits are: the type of the data; a type that the weights have, or the output; `hybrid` for quantised weights

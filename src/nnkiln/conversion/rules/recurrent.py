@@ -20,7 +20,7 @@ from nnkiln.ops.recurrent.basic_lstm import BasicLstm
 from nnkiln.ops.recurrent.layer import Layer, Recurrence
 from nnkiln.ops.recurrent.operators import RECURRENCES, recurrence_of
 from nnkiln.ops.recurrent.rnn import Gru
-from nnkiln.ops.values import FLOAT, Value
+from nnkiln.ops.values import FLOAT, Value, is_static
 
 _STATE_POSITIONS = {"LSTM": 18, "UNIDIRECTIONAL_SEQUENCE_LSTM": 18, "BIDIRECTIONAL_SEQUENCE_LSTM": 35, "GRU": Gru.STATE}
 _Key = int | str  # a position among the operator's inputs, or a name
@@ -76,7 +76,10 @@ def _recurrence(site: Site) -> Replacement:
     if isinstance(recurrence.layers[0], BasicLstm):
         return None
     site.check()
-    weights = [x for at, x in enumerate(site.inputs) if x and at not in (0, *recurrence.states)]
+    sequences = {at for layer in recurrence.layers for at in layer.course.sequences}
+    weights = [x for at, x in enumerate(site.inputs) if x and at not in (*sequences, *recurrence.states)]
+    if not all(is_static(x.tensor) for x in weights):
+        site.node.refuse("the shapes of its weights are left open")
     if site.name == "LSTM" and site[0].is_quantized and any(x.tensor.data is None for x in weights):
         return _as_custom(site)
     if any(x.dtype is not DType.FLOAT32 for x in site.given) or recurrence.layers[0].activation == "SIGN_BIT":
@@ -144,6 +147,8 @@ def _with_variables(site: Site, recurrence: Recurrence) -> list[Value]:
     builder, inputs = site.builder, list(site.inputs)
     for at in recurrence.states:
         first = site[at].tensor
+        if not is_static(first):
+            site.node.refuse("the shape of its state is left open, and a variable's cannot be")
         variable = Tensor(f"{first.name}_variable", first.dtype, first.shape, first.quantization, is_variable=True)
         inputs[at] = assign(Value(builder, builder.add(variable)), site[at])
     outputs = site.again(inputs, site.outputs[: len(recurrence.columns)])

@@ -15,6 +15,8 @@ from nnkiln.conversion.rewriting import FILES, Replacement, Site, rewrites
 from nnkiln.graph import DType
 from nnkiln.ops.families.suppression import (
     BOX_WITH_NMS_LIMIT,
+    GAUSSIAN,
+    LINEAR,
     SELECT_DETECTIONS,
     SELECT_PROPOSALS,
     detection_limits,
@@ -22,7 +24,6 @@ from nnkiln.ops.families.suppression import (
 from nnkiln.ops.values import INTEGER, Argument, Value, element
 
 _NO_LIMIT = 2**31 - 1
-_HARD, _LINEAR, _GAUSSIAN = range(3)
 
 # Takes the loop's values and each box's overlap with the chosen one. Gives new scores, and which boxes stay.
 _Penalty = Callable[[Scope[str], Value], tuple[Value, Value]]
@@ -130,10 +131,10 @@ def _listed(is_kept: Value, *tables: Value) -> list[Value]:
 
 def _soft_penalty(values: Scope[str], overlaps: Value) -> tuple[Value, Value]:
     scores, kernel = values["scores"], values["kernel"]
-    lowered = (scores * (1 - overlaps)).where(kernel.compare("EQUAL", _LINEAR), 0)
+    lowered = (scores * (1 - overlaps)).where(kernel.compare("EQUAL", LINEAR), 0)
     stepped = scores.where(overlaps.compare("LESS", values["most overlap"]), lowered)
     smooth = scores * ((0 - overlaps) * overlaps / values["sigma"]).apply("EXP")
-    scores = smooth.where(kernel.compare("EQUAL", _GAUSSIAN), stepped)
+    scores = smooth.where(kernel.compare("EQUAL", GAUSSIAN), stepped)
     return scores, ~scores.compare("LESS", values["least score"])
 
 

@@ -5,10 +5,12 @@ from itertools import zip_longest
 
 import numpy as np
 
-from nnkiln.conversion.element_types import lacking_type
+from nnkiln.conversion.litert_gaps import lacking_type
 from nnkiln.conversion.rewriting import ANY, FILES, Replacement, Site, rewrites
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops.values import FLOAT, Value, is_static
+
+_ON_STORED_CODES = ("FLOOR_DIV", "FLOOR_MOD", "NEG", "SCATTER_ND")  # they ignore scales and wrap, unlike floats
 
 
 def _is_stored(site: Site, x: Value | None) -> bool:
@@ -33,7 +35,7 @@ def _constants_of_foreign_types(site: Site) -> Replacement:
 def _through_float32(site: Site) -> Replacement:
     """float32 holds every value of 16 bits or fewer. A quantised result may land one step from nnkiln's own."""
     dtype = lacking_type(site.operator, site.builder.tensors)
-    if dtype is None or dtype.bits > 16:
+    if dtype is None or dtype.bits > 16 or (dtype.is_integer and site.name in _ON_STORED_CODES):
         return None
     site.check()
     inputs = [x.real().cast(DType.FLOAT32) if x and x.dtype is dtype else x for x in site.inputs]

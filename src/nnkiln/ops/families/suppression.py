@@ -19,7 +19,7 @@ SELECT_PROPOSALS = f"{CUSTOM_PREFIX}NNAPI_SELECT_PROPOSALS"
 SELECT_DETECTIONS = f"{CUSTOM_PREFIX}NNAPI_SELECT_DETECTIONS"
 
 _FLOAT, _INTEGER, _FLAG = DType.FLOAT32, DType.INT32, DType.BOOL
-_HARD, _LINEAR, _GAUSSIAN = range(3)
+HARD, LINEAR, GAUSSIAN = range(3)  # BOX_WITH_NMS_LIMIT's kernels
 
 # Takes the scores of the remaining boxes and their overlaps with the chosen one. Gives new scores, and which stay.
 _Penalty = Callable[[Array, Array], tuple[Array, Array]]
@@ -100,14 +100,14 @@ def _limit_shapes(node: Node) -> Shapes:
 def _box_with_nms_limit(node: Node, scores: Array, boxes: Array, images: Array, *settings: Array) -> list[Array]:
     """Gives scores, boxes, classes and images, by image, then by class, then the best first."""
     threshold, limit, kernel, most_overlap, sigma, least_score = (setting.reshape(()) for setting in settings)
-    if kernel not in (_HARD, _LINEAR, _GAUSSIAN):
+    if kernel not in (HARD, LINEAR, GAUSSIAN):
         node.fail(f"the kernel must be 0 (hard), 1 (linear) or 2 (Gaussian), not {kernel}")
 
     def penalty(scores: Array, overlaps: Array) -> tuple[Array, Array]:
-        if kernel == _GAUSSIAN:
+        if kernel == GAUSSIAN:
             scores = scores * np.exp(-overlaps * overlaps / sigma, dtype=np.float64).astype(np.float32)
         else:
-            scores = np.where(overlaps < most_overlap, scores, scores * (1 - overlaps) if kernel == _LINEAR else 0)
+            scores = np.where(overlaps < most_overlap, scores, scores * (1 - overlaps) if kernel == LINEAR else 0)
         return scores, ~(scores < least_score)
 
     scores, boxes, most = scores.copy(), boxes.reshape(*scores.shape, 4), int(limit)
