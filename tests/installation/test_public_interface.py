@@ -22,10 +22,17 @@ import nnkiln
 from nnkiln.backends import BackendName, Precision
 from nnkiln.backends.embedded.targets import TARGETS
 from nnkiln.cli.app import app
+from nnkiln.nnapi.c import header
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 MODULES = ("nnkiln", "nnkiln.litert", "nnkiln.nnapi")
-MADE_BY_FUNCTIONS = ("nnkiln.Model", "nnkiln.Network", "nnkiln.nnapi.Device", "nnkiln.nnapi.Memory")
+MADE_BY_FUNCTIONS = (
+    "nnkiln.Model",
+    "nnkiln.Network",
+    "nnkiln.nnapi.Device",
+    "nnkiln.nnapi.Event",
+    "nnkiln.nnapi.Memory",
+)
 EXAMPLE = Path(__file__).parents[2] / "examples/digits_int8.tflite"
 COMMANDS = {
     "run": "{}/digit.png --top 1",
@@ -61,6 +68,7 @@ def described(name, value):
         yield from (f"{name}.{key} = {member.value}" for key, member in value.__members__.items())
     elif issubclass(value, BaseException):
         yield f"{name} is {' and '.join(base.__name__ for base in value.__bases__)}"
+        yield from members(name, value)
     else:
         is_made_by_users = "__init__" in vars(value) and name not in MADE_BY_FUNCTIONS
         yield f"{name}{call_of(value) if is_made_by_users else ''}"
@@ -115,11 +123,15 @@ def variables():
     return sorted({f"${name}" for name in re.findall(r'"(NNKILN_[A-Z_]*[A-Z])"', sources)})
 
 
+def c_functions():
+    return [f"{function.returns} {function.name}({function.parameters});" for function in header.functions()]
+
+
 def interface():
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
-    yield from (*returned_objects(), *commands(), *what_commands_write(), *variables())
+    yield from (*returned_objects(), *commands(), *what_commands_write(), *variables(), *c_functions())
 
 
 @pytest.mark.slow

@@ -198,3 +198,22 @@ def test_the_basic_lstm_leaves_its_first_state_alone():
     inputs = [net.input(U8, 1, 4, scale=1 / 128, zero_point=128), *matrices, *biases, *states]
     outputs = net.op("QUANTIZED_16BIT_LSTM", inputs, cell, OperandType(U8, [1, 4], 1 / 128, 128))
     check_converted(net.finish(*outputs).to_graph(), runs=3, steps=1)  # LiteRT rounds ties in its sums otherwise
+
+
+def test_a_bias_of_open_length_takes_its_filters_scales():
+    net = Net()
+    filters = net.constant(np.int8([1, -2, 3]).reshape(3, 1, 1, 1), OperandCode.TENSOR_QUANT8_SYMM_PER_CHANNEL)
+    net.model.set_operand_symm_per_channel_quant_params(filters, 0, [1, 2, 3])
+    inputs = [net.input(S8, 1, 1, 1, 1, scale=1), filters, net.input(I32, 0), 1, 1, 1, 0]
+    graph = net.finish(net.op("CONV_2D", inputs, OperandType(S8, scale=1))).to_graph()
+    (y,) = run_litert(graph, [np.int8([[[[2]]]]), np.int32([1, 1, 1])])
+    assert y.ravel().tolist() == [3, -6, 21]
+
+
+def test_a_cell_with_weights_of_open_shapes_is_not_spelled_out_for_guessed_ones(tmp_path):
+    net, arrays = Net(), [floats(*shape) for shape in ((2, 3), (4, 3), (4, 4), (4,), (2, 4))]
+    model = net.finish(*net.op("RNN", [*(net.input(F32, *[0] * x.ndim) for x in arrays), 1], F32, F32))
+    with pytest.warns(nnkiln.ConversionWarning, match="RNN .*left open"):
+        nnkiln.save(model.to_graph(), tmp_path / "cell.tflite")
+    saved = nnkiln.compile(tmp_path / "cell.tflite", backend="reference")
+    assert_matches(saved.run(*arrays)[1], compiled(model).run(*arrays)[1])

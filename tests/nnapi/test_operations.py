@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from nnapi.models import CONDITION, F16, F32, I32, S8, U8, Net, compiled, doubler, fails, floats
+from nnapi.models import BOOLS, CONDITION, F16, F32, I32, S8, U8, Net, compiled, doubler, fails, floats
 
 from nnkiln import nnapi
 from nnkiln.nnapi import OperandCode, OperandType
@@ -319,3 +319,19 @@ def test_operands_that_contradict_each_other_fail_the_run(device, name, rest, ou
 def test_an_output_must_have_the_scale_that_the_operation_gives(device):
     with fails("OP_FAILED", "must have the scale 0.00390625 and the zero point 0"):
         run(device, "LOGISTIC", np.uint8([1]), [], code=U8, scale=0.5)
+
+
+@pytest.mark.parametrize("shape", [(1,), (1, 1, 1)])
+def test_select_keeps_the_shape_of_a_single_element(device, shape):
+    net = Net()
+    inputs = [net.input(code, *shape) for code in (BOOLS, F32, F32)]
+    model = net.finish(net.op("SELECT", inputs, OperandType(F32, shape)))
+    (y,) = compiled(model, device).run(np.zeros(shape, bool), np.ones(shape, "f4"), np.full(shape, 2, "f4"))
+    np.testing.assert_array_equal(y, np.full(shape, 2, "f4"), strict=True)
+
+
+def test_select_does_not_broadcast():
+    net = Net()
+    model = net.finish(net.op("SELECT", [[True], net.input(F32, 2), [1.0, 2.0]], F32))
+    with fails("OP_FAILED", "one shape"):
+        compiled(model).run(floats(2))

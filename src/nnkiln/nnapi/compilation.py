@@ -12,11 +12,13 @@ from nnkiln.nnapi.codes import BYTE_SIZE_OF_CACHE_TOKEN, PreferenceCode, Priorit
 from nnkiln.nnapi.device import CPU, Device, checked_devices
 from nnkiln.nnapi.errors import (
     Error,
+    listed,
     member,
     require_data,
     require_index,
     require_object,
     require_state,
+    unsigned,
     with_result_codes,
 )
 from nnkiln.nnapi.model import Model
@@ -41,10 +43,10 @@ class Compilation:
 
     def __init__(self, model: Model, devices: Sequence[Device] | None = None) -> None:
         require_object(model, Model)
-        self.device = CPU if devices is None else checked_devices(devices)[0]
+        chosen = [CPU] if devices is None else checked_devices(devices)
         model._require_finished()
-        self._model = model._definition
-        self._is_for_one_device = devices is not None and len(devices) == 1
+        self._model, self._device = model._definition, chosen[0]
+        self._is_for_one_device = devices is not None and len(chosen) == 1
         self._cache_dir: Path | None = None
         self._timeout = 0
         self._is_open = True
@@ -63,14 +65,16 @@ class Compilation:
     def set_caching(self, cache_dir: str | os.PathLike[str], token: bytes) -> None:
         """Keep compiled code in `cache_dir`. It is found by the model's content, so a reused token does no harm."""
         self._require_open()
-        require_data(len(token) == BYTE_SIZE_OF_CACHE_TOKEN, f"a token has {BYTE_SIZE_OF_CACHE_TOKEN} bytes")
+        require_data(isinstance(cache_dir, str | os.PathLike), f"{cache_dir!r:.60} is no path of a folder")
+        is_token = len(listed(token, "a token's bytes")) == BYTE_SIZE_OF_CACHE_TOKEN
+        require_data(is_token, f"a token has {BYTE_SIZE_OF_CACHE_TOKEN} bytes")
         self._cache_dir = Path(cache_dir).absolute()
 
     def set_timeout(self, duration: int) -> None:
         """Make `finish` fail if it takes longer than this; 0 is no limit."""
         self._require_open()
         self._require_one_device("a timeout")
-        self._timeout = duration
+        self._timeout = unsigned(duration, "a timeout")
 
     def finish(self) -> None:
         """Compile now if the model tells enough for that, and otherwise at the first execution."""
@@ -104,6 +108,11 @@ class Compilation:
         with with_result_codes():
             results = plan.variant_for(arrays).run(arrays)
         return [with_dimensions(y, o, o.type.dimensions) for y, o in zip(results, self._model.outputs, strict=True)]
+
+    @property
+    def device(self) -> Device:
+        """The one that was picked."""
+        return self._device
 
     @property
     def fallbacks(self) -> list[int]:

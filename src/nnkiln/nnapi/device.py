@@ -1,6 +1,6 @@
 """The back ends, as NNAPI's devices."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,7 +8,7 @@ from nnkiln._version import VERSION
 from nnkiln.backends import reference
 from nnkiln.graph import BackendError
 from nnkiln.nnapi.codes import FEATURE_LEVEL, DeviceTypeCode, FeatureLevelCode
-from nnkiln.nnapi.errors import require_data
+from nnkiln.nnapi.errors import listed, require_data
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def has_half_precision(backend: str) -> bool:
 
 def checked_devices(chosen: Sequence[Device]) -> list[Device]:
     """`chosen`, in the order in which a compilation prefers them."""
-    require_data(isinstance(chosen, Collection), f"devices come in a list, not as {chosen!r}")
-    known = [device for device in devices() if device in chosen]
+    chosen = listed(chosen, "devices")
+    known = [device for device in devices() if any(isinstance(each, Device) and each == device for each in chosen)]
     require_data(chosen, "the list of devices is empty")
     require_data(len(known) == len(chosen), "the list of devices holds one twice, or something that is no device")
     return sorted(known, key=lambda device: _PREFERRED.index(device.backend))

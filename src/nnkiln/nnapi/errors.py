@@ -1,19 +1,24 @@
 """The exception that carries a result code, and the checks that raise it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import TypeVar
+
+import numpy as np
 
 from nnkiln import graph
 from nnkiln.nnapi.codes import ResultCode
 from nnkiln.runtime import LoopTimeout
 
 _Code = TypeVar("_Code", bound=IntEnum)
+_Item = TypeVar("_Item")
 
 
 class Error(graph.Error):
     """A call failed. `code` is what the C function returns in its place."""
+
+    code: ResultCode
 
     def __init__(self, code: ResultCode, message: str) -> None:
         super().__init__(code, message)
@@ -45,8 +50,22 @@ def require_object(value: object, kind: type) -> None:
 
 
 def require_index(index: int, count: int, kind: str) -> None:
-    if not 0 <= index < count:
-        raise bad_data(f"there is no {kind} {index}: the model has {count}")
+    if not (isinstance(index, int | np.integer) and 0 <= index < count):
+        raise bad_data(f"there is no {kind} {index!r:.60}: the model has {count}")
+
+
+def unsigned(value: int, what: str) -> int:
+    """An argument that C's types would keep whole and not negative."""
+    if not isinstance(value, int | np.integer) or not 0 <= value < 1 << 64:
+        raise bad_data(f"{what} must be a whole number that is not negative, not {value!r:.60}")
+    return int(value)
+
+
+def listed(values: Iterable[_Item], what: str) -> tuple[_Item, ...]:
+    try:
+        return tuple(values)
+    except TypeError:
+        raise bad_data(f"{what} come in a list, not as {values!r:.60}") from None
 
 
 def member(enumeration: type[_Code], value: int) -> _Code:

@@ -35,7 +35,7 @@ class Event:
     @classmethod
     def from_sync_fence_fd(cls, fd: int) -> "Event":
         """The event of `fd` becoming readable, such as an eventfd or a pipe. The caller keeps `fd`."""
-        require_data(fd > 0, f"{fd} is no descriptor of a fence")
+        require_data(isinstance(fd, int) and 0 < fd < 1 << 31, f"{fd} is no descriptor of a fence")
         event = cls()
         try:
             event._fence = _Fence(os.dup(fd))

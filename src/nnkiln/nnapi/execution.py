@@ -18,11 +18,13 @@ from nnkiln.nnapi.compilation import Compilation, with_dimensions
 from nnkiln.nnapi.errors import (
     Error,
     bad_data,
+    listed,
     member,
     require_data,
     require_index,
     require_object,
     require_state,
+    unsigned,
     with_result_codes,
 )
 from nnkiln.nnapi.event import Event
@@ -58,6 +60,7 @@ class _Argument:
 def _completed(operand: Operand, type: OperandType | None) -> OperandType:
     if type is None:
         return operand.type
+    require_object(type, OperandType)
     if not same_elements(type, operand.type) or merged(operand.type.dimensions, type.dimensions) != type.dimensions:
         raise bad_data(f"{type} may only add to the dimensions of {operand}, and must keep its scale and zero point")
     return type
@@ -149,12 +152,12 @@ class Execution:
         """Make a computation fail if it ends later than this after its start; 0 is no limit."""
         self._compilation._require_one_device("a timeout")
         self._require_preparing()
-        self._timeout = duration
+        self._timeout = unsigned(duration, "a timeout")
 
     def set_loop_timeout(self, duration: int) -> None:
         """How long WHILE may loop: 2 s unless set, and 15 s at most."""
         self._require_preparing()
-        self._loop_timeout = min(duration, MAXIMUM_LOOP_TIMEOUT_NS)
+        self._loop_timeout = min(unsigned(duration, "a timeout"), MAXIMUM_LOOP_TIMEOUT_NS)
 
     def compute(self) -> None:
         self._compute(self._start())
@@ -174,7 +177,7 @@ class Execution:
 
     def start_compute_with_dependencies(self, dependencies: Sequence[Event], duration: int = 0) -> Event:
         """Compute in the background once all `dependencies` have happened, and within `duration` of that if not 0."""
-        dependencies = tuple(dependencies)
+        dependencies, duration = listed(dependencies, "dependencies"), unsigned(duration, "a timeout")
         for dependency in dependencies:
             require_object(dependency, Event)
         if duration:

@@ -5,13 +5,23 @@ import os
 import stat
 import weakref
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnkiln.graph import Array, Shape
 from nnkiln.nnapi.codes import ResultCode
-from nnkiln.nnapi.errors import Error, bad_data, require_data, require_object, require_state, with_result_codes
+from nnkiln.nnapi.errors import (
+    Error,
+    bad_data,
+    listed,
+    require_data,
+    require_object,
+    require_state,
+    unsigned,
+    with_result_codes,
+)
 from nnkiln.nnapi.operands import Operand, OperandType, merged, same_elements
 
 if TYPE_CHECKING:
@@ -47,7 +57,8 @@ class MemoryDesc:
     def set_dimensions(self, dimensions: Shape) -> None:
         """Fill in sizes that the roles leave open."""
         self._require_open()
-        self._dimensions = self._merged(tuple(dimensions), self._operand)
+        sizes = tuple(unsigned(size, "a size") for size in listed(dimensions, "dimensions"))
+        self._dimensions = self._merged(sizes, self._operand)
 
     def finish(self) -> None:
         self._require_open()
@@ -64,7 +75,8 @@ class MemoryDesc:
         self._require_open()
         role, operand = Role(weakref.ref(compilation), kind, index), compilation._operand(kind, index)
         require_data(role not in self._roles, f"{kind} {index} of this compilation is a role already")
-        require_data(0 < frequency <= 1, f"the frequency must be above 0 and at most 1, not {frequency}")
+        is_share = isinstance(frequency, Real) and 0 < float(frequency) <= 1
+        require_data(is_share, f"the frequency must be above 0 and at most 1, not {frequency}")
         if self._operand and not _alike(operand, self._operand):
             raise bad_data(f"{operand} differs in type or scale from {self._operand}, an earlier role")
         self._dimensions = self._merged(operand.type.dimensions, operand)
@@ -91,7 +103,9 @@ class Memory:
     @classmethod
     def from_fd(cls, size: int, protect: int, fd: int, offset: int = 0) -> "Memory":
         """Map `size` bytes of a file. `protect` is made of `mmap.PROT_READ` and `mmap.PROT_WRITE`."""
-        require_data(size > 0 and fd >= 0 and offset >= 0, "memory needs a size, an open descriptor and an offset")
+        size, protect = unsigned(size, "the size"), unsigned(protect, "the protection")
+        fd, offset = unsigned(fd, "the descriptor"), unsigned(offset, "the offset")
+        require_data(size, "memory needs a size")
         require_data(not protect & ~(mmap.PROT_READ | mmap.PROT_WRITE), f"{protect} is no protection of data")
         skipped = offset % mmap.ALLOCATIONGRANULARITY
         try:
@@ -137,10 +151,11 @@ class Memory:
 
     def _region(self, offset: int, length: int, role: Role | None = None) -> Array:
         """The bytes for an input or an output, or, without a role, for a constant."""
+        offset, length = unsigned(offset, "the offset"), unsigned(length, "the length")
         if self._operand is not None:
             require_data(role in self._roles, "memory from a descriptor serves only the roles that it was made for")
             require_data(not offset and not length, "memory from a descriptor is used whole: pass 0 and 0")
             return self._raw
-        fits = offset >= 0 and length > 0 and offset + length <= self._raw.size
+        fits = length > 0 and offset + length <= self._raw.size
         require_data(fits, f"{length} bytes at the offset {offset} are no part of a memory of {self._raw.size}")
         return self._raw[offset : offset + length]

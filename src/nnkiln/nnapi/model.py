@@ -14,15 +14,17 @@ from nnkiln.nnapi.codes import MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES, OperandCod
 from nnkiln.nnapi.device import Device, checked_devices
 from nnkiln.nnapi.errors import (
     bad_data,
+    listed,
     member,
     require_data,
     require_index,
     require_object,
     require_state,
+    unsigned,
     with_result_codes,
 )
 from nnkiln.nnapi.memory import Memory
-from nnkiln.nnapi.operands import Definition, Lifetime, Operand, OperandType, Operation, bytes_of
+from nnkiln.nnapi.operands import Definition, Lifetime, Operand, OperandType, Operation, array_of, bytes_of
 from nnkiln.nnapi.plan import Plan, input_arrays
 from nnkiln.nnapi.support import supported_operations
 from nnkiln.nnapi.translation import Question, translate
@@ -49,7 +51,7 @@ class Model:
 
     def add_constant(self, value: ArrayLike, code: int | None = None, scale: float = 0.0, zero_point: int = 0) -> int:
         """Add an operand that holds a copy of `value`. Without a `code` it is of bool, int32 or float32."""
-        array = np.asarray(value)
+        array = array_of(value, "the constant")
         if code is None:
             require_data(array.dtype.kind in _TENSOR_CODES, f"a constant of {array.dtype} needs its operand code")
             code = (_TENSOR_CODES if array.ndim else _SCALAR_CODES)[array.dtype.kind]
@@ -85,9 +87,10 @@ class Model:
 
     def set_operand_symm_per_channel_quant_params(self, index: int, channel_dim: int, scales: ArrayLike) -> None:
         operand = self._operand(index)
-        channels, dimensions = Quantization.of(scales, axis=channel_dim), operand.type.dimensions
+        channel_dim, dimensions = unsigned(channel_dim, "the channels' dimension"), operand.type.dimensions
+        channels = Quantization.of(array_of(scales, "the list of scales"), axis=channel_dim)
         require_data(operand.type.code is OperandCode.TENSOR_QUANT8_SYMM_PER_CHANNEL, f"{operand} is not per channel")
-        require_data(0 <= channel_dim < len(dimensions), f"{operand} has no dimension {channel_dim}")
+        require_data(channel_dim < len(dimensions), f"{operand} has no dimension {channel_dim}")
         count = channels.scales.size
         require_data(0 < count == dimensions[channel_dim], f"{operand} has not {count} channels along {channel_dim}")
         positive = np.isfinite(channels.scales) & (channels.scales > 0)
@@ -98,16 +101,17 @@ class Model:
         """Operations may be added in any order."""
         self._require_open()
         operations = self._definition.operations
-        operands = tuple(map(self._operand, inputs)), tuple(map(self._operand, outputs))
+        operands = self._operands(inputs), self._operands(outputs)
         operation = Operation(len(operations), member(OperationCode, code), *operands)
         check_operation(operation)
         operations.append(operation)
 
     def identify_inputs_and_outputs(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         self._require_open()
+        ends = self._operands(inputs), self._operands(outputs)
         lifetimes: dict[Operand, Lifetime] = {}
-        for indices, lifetime in ((inputs, Lifetime.INPUT), (outputs, Lifetime.OUTPUT)):
-            for operand in map(self._operand, indices):
+        for operands, lifetime in zip(ends, (Lifetime.INPUT, Lifetime.OUTPUT), strict=True):
+            for operand in operands:
                 current = lifetimes.get(operand, operand.lifetime)
                 if current is not Lifetime.TEMPORARY or operand.type.code is OperandCode.MODEL:
                     raise bad_data(f"{operand} cannot be {lifetime.value}: it is {current.value}")
@@ -118,7 +122,7 @@ class Model:
                 operand.lifetime = Lifetime.TEMPORARY
         for operand, lifetime in lifetimes.items():
             operand.lifetime = lifetime
-        definition.inputs, definition.outputs = tuple(map(self._operand, inputs)), tuple(map(self._operand, outputs))
+        definition.inputs, definition.outputs = ends
 
     def relax_computation_float32_to_float16(self, allow: bool) -> None:
         """A permission that only an OpenCL device with half-precision arithmetic uses."""
@@ -156,7 +160,9 @@ class Model:
         definition = self._definition
         with with_result_codes():
             if inputs is not None:
-                variant = Plan(definition, reference.NAME).variant_for(input_arrays(definition, inputs))
+                variant = Plan(definition, reference.NAME).variant_for(
+                    input_arrays(definition, listed(inputs, "examples"))
+                )
                 return from_nnapi(variant.translation.graph)
             try:
                 return from_nnapi(translate(definition).graph)
@@ -174,6 +180,9 @@ class Model:
         self._require_open()
         require_index(index, len(self._definition.operands), "operand")
         return self._definition.operands[index]
+
+    def _operands(self, indices: Sequence[int]) -> tuple[Operand, ...]:
+        return tuple(map(self._operand, listed(indices, "operands")))
 
     def _set_constant(self, operand: Operand, data: Array, borrowed: bool = False) -> None:
         needed = operand.type.nbytes

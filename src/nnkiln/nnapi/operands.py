@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -119,6 +120,13 @@ def typed(raw: Array, type: OperandType, shape: Shape) -> Array:
 def as_truths(array: Array) -> Array:
     """To NNAPI any byte but 0 is true; NumPy and generated code know only 1."""
     return np.asarray(array.view(np.uint8) != 0)
+
+
+def array_of(value: Any, what: str) -> Array:
+    with suppress(ValueError):
+        if (array := np.asarray(value)).dtype.kind in "biuf":
+            return array
+    raise bad_data(f"{what} must be an array of numbers, not {value!r:.60}")
 
 
 def bytes_of(value: Any, type: OperandType, what: str) -> Array:

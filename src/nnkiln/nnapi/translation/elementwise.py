@@ -2,7 +2,7 @@
 
 from nnkiln.graph import DType, Tensor
 from nnkiln.nnapi.translation.scope import Call, translates
-from nnkiln.ops.values import BOOLEAN, Value, element
+from nnkiln.ops.values import BOOLEAN, Value, element, is_static
 
 
 def fixed_range(x: Value, signed: bool) -> Tensor:
@@ -38,7 +38,10 @@ def _extremum(call: Call) -> Value:
 
 @translates("SELECT")
 def _select(call: Call) -> Value:
-    return call[0].apply("SELECT", *(call[at].quantized(call.output()) for at in (1, 2)), like=call.output())
+    """SELECT itself would give single elements whatever shape its output was declared with."""
+    shapes = {call[at].sizes for at in range(3) if is_static(call[at].tensor)}
+    call.require(len(shapes) <= 1, "its three inputs must have one shape")
+    return call[0].apply("SELECT_V2", *(call[at].quantized(call.output()) for at in (1, 2)), like=call.output())
 
 
 @translates("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")

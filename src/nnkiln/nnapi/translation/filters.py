@@ -11,7 +11,7 @@ from nnkiln.graph import Array, DType, Quantization, Tensor
 from nnkiln.nnapi.codes import OperandCode, PaddingCode
 from nnkiln.nnapi.translation.elementwise import activated
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.ops.values import Value, element
+from nnkiln.ops.values import Value, element, with_sizes
 
 Borders = Sequence[tuple[int, int]]  # (before, after) for the height, then for the width
 
@@ -77,7 +77,8 @@ def _weighted(call: Call, name: str, x: Value, *before: Value, **options: Any) -
         x, like = x.quantized(_with_sign(x.tensor, dtype)), _with_sign(output, dtype)
         scales = np.float32(x.tensor.scale) * filter.scales
         if is_per_channel:
-            bias = bias.apply("RESHAPE", bias.shape(), like=replace(bias.tensor, quantization=Quantization.of(scales)))
+            bias = bias.apply("RESHAPE", [scales.size], like=replace(bias.tensor, quantization=Quantization.of(scales)))
+            call.builder.tensors[bias.index] = with_sizes(bias.tensor, scales.shape)
         else:
             weights = weights.quantized(_with_sign(weights.tensor, dtype))
     inputs = [*before, weights, x, bias] if before else [x, weights, bias]
