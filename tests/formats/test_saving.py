@@ -117,3 +117,16 @@ def test_an_archive_cannot_unpack_without_bound(tmp_path, monkeypatch):
         archive.writestr("zeros", bytes(1 << 21))
     with pytest.raises(ModelError, match="unpacks past the limit"):
         formats.load(tmp_path / "m.tflite")
+
+
+@pytest.mark.parametrize("path", [None, add_model(), "a\0.tflite"], ids=["none", "model", "null"])
+def test_what_is_no_path_is_refused(path):
+    with pytest.raises(InputError, match="is none"):
+        formats.save(add_model(), path)
+
+
+def test_a_loop_of_links_is_refused_and_left_alone(tmp_path):
+    (path := tmp_path / "loop.tflite").symlink_to(path)
+    with pytest.raises(ModelError, match="symbolic links"):
+        formats.save(add_model(), path)
+    assert path.is_symlink()

@@ -1,5 +1,6 @@
 """Whole files in and out: read once into memory, and written so that no reader ever sees half of one."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -52,7 +53,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         yield (contents := BytesIO())
         path.write_bytes(contents.getbuffer())
         return
-    path = path.resolve()  # write through a link, as open() would
+    path = Path(os.path.realpath(path))  # write through a link, as open() would
+    if path.is_symlink():
+        raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
     draft = path.with_name(f".nnkiln-{os.urandom(8).hex()}.tmp")
     try:
         with draft.open("xb") as stream:

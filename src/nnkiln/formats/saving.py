@@ -23,6 +23,8 @@ def serialize(model: Model, format: Format = "tflite") -> bytes:
 
 def format_of(path: str | os.PathLike[str]) -> Format:
     """The format of the model that is saved at `path`."""
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise InputError(f"a model is saved to a path, and {path!r:.60} is none; the model comes first")
     suffix = Path(path).suffix.lower()
     if suffix not in (".tflite", ".circle", *_PACKAGE_SUFFIXES):
         raise InputError(f"cannot save {os.fspath(path)!r}: its suffix must be .tflite, .circle, .nnpackage or .zip")
@@ -31,7 +33,7 @@ def format_of(path: str | os.PathLike[str]) -> Format:
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Write `model` as it is, in the format of the path's suffix. A file is replaced only once the new one is whole."""
-    target, format = Path(path), format_of(path)
+    format, target = format_of(path), Path(path)
     suffix = target.suffix.lower()
     try:
         if suffix in _PACKAGE_SUFFIXES:
