@@ -59,11 +59,11 @@ def test_int8_zero_points():
 @pytest.mark.parametrize("constant", [True, False])
 @pytest.mark.parametrize("depth", [5, 300])
 def test_int16_weights_that_are_taken_a_byte_at_a_time(depth, constant):
-    check(matmul("int16x16 per tensor", (2, 9, depth), (2, depth, 19), constant=constant))
+    check(matmul("int16x16 per tensor", (2, 49, depth), (2, depth, 19), constant=constant))
 
 
 def test_int16_at_the_ends_of_its_range():
-    left, right = (np.resize([-32768, 32767], shape).astype(np.int16) for shape in ((8, 601), (2, 601)))
+    left, right = (np.resize([-32768, 32767], shape).astype(np.int16) for shape in ((48, 601), (2, 601)))
     model = single_op(NAME, [given(x, i16(scale=2**-15)) for x in (left, right)], i16(scale=2**-5), adj_y=True)
     assert abs(check(model)[0]).min() > 19000
 

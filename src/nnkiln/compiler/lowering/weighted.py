@@ -16,7 +16,8 @@ from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
 
 # From a sum, the indices of an input pixel or row that it is over, and its channel, to the output's element.
 Finish: TypeAlias = Callable[[Expr, Sequence[Expr], Expr], Expr]
-_FEWEST_ROWS_TO_SPLIT = 8  # that share the cost of splitting 16-bit weights
+_LARGEST_UNSPLIT_WEIGHT = 1 << 12  # 32 bits hold the sum of sixteen of its products with int16
+_FEWEST_ROWS_TO_SPLIT = 48  # that repay splitting and packing weights at run time
 
 
 class SumOptions(TypedDict, total=False):
@@ -74,9 +75,10 @@ def multiply_by_blocks(
 
 def multiply(lowering: Lowering, output: View, left: View, right: View, finish: Element, options: SumOptions) -> None:
     """`Emitter.matmul`. Two 16-bit factors fill 32 bits at once, so such weights are taken a byte at a time."""
-    is_wide = right.dtype is DType.INT16 and options.get("accumulate") is Type.I64
-    is_reused = left.shape[-2] >= _FEWEST_ROWS_TO_SPLIT
-    if not is_wide or not is_reused or lowering.spares_memory or np.any(options["weight_zero_points"]):
+    is_wide = right.dtype is DType.INT16 and max(map(abs, right.buffer.bounds)) > _LARGEST_UNSPLIT_WEIGHT
+    is_reused = right.value is not None or left.shape[-2] >= _FEWEST_ROWS_TO_SPLIT
+    is_plain = left.type.is_integer and not np.any(options.get("weight_zero_points", 0))
+    if not (is_wide and is_reused and is_plain) or lowering.spares_memory:
         lowering.matmul(output, left, right, finish, **options)
         return
 
