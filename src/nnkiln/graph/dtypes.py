@@ -68,6 +68,24 @@ class DType(Enum):
         return self.numpy.kind in "iu" and self is not DType.RESOURCE
 
     @property
+    def working_type(self) -> "DType":
+        """The type in which elements are computed with. A uint64 comes as its bits."""
+        kind, width = self.numpy.kind, self.numpy.itemsize
+        if kind == "f":
+            return DType.FLOAT64 if width == 8 else DType.FLOAT32
+        if kind in "iu":
+            return DType.INT64 if width == 8 or self is DType.UINT32 else DType.INT32
+        return self
+
+    @property
+    def finite_limits(self) -> tuple[float, float]:
+        """`limits`, and for a float type the last values before the infinities."""
+        if not self.is_float:
+            return self.limits
+        largest = float(np.finfo(self.numpy).max)
+        return -largest, largest
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer type."""
         if self.numpy.kind == "u":

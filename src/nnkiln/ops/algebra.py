@@ -24,16 +24,6 @@ GELU_TANH_SCALE = math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715
 
 
-def working_type(dtype: DType) -> DType:
-    """The type in which elements of `dtype` are computed with. A uint64 comes as its bits."""
-    kind, width = dtype.numpy.kind, dtype.numpy.itemsize
-    if kind == "f":
-        return DType.FLOAT64 if width == 8 else DType.FLOAT32
-    if kind in "iu":
-        return DType.INT64 if width == 8 or dtype is DType.UINT32 else DType.INT32
-    return dtype
-
-
 def _in_float64(function: Callable[..., Any], *operands: Number) -> Number:
     return np.asarray(function(*(np.asarray(x, np.float64) for x in operands)), operands[0].dtype)
 
@@ -51,7 +41,7 @@ class Algebra:
 
     def lookup(self, table: Array, index: Number) -> Number:
         """The index must provably be in range."""
-        return table.astype(working_type(DType.of(table.dtype)).numpy)[index]
+        return table.astype(DType.of(table.dtype).working_type.numpy)[index]
 
     def require(self, condition: Number, value: Number, problem: str) -> Number:
         """`value`, unless `condition` is false somewhere, which fails the run."""
@@ -60,7 +50,7 @@ class Algebra:
         return value
 
     def cast(self, x: Number, dtype: DType) -> Number:
-        return np.asarray(x).astype(working_type(dtype).numpy, copy=False)
+        return np.asarray(x).astype(dtype.working_type.numpy, copy=False)
 
     def bitcast(self, x: Number, dtype: DType) -> Number:
         return np.asarray(x).view(dtype.numpy)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor
-from nnkiln.ops.algebra import Algebra, Number, working_type
+from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import MANY, Shapes, bounded, define
 
@@ -107,4 +107,4 @@ def operands_of(node: Node) -> list[Tensor]:
 
 def filled(m: Algebra, value: float, dtype: DType) -> Number:
     """One value, with a type."""
-    return m.constant(np.array(value, working_type(dtype).numpy))
+    return m.constant(np.array(value, dtype.working_type.numpy))

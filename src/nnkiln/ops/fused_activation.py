@@ -6,7 +6,6 @@ import numpy as np
 
 from nnkiln.graph import Array, Tensor
 from nnkiln.ops.node import Node
-from nnkiln.ops.numerics.rescale import round_half_away
 
 NO_ACTIVATION = {"fused_activation_function": "NONE"}
 
@@ -40,8 +39,7 @@ def clamp(x: Array, limits: tuple[float, float]) -> Array:
 
 
 def _stored(real: float, tensor: Tensor) -> int:
-    if not tensor.scale or tensor.dtype.bits > 16:
+    if not tensor.scale > 0 or tensor.dtype.bits > 16:
         return int(real)
-    with np.errstate(over="ignore"):
-        steps = np.float32(real) / np.float32(tensor.scale)
-    return tensor.zero_point + int(round_half_away(np.asarray(steps).clip(-(2.0**31), 2.0**31)))
+    steps = float(np.float32(min(abs(real / tensor.scale), 2.0**31)))  # as a float32 division rounds
+    return tensor.zero_point + int(math.copysign(steps + 0.5, real / tensor.scale))

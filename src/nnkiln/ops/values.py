@@ -287,7 +287,7 @@ class ValueBuilder(GraphBuilder):
 
     def _fold(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Compute an operator on constants now, unless that would make the model larger."""
-        if any(x.tensor.data is None for x in inputs) or not definition_of(node.name).pure:
+        if any(x.tensor.data is None or x.tensor.is_variable for x in inputs) or not definition_of(node.name).pure:
             return False
         outputs = node.operator.outputs
         if not 0 < sum(self.tensors[number].size for number in outputs) <= sum(x.tensor.size for x in inputs):

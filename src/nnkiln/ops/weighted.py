@@ -146,10 +146,10 @@ def fixed_arithmetic(
         node.refuse(f"{weights.tensor} needs int16 input, not {x}")
     node.require((quantization.scales >= 0).all(), f"{weights.tensor} has a negative scale")
     factors = x.scale * quantization.scales.astype(np.float64) / output.scale
-    rescale = Rescale.of(factors, rounding)
-    if rounding is not Rounding.FLOAT64 and rescale.fixed_point[1].max() > (14 if rounding is Rounding.Q15 else 30):
+    limit = 2.0 ** (14 if rounding is Rounding.Q15 else 30) * (1 - 2.0**-32)  # the multiplier rounds up from there
+    if rounding is not Rounding.FLOAT64 and factors.max() >= limit:
         node.refuse(f"the scale of {output} is too small: sums would be multiplied by {factors.max():.3g}")
-    return Fixed(weights, activation_range(node), x.zero_point, output.zero_point, rescale, wide)
+    return Fixed(weights, activation_range(node), x.zero_point, output.zero_point, Rescale(factors, rounding), wide)
 
 
 def sums_are_wide(node: Node, x: Tensor, bias: Tensor | None) -> bool:

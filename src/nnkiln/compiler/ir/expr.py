@@ -42,15 +42,13 @@ class Type(Enum):
     @staticmethod
     def of(dtype: DType) -> "Type":
         """What a load of `dtype` gives. A uint64 or a complex64 comes as its 64 bits."""
-        kind, width = dtype.numpy.kind, dtype.numpy.itemsize
-        if kind == "b":
-            return Type.BOOL
-        if kind == "f":
-            return Type.F64 if width == 8 else Type.F32
-        return Type.I64 if width == 8 or dtype is DType.UINT32 else Type.I32
+        return _LOADED_AS[dtype]
 
     def wrap(self, value: int) -> int:
         return (value - self.limits[0]) % (1 << self.bits) + self.limits[0]
+
+
+_LOADED_AS = {d: Type(d.working_type.label) if d.numpy.kind in "biuf" else Type.I64 for d in DType}
 
 
 class Op(Enum):

@@ -76,3 +76,8 @@ def first_in_order(routine: RoutineBuilder, slots: View, total: int, precedes: O
             last = heap.pop()
             heap.put(heap.size, last)
     return heap.item
+
+
+def greatest_first(key: Callable[[Expr], Expr]) -> Order:
+    """Of indices with equal keys, the earlier precedes."""
+    return lambda a, b: (key(a) > key(b)) | (key(a).equals(key(b)) & (a < b))

@@ -15,7 +15,10 @@ def known_or_input(node: Node, lowering: Lowering, position: int) -> View:
 
 
 def only_element(node: Node, lowering: Lowering, position: int) -> Expr:
-    view = known_or_input(node, lowering, position)
+    return first_element(known_or_input(node, lowering, position))
+
+
+def first_element(view: View) -> Expr:
     return view[(0,) * len(view.shape)]
 
 

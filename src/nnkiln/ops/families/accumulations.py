@@ -6,6 +6,7 @@ import numpy as np
 
 from nnkiln.graph import Array
 from nnkiln.ops.formula import FLOATS, WIDE
+from nnkiln.ops.movement import integer
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
@@ -13,15 +14,8 @@ _TYPES = (*FLOATS, *WIDE)
 SEGMENT_OUT_OF_RANGE = "a segment number is not below the count of segments"
 
 
-def _scalar(node: Node, position: int) -> int:
-    tensor = node.input(position)
-    node.require_type(tensor, *WIDE)
-    node.require(tensor.size == 1, f"{tensor} must hold one number")
-    return int(node.value(position).item())
-
-
 def cumsum_axis(node: Node) -> int:
-    return node.axis(_scalar(node, 1), node.input(0).rank)
+    return node.axis(integer(node, 1), node.input(0).rank)
 
 
 def _cumsum_shape(node: Node) -> Shapes:
@@ -50,16 +44,14 @@ def _segments_shape(node: Node) -> Shapes:
         node.require((np.diff(numbers, prepend=0) >= 0).all(), "segment numbers must be sorted and not negative")
         count = int(numbers.max(initial=-1)) + 1
     else:
-        count = _scalar(node, 2)
+        count = integer(node, 2)
         node.require(count >= 0, "the count of segments is negative")
     return [(count, *data.shape[segments.rank :])]
 
 
 def empty_segment(node: Node) -> float:
     """The value of a segment that has no rows."""
-    dtype = node.output.dtype
-    largest = float(np.finfo(dtype.numpy).max) if dtype.is_float else 0
-    least, greatest = (-largest, largest) if dtype.is_float else dtype.limits
+    least, greatest = node.output.dtype.finite_limits
     return {"SUM": 0, "PROD": 1, "MAX": least, "MIN": greatest}[node.name.rpartition("_")[2]]
 
 

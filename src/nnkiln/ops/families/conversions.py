@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nnkiln.graph import Array, DType, Tensor
-from nnkiln.ops.algebra import Algebra, Number, working_type
+from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, filled, formula
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.quantized import centred, rounded, scale_ratio, scaled, stored
@@ -114,7 +114,7 @@ def _cast(node: Node, m: Algebra, x: Number) -> Number:
 def _saturated(m: Algebra, x: Number, source: DType, target: DType) -> Number:
     """Toward zero and within the type. NaN gives the greatest value."""
     least, greatest = target.limits
-    real = working_type(source).numpy.type
+    real = source.working_type.numpy.type
     beyond = real(greatest + 1)
     inside = m.minimum(np.nextafter(beyond, real(0)), m.maximum(x, real(least)))
     if target is DType.UINT64:

@@ -12,7 +12,6 @@ from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
 POST_PROCESS = f"{CUSTOM_PREFIX}TFLite_Detection_PostProcess"
-_LEAST_FLOAT = float(np.finfo(np.float32).min)
 
 
 def _overlaps(box: Array, others: Array) -> Array:
@@ -90,7 +89,7 @@ class PostProcess:
     @property
     def least_score(self) -> np.float32:
         """Finite, so that minus infinity can mark a box that is out."""
-        return np.float32(max(self.nms_score_threshold, _LEAST_FLOAT))
+        return np.float32(max(self.nms_score_threshold, DType.FLOAT32.finite_limits[0]))
 
     @property
     def box_scales(self) -> Array:

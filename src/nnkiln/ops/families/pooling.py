@@ -20,7 +20,7 @@ def pooling_window(node: Node) -> tuple[Slide, ...]:
 
 def lowest(dtype: DType) -> float:
     """Where a maximum starts from: a finite value, even for floats."""
-    return dtype.limits[0] if dtype.is_integer else float(np.finfo(dtype.numpy).min)
+    return dtype.finite_limits[0]
 
 
 def pooled_shape(node: Node) -> Shapes:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from nnkiln.graph import DType, Shape
 from nnkiln.ops.algebra import Algebra, Combination, Number
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, Body, formula
@@ -97,8 +95,7 @@ def _extreme(node: Node, m: Algebra, x: Number) -> Number:
     if dtype is DType.BOOL or (source.size and len(_axes(node)) == source.rank):
         return extreme
     # Along only some axes, LiteRT starts from the last finite value.
-    largest = float(np.finfo(dtype.numpy).max) if dtype.is_float else 0
-    least, greatest = (-largest, largest) if dtype.is_float else dtype.limits
+    least, greatest = dtype.finite_limits
     return m.maximum(extreme, least) if seeks_greatest else m.minimum(extreme, greatest)
 
 

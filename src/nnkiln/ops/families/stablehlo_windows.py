@@ -46,7 +46,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Slide:
+class Sweep:
     """How a window moves along one axis."""
 
     taps: int
@@ -100,11 +100,11 @@ def _pad(node: Node, x: Array, fill: Array) -> Array:
     return result
 
 
-def slides(node: Node) -> list[Slide]:
+def sweeps(node: Node) -> list[Sweep]:
     names, rank = ("window_dimensions", "window_strides", "window_dilations"), node.input(0).rank
     if node.name == "REDUCE_WINDOW":
-        return list(map(Slide, *(_checked(node, n, integers(node, at), rank, 1) for at, n in enumerate(names, 2))))
-    return list(map(Slide, *(_option(node, name, 1) for name in names)))
+        return list(map(Sweep, *(_checked(node, n, integers(node, at), rank, 1) for at, n in enumerate(names, 2))))
+    return list(map(Sweep, *(_option(node, name, 1) for name in names)))
 
 
 def window_function(node: Node) -> str:
@@ -125,7 +125,7 @@ def _reduce_window_shapes(node: Node) -> Shapes:
     window_function(node)
     extents = padded_shape(node)
     node.require(np.prod(extents, dtype=float) < 2**31, f"its padded input of {list(extents)} is too large")
-    return [tuple(slide.positions(extent) for slide, extent in zip(slides(node), extents, strict=True))]
+    return [tuple(sweep.positions(extent) for sweep, extent in zip(sweeps(node), extents, strict=True))]
 
 
 @define(
@@ -143,7 +143,7 @@ def _reduce_window_shapes(node: Node) -> Shapes:
     note="the body adds, multiplies, or takes the maximum, the minimum, all or any",
 )
 def _reduce_window(node: Node, x: Array, initial: Array, *_: Array) -> Array:
-    shape, axes, combine = node.output.shape, slides(node), _REDUCTIONS[window_function(node)]
+    shape, axes, combine = node.output.shape, sweeps(node), _REDUCTIONS[window_function(node)]
     result = np.full(shape, initial.reshape(()), x.dtype)
     if not result.size:
         return result

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Expr, View
+from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
+from nnkiln.compiler.lowering.movement import first_element
 from nnkiln.compiler.lowering.registry import can_lower, lowers
 from nnkiln.compiler.specialize import Body, Call
 from nnkiln.graph import DType, Tensor
@@ -44,7 +45,7 @@ def _branch(node: Node, lowering: Lowering) -> None:
             lowering.bind(view, position)
         return
     outputs = [lowering.output(position) for position in range(len(node.outputs))]
-    selector = _only_element(lowering.input(0))
+    selector = first_element(lowering.input(0))
 
     def take(position: int) -> None:
         for output, result in zip(outputs, _call(lowering, bodies[position], arguments), strict=True):
@@ -81,13 +82,9 @@ def _loop(node: Node, lowering: Lowering) -> None:
         for at, result in moves.items():
             lowering.copy(carried[at], result)
 
-    lowering.loop(lambda: ir.select(cancelled[()], False, _only_element(_call(lowering, test, carried)[0])), emit_body)
+    lowering.loop(lambda: ir.select(cancelled[()], False, first_element(_call(lowering, test, carried)[0])), emit_body)
     for position, view in enumerate(carried):
         lowering.bind(view, position)
-
-
-def _only_element(view: View) -> Expr:
-    return view[(0,) * len(view.shape)]
 
 
 def _sets_item_in_place(body: Body, position: int) -> bool:
@@ -104,7 +101,7 @@ def _sets_item_in_place(body: Body, position: int) -> bool:
 @lowers(LIST_SET_ITEM, when=lambda node: node.input(1).shape[0] == 1 and node.output.dtype is not DType.COMPLEX64)
 def _set_item(node: Node, lowering: Lowering) -> None:
     items, item, index = _arguments(node, lowering)
-    at = ir.checked_index(_only_element(index), items.shape[0], "a list index is out of range")
+    at = ir.checked_index(first_element(index), items.shape[0], "a list index is out of range")
     lowering.store_at(lowering.copy(lowering.output(), items), [at] + [0] * (len(items.shape) - 1), item)
 
 

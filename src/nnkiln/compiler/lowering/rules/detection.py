@@ -7,7 +7,7 @@ import numpy as np
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, RoutineBuilder, Type, View
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.heap import Heap, first_in_order
+from nnkiln.compiler.lowering.heap import Heap, first_in_order, greatest_first
 from nnkiln.compiler.lowering.movement import only_element
 from nnkiln.compiler.lowering.numerics.double_exp import double_exp
 from nnkiln.graph import DType, Tensor
@@ -125,11 +125,10 @@ class _Detector:
 
     def select(self, routine: RoutineBuilder, outputs: Sequence[View]) -> None:
         options, ranks = self.options, self.ranks
-
-        def ranks_lower(a: Expr, b: Expr) -> Expr:
-            return (ranks[a] < ranks[b]) | (ranks[a].equals(ranks[b]) & (a > b))
-
-        queue = Heap(routine, self.lowering.temporary(DType.INT32, ranks.shape), ranks.size, ranks_lower)
+        precedes = greatest_first(ranks.__getitem__)
+        queue = Heap(
+            routine, self.lowering.temporary(DType.INT32, ranks.shape), ranks.size, lambda a, b: precedes(b, a)
+        )
         with routine.loop(ranks.size) as candidate, routine.when(ranks[candidate] >= options.least_score):
             queue.push(candidate)
         count = routine.local(0)

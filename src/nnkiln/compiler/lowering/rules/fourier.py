@@ -2,9 +2,10 @@
 
 import math
 
-from nnkiln.compiler.ir import Expr, Type
+from nnkiln.compiler.ir import Expr
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.numerics.fft import complex_fft, real_fft
+from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.fourier import fft_lengths
@@ -19,7 +20,6 @@ def _rfft2d(node: Node, lowering: Lowering) -> None:
     spectra = complex_fft(lowering, rows)
 
     def element(image: Expr, y: Expr, k: Expr) -> Expr:
-        real, imaginary = (spectra[part, y, k, image].bitcast(Type.I32).cast(Type.I64) for part in range(2))
-        return imaginary << 32 | real & 0xFFFFFFFF
+        return Symbolic(node, lowering).complex(spectra[0, y, k, image], spectra[1, y, k, image])
 
     lowering.map(lowering.output(shape=(count, *node.output.shape[-2:])), element)

@@ -5,7 +5,7 @@ import math
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, View
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.heap import first_in_order
+from nnkiln.compiler.lowering.heap import first_in_order, greatest_first
 from nnkiln.compiler.lowering.movement import count_up_to
 from nnkiln.graph import DType
 from nnkiln.ops import Node
@@ -23,10 +23,7 @@ def _top_k(node: Node, lowering: Lowering) -> None:
         def key(index: Expr) -> Expr:
             return ir.maximum(-math.inf, source[row, index]) if source.type.is_float else source[row, index]
 
-        def precedes(a: Expr, b: Expr) -> Expr:
-            return (key(a) > key(b)) | (key(a).equals(key(b)) & (a < b))
-
-        ranked = first_in_order(routine, lowering.temporary(DType.INT32, [count]), length, precedes)
+        ranked = first_in_order(routine, lowering.temporary(DType.INT32, [count]), length, greatest_first(key))
         with routine.loop(count) as rank:
             routine.store(values, [row, rank], source[row, ranked(rank)])
             routine.store(indices, [row, rank], ranked(rank).cast(indices.type))

@@ -13,7 +13,7 @@ from nnkiln.ops import Node
 from nnkiln.ops.families.stablehlo_arithmetic import combine
 from nnkiln.ops.families.stablehlo_indexing import Windows, last_starts, scatter_function
 from nnkiln.ops.families.stablehlo_random import block_count, block_size, random_block
-from nnkiln.ops.families.stablehlo_windows import padded_shape, slides, spreads, window_function
+from nnkiln.ops.families.stablehlo_windows import padded_shape, spreads, sweeps, window_function
 
 _REDUCTIONS: dict[str, tuple[Op, Callable[[Expr, Expr], Expr]]] = {
     "ADD": (Op.ADD, operator.add),
@@ -78,7 +78,7 @@ def _pad(node: Node, lowering: Lowering) -> None:
 
 @lowers("REDUCE_WINDOW", "STABLEHLO_REDUCE_WINDOW")
 def _reduce_window(node: Node, lowering: Lowering) -> None:
-    source, axes, function = _padded(node, lowering), slides(node), window_function(node)
+    source, axes, function = _padded(node, lowering), sweeps(node), window_function(node)
     type = source.type
     if type is Type.BOOL or function in ("ALL", "ANY"):
         type, function = Type.BOOL, "MAXIMUM" if function in ("ADD", "MAXIMUM", "ANY") else "MINIMUM"

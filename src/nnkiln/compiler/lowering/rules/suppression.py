@@ -5,15 +5,11 @@ from collections.abc import Callable
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, RoutineBuilder
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.heap import first_in_order
+from nnkiln.compiler.lowering.heap import first_in_order, greatest_first
 from nnkiln.compiler.lowering.movement import only_element
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.suppression import SELECT_DETECTIONS, detection_limits
-
-
-def _best_first(score: Callable[[Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
-    return lambda a, b: (score(a) > score(b)) | (score(a).equals(score(b)) & (a < b))
 
 
 class _Selector:
@@ -86,7 +82,7 @@ class _Selector:
                 found = self.scores[image, self._place(kept[entry]), entry // room + 1]
                 return ir.select(kept[entry] >= 0, found, float("-inf"))
 
-            best = first_in_order(routine, order, kept.size, _best_first(score))
+            best = first_in_order(routine, order, kept.size, greatest_first(score))
             with routine.loop(order.size) as rank, routine.when(kept[best(rank)] >= 0):
                 self._report(routine, image, self._place(kept[best(rank)]), best(rank) // room)
 
@@ -102,7 +98,9 @@ class _Selector:
             count = self._suppress(routine, image, lambda anchor: top[image, anchor], self.limit)
             with routine.loop(min(self.limit, self.anchors)) as at, routine.when(at < count):
                 anchor, scores = self._anchor(at), self.scores.sliced(2, 1, labels)
-                best = first_in_order(routine, order, labels, _best_first(lambda label: scores[image, anchor, label]))
+                best = first_in_order(
+                    routine, order, labels, greatest_first(lambda label: scores[image, anchor, label])
+                )
                 with routine.loop(order.size) as rank:
                     self._report(routine, image, anchor, best(rank))
 
