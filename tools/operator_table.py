@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nnkiln.compiler.lowering import lowering_rules
+from nnkiln.compiler.lowering import rule_for
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import CUSTOM_PREFIX
 from nnkiln.ops import Definition, definitions
@@ -32,7 +32,7 @@ def missing(format: str) -> list[str]:
 
 def row(definition: Definition) -> str:
     name = definition.name
-    runs = "when compiling" if name in AT_COMPILE_TIME else "compiled" if name in lowering_rules() else "reference"
+    runs = "when compiling" if name in AT_COMPILE_TIME else "compiled" if rule_for(name) else "reference"
     types = ", ".join(map(str, definition.types)) or "any"
     return f"| `{name.removeprefix(CUSTOM_PREFIX)}` | {types} | {runs} | {definition.note} |".replace("|  |", "| |")
 

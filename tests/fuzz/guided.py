@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["nnkiln"]):
     from nnkiln.formats import metadata, nnpackage  # noqa: F401 (it would load later, without instruments)
     from nnkiln.runtime import Network  # noqa: F401
 
-    ops.definitions()
+    list(ops.definitions())
 
 from fuzz import models, seeds
 

@@ -20,8 +20,8 @@ X = np.arange(4, dtype=np.float32)
 def forget_registered_operators():
     known = dict(registry.definitions())
     yield
-    registry._DEFINITIONS.clear()
-    registry._DEFINITIONS.update(known)
+    registry._DEFINITIONS.registered.clear()
+    registry._DEFINITIONS.registered.update(known)
 
 
 def unchecked(g, name, *inputs, like=None, **fields):

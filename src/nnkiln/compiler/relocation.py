@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from nnkiln.compiler.ir import Buffer, Expr, Kernel, Map, Op, View, as_stored, const, load, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along
+from nnkiln.graph import Shape
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,20 @@ class Storage:
 
     def view(self, old: View) -> View | None:
         """The same elements in the new buffer, if strides can describe them."""
+        if self.interior.is_whole:
+            return View(self.interior.buffer, old.shape, _without_idle_strides(old), old.offset)
+        if old.shape == self.interior.shape and old.is_whole:
+            return replace(self.interior, strides=_without_idle_strides(self.interior))
         indices = [loop_index(size) for size in old.shape]
         offset = self.offset(old.offset_of(indices))
         strides = [stride_along(offset, index) for index in indices]
         if None in strides:
             return None
         return View(self.interior.buffer, old.shape, tuple(stride or 0 for stride in strides), offset.linear()[1])
+
+
+def _without_idle_strides(view: View) -> Shape:
+    return tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
 
 
 def loads_stay_regular(reader: Kernel, buffer: Buffer, storage: Storage) -> bool:

@@ -11,12 +11,9 @@
 The rule sees everything but the data, and must turn down whatever the reference or a kernel would get wrong.
 """
 
-import importlib
 import math
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,6 +21,7 @@ import numpy as np
 from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Subgraph, Tensor, UnsupportedError
 from nnkiln.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
 from nnkiln.ops import families
+from nnkiln.ops.lazy_table import LazyTable
 from nnkiln.ops.node import Node
 
 Shapes: TypeAlias = Sequence[Shape | None]  # one per output; None where only the computation itself can tell
@@ -48,13 +46,13 @@ class Definition:
     is_python: bool = False  # a user's function
 
 
-_DEFINITIONS: dict[str, Definition] = {}
+_DEFINITIONS: LazyTable[Definition] = LazyTable(families)
 
 
 def redefine(definition: Definition) -> None:
     """Register `definition`, over nnkiln's own if there is one."""
-    definitions()
-    _DEFINITIONS[definition.name] = definition
+    _DEFINITIONS.read_until(definition.name)
+    _DEFINITIONS.registered[definition.name] = definition
 
 
 def define(
@@ -72,7 +70,7 @@ def define(
 
     def register(reference: _ReferenceT) -> _ReferenceT:
         counts = (inputs, inputs) if isinstance(inputs, int) else inputs
-        _DEFINITIONS[name] = Definition(
+        _DEFINITIONS.registered[name] = Definition(
             name, shapes, reference, tuple(types), counts, typed_input, defaults or {}, pure, note
         )
         return reference
@@ -80,11 +78,8 @@ def define(
     return register
 
 
-@cache
 def definitions() -> Mapping[str, Definition]:
-    """Every operator by name. The families load on first use, since a run from cached code needs none of them."""
-    for family in pkgutil.iter_modules(families.__path__):
-        importlib.import_module(f"{families.__name__}.{family.name}")
+    """Every operator by name."""
     return _DEFINITIONS
 
 

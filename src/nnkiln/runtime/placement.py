@@ -31,7 +31,7 @@ class Placement:
 
 def obstacle(node: Node) -> str:
     """Why a node with fixed shapes cannot be compiled; empty if it can."""
-    from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES, can_lower, lowering_rules  # not for a cached run
+    from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES, can_lower, rule_for  # not for a cached run
 
     try:
         if can_lower(node):
@@ -47,7 +47,7 @@ def obstacle(node: Node) -> str:
             return f"it works on {tensor.dtype} tensors"
         if tensor is not None and tensor.size > MAX_COMPILED_ELEMENTS:
             return str(TooLargeToCompile(f"a tensor of {tensor.size:,} elements"))
-    return "it has no kernel for these types and options" if node.name in lowering_rules() else "it has no kernel"
+    return "it has no kernel for these types and options" if rule_for(node.name) else "it has no kernel"
 
 
 def reason_for(node: Node, reason: str) -> str:

@@ -45,7 +45,8 @@ class Type(Enum):
         return _LOADED_AS[dtype]
 
     def wrap(self, value: int) -> int:
-        return (value - self.limits[0]) % (1 << self.bits) + self.limits[0]
+        least, greatest = self.limits
+        return value if least <= value <= greatest else (value - least) % (1 << self.bits) + least
 
 
 _LOADED_AS = {d: Type(d.working_type.label) if d.numpy.kind in "biuf" else Type.I64 for d in DType}
@@ -91,6 +92,9 @@ class Op(Enum):
     REQUIRE = auto()  # attr: a message; args: a condition that fails the run where it is false, and the value
 
 
+# For the hottest paths: looking a member up on an Enum costs several times as much.
+_CONST, _VAR, _LINEAR, _MOD, _REDUCE = Op.CONST, Op.VAR, Op.LINEAR, Op.MOD, Op.REDUCE
+
 Bounds: TypeAlias = tuple[int, int]
 Value: TypeAlias = "Expr | int | float | bool | np.generic"
 
@@ -115,9 +119,9 @@ class Expr:
         for arg in args[1:]:
             if not arg.variables <= variables:
                 variables |= arg.variables
-        if op is Op.VAR:
+        if op is _VAR:
             variables = frozenset([self])
-        elif op is Op.REDUCE:
+        elif op is _REDUCE:
             variables = variables.difference(attr[1])
         self.variables: frozenset[Expr] = variables  # the free ones
 
@@ -131,9 +135,9 @@ class Expr:
 
     def linear(self) -> tuple[dict["Expr", int], int]:
         """An integer expression as coefficients of its terms, and a constant."""
-        if self.op is Op.CONST:
+        if self.op is _CONST:
             return {}, self.attr
-        if self.op is Op.LINEAR:
+        if self.op is _LINEAR:
             return dict(zip(self.args, self.attr[0], strict=True)), self.attr[1]
         return {self: 1}, 0
 
@@ -152,6 +156,8 @@ class Expr:
         return subtract(*unify(other, self))
 
     def __mul__(self, other: Value) -> "Expr":
+        if type(other) is int and self.type.is_integer:
+            return linear_sum([(self, other)], 0, self.type)
         return multiply(*unify(self, other))
 
     def __rmul__(self, other: Value) -> "Expr":
@@ -252,8 +258,13 @@ def make(op: Op, type: Type, args: tuple[Expr, ...], attr: Any = None, bounds: B
     return node
 
 
+_SMALL_NUMBERS = [make(Op.CONST, Type.I32, (), number, (number, number)) for number in range(17)]
+
+
 def const(value: Value, type: Type | None = None) -> Expr:
     """`value` as an expression: of `type`, or else BOOL, I32 or F32 by its kind."""
+    if value.__class__ is int and type in (None, Type.I32) and 0 <= value < len(_SMALL_NUMBERS):
+        return _SMALL_NUMBERS[value]
     if isinstance(value, Expr):
         assert type in (None, value.type), f"{value.type} where {type} is needed"
         return value
@@ -284,7 +295,7 @@ def linear_sum(terms: Iterable[tuple[Expr, int]], constant: int, type: Type) -> 
     """Σ coefficient × term + constant, in its one normal form."""
     merged: dict[Expr, int] = {}
     for term, coefficient in terms:
-        if term.op is Op.LINEAR:
+        if term.op is _LINEAR:
             constant += coefficient * term.attr[1]
             for atom, factor in zip(term.args, term.attr[0], strict=True):
                 merged[atom] = merged.get(atom, 0) + coefficient * factor
@@ -294,7 +305,7 @@ def linear_sum(terms: Iterable[tuple[Expr, int]], constant: int, type: Type) -> 
             merged[term] = merged.get(term, 0) + coefficient
     for atom, coefficient in merged.items():
         # (x // n)·n + x % n is x: what a reshape leaves behind.
-        if atom.op is Op.MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].attr in merged.values():
+        if atom.op is _MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].attr in merged.values():
             dividend, divisor = atom.args
             quotient = floor_divide(dividend, divisor)
             if coefficient and merged.get(quotient) == coefficient * divisor.attr:
@@ -314,12 +325,14 @@ def _linear(atoms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: in
     for atom, coefficient in zip(atoms, coefficients, strict=True):
         least += coefficient * atom.bounds[coefficient < 0]
         greatest += coefficient * atom.bounds[coefficient > 0]
-    return make(Op.LINEAR, type, atoms, (coefficients, constant), (least, greatest))
+    return make(_LINEAR, type, atoms, (coefficients, constant), (least, greatest))
 
 
 def _displaced(a: Expr, constant: int) -> Expr:
     """a + constant. Unrolled tiles do little else, so it skips the merging of terms."""
-    if a.op is Op.LINEAR:
+    if not constant:
+        return linear_sum([(a, 1)], 0, a.type) if a.bounds[0] == a.bounds[1] else a
+    if a.op is _LINEAR:
         return _linear(a.args, a.attr[0], a.attr[1] + constant, a.type)
     return linear_sum([(a, 1)], constant, a.type)
 

@@ -1,6 +1,6 @@
 """Walking and rebuilding expressions."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from nnkiln.compiler.ir import expr, functions
 from nnkiln.compiler.ir.buffers import Buffer
@@ -8,18 +8,26 @@ from nnkiln.compiler.ir.expr import Expr, Op
 from nnkiln.compiler.ir.rescaling import rescale
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
+def walk(*roots: Expr) -> list[Expr]:
     """Each distinct node once, after its arguments."""
+    nodes: list[Expr] = []
     seen: set[Expr] = set()
-    pending = [(root, False) for root in reversed(roots)]
-    while pending:
-        node, arguments_done = pending.pop()
-        if arguments_done:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            pending.append((node, True))
-            pending.extend((arg, False) for arg in reversed(node.args))
+    path: list[Expr] = []
+    unvisited = [iter(roots)]  # of the roots, and of the arguments of each node on the path
+    while unvisited:
+        for node in unvisited[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.args:
+                    path.append(node)
+                    unvisited.append(iter(node.args))
+                    break
+                nodes.append(node)
+        else:
+            unvisited.pop()
+            if path:
+                nodes.append(path.pop())
+    return nodes
 
 
 def loads(*roots: Expr) -> list[Expr]:
@@ -38,7 +46,7 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """`root` rebuilt from the leaves up, each node replaced by what `rule` gives for it, if anything."""
     done: dict[Expr, Expr] = {}
     for node in walk(root):
-        args = tuple(done[arg] for arg in node.args)
+        args = tuple(map(done.__getitem__, node.args))
         rebuilt = node if args == node.args else rebuild(node, args)
         replacement = rule(rebuilt)
         done[node] = rebuilt if replacement is None else replacement
@@ -59,7 +67,7 @@ def substitute(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
         if node in replacements:
             done[node] = replacements[node]
         else:
-            args = tuple(done[arg] for arg in node.args)
+            args = tuple(map(done.__getitem__, node.args))
             done[node] = node if args == node.args else rebuild(node, args)
     return done[root]
 

@@ -22,7 +22,8 @@ def ravel(indices: Sequence[Value], shape: Sequence[int]) -> Expr:
 
 
 def unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
-    return tuple(flat // stride % size for size, stride in zip(shape, dense_strides(shape), strict=True))
+    axes = zip(shape, dense_strides(shape), strict=True)
+    return tuple(const(0, flat.type) if size == 1 else flat // stride % size for size, stride in axes)
 
 
 @dataclass(frozen=True)

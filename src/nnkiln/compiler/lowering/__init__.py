@@ -1,6 +1,6 @@
 """From checked operators to kernels."""
 
 from nnkiln.compiler.lowering.context import Lowering, Padded, lower_region
-from nnkiln.compiler.lowering.registry import can_lower, lowering_rules, lowers
+from nnkiln.compiler.lowering.registry import can_lower, lowers, rule_for
 
-__all__ = ["Lowering", "Padded", "can_lower", "lower_region", "lowering_rules", "lowers"]
+__all__ = ["Lowering", "Padded", "can_lower", "lower_region", "lowers", "rule_for"]

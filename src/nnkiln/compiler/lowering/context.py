@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, Origin, Program, Role, Value, View
 from nnkiln.compiler.lowering.emitter import Emitter
-from nnkiln.compiler.lowering.registry import lowering_rules
+from nnkiln.compiler.lowering.registry import rule_for
 from nnkiln.compiler.lowering.state_in_place import update_states_in_place
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops import Node, definition_of
@@ -101,7 +101,9 @@ class Lowering(Emitter):
                 for position in range(len(node.outputs)):
                     self.output(position)
             else:
-                lowering_rules()[node.name].emit(node, self)
+                rule = rule_for(node.name)
+                assert rule is not None
+                rule.emit(node, self)
         self._views, self.subgraph, self.origins = outer[:3]
         if outer[3] is not None:
             self._node = outer[3]

@@ -7,17 +7,16 @@
 A rule is not called for a pure node whose outputs are all empty.
 """
 
-import importlib
-import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from nnkiln.compiler.lowering import rules
 from nnkiln.graph import DType
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
-from nnkiln.ops import Node, definition_of
+from nnkiln.ops import Node, definition_of, definitions
+from nnkiln.ops.formula import FORMULAS
+from nnkiln.ops.lazy_table import LazyTable
 
 if TYPE_CHECKING:
     from nnkiln.compiler.lowering.context import Lowering
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 Emit: TypeAlias = Callable[[Node, "Lowering"], None]
 
 HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
+ANY_FORMULA = "any formula"  # in place of a name, for the rule that serves all operators that are one
 
 
 @dataclass(frozen=True)
@@ -33,28 +33,27 @@ class Rule:
     accepts: Callable[[Node], bool]
 
 
-_RULES: dict[str, Rule] = {}
+_RULES: LazyTable[Rule] = LazyTable(rules)
 
 
 def lowers(*names: str, when: Callable[[Node], bool] = lambda node: True) -> Callable[[Emit], Emit]:
     """Register the decorated function for the operators `names`. Nodes that fail `when` stay on the reference."""
 
     def register(emit: Emit) -> Emit:
-        _RULES.update(dict.fromkeys(names, Rule(emit, when)))
+        _RULES.registered.update(dict.fromkeys(names, Rule(emit, when)))
         return emit
 
     return register
 
 
-@cache
-def lowering_rules() -> Mapping[str, Rule]:
-    for family in pkgutil.iter_modules(rules.__path__):
-        importlib.import_module(f"{rules.__name__}.{family.name}")
-    return _RULES
+def rule_for(name: str) -> Rule | None:
+    if name not in definitions():
+        return None
+    return _RULES.get(ANY_FORMULA if name in FORMULAS else name)
 
 
 def can_lower(node: Node) -> bool:
-    rule = lowering_rules().get(node.name)
+    rule = rule_for(node.name)
     if rule is None or definition_of(node.name).is_python or any(tensor.is_variable for tensor in node.outputs):
         return False
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor is not None]

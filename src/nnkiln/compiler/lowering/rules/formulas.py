@@ -3,16 +3,14 @@
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.numerics.line_fit import fitted_line
-from nnkiln.compiler.lowering.registry import lowers
+from nnkiln.compiler.lowering.registry import ANY_FORMULA, lowers
 from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.graph import DType
-from nnkiln.ops import Node, definitions
+from nnkiln.ops import Node
 from nnkiln.ops.formula import FORMULAS
 
-definitions()  # loading the families is what fills FORMULAS
 
-
-@lowers(*FORMULAS, when=lambda node: not (node.name == "ATAN2" and node.output.dtype is DType.FLOAT64))
+@lowers(ANY_FORMULA, when=lambda node: not (node.name == "ATAN2" and node.output.dtype is DType.FLOAT64))
 def _formula(node: Node, lowering: Lowering) -> None:
     formula = FORMULAS[node.name]
     m = Symbolic(node, lowering, formula.domain(node))
