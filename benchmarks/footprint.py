@@ -2,7 +2,7 @@
 
     python benchmarks/footprint.py [start] [peak] [leaks] [growth] --json footprint.json
 
-It prints Markdown. Each figure comes from a new process with one thread and a disk cache of its own.
+It prints Markdown. Each figure but run time comes from a new process with one thread and a disk cache of its own.
 """
 
 import argparse
@@ -14,17 +14,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cases import DEFAULT_CORPUS
 from make_models import DEFAULT_FOLDER
+from probes import zeros_for
 from report import table
 from stacks import stack
 
 import nnkiln
 from nnkiln.measure.machine import cpu_name
+from nnkiln.measure.timing import interleave
 
 Row = dict[str, Any]
 _BASE = {"side": 48, "channels": 64, "blocks": 4, "batch": 1}
@@ -81,16 +84,28 @@ class Bench:
             yield {"over": f"{count:,} {what}", "MB gained": round(self.probe(name, count)["gain"], 2)}
 
     def growth(self) -> Iterator[Row]:
-        def costs(kind: str, sizes: dict[str, int]) -> dict[str, float]:
-            nnkiln.save(stack(kind, **sizes), path := self._scratch / "stack.tflite")
-            return self.probe("growth", path)
-
+        paths = [self._scratch / f"{size}.tflite" for size in ("base", "large")]
         for kind in ("float", "int8"):
-            base = costs(kind, _BASE)
             for what, sizes in _TENFOLD.items():
-                large = costs(kind, _BASE | sizes)
-                ratios = {f"{cost} ×": round(large[cost] / base[cost], 1) for cost in ("run", "compile", "memory")}
-                yield {"model": f"{kind}, ten times the {what}"} | ratios
+                for path, size in zip(paths, (_BASE, _BASE | sizes), strict=True):
+                    nnkiln.save(stack(kind, **size), path)
+                rounds = [[self.probe("growth", path) for path in paths] for _ in range(self._arguments.repeats)]
+                ratios = {"run ×": _run_time_ratio(*paths)} | {
+                    f"{cost} ×": statistics.median(large[cost] / base[cost] for base, large in rounds)
+                    for cost in ("compile", "memory")
+                }
+                yield {"model": f"{kind}, ten times the {what}"} | {key: round(r, 1) for key, r in ratios.items()}
+
+
+def _run_time_ratio(base: Path, large: Path) -> float:
+    """In this process, where the two can take turns."""
+
+    def call_of(path: Path) -> Callable[[], object]:
+        network = nnkiln.compile(path, threads=1)
+        return partial(network.run, *zeros_for(network))
+
+    timings = interleave({"base": call_of(base), "large": call_of(large)}, seconds=1.0)
+    return timings["base"].speedup_over(timings["large"]).median
 
 
 def _existing(*paths: Path) -> Iterator[Path]:
@@ -114,7 +129,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--corpus", type=Path, default=DEFAULT_CORPUS, help="the folder with manifest.json")
     parser.add_argument("--made", type=Path, default=DEFAULT_FOLDER, help="the folder that make_models.py filled")
-    parser.add_argument("--repeats", type=int, default=5, help="of each start-up")
+    parser.add_argument("--repeats", type=int, default=5, help="of each start-up and compile")
     parser.add_argument("--rounds", type=int, default=1000, help="of compiling and dropping")
     parser.add_argument("--json", type=Path, help="write all figures here")
     arguments = parser.parse_args()

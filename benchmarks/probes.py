@@ -107,12 +107,9 @@ def growth(path: str) -> dict[str, float]:
     nnkiln.compile(stacks.stack("int8", side=4, channels=8, blocks=1), threads=1)
     before, start = megabytes("VmRSS"), time.process_time()
     network = nnkiln.compile(path, threads=1)
-    compiled, inputs, runs = time.process_time(), zeros_for(network), []
-    while len(runs) < 5 or sum(runs) < 0.3:
-        run_start = time.process_time()
-        network.run(*inputs)
-        runs.append(time.process_time() - run_start)
-    return {"run": min(runs), "compile": compiled - start, "memory": megabytes("VmHWM") - before}
+    compiled = time.process_time()
+    network.run(*zeros_for(network))
+    return {"compile": compiled - start, "memory": megabytes("VmHWM") - before}
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from support.layers import conv, depthwise, fully_connected, pool, window
 from support.processes import run_python
 
 import nnkiln
-from nnkiln.backends.llvm import CpuBackend, backend, cores
+from nnkiln.backends.llvm import CpuBackend, backend, cores, sharing
 from nnkiln.backends.llvm import pool as pools
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="these tests look at Linux's threads")
@@ -48,7 +48,8 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def many_cores(monkeypatch):
-    """So that any count of threads is really started, on however few cores."""
+    """So that any count of threads is really started, on however few cores and for however small a model."""
+    monkeypatch.setattr(sharing, "_CYCLES_WORTH_WAKING", 0)
     monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
 
 
@@ -190,7 +191,7 @@ def test_the_default_follows_cgroup_limits(tmp_path, monkeypatch, membership, fi
 _BUSY_PROCESS = """
         import os, signal, threading, time, numpy, nnkiln
         os.sched_getaffinity = lambda process: range(64)
-        path, x = os.environ["MODEL"], numpy.ones((1, 19, 23, 16), "f")
+        path, x = os.environ["MODEL"], numpy.ones((1, 39, 43, 16), "f")
 
         def forever(action):
             def repeat():
@@ -209,7 +210,7 @@ _BUSY_PROCESS = """
 
 @pytest.fixture
 def busy_process(tmp_path):
-    nnkiln.save(MODELS["float convolution"](), tmp_path / "model.tflite")
+    nnkiln.save(conv("float", (1, 39, 43, 16), (48, 3, 3, 16)), tmp_path / "model.tflite")
     return lambda script: run_python(_BUSY_PROCESS + script, MODEL=str(tmp_path / "model.tflite"))
 
 

@@ -134,7 +134,7 @@ def test_values_that_are_compiled_in_are_part_of_the_key(builds):
 
 def test_a_python_operator_is_seen_after_the_model_was_cached(monkeypatch):
     own = registry.Definition("CUSTOM:Mine", lambda node: [(3,)], lambda node, x: x, ())
-    monkeypatch.setitem(registry._DEFINITIONS, own.name, own)
+    monkeypatch.setitem(registry._DEFINITIONS.registered, own.name, own)
     custom = single_op(own.name, [f32(3)], f32(3))
     assert nnkiln.compile(custom).placement[0].reason == "it has no kernel"
     try:

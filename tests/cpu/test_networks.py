@@ -179,3 +179,16 @@ def test_an_unknown_instruction_set_is_refused_with_the_choices(monkeypatch):
     monkeypatch.setenv("NNKILN_ISA", "mmx")
     with pytest.raises(nnkiln.Error, match=r"NNKILN_ISA is 'mmx'.*portable"):
         nnkiln.compile(conv("float", (1, 2, 2, 1), (1, 1, 1, 1)))
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 12, 3), (1, 300, 2), (1, 7, 257, 3)])
+def test_colour_constants_do_not_keep_rows_short(shape, isa, builds):
+    def build(b, x):
+        mean, gain = (floats(b, np.arange(shape[-1]) + start) for start in (0.5, 2))
+        return b.apply("MUL", b.apply("SUB", x, mean), gain)
+
+    model = model_of(graph([f32(*shape)], build))
+    check(model)
+    nnkiln.compile(model, threads=1)
+    (kernel,) = codegen.prepare(builds[-1], chosen_isa()).kernels()
+    assert kernel.output.shape[-1] >= 16 * shape[-1]

@@ -40,9 +40,13 @@ class Sketch(Emitter):
 
 def kernel_names(model, builds, threads=1):
     """What the model's kernels are, without their tile sizes and the fills of halos."""
+    return [name.split("_")[0] for name in full_kernel_names(model, builds, threads)]
+
+
+def full_kernel_names(model, builds, threads=1):
     nnkiln.compile(model, threads=1, strict=True)
     isa = chosen_isa()
     program = codegen.prepare(builds[-1], isa, threads)
-    records = codegen.generate_module(program, isa)[1].kernels
+    records = codegen.generate_module(program, isa, threads)[1].kernels
     pairs = zip(program.kernels(), records, strict=True)
-    return [record.name.split("_")[0] for kernel, record in pairs if kernel.reads()]
+    return [record.name for kernel, record in pairs if kernel.reads()]

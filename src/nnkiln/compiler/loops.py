@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
-from nnkiln.compiler.ir import Expr, Map, Op, View, const, loop_index
-from nnkiln.compiler.ir.rewrite import substitute, walk
+import numpy as np
+
+from nnkiln.compiler.ir import Expr, Map, Op, View, const, load, loop_index
+from nnkiln.compiler.ir.rewrite import rewrite, stride_along, substitute, walk
+
+_MOST_REPEATS = 1024
 
 
 def merge_loops(kernel: Map) -> Map:
@@ -20,6 +24,35 @@ def merge_loops(kernel: Map) -> Map:
             del strides[axis]
     output = View(kernel.output.buffer, tuple(index.extent for index in indices), tuple(strides), kernel.output.offset)
     return replace(kernel, output=output, indices=tuple(indices), value=value)
+
+
+def lengthen_short_rows(original: Map, least: int) -> Map:
+    """Constants that vary along a short last axis, such as an image's mean colour, are repeated along the axis before
+    it, if the two can then be one loop."""
+    if all(buffer.data is None for buffer in original.loaded):
+        return original
+    kernel = merge_loops(original)
+    if len(kernel.indices) < 2 or kernel.output.shape[-1] >= least:
+        return original
+    outer, inner = kernel.indices[-2:]
+    period = next(count for count in range(min(outer.extent, _MOST_REPEATS), 0, -1) if outer.extent % count == 0)
+    rounds, within = loop_index(outer.extent // period), loop_index(period)
+
+    def repeated(node: Expr) -> Expr | None:
+        is_by_channel = node.op is Op.LOAD and node.variables == {inner} and len(node.args) == 1
+        stride = stride_along(node.args[0], inner) if is_by_channel and node.attr.data is not None else None
+        if stride is None:
+            return None
+        row = node.attr.data[node.args[0].linear()[1] + stride * np.arange(inner.extent)]
+        return load(replace(node.attr, data=np.tile(row, period), size=period * row.size), within * row.size + inner)
+
+    *strides, step, last = kernel.output.strides
+    indices = (*kernel.indices[:-2], rounds, within, inner)
+    shape = tuple(index.extent for index in indices)
+    output = replace(kernel.output, shape=shape, strides=(*strides, step * period, step, last))
+    value = rewrite(substitute(kernel.value, {outer: rounds * period + within}), repeated)
+    longer = merge_loops(replace(kernel, output=output, indices=indices, value=value))
+    return longer if longer.output.shape[-1] > max(inner.extent, period) else original
 
 
 def _always_together(value: Expr, outer: Expr, inner: Expr) -> bool:

@@ -1,10 +1,13 @@
 """Places every temporary buffer in one arena, sharing room between those that are never alive together."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, If, Role, Step, While
 from nnkiln.compiler.ir.kernels import blocks_of
+
+_CACHED_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -14,8 +17,28 @@ class Plan:
 
 
 def plan_arena(steps: Sequence[Step], alignment: int) -> Plan:
+    return _plan(lifetimes(steps), alignment)
+
+
+def plan_for_threads(steps: Sequence[Step], alignment: int) -> Plan:
+    """A small buffer shares room only with others of about its size.
+
+    Each thread writes the same part of every tensor, so it then finds those lines in its own cache, not in another's.
+    """
+    by_size: defaultdict[int, dict[Buffer, tuple[int, int]]] = defaultdict(dict)
+    for buffer, span in lifetimes(steps).items():
+        by_size[min(buffer.nbytes, _CACHED_BYTES).bit_length()][buffer] = span
+    offsets: dict[Buffer, int] = {}
+    end = 0
+    for spans in by_size.values():
+        part = _plan(spans, alignment)
+        offsets |= {buffer: end + offset for buffer, offset in part.offsets.items()}
+        end += part.arena_bytes + -part.arena_bytes % alignment
+    return Plan(offsets, end)
+
+
+def _plan(spans: dict[Buffer, tuple[int, int]], alignment: int) -> Plan:
     """Largest first, each at the lowest offset that is free for its whole life."""
-    spans = lifetimes(steps)
     sizes = {buffer: -(-buffer.nbytes // alignment) * alignment for buffer in spans}
     neighbours = alive_together(spans)
     offsets: dict[Buffer, int] = {}

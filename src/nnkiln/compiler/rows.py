@@ -2,7 +2,7 @@
 
 Expand, depthwise and project are the usual chain. Each tensor in between shrinks to a ring, in the thread's scratch,
 of just the rows that one row of its reader needs. The kernels stay as they are, but for addressing the ring. Each
-thread takes a band of output rows, and recomputes the few rows that its first one shares with the band above.
+thread takes neighbouring bands of output rows, and recomputes the few rows that the first shares with the band above.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ ROW_ALIGNMENT = 64
 _CACHED_BYTES = 384 << 10  # a smaller tensor stays in L2 anyway
 _NARROWEST_ROW = 48  # pixels; in a shorter one too much of the last tile is wasted
 _FEWEST_ROWS_PER_OVERLAP = 8  # of a band, for the rows that its neighbour computes too not to matter
+_BANDS_PER_THREAD = 4  # so that a thread that is done can help a slower one
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Ring(View):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RowChain(Staged):
+    """Its scratch starts with a word for each stage, which the rings follow."""
+
     stages: tuple[Filter, ...]
     bands: int  # of each image
 
@@ -129,7 +132,7 @@ def _bands(batch: int, threads: int) -> int:
 
 
 def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
-    stages, used_bytes = list(chain), 0
+    stages, used_bytes = list(chain), -(-8 * len(chain) // ROW_ALIGNMENT) * ROW_ALIGNMENT
     for number in range(1, len(stages)):
         writer, reader = stages[number - 1 : number + 1]
         whole, slots = reader.input, reader.span[0]
@@ -143,7 +146,8 @@ def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
         )
         stages[number] = replace(reader, input=Ring(buffer, whole.shape, strides, start, slots))
         used_bytes = buffer.nbytes
-    bands = min(_bands(chain[-1].output.shape[0], threads), chain[-1].output.shape[1])
+    batch, height = chain[-1].output.shape[:2]
+    bands = min(_bands(batch, threads) * (_BANDS_PER_THREAD if threads > 1 else 1), height)
     return replace(
         RowChain(**fields_of(stages[-1], Map), stages=tuple(stages), bands=bands), origins=origins_of(stages)
     )

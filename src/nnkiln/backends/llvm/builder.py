@@ -6,7 +6,7 @@ start, and the hot ones step their own pointers.
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -15,14 +15,14 @@ INDEX = "i64"  # the type of loop counters and address arithmetic
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
 
 
-class Value(NamedTuple):
-    element: str  # an LLVM scalar type
-    lanes: int  # 1 for a scalar
-    text: str
+class Value:
+    __slots__ = ("element", "lanes", "text", "type")
 
-    @property
-    def type(self) -> str:
-        return vector_type(self.element, self.lanes)
+    def __init__(self, element: str, lanes: int, text: str) -> None:
+        self.element = element  # an LLVM scalar type
+        self.lanes = lanes  # 1 for a scalar
+        self.text = text
+        self.type = vector_type(element, lanes)
 
     @property
     def is_float(self) -> bool:
@@ -37,14 +37,17 @@ class Value(NamedTuple):
         return f"{self.type} {self.text}"
 
 
+@cache
 def vector_type(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@cache
 def element_bits(element: str) -> int:
     return int(_SUFFIXES.get(element, element)[1:])
 
 
+@cache
 def element_of(dtype: np.dtype[np.generic]) -> str:
     """The type in memory. Signedness is a property of instructions, and a bool is a byte."""
     return {2: "half", 4: "float", 8: "double"}[dtype.itemsize] if dtype.kind == "f" else f"i{8 * dtype.itemsize}"
@@ -63,6 +66,11 @@ def constant(element: str, number: float, lanes: int = 1) -> Value:
 
 def constant_vector(element: str, numbers: Sequence[float]) -> Value:
     return Value(element, len(numbers), f"<{', '.join(f'{element} {_literal(element, n)}' for n in numbers)}>")
+
+
+@lru_cache(maxsize=256)
+def _mask(picks: tuple[int, ...]) -> str:
+    return f"<{len(picks)} x i32> <{', '.join('i32 poison' if pick < 0 else f'i32 {pick}' for pick in picks)}>"
 
 
 def index(number: "int | Value", element: str = INDEX) -> Value:
@@ -86,7 +94,8 @@ class Builder:
         return "\n".join(["entry:", *self._prologue, *self._lines])
 
     def emit(self, element: str, lanes: int, instruction: str, *, at_entry: bool = False) -> Value:
-        name = f"%{self.fresh_name()}"
+        self._count += 1
+        name = f"%v{self._count}"
         (self._prologue if at_entry else self._lines).append(f"{name} = {instruction}")
         return Value(element, lanes, name)
 
@@ -125,11 +134,12 @@ class Builder:
     def call(self, name: str, element: str, lanes: int, *args: Value) -> Value:
         """Call an intrinsic. `element` may be "void"."""
         result = vector_type(element, lanes)
-        self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None
+        self.declarations[f"declare {result} @{name}({', '.join([arg.type for arg in args])})"] = None
         return self.call_pointer(f"@{name}", element, lanes, *args)
 
     def call_pointer(self, callee: str, element: str, lanes: int, *args: Value) -> Value:
-        instruction = f"call {vector_type(element, lanes)} {callee}({', '.join(map(str, args))})"
+        arguments = ", ".join([f"{arg.type} {arg.text}" for arg in args])
+        instruction = f"call {vector_type(element, lanes)} {callee}({arguments})"
         if element != "void":
             return self.emit(element, lanes, instruction)
         self.statement(instruction)
@@ -137,7 +147,7 @@ class Builder:
 
     def intrinsic(self, name: str, first: Value, *others: Value | float) -> Value:
         """A target-independent intrinsic whose result has the type of its first argument."""
-        args = (arg if isinstance(arg, Value) else constant(first.element, arg, first.lanes) for arg in others)
+        args = [arg if isinstance(arg, Value) else constant(first.element, arg, first.lanes) for arg in others]
         return self.call(f"llvm.{name}.{first.suffix}", first.element, first.lanes, first, *args)
 
     def splat(self, value: Value, lanes: int) -> Value:
@@ -151,17 +161,14 @@ class Builder:
 
     def shuffle(self, a: Value, picks: Iterable[int], b: Value | None = None) -> Value:
         """The lanes `picks` of `a` followed by `b`. A negative pick is a lane that does not matter."""
-        picks = list(picks)
-        if picks == list(range(a.lanes)):
+        picks = tuple(picks)
+        if picks == tuple(range(a.lanes)):
             return a
         if len(picks) == 1:
             return self.extract(a, picks[0])
         if a.lanes == 1:
             return self.splat(a, len(picks))
-        mask = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in picks)
-        return self.emit(
-            a.element, len(picks), f"shufflevector {a}, {b or f'{a.type} poison'}, <{len(picks)} x i32> <{mask}>"
-        )
+        return self.emit(a.element, len(picks), f"shufflevector {a}, {b or f'{a.type} poison'}, {_mask(picks)}")
 
     def concatenate(self, parts: Sequence[Value]) -> Value:
         """Equal vectors, a power of two of them, as one."""
@@ -188,13 +195,17 @@ class Builder:
         return vector
 
     def advance(self, pointer: Value, count: Value | int, element: str = "i8") -> Value:
-        if isinstance(count, int) and not count:
-            return pointer
-        return self.emit("ptr", 1, f"getelementptr {element}, {pointer}, {index(count)}")
+        if isinstance(count, Value):
+            return self.emit("ptr", 1, f"getelementptr {element}, ptr {pointer.text}, {count.type} {count.text}")
+        return (
+            self.emit("ptr", 1, f"getelementptr {element}, ptr {pointer.text}, {INDEX} {count}") if count else pointer
+        )
 
-    def load(self, pointer: Value, element: str, lanes: int = 1) -> Value:
+    def load(self, pointer: Value, element: str, lanes: int = 1, *, afresh: bool = False) -> Value:
+        """`afresh` keeps LLVM from holding the value in a register for an equal load."""
         # Claiming no alignment also stops LLVM from widening a short vector's load past the end of a buffer.
-        return self.emit(element, lanes, f"load {vector_type(element, lanes)}, {pointer}, {self._alignment(element)}")
+        operands = f"{vector_type(element, lanes)}, ptr {pointer.text}, {self._alignment(element)}"
+        return self.emit(element, lanes, f"load volatile {operands}" if afresh else f"load {operands}")
 
     def store(self, pointer: Value, value: Value) -> None:
         self.statement(f"store {value}, {pointer}, {self._alignment(value.element)}")
@@ -202,9 +213,9 @@ class Builder:
     def _alignment(self, element: str) -> str:
         return f"align {-(-element_bits(element) // 8) if self._aligns_elements else 1}"
 
-    def prefetch(self, pointer: Value) -> None:
-        """For reading, into the second-level cache."""
-        self.call("llvm.prefetch.p0", "void", 1, pointer, *(constant("i32", option) for option in (0, 2, 1)))
+    def prefetch(self, pointer: Value, level: int) -> None:
+        """Into the cache of that level."""
+        self.call("llvm.prefetch.p0", "void", 1, pointer, *(constant("i32", option) for option in (0, 4 - level, 1)))
 
     def local(self, element: str, count: int = 1) -> Value:
         """Room on the stack."""

@@ -23,20 +23,19 @@ from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
 from nnkiln.backends.llvm.kernels.routine import generate_routine
 from nnkiln.backends.llvm.kernels.rows import generate_row_chain
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
+from nnkiln.backends.llvm.sharing import sharing_of, threads_for
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler.attention import Attention, fuse_attention
 from nnkiln.compiler.fusion import fuse
-from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Map, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.ir.printing import format_program
-from nnkiln.compiler.planner import plan_arena
+from nnkiln.compiler.loops import lengthen_short_rows
+from nnkiln.compiler.planner import plan_arena, plan_for_threads
 from nnkiln.compiler.rows import RowChain, fuse_rows
 from nnkiln.compiler.storage import choose_storage
 from nnkiln.compiler.target import InputFormat
 from nnkiln.compiler.usage import drop_dead_kernels
-
-# Handing a kernel to other cores and waiting for them costs a few thousand cycles.
-_CYCLES_WORTH_SHARING = 12_000
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class _Target:
 
 
 def compile_program(program: Program, isa: Isa, threads: int = 1) -> Image:
-    source, image = generate_module(prepare(program, isa, threads), isa)
+    source, image = generate_module(prepare(program, isa, threads), isa, threads)
     debug.show(debug.Level.IR, lambda: source)
     debug.show(debug.Level.ASSEMBLY, lambda: machine.emit_assembly(source, isa))
     return replace(image, code=machine.emit_object(source, isa))
@@ -58,22 +57,22 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     program = transform_kernels(fuse(drop_dead_kernels(program)), as_suited)
     program = fuse_attention(fuse_rows(choose_storage(program, _Target(isa)), threads), threads)
 
-    def with_packed_weights(kernel: Kernel) -> list[Kernel]:
+    def finished(kernel: Kernel) -> list[Kernel]:
         if isinstance(kernel, RowChain | Attention):
             packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in kernel.stages]
             stages: Any = tuple(kernels[-1] for kernels in packed)
             return [*(packer for kernels in packed for packer in kernels[:-1]), replace(kernel, stages=stages)]
         if isinstance(kernel, Contraction):
-            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa)
-        return [kernel]
+            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads)
+        return [lengthen_short_rows(kernel, isa.lanes) if type(kernel) is Map else kernel]
 
-    return transform_kernels(program, with_packed_weights)
+    return transform_kernels(program, finished)
 
 
-def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
+def generate_module(program: Program, isa: Isa, threads: int = 1) -> tuple[str, Image]:
     """The LLVM IR of a prepared program, and its image but for the code."""
     debug.show(debug.Level.KERNELS, lambda: format_program(program))
-    plan = plan_arena(program.steps, ALIGNMENT)
+    plan = (plan_for_threads if threads > 1 else plan_arena)(program.steps, ALIGNMENT)
     bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
 
     def place_of(buffer: Buffer) -> tuple[int, int]:
@@ -90,12 +89,13 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
         code, parameters = generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])
         symbol = symbols.setdefault(code.body, f"{code.name}_{number}")
         declarations.update(dict.fromkeys(code.declarations))
-        shared = code.items > 1 and code.cycles >= _CYCLES_WORTH_SHARING
-        calls[kernel] = Call(number, symbol, len(places), code.items, shared, bool(code.problems), code.cycles)
+        calls[kernel] = Call(number, symbol, len(places), code.items, bool(code.problems), code.cycles)
         places.extend(word for buffer in code.buffers for word in place_of(buffer))
         places.extend(parameters)
         records.append(KernelRecord.of(kernel, code.name, code.problems))
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)
+    threads = threads_for(sum(call.cycles for call in calls.values()), threads)
+    calls = {k: replace(call, sharing=sharing_of(call.items, call.cycles, threads)) for k, call in calls.items()}
     definitions = [definition(symbol, body) for body, symbol in symbols.items()]
     entries = entry_points(program.steps, calls, place_of, len(program.arguments))
     image = Image(
@@ -105,7 +105,7 @@ def generate_module(program: Program, isa: Isa) -> tuple[str, Image]:
         argument_count=len(program.arguments),
         arena_bytes=plan.arena_bytes,
         scratch_bytes=-(-scratch_bytes // ALIGNMENT) * ALIGNMENT,
-        uses_threads=any(call.shared for call in calls.values()),
+        uses_threads=any(call.sharing.threads > 1 for call in calls.values()),
         kernels=tuple(records),
         allocations=allocations_of(program.kernels(), plan.offsets),
     )

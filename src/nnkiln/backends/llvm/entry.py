@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, index
 from nnkiln.backends.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
+from nnkiln.backends.llvm.sharing import ALONE, Sharing
 from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
 from nnkiln.compiler.ir.kernels import kernels_in
 
@@ -26,9 +27,9 @@ class Call:
     symbol: str
     places: int  # where its buffers' places start in the table
     items: int
-    shared: bool  # among threads, if there are any
     can_fail: bool
     cycles: float
+    sharing: Sharing = ALONE
 
 
 def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
@@ -75,7 +76,7 @@ def entry_points(
                 emit_branch(step)
             else:
                 call = calls[step]
-                numbers = map(index, (call.number, call.places, call.items, int(call.shared)))
+                numbers = map(index, (call.number, call.places, call.items, *call.sharing))
                 status = b.call_pointer("@step", "i32", 1, _CONTEXT, Value("ptr", 1, f"@{call.symbol}"), *numbers)
                 if call.can_fail:
                     b.return_if(b.compare("ne", status, 0), call.number + 1)
@@ -90,7 +91,8 @@ def _step() -> str:
     """Runs one kernel, here or on the pool, and times it if asked."""
     b = Builder()
     kernel = Value("ptr", 1, "%kernel")
-    number, places, items, shared = (Value(INDEX, 1, f"%{name}") for name in ("number", "places", "items", "shared"))
+    numbers = [Value(INDEX, 1, f"%{name}") for name in ("number", "places", "items", *Sharing._fields)]
+    number, places, items, threads, _ = numbers
     status, moment, profile = b.local("i32"), b.local("i64", 2), _slot(b, Slot.PROFILE)
     is_profiled = b.compare("ne", profile, Value("ptr", 1, "null"))
 
@@ -109,17 +111,17 @@ def _step() -> str:
     tables = _slot(b, Slot.BASES), b.advance(_slot(b, Slot.PLACES), places, INDEX), _slot(b, Slot.SCRATCH)
 
     def share() -> None:
-        stride = _slot(b, Slot.SCRATCH_BYTES, INDEX)
-        b.store(status, b.call_pointer(_slot(b, Slot.SHARE).text, "i32", 1, pool, kernel, *tables, stride, items))
+        job = kernel, *tables, _slot(b, Slot.SCRATCH_BYTES, INDEX), *numbers[2:]
+        b.store(status, b.call_pointer(_slot(b, Slot.SHARE).text, "i32", 1, pool, *job))
 
     b.when(
-        b.binary("and", b.compare("ne", shared, 0), b.compare("ne", pool, Value("ptr", 1, "null"))),
+        b.binary("and", b.compare("ne", threads, 1), b.compare("ne", pool, Value("ptr", 1, "null"))),
         share,
         lambda: b.store(status, b.call_pointer(kernel.text, "i32", 1, *tables, constant(INDEX, 0), items)),
     )
     b.when(is_profiled, lambda: add_clock("add"))
     b.statement(f"ret {b.load(status, 'i32')}")
-    parameters = ", ".join(map(str, (_CONTEXT, kernel, number, places, items, shared)))
+    parameters = ", ".join(map(str, (_CONTEXT, kernel, *numbers)))
     return f"define internal i32 @step({parameters}) noinline optnone {{\n{b.body()}\n}}"
 
 

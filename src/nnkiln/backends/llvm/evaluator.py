@@ -4,7 +4,6 @@ A node that does not depend on the lane index stays a scalar. Each node is compu
 opens, `hoist` computes whatever does not change in it.
 """
 
-from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from nnkiln.backends.llvm import arithmetic
@@ -28,12 +27,12 @@ class Evaluator:
         self.function = function
         self.b = function.b
         self.lanes = lanes
-        self.known: ChainMap[Hashable, Value] = ChainMap()
+        self.known: dict[Hashable, Value] = {}
 
     def scope(self, counters: Mapping[Expr, Value] | None = None, lanes: Lanes | None = None) -> "Evaluator":
         """An inner scope, in which the loop indices `counters` have values. What it computes is forgotten with it."""
         inner = Evaluator(self.function, lanes or self.lanes)
-        inner.known = self.known.new_child({(INDEX, index): value for index, value in (counters or {}).items()})
+        inner.known = self.known | {(INDEX, index): value for index, value in (counters or {}).items()}
         return inner
 
     def hoist(self, roots: Iterable[Expr], varying: Iterable[Expr]) -> None:
@@ -122,18 +121,19 @@ class Evaluator:
                 self.known[key] = self.b.convert(extension, self.value(node), self.b.index_type)
         return self.known[key]
 
-    def address(self, buffer: Buffer, offset: Expr) -> Value:
+    def address(self, buffer: Buffer, offset: Expr, further: int = 0) -> Value:
         """Of the first lane's element. The constant part comes last, where an instruction can absorb it."""
         terms, displacement = offset.linear()
         if self.lanes:
             terms.pop(self.lanes.index, None)
         element = element_of(buffer.dtype.numpy)
         key = (buffer, *terms.items())
-        if key not in self.known:
+        start = self.known.get(key)
+        if start is None:
             scaled = [(self.index(term), factor) for term, factor in terms.items()]
             distance = arithmetic.linear_sum(self.b, scaled, 0) if terms else 0
-            self.known[key] = self.b.advance(self.function.pointer(buffer), distance, element)
-        return self.b.advance(self.known[key], displacement, element)
+            start = self.known[key] = self.b.advance(self.function.pointer(buffer), distance, element)
+        return self.b.advance(start, displacement + further, element)
 
     def lane_addresses(self, buffer: Buffer, offset: Expr, guard: Expr | None = None) -> list[Value]:
         """Of each active lane's element, in the order of the elements. Where `guard` is false, of the first."""

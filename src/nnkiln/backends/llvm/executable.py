@@ -17,6 +17,7 @@ from nnkiln.backends.llvm.pool import pool_of
 from nnkiln.graph import Array, ExecutionError
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
+_BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word, and no cache line is prefetched by two cores
 
 
 def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
@@ -30,9 +31,10 @@ _python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(
 
 class _Context:
     def __init__(self, image: Image, threads: int) -> None:
+        scratch_stride = image.scratch_bytes + _BETWEEN_THREADS
         try:
             self._arena = aligned_zeros([image.arena_bytes])
-            self._scratch = aligned_zeros([threads * image.scratch_bytes])
+            self._scratch = aligned_zeros([threads * scratch_stride])
         except MemoryError:
             raise ExecutionError(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
@@ -43,7 +45,7 @@ class _Context:
         self.slots[Slot.BASES] = self._bases.ctypes.data
         self.slots[Slot.PLACES] = image.places.ctypes.data
         self.slots[Slot.SCRATCH] = self._scratch.ctypes.data
-        self.slots[Slot.SCRATCH_BYTES] = image.scratch_bytes
+        self.slots[Slot.SCRATCH_BYTES] = scratch_stride
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
         if threads > 1:

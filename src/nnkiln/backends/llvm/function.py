@@ -4,7 +4,8 @@
 
 A kernel does the items `begin` to `end` of its work, at least one, and returns nonzero if a check on its data failed.
 Its k-th buffer lies at bases[places[2k]] + places[2k + 1]: so code holds no address, and layers that differ only in
-their buffers share it. `scratch` is the calling thread's own.
+their buffers share it. `scratch` is the calling thread's own. On the pool, its first word is nonzero if this
+thread's last call did the items just before `begin`, and the rest of it is then as that call left it.
 """
 
 from dataclasses import dataclass, field

@@ -21,6 +21,14 @@ _LOCK = llvm.ffi.lib._lock._lock
 with COMPILING:
     TAKEN_AFTER_COMPILING.append(_LOCK)
 
+# Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
+# and the machine combiner reorders a tile's sums until they spill.
+_IDLE = ("disable-lsr",)
+_IDLE_ON_X86 = (
+    *_IDLE, "disable-post-ra", "disable-constant-hoisting", "disable-early-taildup", "disable-tail-duplicate",
+    "disable-postra-machine-licm", "disable-postra-machine-sink", "x86-machine-combiner", "x86-cmov-converter",
+)  # fmt: skip
+
 
 def _target_machine(isa: Isa) -> Any:
     is_host = isa.architecture in ("", host_architecture())
@@ -53,21 +61,18 @@ def _parse(source: str, target: Any, context: Any) -> Any:
 
 @contextmanager
 def _without_idle_passes(isa: Isa) -> Iterator[None]:
-    """Strength reduction takes a third of the compile time and finds nothing, and x86 cores schedule for themselves.
+    """The switches are global, and Numba may share them."""
 
-    The switches are global, and Numba may share them.
-    """
-
-    def switch(value: str) -> None:
-        for name in ("lsr", "post-ra") if isa.architecture == "x86_64" else ("lsr",):
-            llvm.set_option("nnkiln", f"-disable-{name}={value}")
+    def switch(is_off: bool) -> None:
+        for name in _IDLE_ON_X86 if isa.architecture == "x86_64" else _IDLE:
+            llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
 
     with _LOCK:
-        switch("true")
+        switch(True)
         try:
             yield
         finally:
-            switch("false")
+            switch(False)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from nnkiln.backends.llvm.host import host_architecture, host_identity
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import aligned_zeros
-from nnkiln.backends.llvm.pool_code import LINE_WORDS, WORKERS_START, Field, WorkerField, pool_module
+from nnkiln.backends.llvm.pool_code import WORKER_WORDS, WORKERS_START, Field, WorkerField, pool_module
 from nnkiln.backends.locks import COMPILING
 from nnkiln.cache import DiskCache
 
@@ -34,7 +34,7 @@ def _code() -> LoadedCode:
 
 class Pool:
     def __init__(self, threads: int) -> None:
-        code, words = _code(), aligned_zeros([WORKERS_START + threads * LINE_WORDS], np.uint64)
+        code, words = _code(), aligned_zeros([WORKERS_START + threads * WORKER_WORDS], np.uint64)
         self.addresses = words.ctypes.data, code.address("share")
         # Workers outlive the interpreter's clean-up at exit, so their code and memory must never be freed.
         api = ctypes.pythonapi
@@ -50,7 +50,7 @@ class Pool:
         words[Field.YIELD] = _address(system.SwitchToThread if os.name == "nt" else system.sched_yield)
         work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address("work"))
         for number in range(1, threads):
-            lock = words[WORKERS_START + number * LINE_WORDS + WorkerField.LOCK] = allocate_lock()
+            lock = words[WORKERS_START + number * WORKER_WORDS + WorkerField.LOCK] = allocate_lock()
             acquire(lock, 1)
             with suppress(RuntimeError):  # no more threads may start, and the others take this one's share
                 threading.Thread(target=work, args=(self.addresses[0], number), name="nnkiln", daemon=True).start()

@@ -1,6 +1,7 @@
 """AVX2 with FMA. Integer sums use `vpmaddwd` on int16, since `vpmaddubsw` saturates."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from nnkiln.backends.llvm.builder import Builder, Value, constant, constant_vector
 from nnkiln.backends.llvm.isa.base import Dot, Isa
@@ -22,6 +23,7 @@ class Avx2(Isa):
     lanes = 8
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
+    paired_dot: Dot | None = replace(word_dot, temporaries=2, pairs_steps=True)
     converts_halves = True
     has_byte_lookup = True
     has_masked_loads = True

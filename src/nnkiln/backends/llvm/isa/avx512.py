@@ -8,3 +8,4 @@ class Avx512(Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
     registers = 32
+    paired_dot = None

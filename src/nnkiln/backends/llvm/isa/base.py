@@ -21,6 +21,7 @@ class Dot:
     latency: int = 4  # cycles from one step's sum to the next
     pixels: int = 1  # that one instruction serves
     steps_per_load: int = 1  # that one register of inputs lasts for
+    pairs_steps: bool = False  # one multiplication serves two steps: see `kernels.pairing`
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
         if total.is_float:
@@ -54,6 +55,7 @@ class Isa:
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
+    paired_dot: Dot | None = None  # takes the operands of `word_dot`, where there are more adders than multipliers
     converts_halves = False  # float16 to float32, in one instruction
     has_byte_lookup = False
     has_masked_loads = False

@@ -14,6 +14,7 @@ class StandIn(Isa):
         self.multiplies_even_lanes = original.multiplies_even_lanes
         self.float_dot, self.word_dot = Dot(*astuple(original.float_dot)), Dot(*astuple(original.word_dot))
         self.byte_dot = original.byte_dot and Dot(*astuple(original.byte_dot))
+        self.paired_dot = original.paired_dot and Dot(*astuple(original.paired_dot))
 
     def pack_order(self) -> Sequence[int]:
         return self._original.pack_order()

@@ -22,6 +22,7 @@ class AvxVnni(Avx2):
     features = (*Avx2.features, "avxvnni")
     word_dot = _WORD_DOT
     byte_dot = _BYTE_DOT
+    paired_dot = None
 
 
 class Avx512Vnni(Avx512):

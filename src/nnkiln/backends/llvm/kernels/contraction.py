@@ -13,7 +13,7 @@ from nnkiln.backends.llvm.kernels.operands import pixel_count
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.kernels.products import Products
 from nnkiln.backends.llvm.kernels.tiling import input_offset
-from nnkiln.compiler.ir import Expr, clamp, const, loop_index, minimum, unravel
+from nnkiln.compiler.ir import Expr, Type, clamp, const, loop_index, minimum, unravel, variable
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
 # After this many steps, finishing a tile in a loop over its pixels adds little to its time, and compiles much sooner.
@@ -32,11 +32,14 @@ class _Generator:
         self.epilogue = Epilogue(kernel, isa, kernel.order)
         self.tile_channels = self.tiling.vectors * isa.lanes
         self.tiles = pixel_count(kernel) // self.tiling.line * self.tiling.tiles_per_line
-        self.block_tiles = -(-self.tiles // -(-self.tiles // self.tiling.block))
+        self.block_tiles = self.tiling.block
         # Each tile of a block fetches its share of the next panel, so that memory and multipliers work at once.
         prefetches = kernel.panels.nbytes >= _PREFETCHED_BYTES and self.block_tiles > 1
         self.prefetched_per_step = -(-kernel.panel_step_bytes(isa) // self.block_tiles) if prefetches else 0
         self.sum_element = "float" if kernel.dot.input.is_float else "i32"
+        if kernel.dot.pairs_steps:
+            self.input_products = self.b.local("i32", self.block_tiles * self.tiling.pixels)
+            self.opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
 
     def generate(self) -> KernelCode:
         kernel, tiling, b = self.kernel, self.tiling, self.b
@@ -52,6 +55,10 @@ class _Generator:
             scope = Evaluator(self.function).scope({item: counter})
             first = scope.index(block * block_tiles)
             last = scope.index(minimum((block + 1) * block_tiles, tiles))
+
+            if kernel.dot.pairs_steps:
+                is_first = b.compare("eq", counter, self.function.begin)
+                scope.known[self.opens_block] = b.binary("or", scope.value(panel.equals(0)), is_first)
 
             def emit_panel(number: Expr, width: int) -> None:
                 inner, tile = scope.scope(), loop_index(tiles)
@@ -78,7 +85,9 @@ class _Generator:
                 (emit_rest if rest else emit_whole)()
 
         b.for_each(self.function.begin, self.function.end, emit_item)
-        name = f"contraction_{kernel.dot.input}_{tiling.pixels}x{self.tile_channels}"
+        name = (
+            f"contraction_{kernel.dot.input}_{tiling.pixels}x{self.tile_channels}{'_paired' * kernel.dot.pairs_steps}"
+        )
         return self.function.finish(name, item.extent, tiling.cycles)
 
     def _tile(
@@ -99,6 +108,7 @@ class _Generator:
             )
 
         pixels = [pixel(const(k)) for k in range(tiling.pixels)]
+        self.epilogue.prefetch(scope, pixels, first_channel, width)
         bases: dict[Expr, int] = {}
         places = []
         for at in pixels:
@@ -115,22 +125,29 @@ class _Generator:
         if kernel.initial_sums:
             addresses = (scope.address(kernel.initial_sums, lane + vector * lanes) for vector in range(vectors))
             initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
+        initial *= tiling.pixels
+        if kernel.dot.pairs_steps:
+            surplus = self._input_products(scope, products, tile)
+            initial = [self.b.binary("sub", total, surplus[k // vectors]) for k, total in enumerate(initial)]
         share = scope.index(tile % self.block_tiles * (self.prefetched_per_step * self.depth.total_steps))
         next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
         sums = products.sum(weights, self.b.advance(next_panel, share), initial)
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
+        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
         if self.depth.total_steps < _STEPS_FOR_A_LOOP or tiling.pixels < 3:
-            by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
             self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
-            return
-        b, k = self.b, loop_index(tiling.pixels)
-        spilled, element = b.local(sums[0].type, len(sums)), sums[0].element
-        for number, total in enumerate(sums):
-            b.store(b.advance(spilled, number * lanes, element), total)
+        else:
+            self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)
 
-        def finish_pixel(at: Value) -> None:
-            own = b.advance(spilled, b.binary("mul", at, vectors * lanes), element)
-            registers = [b.load(b.advance(own, vector * lanes, element), element, lanes) for vector in range(vectors)]
-            self.epilogue.emit(scope.scope({k: at}), [pixel(k)], [registers], strips, first_channel, first_lane)
+    def _input_products(self, scope: Evaluator, products: Products, tile: Expr) -> list[Value]:
+        """For each pixel, in every lane. The first panel that passes over a block works them out for the others."""
+        b, pixels = self.b, self.tiling.pixels
+        first = b.advance(self.input_products, scope.index(tile % self.block_tiles * pixels), "i32")
+        places = [b.advance(first, k, "i32") for k in range(pixels)]
 
-        b.for_each(0, tiling.pixels, finish_pixel)
+        def compute() -> None:
+            for place, total in zip(places, products.input_products(), strict=True):
+                b.store(place, total)
+
+        b.when(scope.value(self.opens_block), compute)
+        return [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]

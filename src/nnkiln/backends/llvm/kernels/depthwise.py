@@ -15,7 +15,7 @@ from nnkiln.backends.llvm.builder import Value, element_of
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.kernels.epilogue import Epilogue, Strip, channel_order, split_bias, strips_of
+from nnkiln.backends.llvm.kernels.epilogue import Epilogue, Strip, channel_order, initial_sums, strips_of
 from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for
 from nnkiln.compiler.ir import (
     Buffer,
@@ -25,7 +25,6 @@ from nnkiln.compiler.ir import (
     Filter,
     Kernel,
     Map,
-    Type,
     View,
     const,
     loop_index,
@@ -79,11 +78,7 @@ class _Generator:
         self.tile_channels = isa.lanes * (1 if self.dot.input.is_float else 2)
         order = channel_order(kernel.output.shape[3], self.tile_channels, isa, in_pack_order=True)
         weights = centred_weights(kernel, channel_axis=2)
-        initial = np.zeros(weights.shape[2], np.int32)
-        if kernel.accumulator.type is not Type.I64:
-            kernel, initial = split_bias(kernel)
-        if kernel.input_zero_point:
-            initial = (initial - kernel.input_zero_point * weights.sum(axis=(0, 1), dtype=np.int64)).astype(np.int32)
+        kernel, initial = initial_sums(kernel, weights, summed_axes=(0, 1))
         self.kernel, self.epilogue = kernel, Epilogue(kernel, isa, order)
         self.initial_sums = Buffer.constant(initial[order])
         rows, columns = kernel.taps
@@ -181,7 +176,7 @@ class _Generator:
 
         @cache
         def load(buffer: Buffer, start: Expr, offset: int, count: int) -> Value:
-            return b.load(scope.address(buffer, start + offset), element, count)
+            return b.load(scope.address(buffer, start, offset), element, count)
 
         sums = list(sums)
         for taken in sorted(uses):

@@ -1,7 +1,9 @@
 """What contractions and depthwise kernels share: channels in strips of lanes, and the way from sums to the output."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeAlias, TypeVar
 
 import numpy as np
@@ -10,14 +12,17 @@ from nnkiln.backends.llvm.builder import Value
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.lanes import Lanes
+from nnkiln.backends.llvm.memory import ALIGNMENT
 from nnkiln.backends.llvm.rescaling import FixedPoint
 from nnkiln.backends.llvm.stores import store
-from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Type, const, load, loop_index, variable
-from nnkiln.compiler.ir.rewrite import stride_along, substitute, walk
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index, variable
+from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.graph import Array, DType
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
 _FilterT = TypeVar("_FilterT", bound=Filter)
+
+_UNCACHED_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,19 @@ def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
     return replace(kernel, accumulator=accumulator, value=value), biases + offset
 
 
+def initial_sums(kernel: _FilterT, weights: Array | None, summed_axes: tuple[int, ...]) -> tuple[_FilterT, Array]:
+    """What each channel's sum starts from: its bias, less what the input's zero point will add; and `kernel` for that.
+
+    `weights` are centred. They are None if they come at run time, and the input is then stored centred.
+    """
+    initial = np.zeros(kernel.output.shape[3], np.int32)
+    if kernel.accumulator.type is not Type.I64:
+        kernel, initial = split_bias(kernel)
+    if kernel.input_zero_point and weights is not None:
+        initial = (initial - kernel.input_zero_point * weights.sum(axis=summed_axes, dtype=np.int64)).astype(np.int32)
+    return kernel, initial
+
+
 class Epilogue:
     def __init__(self, kernel: Filter, isa: Isa, order: Array) -> None:
         """`order` is the kernel's `channel_order`."""
@@ -90,6 +108,26 @@ class Epilogue:
                 FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order),
                 rescaled,
             )
+
+    def prefetch(self, scope: Evaluator, pixels: Sequence[Pixel], first_channel: Expr, channels: int) -> None:
+        """The lines of large tensors that a tile will finish in. They lie too far apart for the CPU to guess."""
+        for buffer, offset in self._far_places if channels < self._kernel.output.shape[3] else ():
+            for pixel in pixels:
+                start = substitute(offset, dict(zip(self._kernel.indices, (*pixel, first_channel), strict=True)))
+                for further in range(0, channels, ALIGNMENT // buffer.element_bytes):
+                    scope.b.prefetch(scope.address(buffer, start, further), level=1)
+
+    @cached_property
+    def _far_places(self) -> list[tuple[Buffer, Expr]]:
+        kernel = self._kernel
+        reads = [(node.attr, node.args[0]) for node in loads(kernel.value) if len(node.args) == 1]
+        return [
+            (buffer, offset)
+            for buffer, offset in [(kernel.output.buffer, kernel.offset), *reads]
+            if buffer.nbytes >= _UNCACHED_BYTES and buffer.role is not Role.SCRATCH
+            if offset.variables <= set(kernel.indices) and not loads(offset)
+            if stride_along(offset, kernel.indices[3]) == 1
+        ]
 
     def emit(
         self,
@@ -119,3 +157,26 @@ class Epilogue:
                 at = (*pixel, first_channel + strip.start + lanes.index)
                 value = substitute(kernel.value, {**dict(zip(kernel.indices, at, strict=True)), self._sum: stand_in})
                 store(inner, kernel.output.buffer, kernel.output.offset_of(at), value)
+
+    def emit_in_a_loop(
+        self,
+        scope: Evaluator,
+        pixel_at: Callable[[Expr], Pixel],
+        sums: Sequence[Sequence[Value]],
+        strips: Sequence[Strip],
+        first_channel: Expr,
+        first_lane: Expr,
+    ) -> None:
+        """The same in much less code, with the sums on the stack. `pixel_at` takes a pixel's number in the tile."""
+        b, k, vectors = scope.b, loop_index(len(sums)), len(sums[0])
+        element, lanes = sums[0][0].element, self._isa.lanes
+        spilled = b.local(sums[0][0].type, len(sums) * vectors)
+        for number, total in enumerate(itertools.chain(*sums)):
+            b.store(b.advance(spilled, number * lanes, element), total)
+
+        def finish_pixel(at: Value) -> None:
+            own = b.advance(spilled, b.binary("mul", at, vectors * lanes), element)
+            registers = [b.load(b.advance(own, vector * lanes, element), element, lanes) for vector in range(vectors)]
+            self.emit(scope.scope({k: at}), [pixel_at(k)], [registers], strips, first_channel, first_lane)
+
+        b.for_each(0, len(sums), finish_pixel)

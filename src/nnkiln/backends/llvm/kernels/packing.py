@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnkiln.backends.llvm.isa.base import Dot, Isa
-from nnkiln.backends.llvm.kernels.epilogue import channel_order, split_bias
+from nnkiln.backends.llvm.kernels.epilogue import channel_order, initial_sums
 from nnkiln.backends.llvm.kernels.operands import (
     centred_weights,
     dot_for,
-    needs_wide_sums,
     pixel_count,
     weight_bounds,
     within,
 )
+from nnkiln.backends.llvm.kernels.pairing import can_pair, weight_products
 from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
@@ -24,6 +24,7 @@ from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.graph import Array, DType
 
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
+_FEWEST_PAIRED_PIXELS = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,36 +45,41 @@ class PackedContraction(Contraction):
         return [self.input.buffer, self.panels, *self.loaded]
 
 
-def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
+def _best_tiling(kernel: Contraction, isa: Isa, threads: int) -> tuple[Dot, Tiling]:
     dots = [dot_for(kernel, isa)]
     if dots[0] is isa.byte_dot and isa.matrix_dot and kernel.output.shape[2] >= isa.matrix_dot.pixels:
         dots.append(isa.matrix_dot)
-    dot, tiling = min(((dot, choose_tiling(kernel, isa, dot)) for dot in dots), key=lambda pair: pair[1].cycles)
+    is_reused = pixel_count(kernel) >= _FEWEST_PAIRED_PIXELS
+    if dots[0] is isa.word_dot and isa.paired_dot and is_reused and can_pair(kernel, Depth.of(kernel, dots[0]).run):
+        dots.append(isa.paired_dot)
+    return min(((dot, choose_tiling(kernel, isa, dot, threads)) for dot in dots), key=lambda pair: pair[1].cycles)
+
+
+def pack(kernel: Contraction, isa: Isa, threads: int = 1) -> list[Kernel]:
+    dot, tiling = _best_tiling(kernel, isa, threads)
     depth = Depth.of(kernel, dot)
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
     is_constant = kernel.weights.value is not None
     in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
     order = channel_order(channels, tile, isa, in_pack_order=in_pack_order)
     order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
-    initial = np.zeros(kernel.output.shape[3])
-    if kernel.accumulator.type is not Type.I64:
-        kernel, initial = split_bias(kernel)
-    initial = np.broadcast_to(initial, (kernel.weights.shape[0], initial.size))
+    weights = centred_weights(kernel, channel_axis=1) if is_constant else None
+    kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
+    initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0], order.size))
     packers: list[Kernel] = []
     stored = dot.weight
-    if is_constant:
-        weights = centred_weights(kernel, channel_axis=1)
-        if kernel.input_zero_point:
-            assert not needs_wide_sums(kernel)
-            initial = initial - kernel.input_zero_point * weights.sum(axis=(2, 3, 4), dtype=np.int64)
+    if weights is not None:
         stored = _stored_type(kernel, isa, dot, tiling, depth, weights)
-        panels = Buffer.constant(_constant_panels(weights, order, tile, depth, dot, stored), kernel.weights.buffer.name)
+        arranged = _constant_panels(weights, order, tile, depth, dot, stored)
+        panels = Buffer.constant(arranged, kernel.weights.buffer.name)
+        if dot.pairs_steps:
+            initial = initial - weight_products(arranged)
         # Only their shape matters from here on, and a large model's should not be kept twice.
         kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
     else:
         packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
         panels = packer.output.buffer
-    sums = initial[:, order].astype(np.float32 if dot.input.is_float else np.int32)
+    sums = initial.astype(np.float32 if dot.input.is_float else np.int32)
     packed = PackedContraction(
         **fields_of(kernel, Contraction),
         dot=dot,
@@ -90,7 +96,7 @@ def pack(kernel: Contraction, isa: Isa) -> list[Kernel]:
 
 def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
     """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
-    if pixel_count(kernel) > 2 * tiling.pixels:
+    if pixel_count(kernel) > 2 * tiling.pixels or dot.pairs_steps:
         return dot.weight
     if weights.dtype.kind == "f":
         return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight

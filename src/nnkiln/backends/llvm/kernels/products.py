@@ -1,13 +1,15 @@
 """The inner loops of a contraction: a tile's sums of products over all taps and input channels."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from nnkiln.backends.llvm.builder import Value, constant, element_bits, element_of
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelFunction
+from nnkiln.backends.llvm.kernels import pairing
 from nnkiln.backends.llvm.kernels.operands import needs_wide_sums
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.memory import ALIGNMENT
@@ -23,23 +25,49 @@ class Products:
     prefetched_per_step: int  # bytes
 
     def sum(self, weights: Value, prefetched: Value, initial: Sequence[Value]) -> list[Value]:
-        """The registers of each pixel in turn, where every pixel starts from `initial`."""
-        kernel, depth, b = self.kernel, self.kernel.depth_runs, self.function.b
-        is_wide, run = needs_wide_sums(kernel), loop_index(depth.rows * depth.columns * depth.parts)
-        y, x, part = unravel(run, (depth.rows, depth.columns, depth.parts))
-        strides, dilation = kernel.input.strides, kernel.window.dilation
-        start = y * (dilation[0] * strides[1]) + x * (dilation[1] * strides[2]) + part * depth.steps * kernel.dot.depth
-        fresh = self._regrouped([*initial] * len(self.places))
+        """The registers of each pixel in turn, which start from `initial`."""
+        b, is_wide, fresh = self.function.b, needs_wide_sums(self.kernel), self._regrouped(list(initial))
 
-        def add_run(counter: Value, carried: list[Value]) -> list[Value]:
-            offset = Evaluator(self.function).scope({run: counter}).index(start)
-            row, ahead, *sums = self._run(offset, [*carried[:2], *fresh] if is_wide else carried)
+        def add_run(starts: list[Value], carried: list[Value]) -> list[Value]:
+            row, ahead, *sums = self._run(starts, [*carried[:2], *fresh] if is_wide else carried)
             if is_wide:
                 sums = [b.binary("add", t, b.convert("sext", s, "i64")) for t, s in zip(carried[2:], sums, strict=True)]
             return [row, ahead, *sums]
 
         totals = [constant("i64", 0, self.function.isa.lanes)] * len(fresh) if is_wide else fresh
-        return self._regrouped(b.loop(0, run.extent, add_run, [weights, prefetched, *totals])[2:])
+        return self._regrouped(self._over_runs(add_run, [weights, prefetched, *totals])[2:])
+
+    def input_products(self) -> list[Value]:
+        """What paired steps add to each pixel's sums."""
+        b, dot, run = self.function.b, self.kernel.dot, self.kernel.depth_runs.run
+        width, element = pairing.load_width(run, self.function.isa.lanes), element_of(dot.input.numpy)
+
+        def add_run(starts: list[Value], totals: list[Value]) -> list[Value]:
+            def add_load(along: Value, totals: list[Value]) -> list[Value]:
+                bases = [b.advance(start, along, element) for start in starts]
+                loads = (b.load(b.advance(bases[base], at, element), element, width) for base, at in self.places)
+                return [pairing.add_input_products(b, dot, *pair) for pair in zip(totals, loads, strict=True)]
+
+            return b.loop(0, run, add_load, totals, step=width)
+
+        totals = self._over_runs(add_run, [constant("i32", 0, width // dot.depth)] * len(self.places))
+        return [pairing.sum_input_products(b, total) for total in totals]
+
+    def _over_runs(self, body: Callable[[list[Value], list[Value]], list[Value]], carried: list[Value]) -> list[Value]:
+        """carried = body(the bases, moved to the run's start; carried) for each run of neighbouring inputs."""
+        kernel, depth, b = self.kernel, self.kernel.depth_runs, self.function.b
+        run = loop_index(depth.rows * depth.columns * depth.parts)
+        if run.extent == 1:
+            return body(list(self.bases), carried)
+        y, x, part = unravel(run, (depth.rows, depth.columns, depth.parts))
+        strides, dilation = kernel.input.strides, kernel.window.dilation
+        start = y * (dilation[0] * strides[1]) + x * (dilation[1] * strides[2]) + part * depth.steps * kernel.dot.depth
+
+        def iterate(counter: Value, carried: list[Value]) -> list[Value]:
+            offset = Evaluator(self.function).scope({run: counter}).index(start)
+            return body([b.advance(base, offset, element_of(kernel.dot.input.numpy)) for base in self.bases], carried)
+
+        return b.loop(0, run.extent, iterate, carried)
 
     def _regrouped(self, sums: list[Value]) -> list[Value]:
         dot, vectors, sums = self.kernel.dot, len(sums) // len(self.places), list(sums)
@@ -49,17 +77,17 @@ class Products:
                 sums[together] = dot.regroup(self.function.b, sums[together])
         return sums
 
-    def _run(self, start: Value, carried: list[Value]) -> list[Value]:
+    def _run(self, starts: list[Value], carried: list[Value]) -> list[Value]:
         """Advances the weights, the prefetch and the sums over inputs that lie side by side."""
         b, dot, steps = self.function.b, self.kernel.dot, self.kernel.depth_runs.steps
         element = element_of(dot.input.numpy)
-        unroll = next(count for count in (max(dot.steps_per_load, 2), 2, 3, 1) if steps % count == 0)
-        starts = [b.advance(pointer, start, element) for pointer in self.bases]
+        most = 4 if dot.pairs_steps else max(dot.steps_per_load, 2)
+        unroll = next(count for count in (most, 2, 3, 1) if steps % count == 0)
 
         def add_steps(along: Value, carried: list[Value]) -> list[Value]:
             weights, ahead, *sums = carried
             for line in range(0, unroll * self.prefetched_per_step, ALIGNMENT):
-                b.prefetch(b.advance(ahead, line))
+                b.prefetch(b.advance(ahead, line), level=2)
             sums = self._steps([b.advance(pointer, along, element) for pointer in starts], weights, sums, unroll)
             following = b.advance(weights, unroll * self._step_bytes)
             return [following, b.advance(ahead, unroll * self.prefetched_per_step), *sums]
@@ -81,10 +109,19 @@ class Products:
             pointers = [b.advance(bases[base], distance + step * dot.depth, element) for base, distance in places]
             return dot.spread(b, pointers, lanes, per_load)
 
+        stored, size = self.kernel.panels.dtype.numpy, lanes * dot.depth // dot.pixels
+        step_bytes = self._step_bytes
+
+        @cache
+        def place_of_weights(step: int, number: int) -> Value:
+            return b.advance(weights, step * step_bytes + number * size * stored.itemsize)
+
         @cache
         def stored_weights(step: int, number: int) -> Value:
-            stored, size = element_of(self.kernel.panels.dtype.numpy), lanes * dot.depth // dot.pixels
-            return b.load(b.advance(b.advance(weights, step * self._step_bytes), number * size, stored), stored, size)
+            return b.load(place_of_weights(step, number), element_of(stored), size)
+
+        def reloaded(step: int, number: int) -> Value:
+            return b.load(place_of_weights(step, number), element_of(stored), size, afresh=True)
 
         @cache
         def register_of_weights(step: int, number: int) -> Value:
@@ -102,6 +139,14 @@ class Products:
                 "sext" if not dot.weight.is_float else "fpext" if value.is_float else "sitofp", value, element
             )
 
+        if dot.pairs_steps:
+            held = (self.function.isa.registers - len(sums) - 2 - dot.temporaries) // 2  # vectors of weights
+            for step, pixel, vector in itertools.product(range(0, count, 2), range(pixels), range(vectors)):
+                at, both = pixel * vectors + vector, (step, step + 1)
+                spreads = [inputs(pixel, each)[0] for each in both]
+                fetch = register_of_weights if vector < held else reloaded
+                sums[at] = pairing.add_paired(b, dot, sums[at], spreads, [fetch(each, vector) for each in both])
+            return sums
         # The shorter side of the tile stays in registers while the longer one passes by.
         pairs = [(pixel, vector) for pixel in range(pixels) for vector in range(vectors)]
         if vectors > pixels or dot.steps_per_load > 1:

@@ -15,7 +15,8 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
     function = KernelFunction(isa)
     parts = Parts(function, [generate(stage) for stage in stages])
     b = function.b
-    next_rows = [b.local(INDEX) for _ in stages[1:]]  # of each ring, the first that it does not hold yet
+    # Of each ring, the first row that it does not hold yet.
+    next_rows = [b.advance(function.scratch, number, INDEX) for number in range(1, len(stages))]
 
     def compute_row(number: int, image: Value, y: Value) -> None:
         stage = stages[number]
@@ -53,12 +54,17 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
         first, last = (b.binary("mul", index(slot), ring.strides[1] // lanes) for slot in (begin, end))
         b.for_each(first, last, lambda at: b.store(b.advance(start, b.binary("mul", at, ROW_ALIGNMENT)), line))
 
-    def emit_band(item: Value) -> None:
-        image, band = b.binary("udiv", item, kernel.bands), b.binary("urem", item, kernel.bands)
+    def empty_rings() -> None:
         for number, counter in enumerate(next_rows):
             b.store(counter, index(0))
             if stages[number + 1].input.shape[2] > stages[number].output.shape[2]:
                 fill_slots(number, 0, stages[number + 1].span[0])  # for the halo at the sides
+
+    def emit_band(item: Value) -> None:
+        image, band = b.binary("udiv", item, kernel.bands), b.binary("urem", item, kernel.bands)
+        is_first = b.compare("eq", item, function.begin)
+        is_cold = b.binary("and", is_first, b.compare("eq", b.load(function.scratch, INDEX), 0))
+        b.when(b.binary("or", is_cold, b.compare("eq", band, 0)), empty_rings)
         height = kernel.output.shape[1]
         begin, end = (b.binary("udiv", b.binary("mul", b.binary("add", band, k), height), kernel.bands) for k in (0, 1))
         b.for_each(begin, end, lambda y: compute_row(len(stages) - 1, image, y))

@@ -18,6 +18,10 @@ _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in us
 _L2_BYTES = 192 << 10
 _MOST_PIXELS = 12  # a taller tile saves no loads worth having
 _MOST_POINTERS = 8  # that stay in general registers through the inner loop
+_FEWEST_PIXELS_IN_A_BAND = 12
+_COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefetched
+_PAIRED_STEP = 0.87  # of the time of a plain one
+_MOST_PAIRED_PIXELS = 2048  # in a block, whose sums of input products are on the stack
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
     )
 
 
-def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
+def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> Tiling:
     depth, pixels = Depth.of(kernel, dot), pixel_count(kernel)
     vectors = -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
     flat = loop_index(pixels)
@@ -76,6 +80,8 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
     by_rows = isinstance(kernel.input, Ring) or isinstance(kernel.output, Ring)
     is_float = dot.input.is_float
     register_bytes = 4 * isa.lanes
+    weight_bytes = depth.total_steps * vectors * register_bytes * kernel.groups
+    bands = threads if _shares_by_pixels(kernel, weight_bytes, threads) else 1
 
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
         products, loads = rows * columns, rows / dot.steps_per_load + columns * dot.pixels
@@ -85,8 +91,11 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
             loads / 1.5,
             dot.latency * 1.2,
         )
+        step *= _PAIRED_STEP if dot.pairs_steps else 1
         step += columns * register_bytes / 256 if streams_weights else 0
-        return depth.total_steps * step + 16 + products * (1 if is_float else 3) + rows * addressing
+        return (
+            depth.total_steps * step + 16 + products * (1 if is_float else 3 + dot.pairs_steps / 2) + rows * addressing
+        )
 
     def candidates() -> Iterator[tuple[float, int, int, int]]:
         for line in {kernel.output.shape[2]} if by_rows else {pixels, kernel.output.shape[2]}:
@@ -96,17 +105,32 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot) -> Tiling:
             for rows in range(dot.pixels, min(line, most_rows) + 1, dot.pixels):
                 for columns in range(1, min(vectors, 8) + 1):
                     held = rows + 1 if dot.steps_per_load > 1 else min(rows, columns)
+                    if dot.pairs_steps:  # both steps of a pixel, and of one register of weights; others from memory
+                        held = 3 if columns <= 2 else isa.registers
                     if rows * columns + held + 1 + dot.temporaries > isa.registers:
                         break
                     whole, rest = divmod(vectors, columns)
                     cycles = whole * tile_cycles(rows, columns, addressing)
                     cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
-                    yield cycles * -(-line // rows) * (pixels // line), rows, columns, line
+                    cycles += rows * (depth.total_steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
+                    tiles = -(-line // rows) * (pixels // line)
+                    yield cycles * (tiles + -tiles % bands), rows, columns, line
 
     cycles, rows, columns, line = min(candidates())
-    weight_bytes = depth.total_steps * vectors * register_bytes * kernel.groups
     block = -(-line // rows) if by_rows else _block(kernel, rows, weight_bytes)
+    if dot.pairs_steps and block * rows > _MOST_PAIRED_PIXELS:
+        block, cycles = _MOST_PAIRED_PIXELS // rows, math.inf if by_rows else cycles
+    tiles = -(-line // rows) * (pixels // line)
+    blocks = -(-tiles // block)
+    block = -(-tiles // (blocks + -blocks % bands))
     return Tiling(rows, columns, line, block, cycles * kernel.groups * kernel.weights.shape[0])
+
+
+def _shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:
+    """Threads that take a band of pixels each keep their activations to themselves, but all read every weight."""
+    moved_bytes = sum(view.size * view.buffer.element_bytes for view in (kernel.input, kernel.output))
+    has_enough = kernel.weights.shape[0] == 1 and pixel_count(kernel) >= _FEWEST_PIXELS_IN_A_BAND * threads
+    return has_enough and weight_bytes < _COST_OF_A_MOVED_BYTE * moved_bytes
 
 
 def _block(kernel: Contraction, tile_pixels: int, weight_bytes: int) -> int:

@@ -1,11 +1,10 @@
 """A 3 × 3 convolution as three kernels: transform tiles of the input, multiply matrices, and transform back.
 
-That takes 2.25 or 4 times fewer multiplications. With F(2, 3) and a doubled filter matrix every step is in whole
-numbers and gives four times the sum, so quantised layers gain too and stay exact.
+That takes 2.25 or 4 times fewer multiplications. Quantised layers gain too, and stay exact.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from nnkiln.backends.llvm.kernels.epilogue import channel_order
 from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, weight_bounds
 from nnkiln.backends.llvm.kernels.packing import pack
 from nnkiln.backends.llvm.kernels.tiling import choose_tiling
-from nnkiln.backends.llvm.kernels.winograd_math import F2, F4, Transform
+from nnkiln.backends.llvm.kernels.winograd_math import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
 from nnkiln.backends.llvm.memory import ALIGNMENT
 from nnkiln.compiler.ir import (
     Buffer,
@@ -36,6 +35,7 @@ _MEMORY_BYTES_PER_CYCLE = 5  # transformed weights are larger, and large ones co
 _CACHED_WEIGHT_BYTES = 1 << 20
 _BLOCK_BYTES = 256 << 10
 _FEWEST_TILES = 24
+_FEWEST_TILES_IN_A_BAND = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,6 +110,9 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
     block_rows = _block_rows(batch, rows, columns, row_bytes, weights.nbytes, threads)
     tiles, role = (block_rows * columns, Role.SCRATCH) if block_rows else (batch * rows * columns, Role.TEMPORARY)
     inputs = _planes(kernel.input.dtype, transform, tiles, kernel.depth, role, 0)
+    if sum_type.is_integer:
+        reach = transform.data_gain * max(map(abs, kernel.input.buffer.bounds))
+        inputs = replace(inputs, buffer=replace(inputs.buffer, promised_bounds=(-reach, reach)))
     products = _planes(sum_type, transform, tiles, order.size, role, inputs.buffer.nbytes if block_rows else 0)
     total = variable(kernel.accumulator.type)
     multiply = Contraction(
@@ -134,7 +137,7 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
 
 def _transformed_weights(kernel: Contraction, transform: Transform, order: Array) -> Array:
     """G·g·Gᵀ of each filter. float32 holds the whole numbers of a quantised one exactly."""
-    matrix = transform.filter_matrix() * (1 if kernel.accumulator.type.is_float else 2)
+    matrix = transform.filter_matrix()
     by_tap = centred_weights(kernel, channel_axis=1)[0, order].transpose(1, 2, 0, 3).reshape(9, -1)
     product = np.kron(matrix, matrix).astype(np.float32) @ by_tap.astype(np.float32, copy=False)
     return np.asarray(product, kernel.input.dtype.numpy).reshape(transform.size**2, order.size, 1, 1, kernel.depth)
@@ -143,6 +146,9 @@ def _transformed_weights(kernel: Contraction, transform: Transform, order: Array
 def _block_rows(batch: int, rows: int, columns: int, row_bytes: int, weight_bytes: int, threads: int) -> int:
     """Each block reads all the weights, so it has at least their size, and enough tiles to fill the registers."""
     fewest = max(max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns), 2)
+    band = rows // threads if rows % threads == 0 and batch == 1 and threads > 1 else 0
+    if band < fewest and band * columns >= _FEWEST_TILES_IN_A_BAND and weight_bytes < 2 * rows * row_bytes:
+        return band  # each thread keeps its planes to itself
     if fewest > rows:
         return 0
     # The top block is multiplied in full, however few of its rows are real.
@@ -167,7 +173,7 @@ def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
     is_plain = kernel.taps == (3, 3) and window.stride == window.dilation == (1, 1) and kernel.groups == 1
     if not is_plain or kernel.weights.value is None or kernel.weights.shape[0] > 1 or dot is isa.byte_dot:
         return None
-    if min(channels, kernel.depth) < _FEWEST_CHANNELS or not (dot.input.is_float or _stays_exact(kernel)):
+    if min(channels, kernel.depth) < _FEWEST_CHANNELS:
         return None
     element_bytes, vectors = dot.input.numpy.itemsize, (kernel.depth + channels) / isa.lanes
 
@@ -181,13 +187,16 @@ def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
         products = -(-channels // isa.lanes) * (kernel.depth / dot.depth + 4) * 0.55
         return with_fetching(points * products, transform.size**2) + points * vectors * 2
 
-    fitting = [each for each in ((F2, F4) if dot.input.is_float else (F2,)) if min(height, width) >= each.outputs]
+    exact = FLOAT_TRANSFORMS if dot.input.is_float else [t for t in WHOLE_TRANSFORMS if _stays_exact(kernel, t)]
+    fitting = [each for each in exact if min(height, width) >= each.outputs]
     best = min(fitting, key=cycles_of, default=None)
     return best if best and cycles_of(best) < 0.9 * with_fetching(choose_tiling(kernel, isa, dot).cycles, 9) else None
 
 
-def _stays_exact(kernel: Contraction) -> bool:
-    """Transformed inputs and weights fit int16, and four times the sum int32. Sums on the way may wrap."""
-    largest = (4 * max(map(abs, kernel.input.buffer.bounds)), 9 * max(map(abs, weight_bounds(kernel))))
-    fits = kernel.accumulator.type is Type.I32 and kernel.accumulator.within(-(1 << 29), (1 << 29) - 1)
-    return fits and not kernel.input_zero_point and max(largest) <= DType.INT16.limits[1]
+def _stays_exact(kernel: Contraction, transform: Transform) -> bool:
+    """Transformed inputs and weights fit int16, and the sum the bits that the gain leaves. On the way it may wrap."""
+    if kernel.accumulator.type is not Type.I32 or kernel.input_zero_point:
+        return False
+    inputs, weights = max(map(abs, kernel.input.buffer.bounds)), max(map(abs, weight_bounds(kernel)))
+    largest, limit = max(transform.data_gain * inputs, transform.filter_gain * weights), 1 << 31 - transform.shift
+    return kernel.accumulator.within(-limit, limit - 1) and largest <= DType.INT16.limits[1]

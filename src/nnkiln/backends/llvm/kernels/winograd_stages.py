@@ -15,6 +15,7 @@ from nnkiln.compiler.ir import (
     Buffer,
     Expr,
     Kernel,
+    Type,
     clamp,
     const,
     loop_index,
@@ -31,8 +32,10 @@ def _combine(b: Builder, terms: Sequence[tuple[float, Value]]) -> Value:
     for factor, value in rest:
         if abs(factor) == 1:
             total = b.binary(prefix + ("add" if factor > 0 else "sub"), total, value)
-        else:
+        elif total.is_float:
             total = b.intrinsic("fmuladd", value, factor, total)
+        else:
+            total = b.binary("add" if factor > 0 else "sub", total, b.binary("mul", value, abs(factor)))
     return total
 
 
@@ -97,15 +100,17 @@ def generate_output_stage(kernel: OutputStage, isa: Isa) -> KernelCode:
     epilogue, transform = Epilogue(kernel, isa, kernel.order), partial(kernel.transform.result, partial(_combine, b))
     ordered_biases = Buffer.constant(biases[kernel.order])
 
+    def without_gain(total: Value) -> Value:
+        inverse = Type.I32.wrap(pow(kernel.transform.odd_factor, -1, 1 << 32))
+        return b.binary("ashr", b.binary("mul", total, inverse), kernel.transform.shift)
+
     def register_sums(scope: Evaluator, number: Expr, lane: Expr) -> list[Value]:
         source = scope.address(planes.buffer, planes.offset_of((0, 0, number, lane)))
         addresses = (b.advance(source, position * planes.strides[0], element) for position in range(size * size))
         rows = [transform([b.load(next(addresses), element, isa.lanes) for _ in range(size)]) for _ in range(size)]
         sums = [value for column in zip(*rows, strict=True) for value in transform(column)]
         bias = b.load(scope.address(ordered_biases, lane), element, isa.lanes)
-        return [
-            _combine(b, [(1, total if total.is_float else b.binary("ashr", total, 2)), (1, bias)]) for total in sums
-        ]
+        return [_combine(b, [(1, total if total.is_float else without_gain(total)), (1, bias)]) for total in sums]
 
     def emit_strip(scope: Evaluator, corner: tuple[Expr, ...], number: Expr, first: Expr, channels: int) -> None:
         strips, steps = strips_of(channels, isa, in_pack_order=True), range(kernel.transform.outputs)
@@ -139,5 +144,6 @@ def generate_blocks(kernel: Blocks, isa: Isa, generate: Callable[[Kernel], Kerne
         parts.call(2, begin, end)
 
     function.b.for_each(function.begin, function.end, emit_block)
-    name, cycles = f"winograd_{first.transform.outputs}x{first.transform.outputs}", parts.codes[1].cycles * item.extent
+    name = f"winograd_{first.transform.outputs}x{first.transform.outputs}"
+    cycles = sum(code.cycles for code in parts.codes) * item.extent
     return parts.finish(name, item.extent, cycles, last.planes.buffer.nbytes)
