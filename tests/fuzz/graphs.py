@@ -9,7 +9,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from support import model_of, random_inputs, run_litert, tensor, weights
+from support import model_of, opencl, random_inputs, run_litert, tensor, weights
 from support.chains import Chain, Steps
 from support.flow import ints
 from support.guard import guarded, guarded_garbage, hostile_arena
@@ -17,11 +17,16 @@ from support.layers import ACTIVATIONS, activations, bias_type, layer, window
 
 import nnkiln
 from nnkiln.backends.llvm import executable, runnable_isas
+from nnkiln.export import export_model
+from nnkiln.export.boards import board_for
+from nnkiln.export.emulation import emulate
 from nnkiln.formats import serialize
 from nnkiln.graph import DType
 
 SPARE_BYTES = 16 << 30  # an OpenCL driver reserves much that it never touches
 OPENCL_EVERY = 200  # its compiler takes seconds
+EXPORT_EVERY = 50
+_EXPORTS = ("cortex-m4", "cortex-m55", "cortex-m4", "cortex-m55", "cortex-m0plus", "rv32f", "c", "aarch64")
 _MOST_ELEMENTS = 20_000
 _ISAS = runnable_isas()
 _MOVES = [name for name in vars(Steps) if not name.startswith("_") and name not in ("convolve", "add")]
@@ -151,13 +156,32 @@ def target(number):
     contents, inputs = serialize(model), random_inputs(model, np.random.default_rng(number))
     expected = nnkiln.compile(contents, "reference").run(*inputs)
     _compare(model, expected, run_litert(contents, inputs), "the reference against LiteRT")
-    backends = ["cpu", "opencl"] if number % OPENCL_EVERY == OPENCL_EVERY - 1 else ["cpu"]
-    for backend in backends:
+
+    def run_on(backend):
         with mock.patch.object(executable, "aligned_zeros", hostile_arena):
             network = nnkiln.compile(contents, backend, rng.choice((1, 2)), strict=True)
             results = network.run(*map(guarded, inputs), out=list(map(guarded_garbage, expected)))
         _compare(model, results, expected, f"{backend} against the reference")
-    return f"{expected[0].dtype} in LiteRT, on the reference and on {' and '.join(backends)}"
+
+    run_on("cpu")
+    if number % OPENCL_EVERY == OPENCL_EVERY - 1 and opencl.works():
+        run_on("opencl")
+        return "agreed, also on OpenCL"
+    if number % EXPORT_EVERY == EXPORT_EVERY // 2 and _run_exported(model, rng.choice(_EXPORTS), inputs, expected):
+        return "agreed, also as an export"
+    return "agreed"
+
+
+def _run_exported(model, name, inputs, expected):
+    """False if the target's compiler or its emulator is missing."""
+    package = export_model(model, name)
+    board = board_for(package.target)
+    if board.missing_tools():
+        return False
+    for (run,) in emulate(package, board, [inputs]):
+        assert run.status == 0
+        _compare(model, run.outputs, expected, f"{name} against the reference")
+    return True
 
 
 def _compare(model, results, expected, what):

@@ -6,23 +6,25 @@ import os
 import random
 import warnings
 import zipfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from unittest import mock
 
 import numpy as np
 from support import graphs, random_array
+from support.conversions import operator_names
 from support.guard import guarded, guarded_garbage, hostile_arena
 
 import nnkiln
 from fuzz import mutations, seeds
+from nnkiln import conversion
+from nnkiln.backends.embedded.targets import TARGETS
 from nnkiln.backends.llvm import CpuBackend, executable, machine, runnable_isas
+from nnkiln.export import export_model
 from nnkiln.formats import metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import limits
 
-# Of the models that pass the checks, the shares that go on to LLVM IR, and through LLVM: those steps are slow.
-_LOWERED_SHARE, _COMPILED_SHARE = 0.25, 0.04
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.02
 _ISAS = runnable_isas()
@@ -105,24 +107,51 @@ def exercise(source, rng):
             reference = nnkiln.compile(model, "reference")
         except nnkiln.Error:
             return "refused by an operator's checks"
-        is_small = _is_small(reference)
-        inputs = _inputs(reference, rng) if is_small else None
-        expected = _outcome(reference, inputs) if is_small else None
-        if is_small and (lot := rng.random()) >= _LOWERED_SHARE:
-            return "run on the reference"
-        if is_small and lot < _COMPILED_SHARE:
-            _run_compiled(model, inputs, expected)
-            return "run as machine code"
-        with mock.patch.object(machine, "emit_object", _nothing), mock.patch.object(CpuBackend, "load", _nothing):
-            try:
-                nnkiln.compile(model, threads=1)
-            except nnkiln.Error:
-                return "refused by the compiler"
-        return "compiled to IR, run on the reference" if is_small else "compiled to IR, too large to run"
+        if not _is_small(reference):
+            return _to_ir(model)
+        inputs = _inputs(reference, rng)
+        case = _Case(rng, model, inputs, _outcome(reference, inputs))
+        # Few changes to a file's bytes both pass the checks and alter the code, so those get less of the time.
+        shares = [share / (1 if source is model else _CHANGED_FILE_DISCOUNT) for share in _NEXT_STEPS.values()]
+        (step,) = rng.choices([*_NEXT_STEPS, None], [*shares, 1 - sum(shares)])
+        return step(case) if step else "run on the reference only"
 
 
-def _nothing(*_):
-    return b""
+@dataclass
+class _Case:
+    rng: random.Random
+    model: nnkiln.Model
+    inputs: list
+    expected: list | nnkiln.Error
+
+    @property
+    def is_predictable(self):
+        """Whether another way to run the model must give a result too."""
+        is_open = any(
+            word in name for name in operator_names(self.model) for word in ("RANDOM", "MULTINOMIAL", "WHILE")
+        )
+        return not (is_open or isinstance(self.expected, nnkiln.Error))
+
+    def check(self, results, must_be_equal):
+        try:
+            assert not isinstance(results, nnkiln.Error), results
+            for result, wanted in zip(results, self.expected, strict=True) if must_be_equal else ():
+                np.testing.assert_array_equal(result, wanted, strict=True)
+        except AssertionError as error:
+            error.add_note(f"of {next(iter(operator_names(self.model)), 'no operator')}")
+            raise
+
+
+def _to_ir(model):
+    def nothing(*_):
+        return b""
+
+    with mock.patch.object(machine, "emit_object", nothing), mock.patch.object(CpuBackend, "load", nothing):
+        try:
+            nnkiln.compile(model, threads=1)
+        except nnkiln.Error:
+            return "refused by the compiler"
+    return "too large to run, and compiled to LLVM IR"
 
 
 def _is_small(network):
@@ -156,23 +185,44 @@ def _outcome(network, inputs, out=None):
         return error
 
 
-def _run_compiled(model, inputs, expected):
+def _run_compiled(case):
     """The inputs, the outputs and the arena each end at an unmapped page. Integer models must match the reference."""
-    has_result = not isinstance(expected, nnkiln.Error)
-    copies = [guarded(array) for array in inputs]
+    copies = [guarded(array) for array in case.inputs]
     with mock.patch.object(executable, "aligned_zeros", hostile_arena):
-        network = nnkiln.compile(model, threads=1)
-        is_fixed = has_result and all(None not in operator.output_shapes for operator in network._survey.operators)
-        results = _outcome(network, copies, list(map(guarded_garbage, expected)) if is_fixed else None)
-    assert all(x.dtype.hasobject or x.tobytes() == y.tobytes() for x, y in zip(copies, inputs, strict=True))
-    names = [operator.name for subgraph in model.subgraphs for operator in subgraph.operators]
-    if not has_result or any(word in name for name in names for word in ("RANDOM", "MULTINOMIAL", "WHILE")):
-        return
+        network = nnkiln.compile(case.model, threads=1)
+        is_fixed = all(None not in operator.output_shapes for operator in network._survey.operators)
+        has_targets = is_fixed and not isinstance(case.expected, nnkiln.Error)
+        results = _outcome(network, copies, list(map(guarded_garbage, case.expected)) if has_targets else None)
+    assert all(x.dtype.hasobject or x.tobytes() == y.tobytes() for x, y in zip(copies, case.inputs, strict=True))
+    if case.is_predictable:
+        tensors = (tensor for subgraph in case.model.subgraphs for tensor in subgraph.tensors)
+        case.check(results, must_be_equal=not any(tensor.dtype.numpy.kind in "fc" for tensor in tensors))
+    return "run as machine code"
+
+
+def _convert(case):
+    """What is written must load and run. Where nothing was rewritten, it must give the same results."""
+    format = case.rng.choice(["tflite", "tflite", "circle"])
     try:
-        assert not isinstance(results, nnkiln.Error), results
-        if not any(t.dtype.numpy.kind in "fc" for subgraph in model.subgraphs for t in subgraph.tensors):
-            for result, wanted in zip(results, expected, strict=True):
-                np.testing.assert_array_equal(result, wanted, strict=True)
-    except AssertionError as error:
-        error.add_note(f"of {names[0]}")
-        raise
+        converted = conversion.convert(case.model, format)
+        contents = serialize(converted.model, format)
+    except nnkiln.Error:
+        return "refused by convert"
+    written = nnkiln.load(contents)
+    if case.is_predictable:
+        case.check(_outcome(nnkiln.compile(written, "reference"), case.inputs), must_be_equal=not converted.rewritten)
+    return "converted"
+
+
+def _export(case):
+    target = case.rng.choice(["c", case.rng.choice(list(TARGETS))])  # C is written ten times as fast
+    try:
+        export_model(case.model, target, keep_inputs=case.rng.random() < 0.3, fpu=case.rng.random() < 0.8)
+    except nnkiln.Error:
+        return "refused by export"
+    return "exported as C" if target == "c" else "exported as a library"
+
+
+# Of the models that have run on the reference, the shares that go on to each slower step.
+_NEXT_STEPS = {_run_compiled: 0.16, _convert: 0.16, _export: 0.025}
+_CHANGED_FILE_DISCOUNT = 4

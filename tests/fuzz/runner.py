@@ -29,6 +29,13 @@ class Tally:
             self.faults.setdefault(outcome, []).append(number)
             self.reports.setdefault(outcome, report)
 
+    def merge(self, other):
+        self.seconds += other.seconds
+        self.outcomes += other.outcomes
+        for kind, cases in other.faults.items():
+            self.faults.setdefault(kind, []).extend(cases)
+            self.reports.setdefault(kind, other.reports[kind])
+
     def take_faults(self):
         """The cases that ended in a fault, which no longer count."""
         cases = sorted(case for cases in self.faults.values() for case in cases)
@@ -44,9 +51,11 @@ def cap_memory(spare_bytes):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def run(target, cases, tally):
+def run(target, cases):
+    tally = Tally()
     while cases:
         cases = cases[_run_until_a_crash(target, cases, tally) :]
+    return tally
 
 
 def _run_until_a_crash(target, cases, tally):

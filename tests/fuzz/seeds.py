@@ -17,7 +17,7 @@ from nnkiln.formats import serialize
 TESTS = Path(__file__).parents[1]
 FOLDER_VARIABLE = "NNKILN_FUZZ_SEEDS"
 _MOST_BYTES, _MOST_ELEMENTS, _MOST_OF_A_KIND = 12_000, 20_000, 2
-_MOST_OPERATORS = 12
+_MOST_OPERATORS, _MOST_SUBGRAPHS = 12, 6  # the work may double with each level of branches
 _kept = defaultdict(int)
 
 
@@ -34,7 +34,7 @@ def use(folder):
 def _gather(folder):
     folder.mkdir(parents=True, exist_ok=True)
     options = ["-p", __name__, "-p", "no:cacheprovider", "-m", "not slow", "--tb=no", "--assert=plain", TESTS / "ops"]
-    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"PYTHONPATH": str(TESTS), "NNKILN_TEST_OPENCL": "off"}
     done = subprocess.run([sys.executable, "-m", "pytest", *options], env=environment, capture_output=True, text=True)
     assert any(folder.iterdir()), done.stdout + done.stderr
 
@@ -66,6 +66,7 @@ def _keep(model, *_, format="tflite", **__):
     kind = *names, *((t.dtype, t.data is None, t.sparsity is None) for t in tensors)
     if (
         len(operators) <= _MOST_OPERATORS
+        and len(model.subgraphs) <= _MOST_SUBGRAPHS
         and _kept[kind] < _MOST_OF_A_KIND * (1 + 4 * (len(tensors) < 8))
         and sum(t.size for t in tensors) <= _MOST_ELEMENTS
     ):

@@ -82,8 +82,7 @@ REFUSED = {
 
 
 def under_caps(action):
-    tally = runner.Tally()
-    runner.run(lambda _: action() or "passed", [0], tally)
+    tally = runner.run(lambda _: action() or "passed", [0])
     assert tally.outcomes == {"passed": 1}, tally.reports
 
 
