@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint conformance fuzz
+.PHONY: demo test quick lint both-ends conformance conversions fuzz
 
 demo: $(VENV)/installed
 	$(BIN)/nnkiln run examples/digits_int8.tflite examples/digit.png --labels examples/labels.txt
@@ -14,14 +14,19 @@ test: $(VENV)/installed-dev
 quick: $(VENV)/installed-dev
 	NNKILN_TEST_OPENCL=off $(BIN)/pytest -n auto -m "not slow"
 
+both-ends: $(VENV)/installed-dev
+	$(BIN)/python tools/both_ends.py
+
 conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/nnapi/conformance.py
 
-# Each goes on from its counts in build/fuzz. Delete that folder to start over.
+# The first three go on from their counts in build/fuzz. Delete that folder to start over.
 fuzz: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz graphs 5000
 	PYTHONPATH=tests $(BIN)/python -m fuzz nnapi_calls 2000
 	PYTHONPATH=tests $(BIN)/python -m fuzz models 200000
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[fuzz]"
+	PYTHONPATH=tests $(BIN)/python -m fuzz.guided build/fuzz -runs=100000 -seed=1 -verbosity=0 -print_final_stats=1
 
 conversions: $(VENV)/installed-dev
 	$(BIN)/python tests/conversion/stock_litert.py

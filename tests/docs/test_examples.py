@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from support import opencl
 from support.manual import PAGES, ROOT
 from support.needs import require_c_library_tools, require_programs
 
@@ -29,6 +30,7 @@ NOT_RUN = {
 }
 NEEDS = {
     "nnapi-lib": require_c_library_tools,
+    "--backend opencl": opencl.require,
     "--verify": lambda: require_programs("arm-none-eabi-gcc", "qemu-system-arm"),
 }
 LANGUAGES = {"sh", "python", "c", "json", "text", ""}
