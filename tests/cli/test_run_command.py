@@ -145,7 +145,8 @@ def test_refused_input_gives_one_message_and_status_1(command, arguments, messag
 
 
 def test_a_path_that_the_system_refuses_is_named(command):
-    assert "File name too long" in command("run", add_model(), "a=" + "x" * 300, status=1).err
+    path = "a=" + "x" * 300
+    assert repr(path) in command("run", add_model(), path, status=1).err
 
 
 def test_all_unsupported_operators_are_listed_before_any_input_is_read(command):
