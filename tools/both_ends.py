@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -16,13 +17,18 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 PYTHONS = [line.split()[-1] for line in PROJECT["classifiers"] if " :: Python :: 3." in line]
-NOT_INSTALLED = {"import-linter", "mypy", "pyopencl", "ruff"}  # OpenCL's builds would take most of the time
-SAMPLE = ["-p", "support.sample", "-m", "not slow", "-n", "auto"]
+NOT_INSTALLED = {
+    "import-linter",
+    "mypy",
+    "pyopencl",
+    "pytest-xdist",
+    "ruff",
+}  # OpenCL's builds would take most of the time
+SAMPLE = ["-p", "support.sample", "-m", "not slow"]
 
 
 def call(*command: object) -> None:
-    variables = {name: value for name, value in os.environ.items() if name != "CI"}  # OpenCL's tests may skip
-    if status := subprocess.run(list(map(str, command)), cwd=ROOT, env=variables).returncode:
+    if status := subprocess.run(list(map(str, command)), cwd=ROOT).returncode:
         sys.exit(status)
 
 
@@ -45,16 +51,26 @@ def floors() -> list[str]:
     ]
 
 
-def test(end: str, version: str, pins: list[str]) -> None:
-    print(f"The {end} end: Python {version}", *pins, sep=", ", flush=True)
+def prepared(end: str, version: str, pins: list[str]) -> Path:
+    """The interpreter of that end's environment."""
+    print(f"Installing the {end} end: Python {version}", *pins, sep=", ", flush=True)
     folder = ROOT / "build" / f"{end}-{version}"
     call(interpreter(version), "-m", "venv", "--without-pip", folder)
     tools = [tool for tool in PROJECT["optional-dependencies"]["dev"] if Requirement(tool).name not in NOT_INSTALLED]
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "--disable-pip-version-check"]
     call(*pip, "install", "--quiet", "--no-compile", "--upgrade", "--upgrade-strategy=eager", "-e", ".", *tools, *pins)
-    call(folder / "bin/python", "-m", "pytest", "--quiet", *(sys.argv[1:] or SAMPLE))
+    return folder / "bin/python"
+
+
+def passes(python: Path) -> bool:
+    variables = {name: value for name, value in os.environ.items() if name != "CI"}  # OpenCL's tests may skip
+    command = [python, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", *(sys.argv[1:] or SAMPLE)]
+    done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
+    print(f"\n{python.parents[1].name}:\n{done.stdout}{done.stderr}", flush=True)
+    return not done.returncode
 
 
 if __name__ == "__main__":
-    test("oldest", PYTHONS[0], floors())
-    test("newest", PYTHONS[-1], [])
+    ends = prepared("oldest", PYTHONS[0], floors()), prepared("newest", PYTHONS[-1], [])
+    with ThreadPoolExecutor() as pool:
+        sys.exit(not all(list(pool.map(passes, ends))))

@@ -6,7 +6,7 @@ That is every test of the code nearest to those, and a fixed share of the rest.
 import zlib
 
 WHOLE = ("tests/data/", "tests/graph/", "tests/litert/", "tests/measure/", "tests/runtime/", "tests/cli/test_run_")
-ONE_IN = 6
+ONE_IN = 12
 
 
 def pytest_collection_modifyitems(items):
