@@ -1,19 +1,21 @@
 """Whole blocks of networks: what the compiler fuses, and that the result is still right."""
 
+import re
 from itertools import cycle
 
 import numpy as np
 import pytest
-from support import assert_matches, check, f32, model_of, random_inputs
+from support import assert_matches, check, const, f32, model_of, random_inputs, single_op, tensor
 from support.flow import floats, graph, ints
 from support.layers import activations, conv, fully_connected, layer, window
-from support.programs import kernel_names
+from support.programs import full_kernel_names, kernel_names
 
 import nnkiln
 from nnkiln.backends.llvm import backend, codegen
 from nnkiln.backends.llvm.isa.choice import chosen_isa
 from nnkiln.backends.llvm.kernels import packing, winograd
 from nnkiln.compiler import attention, rows
+from nnkiln.graph import DType
 
 
 def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
@@ -192,3 +194,22 @@ def test_colour_constants_do_not_keep_rows_short(shape, isa, builds):
     nnkiln.compile(model, threads=1)
     (kernel,) = codegen.prepare(builds[-1], chosen_isa()).kernels()
     assert kernel.output.shape[-1] >= 16 * shape[-1]
+
+
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.BOOL, DType.INT16, DType.FLOAT32])
+@pytest.mark.parametrize(("shape", "axes"), [((2, 5, 7, 19), (0, 3, 1, 2)), ((33, 3, 6), (2, 1, 0))])
+def test_a_transpose_turns_tiles(dtype, shape, axes, builds):
+    x = tensor(dtype, *shape)
+    model = single_op("TRANSPOSE", [x, const(axes)], x)
+    assert re.fullmatch(r"map_\w+_(\d+)x\1", *full_kernel_names(model, builds))
+    check(model)
+
+
+def test_arithmetic_joins_a_transpose(isa, builds):
+    def build(b, x, y):
+        turned = b.apply("TRANSPOSE", x, ints(b, [0, 2, 1]))
+        return b.apply("RELU", b.apply("MUL", b.apply("ADD", y, turned), floats(b, np.arange(11).reshape(11, 1))))
+
+    model = model_of(graph([f32(2, 21, 11), f32(2, 11, 21)], build))
+    assert full_kernel_names(model, builds) == ["map_float32_4x4"]
+    check(model)

@@ -1,4 +1,4 @@
-"""Merges the loops of a Map that step through memory as one, so that its innermost loop is as long as it can be."""
+"""Merges the loops of a Map, so that its innermost loop is as long as it can be."""
 
 from dataclasses import replace
 

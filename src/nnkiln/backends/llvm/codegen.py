@@ -22,6 +22,7 @@ from nnkiln.backends.llvm.kernels.operands import input_format
 from nnkiln.backends.llvm.kernels.packing import PackedContraction, pack
 from nnkiln.backends.llvm.kernels.routine import generate_routine
 from nnkiln.backends.llvm.kernels.rows import generate_row_chain
+from nnkiln.backends.llvm.kernels.transposing import generate_transposing
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
 from nnkiln.backends.llvm.sharing import sharing_of, threads_for
 from nnkiln.backends.records import KernelRecord, allocations_of
@@ -130,4 +131,4 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
             return generate_row_chain(kernel, isa, lambda stage: generate_kernel(stage, isa))
         case Routine():
             return generate_routine(kernel, isa)
-    return generate_map(kernel, isa)
+    return generate_transposing(kernel, isa) or generate_map(kernel, isa)

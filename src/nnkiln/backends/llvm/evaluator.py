@@ -168,12 +168,12 @@ class Evaluator:
         elif self.function.isa.has_masked_loads and buffer.element_bytes >= 4:
             mask, zero = b.shuffle(self.value(guard), lanes.to_memory), constant(element, 0, lanes.active)
             name, pointer = f"llvm.masked.load.{zero.suffix}.p0", self.address(buffer, offset)
-            return self._widen(
+            return self.widen(
                 b.shuffle(b.call(name, element, lanes.active, pointer, mask, zero), lanes.from_memory), buffer.dtype
             )
         else:
             stored = self._gather(buffer, offset, guard)
-        value = self._widen(stored, buffer.dtype)
+        value = self.widen(stored, buffer.dtype)
         return value if guard is None else b.select(self.value(guard), value, constant(value.element, 0, value.lanes))
 
     def _guarded_address(self, buffer: Buffer, offset: Expr, guard: Expr | None) -> Value:
@@ -186,7 +186,7 @@ class Evaluator:
         scalars = [self.b.load(address, element) for address in self.lane_addresses(buffer, offset, guard)]
         return self.b.shuffle(self.b.gather_scalars(scalars, self.lanes.count), self.lanes.order)
 
-    def _widen(self, stored: Value, dtype: DType) -> Value:
+    def widen(self, stored: Value, dtype: DType) -> Value:
         type = Type.of(dtype)
         if type is Type.BOOL:
             return self.b.compare("ne", stored, 0)

@@ -7,5 +7,5 @@ class Avx512(Avx2):
     name = "avx512"
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
-    registers = 32
+    registers = 30  # of 32: LLVM spills from a tile that leaves it fewer to spare
     paired_dot = None
