@@ -21,7 +21,7 @@ MODE = os.environ.get("NNKILN_TEST_OPENCL", "")
 assert MODE in ("", "off", "optimized", "gpu"), "NNKILN_TEST_OPENCL is 'off', 'optimized' or 'gpu'"
 
 _HAS_TOOLS = bool(find_spec("pyopencl") and (shutil.which("ld") or not find_spec("pocl_binary_distribution")))
-IS_COMPARED = MODE not in ("", "off") and _HAS_TOOLS
+IS_COMPARED = MODE != "off" and _HAS_TOOLS
 OPTIMIZES = MODE in ("optimized", "gpu")
 
 _new_arena, _build = session.new_arena, driver.build
