@@ -77,11 +77,8 @@ class Printer(ABC):
         """Over a loop index, or over a new one of the given extent."""
         index = loop_index(index) if isinstance(index, int) else index
         name, kind = self.fresh_name(), self.dialect.type_name(Type.I32)
-        with (
-            self.block(f"for ({kind} {name} = 0; {name} < {index.extent}; ++{name})")
-            if index.extent > 1
-            else self.scope()
-        ):
+        header = f"for ({kind} {name} = 0; {name} < {index.extent}; ++{name})"
+        with self.block(header) if index.extent > 1 else self.scope():
             self.known[index] = name if index.extent > 1 else "0"
             yield index
 

@@ -1,5 +1,6 @@
 """Joins code generation, the driver's compiler and the half that runs their result."""
 
+from contextlib import suppress
 from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,7 @@ class OpenClBackend:
             )
         self.identity = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
         self._options = "-cl-std=CL1.2" + " -cl-fp32-correctly-rounded-divide-sqrt" * self.device.divides_exactly
-        self._last_built: tuple[bytes, Any] = b"", None  # spares the driver a second build, from the binary
+        self._last_built: tuple[Image | None, Any] = None, None  # spares the driver a second build, from the binary
 
     def obstacle(self, node: "Node") -> str:
         from nnkiln.backends.opencl.obstacles import obstacle  # a run from the cache does without the compiler
@@ -39,27 +40,35 @@ class OpenClBackend:
 
         program, device = prepare(program, self.half), self.device
         while True:
-            source, image = generate_program(program, device, self.half)
+            image = generate_program(program, device, self.half)
             self._check_memory(image)
-            if not source:
+            if not image.source:
                 return image
-            debug.show(debug.Level.IR, source.strip)
-            built = driver.build(device.index, source, self._options)
+            debug.show(debug.Level.IR, image.source.strip)
+            built = driver.build(device.index, image.source, self._options)
             with driver.reporting("describe the kernels"):
                 # A kernel that takes many registers may allow smaller groups than the device does.
                 refused = [launch.items for launch in launches_in(image.commands) if self._too_large(built, launch)]
                 if not refused:
-                    self._last_built = built.binaries[0], built
-                    debug.show(debug.Level.ASSEMBLY, lambda: _assembly(self._last_built[0]))
-                    return replace(image, binary=self._last_built[0])
+                    image = replace(image, binary=built.binaries[0])
+                    break
             device = replace(device, group_items=min(refused) // 2)
+        debug.show(debug.Level.ASSEMBLY, lambda: _assembly(image.binary))
+        self._last_built = image, built
+        return image
 
     def load(self, image: Image) -> OpenClExecutable:
         self._check_memory(image)
-        binary, built = self._last_built
-        if binary is not image.binary:
-            built = driver.build(self.device.index, image.binary, self._options) if image.binary else None
-        return OpenClExecutable(image, self.device, built)
+        last, built = self._last_built
+        return OpenClExecutable(image, self.device, built if image is last else self._rebuilt(image))
+
+    def _rebuilt(self, image: Image) -> Any:
+        """A driver may refuse its own binary: after an update that kept its version, or in another machine."""
+        if not image.source:
+            return None
+        with suppress(BackendError):
+            return driver.build(self.device.index, image.binary, self._options)
+        return driver.build(self.device.index, image.source, self._options)
 
     def _too_large(self, built: Any, launch: Launch) -> bool:
         cl, handle = driver.pyopencl(), driver.device_handles()[self.device.index]

@@ -1,4 +1,4 @@
-"""From a lowered program to OpenCL C, and to an image that lacks only the driver's binary."""
+"""From a lowered program to an image that lacks only the driver's binary."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -31,11 +31,12 @@ from nnkiln.graph import Array, DType
 
 def prepare(program: Program, half: bool) -> Program:
     program = without_double_rescales(fuse(drop_dead_kernels(program)))
-    return with_half_storage(program) if half else program
-
-
-def generate_program(program: Program, device: Device, half: bool) -> tuple[str, Image]:
+    program = with_half_storage(program) if half else program
     debug.show(debug.Level.KERNELS, lambda: format_program(program))
+    return program
+
+
+def generate_program(program: Program, device: Device, half: bool) -> Image:
     dialect, usage = OpenClC(device), Usage(program)
     codes = {kernel: generate_kernel(kernel, KernelWriter(dialect), half) for kernel in program.kernels()}
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
@@ -58,7 +59,8 @@ def generate_program(program: Program, device: Device, half: bool) -> tuple[str,
         is_signal = buffer.role is Role.STATE and is_flag and not is_written
         return Argument(offsets[buffer], buffer.nbytes, buffer.role is not Role.OUTPUT, is_written, is_signal)
 
-    image = Image(
+    return Image(
+        source=program_source(functions, dialect) if functions else "",
         binary=b"",
         weights=_packed(weight_offsets, weight_bytes),
         arguments=tuple(map(argument, program.arguments)),
@@ -68,7 +70,6 @@ def generate_program(program: Program, device: Device, half: bool) -> tuple[str,
         kernels=tuple(KernelRecord.of(kernel, code.name, code.problems) for kernel, code in codes.items()),
         allocations=allocations_of(codes, {b: at for b, at in offsets.items() if b.role is not Role.CONSTANT}),
     )
-    return program_source(functions, dialect) if functions else "", image
 
 
 def program_source(functions: Mapping[str, KernelCode], dialect: OpenClC) -> str:

@@ -8,11 +8,8 @@ from nnkiln.backends.opencl import driver
 from nnkiln.graph import BackendError, InputError
 
 _ITEMS_PER_UNIT = 256  # that keep a GPU's compute unit busy
-_DOT_PRODUCTS = (
-    "nv_dp4a",
-    "cl_arm_integer_dot_product_int8",
-    "cl_khr_integer_dot_product",
-)  # the first is our own name
+NVIDIA_DOT = "nv_dp4a"  # our own name, since NVIDIA lists no extension for its instruction
+ARM_DOT, KHRONOS_DOT = "cl_arm_integer_dot_product_int8", "cl_khr_integer_dot_product"
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Device:
     @property
     def dot_product(self) -> str:
         """The extension that multiplies four bytes at once, if there is one."""
-        return next((name for name in _DOT_PRODUCTS if name in self.extensions), "")
+        return next((name for name in (NVIDIA_DOT, ARM_DOT, KHRONOS_DOT) if name in self.extensions), "")
 
     @property
     def features(self) -> list[str]:
@@ -72,8 +69,9 @@ def devices() -> tuple[Device, ...]:
 def choose_device(wanted: int | str | None) -> Device:
     """By its index, or by a part of its name, its platform's name or its kind."""
     found, text = devices(), str(wanted).casefold()
+    is_index = text.isdecimal() and (len(text) <= 2 or not isinstance(wanted, str))  # "4090" is a name
     for device in found:
-        is_match = str(device.index) == text if text.isdecimal() else text in f"{device} {device.kind}".casefold()
+        is_match = str(device.index) == text if is_index else text in f"{device} {device.kind}".casefold()
         if wanted is None or is_match:
             return device
     listing = "".join(f"\n  {device.index}: {device}" for device in found)
@@ -93,7 +91,7 @@ def _described(index: int, handle: Any) -> Device:
     cl, extensions = driver.pyopencl(), handle.extensions.split()
     if "cl_nv_device_attribute_query" in extensions:
         capability = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
-        extensions += ["nv_dp4a"] if capability >= (6, 1) else []
+        extensions += [NVIDIA_DOT] if capability >= (6, 1) else []
     return Device(
         index=index,
         name=handle.name.strip(),

@@ -1,7 +1,7 @@
 """OpenCL C 1.2 as a dialect of C, with float arithmetic held to IEEE 754 where OpenCL would let it stray."""
 
 from nnkiln.backends.c import Dialect
-from nnkiln.backends.opencl.devices import Device
+from nnkiln.backends.opencl.devices import ARM_DOT, KHRONOS_DOT, NVIDIA_DOT, Device
 from nnkiln.compiler.ir import Op, Type
 from nnkiln.graph import DType
 
@@ -40,15 +40,15 @@ _ROUND_TO_HALF = """static inline float round_to_half(float x) {
 _PLAIN_DOT = "int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b)); sum += p.x + p.y + p.z + p.w;"
 # The sum of the products of four signed bytes, by each extension that has an instruction for it.
 _DOTS = {
-    "nv_dp4a": 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));',
-    "cl_arm_integer_dot_product_int8": "sum += arm_dot(as_char4(a), as_char4(b));",
-    "cl_khr_integer_dot_product": f"""#ifdef __opencl_c_integer_dot_product_input_4x8bit_packed
+    NVIDIA_DOT: 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));',
+    ARM_DOT: "sum += arm_dot(as_char4(a), as_char4(b));",
+    KHRONOS_DOT: f"""#ifdef __opencl_c_integer_dot_product_input_4x8bit_packed
   sum += dot_4x8packed_ss_int(as_uint(a), as_uint(b));
 #else
   {_PLAIN_DOT}
 #endif""",
 }
-_ENABLED = ("cl_khr_fp64", "cl_khr_fp16", "cl_arm_integer_dot_product_int8")
+_ENABLED = ("cl_khr_fp64", "cl_khr_fp16", ARM_DOT)
 
 
 class OpenClC(Dialect):

@@ -1,4 +1,4 @@
-"""A compiled program as plain data: the driver's binary, the weights, and what to launch.
+"""A compiled program as plain data: the source, the driver's binary, the weights, and what to launch.
 
 The arena holds the inputs, the states, a status word, the outputs and the temporaries, in that order. So one copy takes
 all that a run needs to the device, and one brings back all that it gives.
@@ -64,7 +64,8 @@ class Argument:
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    binary: bytes  # empty if there is nothing to launch
+    source: str  # empty if there is nothing to launch
+    binary: bytes
     weights: Array
     arguments: tuple[Argument, ...]
     status: int  # where it is in the arena

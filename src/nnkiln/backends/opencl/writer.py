@@ -126,9 +126,8 @@ class KernelWriter(Printer):
             buffers.append(stored)
         # `source` and `target` are the same memory, but no byte is reached through both.
         parameters = "const __global uchar *restrict weights, const __global uchar *restrict source, "
-        parameters += "__global uchar *restrict target, int number" + "".join(
-            f", uint at{n}" for n in range(len(buffers))
-        )
+        parameters += "__global uchar *restrict target, int number"
+        parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
         return KernelCode(name, definition, tuple(buffers), groups, items, tuple(self._problems))
 

@@ -1,10 +1,9 @@
 """Depthwise filters: a work-item takes a few channels of a few pixels, whose windows share their loads."""
 
-import itertools
 import math
 from dataclasses import replace
 
-from nnkiln.backends.opencl.kernels.elementwise import generate_blocks
+from nnkiln.backends.opencl.kernels.elementwise import generate_blocks, terms_of
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Depthwise, Expr, Op, const, mul_add
 from nnkiln.compiler.ir.rewrite import rewrite, substitute
@@ -22,9 +21,8 @@ def generate_depthwise(kernel: Depthwise, writer: KernelWriter) -> KernelCode:
 def _unrolled(node: Expr) -> Expr | None:
     if node.op is not Op.REDUCE:
         return None
-    total, indices = const(0, node.type), node.attr[1]
-    for tap in itertools.product(*(range(index.extent) for index in indices)):
-        product = substitute(node.args[0], dict(zip(indices, map(const, tap), strict=True)))
+    total = const(0, node.type)
+    for product in terms_of(node):
         is_fusable = product.type.is_float and product.op is Op.MUL
         total = mul_add(product.args[0], product.args[1], total) if is_fusable else total + product
     return total

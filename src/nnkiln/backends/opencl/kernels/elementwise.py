@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
@@ -56,15 +56,17 @@ def with_short_reductions_unrolled(kernel: Map) -> Map:
         if terms > _UNROLLED_TERMS or terms * len(body) > _MOST_NODES or any(part.op is Op.REDUCE for part in body):
             return None
         total = identity_of(combine, node.type)
-        for at in itertools.product(*(range(index.extent) for index in indices)):
-            term = substitute(node.args[0], dict(zip(indices, map(const, at), strict=True)))
-            total = (
-                total + term
-                if combine is Op.ADD
-                else total * term
-                if combine is Op.MUL
-                else extremum(combine, total, term)
-            )
+        for term in terms_of(node):
+            if combine in (Op.MIN, Op.MAX):
+                total = extremum(combine, total, term)
+            else:
+                total = total + term if combine is Op.ADD else total * term
         return total
 
     return replace(kernel, value=rewrite(kernel.value, unrolled))
+
+
+def terms_of(reduction: Expr) -> Iterator[Expr]:
+    indices = reduction.attr[1]
+    for at in itertools.product(*(range(index.extent) for index in indices)):
+        yield substitute(reduction.args[0], dict(zip(indices, map(const, at), strict=True)))
