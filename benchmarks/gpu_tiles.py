@@ -87,9 +87,8 @@ def _time_some(task: tuple[tuple[int, ...], int, int]) -> list[dict[str, Any]]:
             events = [cl.enqueue_nd_range_kernel(queue, function, *sizes) for _ in range(7)]
             queue.finish()
         microseconds = statistics.median(event.profile.end - event.profile.start for event in events[2:]) / 1e3
-        rows.append(
-            {"layer": layer, "problem": astuple(problem), "tile": astuple(tile), "round": round, "us": microseconds}
-        )
+        row = {"layer": layer, "problem": astuple(problem), "tile": astuple(tile), "round": round}
+        rows.append(row | {"expected_cycles": tiling.cycles(tile, problem, device), "us": microseconds})
     return rows
 
 
@@ -104,11 +103,8 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--json", type=Path, required=True, help="gets one line for each tile that was timed")
     options = parser.parse_args()
-    deadline, spawn, batches = (
-        time.monotonic() + options.seconds,
-        multiprocessing.get_context("spawn"),
-        (*options.batches,),
-    )
+    deadline, batches = time.monotonic() + options.seconds, tuple(options.batches)
+    spawn = multiprocessing.get_context("spawn")
     with spawn.Pool(os.cpu_count(), _share, [spawn.Lock()]) as pool, options.json.open("w") as stream:
         tasks = [(batches, layer, round) for round in range(40) for layer in range(len(layers(batches)))]
         for rows in pool.imap_unordered(_time_some, tasks):

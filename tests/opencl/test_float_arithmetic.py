@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from support import check, f32, i8, opencl, oracle, single_op
+from support import check, f32, i8, opencl, single_op
 
-from nnkiln.backends.c import quoted
 from nnkiln.backends.opencl import OpenClBackend, dialect
 from nnkiln.compiler import ir
 
@@ -60,13 +59,8 @@ def test_a_product_is_rounded_before_it_is_added():
     assert not opencl.elementwise(OpenClBackend(), lambda x, y, z: x * y + z, np.float32, a, b, -(a * b)).any()
 
 
-def test_quantize_on_both_sides_of_every_tie(compiler, monkeypatch):
-    monkeypatch.setattr(oracle, "COMPILED", ["opencl"])
+def test_quantize_on_both_sides_of_every_tie(compiler):
     scale = np.float32(0.0173)
     ties = ((np.arange(-131, 125) + 0.5) * scale).astype(np.float32)
     x = (ties.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32)
     check(single_op("QUANTIZE", [f32(*x.shape)], i8(scale=scale, zero_point=3)), [x])
-
-
-def test_text_from_a_model_cannot_leave_its_quotes():
-    assert quoted('a "b"\n*/ \\ ??/ %n é') == r'"a \042b\042\012\052\057 \134 \077\077\057 \045n \303\251"'

@@ -1,21 +1,15 @@
-"""Each kind of kernel as a GPU gets it, on the device at hand and under Oclgrind."""
+"""Each kind of kernel as a GPU gets it. test_drivers.py runs these under Oclgrind too."""
 
-import os
-import shutil
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
 import pytest
-from support import boolean, check, const, f16, f32, given, i8, i16, i32, model_of, opencl, oracle, single_op
+from support import boolean, check, const, f16, f32, given, i8, i16, i32, model_of, opencl, single_op
 from support.flow import counted_loop, graph
 from support.layers import conv, depthwise, fully_connected, pool, window
-from support.needs import require
 
-from nnkiln.backends.opencl import OpenClBackend, codegen, driver
-from nnkiln.backends.opencl.kernels.operands import Problem
-from nnkiln.backends.opencl.kernels.tiling import Tile, best_tile
+from nnkiln.backends.opencl import OpenClBackend, codegen
+from nnkiln.backends.opencl.kernels.tiling import Tile
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +53,6 @@ def names(monkeypatch):
     """Of the kernels that a test compiles, for a small GPU."""
     names, build = [], OpenClBackend.load
     opencl.pretend(monkeypatch, partial(opencl.as_gpu, compute_units=1))
-    monkeypatch.setattr(oracle, "COMPILED", ["opencl"])
     monkeypatch.setattr(
         OpenClBackend, "load", lambda self, image: names.extend(k.name for k in image.kernels) or build(self, image)
     )
@@ -88,58 +81,3 @@ def test_kernel_with_a_residual_in_its_epilogue(names):
 
     check(model_of(graph([f32(13, 8)], block)))
     assert len(names) == 1
-
-
-def under_oclgrind(folder, *arguments):
-    """Its log. It exits with 0 whatever it finds."""
-    require(shutil.which("oclgrind"), "install oclgrind")
-    log = folder / "oclgrind.log"
-    command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, *arguments]
-    finished = subprocess.run(
-        command, capture_output=True, text=True, timeout=600, env=os.environ | {"NNKILN_TEST_OPENCL": ""}
-    )
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return log.read_text()
-
-
-@pytest.mark.parametrize("selection", ["kernel_of_a_contraction", "kernel_of_another or kernel_with"])
-def test_oclgrind_finds_no_race_and_no_stray_access(selection, tmp_path):
-    assert under_oclgrind(tmp_path, "-m", "pytest", "-q", __file__, "-k", f"({selection}) and not oclgrind") == ""
-
-
-def test_oclgrind_would_notice_a_missing_barrier(tmp_path):
-    script = """if True:
-        import sys
-        sys.path.insert(0, sys.argv[1])
-        import numpy, nnkiln
-        from support import f32, single_op
-        from nnkiln.backends.opencl.writer import KernelWriter
-        KernelWriter.barrier = lambda self: None
-        model = single_op("SOFTMAX", [f32(1, 200)], f32(), beta=1.0)
-        nnkiln.compile(model, "opencl").run(numpy.ones((1, 200), numpy.float32))
-    """
-    assert "data race" in under_oclgrind(tmp_path, "-c", script, opencl.__file__.rsplit(os.sep, 2)[0])
-
-
-@pytest.mark.parametrize("limits", [{}, {"group_items": 1}, {"group_items": 48, "local_bytes": 1024}])
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 1000, 320), (49, 512, 128), (100_000, 24, 6), (7, 3, 1001)])
-def test_a_tile_keeps_within_the_limits_of_its_device(sizes, limits):
-    (rows, columns, steps), device = sizes, opencl.as_gpu(OpenClBackend().device, **limits)
-    problem = Problem(1, rows, columns, 9, steps, 4, np.gcd(columns, 4), 8)
-    tile = best_tile(problem, device)
-    assert tile.items <= device.group_items
-    assert tile.local_bytes(problem) <= device.local_bytes
-
-
-def test_a_late_layer_is_split_and_a_large_one_is_staged():
-    device = opencl.as_gpu(OpenClBackend().device, compute_units=64)
-    late, large = (best_tile(Problem(1, rows, 256, 9, 64, 4, 4, 4), device) for rows in (49, 100_000))
-    assert (late.slices > 1, large.slices, large.staged > 0, large.rows * large.columns) == (True, 1, True, 64)
-
-
-def test_groups_shrink_when_the_driver_refuses_their_size(monkeypatch):
-    sizes, launcher = [], driver.launcher
-    monkeypatch.setattr(OpenClBackend, "_too_large", lambda self, built, launch: launch.items > 40)
-    monkeypatch.setattr(driver, "launcher", lambda *given: sizes.extend(given[3]) or launcher(*given))
-    check(CONTRACTIONS["float"])
-    assert 1 < max(sizes) <= 40

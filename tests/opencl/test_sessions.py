@@ -1,19 +1,17 @@
-"""Running on a device: copies and waits, threads, errors, loops, the disk cache, profiles and half precision."""
+"""Running on a device: copies and waits, threads, errors, loops, the disk cache and profiles."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_matches, boolean, f32, i32, model_of, opencl, single_op
+from support import boolean, f32, i32, model_of, opencl, single_op
 from support.flow import counted_loop, graph, loop
 from support.layers import window
 
 import nnkiln
-from nnkiln import nnapi
-from nnkiln.backends.opencl import OpenClBackend, devices, driver, session
-from nnkiln.compiler.ir import Buffer, Program, Role, View
+from nnkiln.backends.opencl import OpenClBackend, driver, session
+from nnkiln.compiler.ir import Buffer, Map, Program, Role, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType
 
@@ -65,6 +63,14 @@ def test_a_counted_loop_does_not_wait_between_rounds(copies):
     assert (state, copies) == (110, [False, True])
 
 
+def test_the_suites_arenas_start_full_of_garbage():
+    unwritten, output = (View.dense(Buffer(DType.INT32, 1, role), ()) for role in (Role.TEMPORARY, Role.OUTPUT))
+    compiler, result = OpenClBackend(), np.array(0, np.int32)
+    program = Program((Map.of(output, lambda: unwritten[()] ^ 1),), (), (output.buffer,))
+    compiler.load(compiler.compile(program))((result,))
+    assert result == -1 ^ 1
+
+
 def test_threads_share_a_network(network):
     images = [IMAGE * n for n in range(12)]
     with ThreadPoolExecutor(4) as pool:
@@ -103,18 +109,22 @@ def test_an_endless_loop_can_be_timed_out():
     assert not network.run(np.array(False))[0]
 
 
-def test_a_warm_start_builds_from_the_binary(network, monkeypatch, tmp_path):
-    built, build = [], driver.build
-    monkeypatch.setattr(
-        driver, "build", lambda index, code, options: built.append(type(code)) or build(index, code, options)
-    )
-    monkeypatch.setenv("NNKILN_CACHE_MB", "100")
-    monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path))
+def test_a_warm_start_builds_from_the_binary(network, monkeypatch, built, disk_cache):
     for _ in ("cold", "warm"):
         np.testing.assert_array_equal(nnkiln.compile(two_layers(), "opencl").run(IMAGE), network.run(IMAGE))
     opencl.pretend(monkeypatch, lambda device: replace(device, version="a newer driver"))
     nnkiln.compile(two_layers(), "opencl")
-    assert built == [str, bytes, str]
+    assert list(map(type, built)) == [str, bytes, str]
+
+
+def test_a_binary_that_the_driver_refuses_is_built_again(network, monkeypatch, built, disk_cache):
+    nnkiln.compile(two_layers(), "opencl")
+    build = driver.build
+    monkeypatch.setattr(
+        driver, "build", lambda index, code, options: build(index, code if type(code) is str else b"?" * 99, options)
+    )
+    np.testing.assert_array_equal(nnkiln.compile(two_layers(), "opencl").run(IMAGE), network.run(IMAGE))
+    assert list(map(type, built)) == [str, bytes, str]
 
 
 @pytest.mark.parametrize("waits", ["", "1"])
@@ -124,43 +134,3 @@ def test_a_profile_has_a_row_for_each_kernel(waits, network, monkeypatch):
     rows = [row for row in fresh.profile(IMAGE, runs=2) if row.backend == "opencl"]
     assert [(row.op, row.calls, row.seconds > 0) for row in rows] == [("CONV_2D 0", 1, True), ("CONV_2D 1", 1, True)]
     np.testing.assert_array_equal(fresh.run(IMAGE), network.run(IMAGE))
-
-
-@pytest.fixture
-def half_sources(monkeypatch):
-    """The sources that are built. A device without half arithmetic stores halves, and multiplies them as floats."""
-    sources, build = [], driver.build
-
-    def in_floats(index, code, options):
-        sources.append(code)
-        return build(
-            index, code if devices()[index].has_half else re.sub(r"\(half\)|#pragma.*fp16.*", "", code), options
-        )
-
-    opencl.pretend(monkeypatch, lambda device: replace(device, extensions=(*device.extensions, "cl_khr_fp16")))
-    monkeypatch.setattr(driver, "build", in_floats)
-    return sources
-
-
-def test_half_precision_is_near_and_smaller(network, half_sources):
-    half = nnkiln.compile(two_layers(), "opencl", precision="float16")
-    [actual], [expected] = half.run(IMAGE), network.run(IMAGE)
-    assert 0 < np.abs(actual - expected).max() < 5 * 2.0**-10 * np.abs(expected).max()  # NNAPI's rule for halves
-    assert half._summary().arena_bytes < network._summary().arena_bytes
-    assert "fma((half)" in half_sources[0]
-
-
-@pytest.mark.parametrize("relaxed", [False, True])
-def test_nnapis_relaxed_flag_allows_half_precision(relaxed, half_sources, monkeypatch):
-    monkeypatch.setattr(nnapi.plan, "has_half_precision", lambda backend: True)
-    model, floats = nnapi.Model(), nnapi.OperandCode.TENSOR_FLOAT32
-    x, y = model.add_operand(floats, (1, 4)), model.add_operand(floats, (1, 4))
-    constants = np.eye(4, dtype=np.float32), np.zeros(4, np.float32), 0
-    model.add_operation(nnapi.OperationCode.FULLY_CONNECTED, [x, *map(model.add_constant, constants)], [y])
-    model.identify_inputs_and_outputs([x], [y])
-    model.relax_computation_float32_to_float16(relaxed)
-    model.finish()
-    compilation = nnapi.Compilation(model, [device for device in nnapi.devices() if device.backend == "opencl"])
-    compilation.finish()
-    assert_matches(compilation.run(np.float32([[1, 2, 3, 4]]))[0], np.float32([[1, 2, 3, 4]]))
-    assert ("(half)" in half_sources[0]) == relaxed

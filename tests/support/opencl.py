@@ -56,6 +56,14 @@ def as_gpu(device, **changes):
     return replace(device, **{"kind": "gpu", "has_local_memory": True, "divides_exactly": False} | limits | changes)
 
 
+def without(extension):
+    return lambda device: replace(device, extensions=tuple(name for name in device.extensions if name != extension))
+
+
+def only_with(extension):
+    return lambda device: replace(device, extensions=(extension,))
+
+
 def arena_of_garbage(queue, nbytes):
     arena = _new_arena(queue, nbytes)
     driver.pyopencl().enqueue_fill_buffer(queue, arena, np.uint8(0xFF), 0, nbytes)

@@ -1,0 +1,71 @@
+"""Runs the tests of this folder again on two more drivers.
+
+Oclgrind finds races and stray accesses. Intel's CPU runtime has half precision and Khronos's dot product, which PoCL
+lacks: `.ci/run` shows how to install it.
+"""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.needs import require, require_programs
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+INTEL_RUNTIME = Path(sys.prefix, "intel/lib/libintelocl.so")
+
+
+def run(*command, **variables):
+    """What it printed."""
+    environment = os.environ | {"NNKILN_TEST_OPENCL": "", "PYTHONPATH": str(HERE.parent)} | variables
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+def under_oclgrind(folder, *arguments):
+    """Its log. It exits with 0 whatever it finds."""
+    require_programs("oclgrind")
+    log = folder / "oclgrind.log"
+    run("oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, *arguments)
+    return log.read_text()
+
+
+@pytest.mark.parametrize("selection", ["a_contraction", "not a_contraction"])
+def test_oclgrind_finds_no_race_and_no_stray_access(selection, tmp_path):
+    assert under_oclgrind(tmp_path, "-m", "pytest", "-q", HERE / "test_kernels.py", "-k", selection) == ""
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "finding"),
+    [("barrier = lambda self: None", "data race"), ("offset = lambda self, node: '1 << 20'", "Invalid read")],
+)
+def test_oclgrind_would_notice(spoiled, finding, tmp_path):
+    script = f"""if True:
+        import numpy, nnkiln
+        from support import f32, single_op
+        from nnkiln.backends.opencl.writer import KernelWriter
+        KernelWriter.{spoiled}
+        model = single_op("SOFTMAX", [f32(1, 200)], f32(), beta=1.0)
+        nnkiln.compile(model, "opencl").run(numpy.ones((1, 200), numpy.float32))
+    """
+    assert finding in under_oclgrind(tmp_path, "-c", script)
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="Intel's runtime is for x86-64")
+def test_half_precision_and_dot_products_on_intels_runtime(tmp_path):
+    require(INTEL_RUNTIME.exists(), f"Intel's OpenCL runtime is not at {INTEL_RUNTIME}")
+    (tmp_path / "intel.icd").write_text(f"{INTEL_RUNTIME}\n")
+    script = """if True:
+        import sys, pytest
+        from nnkiln.backends.opencl import devices
+        assert {"cl_khr_fp16", "cl_khr_integer_dot_product"} <= set(devices()[0].extensions), devices()
+        sys.exit(pytest.main(sys.argv[1:]))
+    """
+    files = [HERE / f"test_{name}.py" for name in ("half_precision", "dot_products", "float_arithmetic")]
+    printed = run(sys.executable, "-c", script, "-q", *files, "-k", "not cl_arm", OCL_ICD_VENDORS=str(tmp_path))
+    assert "skipped" not in printed

@@ -1,0 +1,55 @@
+"""What a device leaves to the CPU back end."""
+
+import numpy as np
+import pytest
+from support import assert_matches, const, corpus, f32, i32, model_of, opencl, random_inputs, single_op
+from support.flow import graph, ints
+from support.layers import fully_connected
+
+import nnkiln
+from nnkiln.backends.opencl import OpenClBackend, obstacles
+from nnkiln.backends.opencl.obstacles import MOST_SERIAL_STATEMENTS
+
+
+def assert_agrees_with_the_reference(network, model):
+    inputs = random_inputs(model, np.random.default_rng(0))
+    for ours, theirs in zip(network.run(*inputs), nnkiln.compile(model, "reference").run(*inputs), strict=True):
+        assert_matches(ours, theirs)
+
+
+def test_a_long_serial_operator_goes_to_the_cpu(monkeypatch, disk_cache):
+    def build(b, x):
+        values, _ = b.apply_many("TOPK_V2", [b.apply("ABS", x), ints(b, 3)], [f32(), i32()])
+        return b.apply("NEG", values)
+
+    monkeypatch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", 1000)
+    model = model_of(graph([f32(500)], build))
+    for _ in ("cold", "warm"):
+        with pytest.warns(nnkiln.FallbackWarning, match=r"on the cpu back end instead of opencl:\s+TOPK_V2"):
+            network = nnkiln.compile(model, "opencl")
+        assert [place.backend for place in network.placement] == ["opencl", "cpu", "opencl"]
+        assert_agrees_with_the_reference(network, model)
+    with pytest.raises(nnkiln.UnsupportedError, match=r"TOPK_V2.*in parallel\n.*on the cpu back end"):
+        nnkiln.compile(model, "opencl", strict=True)
+
+
+def test_without_doubles_only_what_needs_them_goes_to_the_cpu(monkeypatch, built):
+    opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
+    layer = fully_connected("int8 per channel", (3, 32), (9, 32))
+    assert_agrees_with_the_reference(nnkiln.compile(layer, "opencl", strict=True), layer)
+    assert "double" not in built[0]
+    power = single_op("POW", [f32(5, span=(0.1, 3)), const(1.7)], f32())
+    with pytest.warns(nnkiln.FallbackWarning, match="float64"):
+        assert_agrees_with_the_reference(nnkiln.compile(power, "opencl"), power)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+@pytest.mark.parametrize("name", corpus.cases(name for name, entry in corpus.MANIFEST.items() if entry["bench"]))
+def test_benchmark_models_stay_on_a_device_without_doubles(name, monkeypatch):
+    opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
+    monkeypatch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", MOST_SERIAL_STATEMENTS)
+    for step in ("compile", "load"):  # placing needs no code
+        monkeypatch.setattr(OpenClBackend, step, lambda self, given: None)
+    moved = {place.op for place in nnkiln.compile(corpus.path(name), "opencl").placement if place.backend != "opencl"}
+    assert moved <= {"CUSTOM:TFLite_Detection_PostProcess"}
