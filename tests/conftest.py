@@ -37,7 +37,9 @@ def opencl_under_test():
 
 @pytest.fixture(autouse=True)
 def cpu_tests_leave_opencl_out(request, monkeypatch):
-    if request.path.parent.name == "cpu":
+    """So do all but one of the runs of a test that is repeated for each instruction set."""
+    isa = request.getfixturevalue("isa") if "isa" in request.fixturenames else "portable"
+    if request.path.parent.name == "cpu" or isa != "portable":
         monkeypatch.setattr(oracle, "COMPILED", ["cpu"])
 
 

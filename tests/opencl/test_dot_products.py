@@ -39,7 +39,9 @@ def extension(request, monkeypatch):
     def with_the_function(index, code, options):
         """The definition comes last, so that the call must fit the header's declaration."""
         return build(
-            index, f"{code}\nint __attribute__((overloadable)) {name}({parameters}) {body}", f"{options} -D{macro}"
+            index,
+            f"{code}\nint __attribute__((overloadable)) {name}({parameters}) {body}",
+            f"{options} -D{request.param} -D{macro}",
         )
 
     if request.param not in devices()[0].extensions:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from nnkiln import debug
 from nnkiln.backends.opencl import driver
-from nnkiln.backends.opencl.devices import choose_device
+from nnkiln.backends.opencl.devices import KHRONOS_DOT, choose_device
 from nnkiln.backends.opencl.executable import OpenClExecutable
 from nnkiln.backends.opencl.image import KINDS, Image, Launch, launches_in
 from nnkiln.graph import BackendError
@@ -27,7 +27,6 @@ class OpenClBackend:
                 f"{self.device} has no half-precision arithmetic (cl_khr_fp16); use float32 or another `device`"
             )
         self.identity = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
-        self._options = "-cl-std=CL1.2" + " -cl-fp32-correctly-rounded-divide-sqrt" * self.device.divides_exactly
         self._last_built: tuple[Image | None, Any] = None, None  # spares the driver a second build, from the binary
 
     def obstacle(self, node: "Node") -> str:
@@ -45,7 +44,7 @@ class OpenClBackend:
             if not image.source:
                 return image
             debug.show(debug.Level.IR, image.source.strip)
-            built = driver.build(device.index, image.source, self._options)
+            built = self._build(image, image.source)
             with driver.reporting("describe the kernels"):
                 # A kernel that takes many registers may allow smaller groups than the device does.
                 refused = [launch.items for launch in launches_in(image.commands) if self._too_large(built, launch)]
@@ -67,8 +66,13 @@ class OpenClBackend:
         if not image.source:
             return None
         with suppress(BackendError):
-            return driver.build(self.device.index, image.binary, self._options)
-        return driver.build(self.device.index, image.source, self._options)
+            return self._build(image, image.binary)
+        return self._build(image, image.source)
+
+    def _build(self, image: Image, code: str | bytes) -> Any:
+        version = "3.0" if KHRONOS_DOT in image.source else "1.2"  # drivers do not offer that extension to 1.2
+        options = f"-cl-std=CL{version}" + " -cl-fp32-correctly-rounded-divide-sqrt" * self.device.divides_exactly
+        return driver.build(self.device.index, code, options)
 
     def _too_large(self, built: Any, launch: Launch) -> bool:
         cl, handle = driver.pyopencl(), driver.device_handles()[self.device.index]

@@ -92,6 +92,8 @@ def _described(index: int, handle: Any) -> Device:
     if "cl_nv_device_attribute_query" in extensions:
         capability = handle.compute_capability_major_nv, handle.compute_capability_minor_nv
         extensions += [NVIDIA_DOT] if capability >= (6, 1) else []
+    if handle.version.startswith(("OpenCL 1", "OpenCL 2")):  # it takes OpenCL C 3.0
+        extensions = [name for name in extensions if name != KHRONOS_DOT]
     return Device(
         index=index,
         name=handle.name.strip(),

@@ -42,7 +42,7 @@ _PLAIN_DOT = "int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b)); su
 _DOTS = {
     NVIDIA_DOT: 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));',
     ARM_DOT: "sum += arm_dot(as_char4(a), as_char4(b));",
-    KHRONOS_DOT: f"""#ifdef __opencl_c_integer_dot_product_input_4x8bit_packed
+    KHRONOS_DOT: f"""#if defined({KHRONOS_DOT}) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
   sum += dot_4x8packed_ss_int(as_uint(a), as_uint(b));
 #else
   {_PLAIN_DOT}
