@@ -42,7 +42,7 @@ class RandomGraph(Chain):
         kinds = [self.conv, self.depthwise, self.fully_connected, self.pool, self.pad, self.residual, self.reduce]
         kinds += [self.transposed_conv, self.resize, self.softmax, self.matmul, self.split, self.concatenate]
         kinds += [self.binary, self.unary, self.move] * 4
-        for _ in range(rng.choice((2, 2, 3, 3, 4, 6))):
+        for _ in range(rng.choice((2, 2, 2, 3, 3, 4, 6))):
             self.last = self.pick(*[self.values[-1]] * 4, *self.values[-3:])
             if self.x.size < _MOST_ELEMENTS or len(self.values) == 1:
                 self.pick(*kinds)()

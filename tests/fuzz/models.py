@@ -132,6 +132,10 @@ class _Case:
         )
         return not (is_open or isinstance(self.expected, nnkiln.Error))
 
+    def run(self, network, inputs, out=None):
+        """Where a result is due, the clock must not decide: converting a recurrent layer, for one, makes a loop."""
+        return _outcome(network, inputs, out, None if self.is_predictable else _LOOP_SECONDS)
+
     def check(self, results, must_be_equal):
         try:
             assert not isinstance(results, nnkiln.Error), results
@@ -178,9 +182,9 @@ def _inputs(network, rng):
     return arrays
 
 
-def _outcome(network, inputs, out=None):
+def _outcome(network, inputs, out=None, timeout=_LOOP_SECONDS):
     try:
-        return network.run(*inputs, out=out, timeout=_LOOP_SECONDS)
+        return network.run(*inputs, out=out, timeout=timeout)
     except nnkiln.Error as error:
         return error
 
@@ -192,7 +196,7 @@ def _run_compiled(case):
         network = nnkiln.compile(case.model, threads=1)
         is_fixed = all(None not in operator.output_shapes for operator in network._survey.operators)
         has_targets = is_fixed and not isinstance(case.expected, nnkiln.Error)
-        results = _outcome(network, copies, list(map(guarded_garbage, case.expected)) if has_targets else None)
+        results = case.run(network, copies, list(map(guarded_garbage, case.expected)) if has_targets else None)
     assert all(x.dtype.hasobject or x.tobytes() == y.tobytes() for x, y in zip(copies, case.inputs, strict=True))
     if case.is_predictable:
         tensors = (tensor for subgraph in case.model.subgraphs for tensor in subgraph.tensors)
@@ -210,7 +214,7 @@ def _convert(case):
         return "refused by convert"
     written = nnkiln.load(contents)
     if case.is_predictable:
-        case.check(_outcome(nnkiln.compile(written, "reference"), case.inputs), must_be_equal=not converted.rewritten)
+        case.check(case.run(nnkiln.compile(written, "reference"), case.inputs), must_be_equal=not converted.rewritten)
     return "converted"
 
 
@@ -224,5 +228,5 @@ def _export(case):
 
 
 # Of the models that have run on the reference, the shares that go on to each slower step.
-_NEXT_STEPS = {_run_compiled: 0.16, _convert: 0.16, _export: 0.025}
+_NEXT_STEPS = {_run_compiled: 0.14, _convert: 0.16, _export: 0.025}
 _CHANGED_FILE_DISCOUNT = 4
