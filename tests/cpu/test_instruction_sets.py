@@ -95,3 +95,12 @@ def test_x86_code_has_its_multiply_and_no_saturating_one(isa, scheme, instructio
     assembly = machine.emit_assembly(source, ISAS[isa])
     assert any(instruction in line and register in line for line in assembly.splitlines())
     assert "vpmaddubsw" not in assembly and "vpdpbusds" not in assembly
+
+
+@pytest.mark.parametrize(("isa", "register"), [("avx2", "ymm"), ("avx512", "zmm")])
+def test_only_a_deep_layer_after_a_relu_multiplies_bytes(isa, register, builds):
+    for depth, multiplies_bytes in ((256, True), (64, False)):
+        nnkiln.compile(conv("int8", (1, 6, 6, depth), (128, 1, 1, depth), zero_points=(-128, 0, 0)))
+        source, _ = codegen.generate_module(codegen.prepare(builds[-1], ISAS[isa]), ISAS[isa])
+        lines = machine.emit_assembly(source, ISAS[isa]).splitlines()
+        assert any("vpmaddubsw" in line and register in line for line in lines) == multiplies_bytes

@@ -282,6 +282,21 @@ class Builder:
         self.start_block(after)
         return results
 
+    def loop_if_any(
+        self, count: Value, body: Callable[[Value, list[Value]], Sequence[Value]], carried: Sequence[Value]
+    ) -> list[Value]:
+        """A `loop` from zero, whose `count` may be zero."""
+        before, inside, after = self._block, self.fresh_name(), self.fresh_name()
+        self.branch(self.compare("ne", count, 0), inside, after)
+        self.start_block(inside)
+        results, last = self.loop(0, count, body, carried), self._block
+        self.jump(after)
+        self.start_block(after)
+        return [
+            self.emit(old.element, old.lanes, f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]")
+            for old, new in zip(carried, results, strict=True)
+        ]
+
     def for_each(self, begin: Value | int, end: Value | int, body: Callable[[Value], object]) -> None:
         def iterate(counter: Value, _: list[Value]) -> list[Value]:
             body(counter)

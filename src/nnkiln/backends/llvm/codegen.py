@@ -64,7 +64,7 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
             stages: Any = tuple(kernels[-1] for kernels in packed)
             return [*(packer for kernels in packed for packer in kernels[:-1]), replace(kernel, stages=stages)]
         if isinstance(kernel, Contraction):
-            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads)
+            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
         return [lengthen_short_rows(kernel, isa.lanes) if type(kernel) is Map else kernel]
 
     return transform_kernels(program, finished)

@@ -1,4 +1,4 @@
-"""AVX2 with FMA. Integer sums use `vpmaddwd` on int16, since `vpmaddubsw` saturates."""
+"""AVX2 with FMA. Integer sums use `vpmaddwd` on int16, and `vpmaddubsw` only on inputs that cannot saturate it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,6 +16,13 @@ class MultiplyAddWords(Dot):
         return b.binary("add", total, b.call(name, "i32", total.lanes, inputs, weights))
 
 
+class MultiplyAddBytes(MultiplyAddWords):
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        name = _PREFIXES[total.lanes].format("pmaddubs.w" if total.lanes == 16 else "pmadd.ub.sw")
+        pairs = b.call(name, "i16", 2 * total.lanes, inputs, weights)
+        return super().accumulate(b, total, pairs, constant("i16", 1, pairs.lanes))
+
+
 class Avx2(Isa):
     name = "avx2"
     architecture = "x86_64"
@@ -24,6 +31,9 @@ class Avx2(Isa):
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
     paired_dot: Dot | None = replace(word_dot, temporaries=2, pairs_steps=True)
+    small_pairs_dot: Dot | None = MultiplyAddBytes(
+        DType.UINT8, DType.INT8, depth=4, temporaries=3, latency=1, needs_small_pairs=True
+    )
     converts_halves = True
     has_byte_lookup = True
     has_masked_loads = True

@@ -22,6 +22,7 @@ class Dot:
     pixels: int = 1  # that one instruction serves
     steps_per_load: int = 1  # that one register of inputs lasts for
     pairs_steps: bool = False  # one multiplication serves two steps: see `kernels.pairing`
+    needs_small_pairs: bool = False  # of inputs, or it saturates: see `kernels.small_pairs`
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
         if total.is_float:
@@ -56,6 +57,7 @@ class Isa:
     byte_dot: Dot | None = None  # for weights that fit int8
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
     paired_dot: Dot | None = None  # takes the operands of `word_dot`, where there are more adders than multipliers
+    small_pairs_dot: Dot | None = None  # in place of `word_dot`, for inputs that are mostly small bytes
     converts_halves = False  # float16 to float32, in one instruction
     has_byte_lookup = False
     has_masked_loads = False

@@ -22,7 +22,7 @@ class AvxVnni(Avx2):
     features = (*Avx2.features, "avxvnni")
     word_dot = _WORD_DOT
     byte_dot = _BYTE_DOT
-    paired_dot = None
+    paired_dot = small_pairs_dot = None
 
 
 class Avx512Vnni(Avx512):
@@ -30,3 +30,4 @@ class Avx512Vnni(Avx512):
     features = (*Avx512.features, "avx512vnni")
     word_dot = _WORD_DOT
     byte_dot = _BYTE_DOT
+    paired_dot = small_pairs_dot = None

@@ -8,6 +8,7 @@ from nnkiln.backends.llvm.builder import Value, constant
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.kernels import small_pairs
 from nnkiln.backends.llvm.kernels.epilogue import Epilogue, Pixel, strips_of
 from nnkiln.backends.llvm.kernels.operands import pixel_count
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
@@ -39,7 +40,8 @@ class _Generator:
         self.sum_element = "float" if kernel.dot.input.is_float else "i32"
         if kernel.dot.pairs_steps:
             self.input_products = self.b.local("i32", self.block_tiles * self.tiling.pixels)
-            self.opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
+        self.opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
+        self.byte_layout = small_pairs.Layout(self.tiling.pixels, self.depth.total_steps * kernel.dot.depth)
 
     def generate(self) -> KernelCode:
         kernel, tiling, b = self.kernel, self.tiling, self.b
@@ -56,7 +58,7 @@ class _Generator:
             first = scope.index(block * block_tiles)
             last = scope.index(minimum((block + 1) * block_tiles, tiles))
 
-            if kernel.dot.pairs_steps:
+            if kernel.dot.pairs_steps or kernel.dot.needs_small_pairs:
                 is_first = b.compare("eq", counter, self.function.begin)
                 scope.known[self.opens_block] = b.binary("or", scope.value(panel.equals(0)), is_first)
 
@@ -85,10 +87,10 @@ class _Generator:
                 (emit_rest if rest else emit_whole)()
 
         b.for_each(self.function.begin, self.function.end, emit_item)
-        name = (
-            f"contraction_{kernel.dot.input}_{tiling.pixels}x{self.tile_channels}{'_paired' * kernel.dot.pairs_steps}"
-        )
-        return self.function.finish(name, item.extent, tiling.cycles)
+        dot = kernel.dot
+        name = f"contraction_{dot.input}_{tiling.pixels}x{self.tile_channels}{'_paired' * dot.pairs_steps}"
+        scratch_bytes = block_tiles * self.byte_layout.nbytes if dot.needs_small_pairs else 0
+        return self.function.finish(name, item.extent, tiling.cycles, scratch_bytes)
 
     def _tile(
         self, scope: Evaluator, tile: Expr, image: Expr, group: Expr, first_channel: Expr, first_lane: Expr, width: int
@@ -125,13 +127,10 @@ class _Generator:
         if kernel.initial_sums:
             addresses = (scope.address(kernel.initial_sums, lane + vector * lanes) for vector in range(vectors))
             initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
-        initial *= tiling.pixels
-        if kernel.dot.pairs_steps:
-            surplus = self._input_products(scope, products, tile)
-            initial = [self.b.binary("sub", total, surplus[k // vectors]) for k, total in enumerate(initial)]
         share = scope.index(tile % self.block_tiles * (self.prefetched_per_step * self.depth.total_steps))
         next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
-        sums = products.sum(weights, self.b.advance(next_panel, share), initial)
+        prefetched = self.b.advance(next_panel, share)
+        sums = self._sums(scope, products, tile % self.block_tiles, weights, prefetched, initial)
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
         by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
         if self.depth.total_steps < _STEPS_FOR_A_LOOP or tiling.pixels < 3:
@@ -139,15 +138,19 @@ class _Generator:
         else:
             self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)
 
-    def _input_products(self, scope: Evaluator, products: Products, tile: Expr) -> list[Value]:
-        """For each pixel, in every lane. The first panel that passes over a block works them out for the others."""
-        b, pixels = self.b, self.tiling.pixels
-        first = b.advance(self.input_products, scope.index(tile % self.block_tiles * pixels), "i32")
+    def _sums(
+        self, scope: Evaluator, products: Products, tile: Expr, weights: Value, prefetched: Value, initial: list[Value]
+    ) -> list[Value]:
+        """`tile` counts within its block. The first panel to pass over a block prepares its inputs for the others."""
+        b, dot, pixels = self.b, self.kernel.dot, self.tiling.pixels
+        if dot.needs_small_pairs:
+            copy = b.advance(self.function.scratch, scope.index(tile * self.byte_layout.nbytes))
+            b.when(scope.value(self.opens_block), lambda: products.copy_to_bytes(self.byte_layout, copy))
+            return products.sum_of_bytes(self.byte_layout, copy, weights, prefetched, initial * pixels)
+        if not dot.pairs_steps:
+            return products.sum(weights, prefetched, initial * pixels)
+        first = b.advance(self.input_products, scope.index(tile * pixels), "i32")
         places = [b.advance(first, k, "i32") for k in range(pixels)]
-
-        def compute() -> None:
-            for place, total in zip(places, products.input_products(), strict=True):
-                b.store(place, total)
-
-        b.when(scope.value(self.opens_block), compute)
-        return [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]
+        b.when(scope.value(self.opens_block), lambda: list(map(b.store, places, products.input_products())))
+        surpluses = [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]
+        return products.sum(weights, prefetched, [b.binary("sub", x, own) for own in surpluses for x in initial])

@@ -17,6 +17,7 @@ from nnkiln.backends.llvm.kernels.operands import (
     within,
 )
 from nnkiln.backends.llvm.kernels.pairing import can_pair, weight_products
+from nnkiln.backends.llvm.kernels.small_pairs import has_small_pairs
 from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
@@ -24,7 +25,7 @@ from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.graph import Array, DType
 
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
-_FEWEST_PAIRED_PIXELS = 8
+_FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,18 +46,22 @@ class PackedContraction(Contraction):
         return [self.input.buffer, self.panels, *self.loaded]
 
 
-def _best_tiling(kernel: Contraction, isa: Isa, threads: int) -> tuple[Dot, Tiling]:
+def _best_tiling(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[Dot, Tiling]:
     dots = [dot_for(kernel, isa)]
     if dots[0] is isa.byte_dot and isa.matrix_dot and kernel.output.shape[2] >= isa.matrix_dot.pixels:
         dots.append(isa.matrix_dot)
-    is_reused = pixel_count(kernel) >= _FEWEST_PAIRED_PIXELS
-    if dots[0] is isa.word_dot and isa.paired_dot and is_reused and can_pair(kernel, Depth.of(kernel, dots[0]).run):
-        dots.append(isa.paired_dot)
+    if dots[0] is isa.word_dot and pixel_count(kernel) >= _FEWEST_PIXELS_TO_PREPARE:
+        run = Depth.of(kernel, dots[0]).run
+        if isa.paired_dot and can_pair(kernel, run):
+            dots.append(isa.paired_dot)
+        if isa.small_pairs_dot and has_scratch and has_small_pairs(kernel, run):
+            dots.append(isa.small_pairs_dot)
     return min(((dot, choose_tiling(kernel, isa, dot, threads)) for dot in dots), key=lambda pair: pair[1].cycles)
 
 
-def pack(kernel: Contraction, isa: Isa, threads: int = 1) -> list[Kernel]:
-    dot, tiling = _best_tiling(kernel, isa, threads)
+def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool = False) -> list[Kernel]:
+    """A stage of another kernel runs on one thread, and leaves the scratch to that kernel."""
+    dot, tiling = _best_tiling(kernel, isa, threads, has_scratch)
     depth = Depth.of(kernel, dot)
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
     is_constant = kernel.weights.value is not None

@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from nnkiln.backends.llvm.builder import Value, constant, element_bits, element_of
+from nnkiln.backends.llvm.builder import Value, constant, element_bits, element_of, index
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelFunction
-from nnkiln.backends.llvm.kernels import pairing
+from nnkiln.backends.llvm.kernels import pairing, small_pairs
 from nnkiln.backends.llvm.kernels.operands import needs_wide_sums
 from nnkiln.backends.llvm.kernels.packing import PackedContraction
 from nnkiln.backends.llvm.memory import ALIGNMENT
@@ -27,9 +27,10 @@ class Products:
     def sum(self, weights: Value, prefetched: Value, initial: Sequence[Value]) -> list[Value]:
         """The registers of each pixel in turn, which start from `initial`."""
         b, is_wide, fresh = self.function.b, needs_wide_sums(self.kernel), self._regrouped(list(initial))
+        steps = self.kernel.depth_runs.steps
 
         def add_run(starts: list[Value], carried: list[Value]) -> list[Value]:
-            row, ahead, *sums = self._run(starts, [*carried[:2], *fresh] if is_wide else carried)
+            row, ahead, *sums = self._run(starts, steps, [*carried[:2], *fresh] if is_wide else carried)
             if is_wide:
                 sums = [b.binary("add", t, b.convert("sext", s, "i64")) for t, s in zip(carried[2:], sums, strict=True)]
             return [row, ahead, *sums]
@@ -40,18 +41,54 @@ class Products:
     def input_products(self) -> list[Value]:
         """What paired steps add to each pixel's sums."""
         b, dot, run = self.function.b, self.kernel.dot, self.kernel.depth_runs.run
-        width, element = pairing.load_width(run, self.function.isa.lanes), element_of(dot.input.numpy)
+        width = pairing.load_width(run, self.function.isa.lanes)
 
         def add_run(starts: list[Value], totals: list[Value]) -> list[Value]:
             def add_load(along: Value, totals: list[Value]) -> list[Value]:
-                bases = [b.advance(start, along, element) for start in starts]
-                loads = (b.load(b.advance(bases[base], at, element), element, width) for base, at in self.places)
+                loads = self._inputs_at(starts, along, width)
                 return [pairing.add_input_products(b, dot, *pair) for pair in zip(totals, loads, strict=True)]
 
             return b.loop(0, run, add_load, totals, step=width)
 
         totals = self._over_runs(add_run, [constant("i32", 0, width // dot.depth)] * len(self.places))
         return [pairing.sum_input_products(b, total) for total in totals]
+
+    def copy_to_bytes(self, layout: small_pairs.Layout, tile: Value) -> None:
+        b, run = self.function.b, self.kernel.depth_runs.run
+        width = small_pairs.chunk_width(run)
+
+        def copy_run(starts: list[Value], carried: list[Value]) -> list[Value]:
+            def copy_chunk(along: Value, _: list[Value]) -> list[Value]:
+                words = self._inputs_at(starts, along, width)
+                small_pairs.copy_chunk(b, layout, tile, b.binary("add", carried[0], along), words)
+                return []
+
+            b.loop(0, run, copy_chunk, step=width)
+            return [b.binary("add", carried[0], run)]
+
+        small_pairs.clear(b, layout, tile)
+        self._over_runs(copy_run, [index(0)])
+
+    def sum_of_bytes(
+        self, layout: small_pairs.Layout, tile: Value, weights: Value, prefetched: Value, initial: Sequence[Value]
+    ) -> list[Value]:
+        """Like `sum`, over what `copy_to_bytes` left in `tile`."""
+        b, depth = self.function.b, self.kernel.dot.depth
+        copied = replace(self, places=[(0, pixel * layout.inputs) for pixel in range(layout.pixels)])
+
+        def add_extra_step(number: Value, sums: list[Value]) -> list[Value]:
+            offset = small_pairs.offset_of_extra_step(b, layout, tile, number)
+            own_weights = b.advance(weights, b.binary("mul", offset, self._step_bytes // depth))
+            return copied._steps([b.advance(b.advance(tile, layout.excess), offset)], own_weights, sums, 1)
+
+        sums = b.loop_if_any(small_pairs.extra_steps(b, layout, tile), add_extra_step, initial)
+        return copied._run([tile], layout.inputs // depth, [weights, prefetched, *sums])[2:]
+
+    def _inputs_at(self, starts: Sequence[Value], along: Value, count: int) -> list[Value]:
+        """`count` neighbours for each pixel."""
+        b, element = self.function.b, element_of(self.kernel.input.dtype.numpy)
+        bases = [b.advance(start, along, element) for start in starts]
+        return [b.load(b.advance(bases[base], distance, element), element, count) for base, distance in self.places]
 
     def _over_runs(self, body: Callable[[list[Value], list[Value]], list[Value]], carried: list[Value]) -> list[Value]:
         """carried = body(the bases, moved to the run's start; carried) for each run of neighbouring inputs."""
@@ -65,7 +102,7 @@ class Products:
 
         def iterate(counter: Value, carried: list[Value]) -> list[Value]:
             offset = Evaluator(self.function).scope({run: counter}).index(start)
-            return body([b.advance(base, offset, element_of(kernel.dot.input.numpy)) for base in self.bases], carried)
+            return body([b.advance(base, offset, element_of(kernel.input.dtype.numpy)) for base in self.bases], carried)
 
         return b.loop(0, run.extent, iterate, carried)
 
@@ -77,9 +114,9 @@ class Products:
                 sums[together] = dot.regroup(self.function.b, sums[together])
         return sums
 
-    def _run(self, starts: list[Value], carried: list[Value]) -> list[Value]:
+    def _run(self, starts: list[Value], steps: int, carried: list[Value]) -> list[Value]:
         """Advances the weights, the prefetch and the sums over inputs that lie side by side."""
-        b, dot, steps = self.function.b, self.kernel.dot, self.kernel.depth_runs.steps
+        b, dot = self.function.b, self.kernel.dot
         element = element_of(dot.input.numpy)
         most = 4 if dot.pairs_steps else max(dot.steps_per_load, 2)
         unroll = next(count for count in (most, 2, 3, 1) if steps % count == 0)

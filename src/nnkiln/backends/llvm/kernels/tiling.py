@@ -21,6 +21,8 @@ _MOST_POINTERS = 8  # that stay in general registers through the inner loop
 _FEWEST_PIXELS_IN_A_BAND = 12
 _COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefetched
 _PAIRED_STEP = 0.87  # of the time of a plain one
+_SMALL_PAIRS_STEP = 1.55  # for twice the depth, with some extra steps
+_MOST_PIXELS_WITH_SMALL_PAIRS = 6  # one large pair costs them all an extra step
 _MOST_PAIRED_PIXELS = 2048  # in a block, whose sums of input products are on the stack
 
 
@@ -91,11 +93,16 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
             loads / 1.5,
             dot.latency * 1.2,
         )
-        step *= _PAIRED_STEP if dot.pairs_steps else 1
+        step *= _PAIRED_STEP if dot.pairs_steps else _SMALL_PAIRS_STEP if dot.needs_small_pairs else 1
         step += columns * register_bytes / 256 if streams_weights else 0
-        return (
-            depth.total_steps * step + 16 + products * (1 if is_float else 3 + dot.pairs_steps / 2) + rows * addressing
-        )
+        finishing = products * (1 if is_float else 3 + dot.pairs_steps / 2) + rows * addressing
+        return depth.total_steps * step + 16 + 12 * dot.needs_small_pairs + finishing
+
+    def preparing_cycles(rows: int) -> float:
+        """Once for all the panels."""
+        if dot.needs_small_pairs:
+            return depth.total_steps * (rows + 2) / 4 + 24
+        return rows * (depth.total_steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
 
     def candidates() -> Iterator[tuple[float, int, int, int]]:
         for line in {kernel.output.shape[2]} if by_rows else {pixels, kernel.output.shape[2]}:
@@ -104,15 +111,11 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
             most_rows = _MOST_POINTERS if crosses_rows and scattered_input else _MOST_PIXELS
             for rows in range(dot.pixels, min(line, most_rows) + 1, dot.pixels):
                 for columns in range(1, min(vectors, 8) + 1):
-                    held = rows + 1 if dot.steps_per_load > 1 else min(rows, columns)
-                    if dot.pairs_steps:  # both steps of a pixel, and of one register of weights; others from memory
-                        held = 3 if columns <= 2 else isa.registers
-                    if rows * columns + held + 1 + dot.temporaries > isa.registers:
+                    if not _fits_registers(rows, columns, dot, isa):
                         break
                     whole, rest = divmod(vectors, columns)
-                    cycles = whole * tile_cycles(rows, columns, addressing)
+                    cycles = preparing_cycles(rows) + whole * tile_cycles(rows, columns, addressing)
                     cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
-                    cycles += rows * (depth.total_steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
                     tiles = -(-line // rows) * (pixels // line)
                     yield cycles * (tiles + -tiles % bands), rows, columns, line
 
@@ -124,6 +127,14 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
     blocks = -(-tiles // block)
     block = -(-tiles // (blocks + -blocks % bands))
     return Tiling(rows, columns, line, block, cycles * kernel.groups * kernel.weights.shape[0])
+
+
+def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa) -> bool:
+    if (dot.pairs_steps and columns > 2) or (dot.needs_small_pairs and rows > _MOST_PIXELS_WITH_SMALL_PAIRS):
+        return False
+    held = rows + 1 if dot.steps_per_load > 1 else min(rows, columns)
+    # Paired steps hold two inputs and two registers of weights, and read any other weights from memory.
+    return rows * columns + (4 if dot.pairs_steps else held + 1) + dot.temporaries <= isa.registers
 
 
 def _shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:

@@ -1,10 +1,10 @@
-"""Paired steps and whole-number Winograd transforms rely on ranges, so they are tried at the ends of them."""
+"""Paired steps, byte products and whole-number Winograd transforms rely on ranges, so they are tried at their ends."""
 
 from itertools import product
 
 import numpy as np
 import pytest
-from support import check, random_inputs, single_op
+from support import check, random_inputs, single_op, tensor
 from support.layers import conv, layer, window
 from support.programs import full_kernel_names
 
@@ -13,6 +13,7 @@ from nnkiln.backends.llvm import backend
 from nnkiln.backends.llvm.isa.avx2 import Avx2
 from nnkiln.backends.llvm.isa.choice import runnable_isas
 from nnkiln.backends.llvm.kernels.winograd_math import WHOLE_TRANSFORMS
+from nnkiln.graph import DType
 
 
 @pytest.fixture(autouse=True)
@@ -56,10 +57,56 @@ def test_inputs_that_leave_no_room_for_a_weight_are_not_paired(builds):
     check(model, [extremes(np.random.default_rng(0), np.int16, (1, 8, 8, 256))])
 
 
+AFTER_RELU = {"zero_points": (-128, 0, 0)}
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "options"),
+    [
+        ((2, 5, 7, 256), (70, 1, 1, 256), {}),
+        ((1, 9, 9, 144), (48, 1, 1, 144), {"activation": "RELU"}),
+        ((1, 13, 11, 16), (64, 3, 3, 16), {"stride": (2, 2)}),
+        ((1, 8, 9, 32), (64, 3, 2, 32), {"dilation": (2, 2)}),
+        ((1, 6, 6, 512), (128, 1, 1, 256), {}),
+    ],
+)
+def test_byte_products_are_exact_on_large_inputs_too(shape, weights, options, builds):
+    rng = np.random.default_rng(0)
+    values = extremes(rng, np.int8, weights)
+    model = conv_with("int8 per channel", shape, values, window(**options), gain=0.1, **AFTER_RELU)
+    assert full_kernel_names(model, builds)[-1].startswith("contraction_uint8")
+    compiled, reference = nnkiln.compile(model), nnkiln.compile(model, backend="reference")
+    small = rng.integers(0, 60, shape)
+    rare = [np.where(rng.random(shape) < share, 255, small) for share in (0, 0.002, 0.05, 1)]
+    at_the_limit = [rng.choice(pair, shape) for pair in ([128, 128], [128, 129], [1, 255], [2, 255], [0, 255])]
+    for x in (*rare, *at_the_limit):
+        expected = reference.run((x - 128).astype(np.int8))[0]
+        assert len(np.unique(expected)) > 10
+        np.testing.assert_array_equal(compiled.run((x - 128).astype(np.int8))[0], expected)
+    check(model)
+
+
+@pytest.mark.parametrize("pair", [(128, 128), (128, 129), (129, 128), (1, 255), (255, 2), (255, 255)])
+@pytest.mark.parametrize("weight", [-128, 127])
+def test_one_pair_at_the_limit_is_not_off_by_one(pair, weight, builds):
+    """The bias cancels the exact sum, and the output shows each unit of what is left."""
+    x = tensor(DType.INT8, 1, 4, 5, 128, scale=1.0, zero_point=-128)
+    w = tensor(DType.INT8, 64, 1, 1, 128, scale=1.0).with_value(np.full((64, 1, 1, 128), weight, np.int8))
+    bias = tensor(DType.INT32, 64, scale=1.0).with_value(np.arange(64, dtype=np.int32) - weight * sum(pair))
+    model = single_op("CONV_2D", [x, w, bias], tensor(DType.INT8, scale=1.0), **window())
+    assert full_kernel_names(model, builds)[-1].startswith("contraction_uint8")
+    inputs = np.zeros((20, 128), int)
+    for pixel in range(20):
+        inputs[pixel, 6 * pixel : 6 * pixel + 2] = pair
+    (y,) = nnkiln.compile(model).run((inputs - 128).astype(np.int8).reshape(x.shape))
+    np.testing.assert_array_equal(y, np.broadcast_to(np.arange(64), y.shape))
+
+
 @pytest.mark.parametrize("threads", [2, 3, 7])
-def test_a_thread_that_starts_within_a_block_works_out_its_input_products(threads, builds, monkeypatch):
-    model = conv("int8 per channel", (1, 4, 4, 512), (400, 1, 1, 512))
-    assert full_kernel_names(model, builds, threads)[-1].endswith("paired")
+@pytest.mark.parametrize(("fields", "mark"), [({}, "paired"), (AFTER_RELU, "uint8")])
+def test_a_thread_that_starts_within_a_block_prepares_its_inputs(fields, mark, threads, builds, monkeypatch):
+    model = conv("int8 per channel", (1, 4, 4, 512), (400, 1, 1, 512), **fields)
+    assert mark in full_kernel_names(model, builds, threads)[-1]
     monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
     alone, shared = nnkiln.compile(model, threads=1), nnkiln.compile(model, threads=threads)
     for seed in range(3):
