@@ -90,6 +90,13 @@ def test_two_models_link_into_one_program_without_a_warning(target, tmp_path):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+def test_a_tensor_compared_with_itself_gives_c_without_a_warning():
+    def build(g, x):
+        return [g.apply("MAXIMUM", x, x), *(g.apply(name, x, x, like=boolean()) for name in ("LESS", "EQUAL"))]
+
+    check_exported(model_of(graph([i32(5)], build)), "c")
+
+
 def test_names_from_a_model_stay_text():
     name = '*/ #error "\\\n??/ %s é'
     package = check_exported(single_op("ABS", [f32(2, name=name)], f32(name=name * 2)), "c")

@@ -452,7 +452,7 @@ def compare(op: Op, a: Expr, b: Expr) -> Expr:
     if a.type is Type.BOOL:
         a, b = a.cast(Type.I32), b.cast(Type.I32)
     if a.type.is_integer:
-        least, greatest = a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0]  # of a − b
+        least, greatest = (0, 0) if a is b else (a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0])  # of a − b
         always, never = {
             Op.LT: (greatest < 0, least >= 0),
             Op.LE: (greatest <= 0, least > 0),

@@ -56,6 +56,8 @@ def maximum(a: Value, b: Value) -> Expr:
 
 
 def extremum(op: Op, a: Expr, b: Expr) -> Expr:
+    if a is b:
+        return a
     if a.type is Type.BOOL:
         return a & b if op is Op.MIN else a | b
     if a.type.is_float:
