@@ -86,6 +86,20 @@ def test_byte_products_are_exact_on_large_inputs_too(shape, weights, options, bu
     check(model)
 
 
+@pytest.mark.parametrize("weight_zero_point", [0, 100, 128, 135, 255])
+def test_byte_products_with_uint8_weights(weight_zero_point, builds):
+    model = conv("uint8", (1, 7, 7, 16), (72, 3, 3, 16), window(stride=(2, 2)), zero_points=(0, weight_zero_point, 128))
+    assert full_kernel_names(model, builds)[-1].startswith("contraction_uint8")
+    check(model)
+    check(model, [np.random.default_rng(0).integers(0, 9, (1, 7, 7, 16), np.uint8)])
+
+
+def test_byte_products_with_int4_weights_for_few_pixels(builds):
+    model = conv("int8x4", (1, 2, 4, 512), (320, 1, 1, 512), **AFTER_RELU)
+    assert full_kernel_names(model, builds)[-1].startswith("contraction_uint8")
+    check(model)
+
+
 @pytest.mark.parametrize("pair", [(128, 128), (128, 129), (129, 128), (1, 255), (255, 2), (255, 255)])
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_one_pair_at_the_limit_is_not_off_by_one(pair, weight, builds):

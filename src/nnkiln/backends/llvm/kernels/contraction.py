@@ -38,8 +38,8 @@ class _Generator:
         prefetches = kernel.panels.nbytes >= _PREFETCHED_BYTES and self.block_tiles > 1
         self.prefetched_per_step = -(-kernel.panel_step_bytes(isa) // self.block_tiles) if prefetches else 0
         self.sum_element = "float" if kernel.dot.input.is_float else "i32"
-        if kernel.dot.pairs_steps:
-            self.input_products = self.b.local("i32", self.block_tiles * self.tiling.pixels)
+        has_surplus = kernel.dot.pairs_steps or kernel.weight_shift
+        self.surpluses = self.b.local("i32", self.block_tiles * self.tiling.pixels) if has_surplus else None
         self.opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
         self.byte_layout = small_pairs.Layout(self.tiling.pixels, self.depth.total_steps * kernel.dot.depth)
 
@@ -142,15 +142,16 @@ class _Generator:
         self, scope: Evaluator, products: Products, tile: Expr, weights: Value, prefetched: Value, initial: list[Value]
     ) -> list[Value]:
         """`tile` counts within its block. The first panel to pass over a block prepares its inputs for the others."""
-        b, dot, pixels = self.b, self.kernel.dot, self.tiling.pixels
-        if dot.needs_small_pairs:
-            copy = b.advance(self.function.scratch, scope.index(tile * self.byte_layout.nbytes))
-            b.when(scope.value(self.opens_block), lambda: products.copy_to_bytes(self.byte_layout, copy))
-            return products.sum_of_bytes(self.byte_layout, copy, weights, prefetched, initial * pixels)
-        if not dot.pairs_steps:
-            return products.sum(weights, prefetched, initial * pixels)
-        first = b.advance(self.input_products, scope.index(tile * pixels), "i32")
-        places = [b.advance(first, k, "i32") for k in range(pixels)]
-        b.when(scope.value(self.opens_block), lambda: list(map(b.store, places, products.input_products())))
-        surpluses = [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]
-        return products.sum(weights, prefetched, [b.binary("sub", x, own) for own in surpluses for x in initial])
+        b, pixels, layout = self.b, self.tiling.pixels, self.byte_layout
+        starts = initial * pixels
+        if self.surpluses is not None:
+            first = b.advance(self.surpluses, scope.index(tile * pixels), "i32")
+            places = [b.advance(first, k, "i32") for k in range(pixels)]
+            b.when(scope.value(self.opens_block), lambda: list(map(b.store, places, products.surpluses())))
+            surpluses = [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]
+            starts = [b.binary("sub", total, surplus) for surplus in surpluses for total in initial]
+        if not self.kernel.dot.needs_small_pairs:
+            return products.sum(weights, prefetched, starts)
+        copy = b.advance(self.function.scratch, scope.index(tile * layout.nbytes))
+        b.when(scope.value(self.opens_block), lambda: products.copy_to_bytes(layout, copy))
+        return products.sum_of_bytes(layout, copy, weights, prefetched, starts)

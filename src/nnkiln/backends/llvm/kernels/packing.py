@@ -17,7 +17,7 @@ from nnkiln.backends.llvm.kernels.operands import (
     within,
 )
 from nnkiln.backends.llvm.kernels.pairing import can_pair, weight_products
-from nnkiln.backends.llvm.kernels.small_pairs import has_small_pairs
+from nnkiln.backends.llvm.kernels.small_pairs import has_small_pairs, weight_shift
 from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
@@ -35,6 +35,7 @@ class PackedContraction(Contraction):
     tiling: Tiling
     panels: Buffer
     steps_per_byte: int  # 2 for int4: an even step's weight in the low bits, and the next step's in the high ones
+    weight_shift: int  # taken off each weight in the panels
     in_pack_order: bool
     order: Array  # the channel of each lane, over all groups
     initial_sums: Buffer | None  # in that order
@@ -72,8 +73,9 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
     initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0], order.size))
     packers: list[Kernel] = []
-    stored = dot.weight
+    stored, shift = dot.weight, weight_shift(kernel) if dot.needs_small_pairs else 0
     if weights is not None:
+        weights = weights - shift if shift else weights
         stored = _stored_type(kernel, isa, dot, tiling, depth, weights)
         arranged = _constant_panels(weights, order, tile, depth, dot, stored)
         panels = Buffer.constant(arranged, kernel.weights.buffer.name)
@@ -92,6 +94,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         tiling=tiling,
         panels=panels,
         steps_per_byte=2 if stored is DType.INT4 else 1,
+        weight_shift=shift,
         in_pack_order=in_pack_order,
         order=order,
         initial_sums=Buffer.constant(sums) if sums.any() else None,
@@ -101,7 +104,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
 
 def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
     """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
-    if pixel_count(kernel) > 2 * tiling.pixels or dot.pairs_steps:
+    if pixel_count(kernel) > 2 * tiling.pixels or dot.pairs_steps or dot.needs_small_pairs:
         return dot.weight
     if weights.dtype.kind == "f":
         return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight

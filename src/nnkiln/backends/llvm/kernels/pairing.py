@@ -7,7 +7,6 @@ its channels. That takes as many instructions as before, but adders outnumber mu
 plus a weight fits 16 bits.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,15 +40,6 @@ def add_paired(b: Builder, dot: Dot, total: Value, inputs: Sequence[Value], weig
     return dot.accumulate(b, total, b.binary("add", inputs[0], weights[1]), b.binary("add", inputs[1], weights[0]))
 
 
-def load_width(run: int, lanes: int) -> int:
-    return math.gcd(run, 2 * lanes)
-
-
-def add_input_products(b: Builder, dot: Dot, total: Value, inputs: Value) -> Value:
-    """Each a₀·a₁ goes to two neighbouring lanes of `total`."""
-    return dot.accumulate(b, total, inputs, b.shuffle(inputs, [lane ^ dot.depth for lane in range(inputs.lanes)]))
-
-
-def sum_input_products(b: Builder, total: Value) -> Value:
-    once = b.shuffle(total, range(0, total.lanes, 2))
-    return b.call(f"llvm.vector.reduce.add.{once.suffix}", "i32", 1, once)
+def partners(b: Builder, inputs: Value) -> Value:
+    """a₁ in the place of each a₀, and the other way round. A step has two inputs."""
+    return b.shuffle(inputs, [lane ^ 2 for lane in range(inputs.lanes)])

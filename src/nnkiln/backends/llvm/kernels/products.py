@@ -38,20 +38,25 @@ class Products:
         totals = [constant("i64", 0, self.function.isa.lanes)] * len(fresh) if is_wide else fresh
         return self._regrouped(self._over_runs(add_run, [weights, prefetched, *totals])[2:])
 
-    def input_products(self) -> list[Value]:
-        """What paired steps add to each pixel's sums."""
-        b, dot, run = self.function.b, self.kernel.dot, self.kernel.depth_runs.run
-        width = pairing.load_width(run, self.function.isa.lanes)
+    def surpluses(self) -> list[Value]:
+        """By how much each pixel's sums come out too large, through paired steps or shifted weights."""
+        b, isa, kernel, run = self.function.b, self.function.isa, self.kernel, self.kernel.depth_runs.run
+        width, dot, is_paired = math.gcd(run, 2 * isa.lanes), isa.word_dot, kernel.dot.pairs_steps
+
+        def add(total: Value, inputs: Value) -> Value:
+            factors = pairing.partners(b, inputs) if is_paired else constant("i16", -kernel.weight_shift, width)
+            return dot.accumulate(b, total, inputs, factors)
 
         def add_run(starts: list[Value], totals: list[Value]) -> list[Value]:
             def add_load(along: Value, totals: list[Value]) -> list[Value]:
-                loads = self._inputs_at(starts, along, width)
-                return [pairing.add_input_products(b, dot, *pair) for pair in zip(totals, loads, strict=True)]
+                return list(map(add, totals, self._inputs_at(starts, along, width)))
 
             return b.loop(0, run, add_load, totals, step=width)
 
         totals = self._over_runs(add_run, [constant("i32", 0, width // dot.depth)] * len(self.places))
-        return [pairing.sum_input_products(b, total) for total in totals]
+        # Partners give each product twice, in neighbouring lanes.
+        totals = [b.shuffle(total, range(0, total.lanes, 2 if is_paired else 1)) for total in totals]
+        return [b.call(f"llvm.vector.reduce.add.{total.suffix}", "i32", 1, total) for total in totals]
 
     def copy_to_bytes(self, layout: small_pairs.Layout, tile: Value) -> None:
         b, run = self.function.b, self.kernel.depth_runs.run

@@ -28,7 +28,14 @@ def has_small_pairs(kernel: Contraction, run: int) -> bool:
         return False
     if math.prod(kernel.taps) * kernel.depth < _FEWEST_INPUTS:
         return False
-    return within(kernel.input.buffer.bounds, DType.UINT8) and within(weight_bounds(kernel), DType.INT8)
+    least, greatest = weight_bounds(kernel)
+    return within(kernel.input.buffer.bounds, DType.UINT8) and within((0, greatest - least), DType.UINT8)
+
+
+def weight_shift(kernel: Contraction) -> int:
+    """What to take off each weight for it to fit int8. Each sum then lacks that many times the sum of its inputs."""
+    least, greatest = weight_bounds(kernel)
+    return max(greatest - DType.INT8.limits[1], 0) + min(least - DType.INT8.limits[0], 0)
 
 
 @dataclass(frozen=True)

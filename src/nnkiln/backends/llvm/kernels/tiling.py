@@ -23,7 +23,7 @@ _COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefe
 _PAIRED_STEP = 0.87  # of the time of a plain one
 _SMALL_PAIRS_STEP = 1.55  # for twice the depth, with some extra steps
 _MOST_PIXELS_WITH_SMALL_PAIRS = 6  # one large pair costs them all an extra step
-_MOST_PAIRED_PIXELS = 2048  # in a block, whose sums of input products are on the stack
+_MOST_PAIRED_PIXELS = 2048  # in a block, whose surpluses are on the stack
 
 
 @dataclass(frozen=True)
