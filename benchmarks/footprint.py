@@ -26,12 +26,19 @@ from report import table
 from stacks import stack
 
 import nnkiln
+from nnkiln.measure.litert_peer import litert_call
 from nnkiln.measure.machine import cpu_name
 from nnkiln.measure.timing import interleave
 
 Row = dict[str, Any]
 _BASE = {"side": 48, "channels": 64, "blocks": 4, "batch": 1}
-_TENFOLD = {"pixels": {"side": round(48 * math.sqrt(10))}, "batch": {"batch": 10}, "layers": {"blocks": 40}}
+_LARGE = _BASE | {"side": round(48 * math.sqrt(10))}
+_TENFOLD = {
+    "pixels": (_BASE, _LARGE),
+    "pixels again": (_LARGE, _BASE | {"side": 480}),
+    "batch": (_BASE, _BASE | {"batch": 10}),
+    "layers": (_BASE, _BASE | {"blocks": 40}),
+}
 
 
 class Bench:
@@ -87,25 +94,28 @@ class Bench:
         paths = [self._scratch / f"{size}.tflite" for size in ("base", "large")]
         for kind in ("float", "int8"):
             for what, sizes in _TENFOLD.items():
-                for path, size in zip(paths, (_BASE, _BASE | sizes), strict=True):
+                for path, size in zip(paths, sizes, strict=True):
                     nnkiln.save(stack(kind, **size), path)
                 rounds = [[self.probe("growth", path) for path in paths] for _ in range(self._arguments.repeats)]
-                ratios = {"run ×": _run_time_ratio(*paths)} | {
+                ratios = _run_time_ratios(*paths) | {
                     f"{cost} ×": statistics.median(large[cost] / base[cost] for base, large in rounds)
                     for cost in ("compile", "memory")
                 }
                 yield {"model": f"{kind}, ten times the {what}"} | {key: round(r, 1) for key, r in ratios.items()}
 
 
-def _run_time_ratio(base: Path, large: Path) -> float:
-    """In this process, where the two can take turns."""
-
-    def call_of(path: Path) -> Callable[[], object]:
-        network = nnkiln.compile(path, threads=1)
-        return partial(network.run, *zeros_for(network))
-
-    timings = interleave({"base": call_of(base), "large": call_of(large)}, seconds=1.0)
-    return timings["base"].speedup_over(timings["large"]).median
+def _run_time_ratios(base: Path, large: Path) -> dict[str, float]:
+    """In this process, where they can take turns. LiteRT's shows what outgrowing the caches costs any runtime."""
+    calls: dict[str, Callable[[], object]] = {}
+    for size, path in (("base", base), ("large", large)):
+        network = nnkiln.compile(model := nnkiln.load(path), threads=1)
+        calls[f"run {size}"] = partial(network.run, *zeros_for(network))
+        calls[f"LiteRT's run {size}"] = litert_call(model, zeros_for(network), 1)
+    timings = interleave(calls, seconds=1.0, rounds=9)
+    return {
+        f"{who} ×": timings[f"{who} base"].speedup_over(timings[f"{who} large"]).median
+        for who in ("run", "LiteRT's run")
+    }
 
 
 def _existing(*paths: Path) -> Iterator[Path]:
