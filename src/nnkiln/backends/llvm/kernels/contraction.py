@@ -133,7 +133,8 @@ class _Generator:
         sums = self._sums(scope, products, tile % self.block_tiles, weights, prefetched, initial)
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
         by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
-        if self.depth.total_steps < _STEPS_FOR_A_LOOP or tiling.pixels < 3:
+        steps = self.depth.total_steps * (2 if kernel.dot.needs_small_pairs else 1)  # theirs take twice as long
+        if steps < _STEPS_FOR_A_LOOP or tiling.pixels < 3:
             self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
         else:
             self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)

@@ -78,21 +78,23 @@ def copy_chunk(b: Builder, layout: Layout, tile: Value, offset: Value, words: Se
     pairs = b.bitcast(reduce(partial(b.intrinsic, "umax"), rows), "i16")
     sums = b.binary("add", b.binary("and", pairs, 255), b.binary("lshr", pairs, 8))
     is_large = b.compare("ne", b.bitcast(b.intrinsic("usub.sat", sums, 2 * _SAFE_INPUT), "i32"), 0)
+    mask = b.bitcast(b.convert("sext", is_large, "i32"), "i8")
     steps = b.convert("zext", b.bitcast(is_large, f"i{lanes // _STEP}"), "i32")
+    for pixel, row in enumerate(rows):
+        b.store(b.advance(start, pixel * layout.inputs), row)
 
-    def copy_whole() -> None:
-        for pixel, row in enumerate(rows):
-            b.store(b.advance(start, pixel * layout.inputs), row)
+    def take_out_excess(pixel: Value) -> None:
+        place = b.advance(start, b.binary("mul", pixel, layout.inputs))
+        row = b.load(place, "i8", lanes)
+        excess = b.binary("and", b.intrinsic("usub.sat", row, _SAFE_INPUT - 256), mask)
+        b.store(place, b.binary("sub", row, excess))
+        b.store(b.advance(place, layout.excess), excess)
 
     def split() -> None:
-        mask = b.bitcast(b.convert("sext", is_large, "i32"), "i8")
-        for pixel, row in enumerate(rows):
-            excess = b.binary("and", b.intrinsic("usub.sat", row, _SAFE_INPUT - 256), mask)
-            b.store(b.advance(start, pixel * layout.inputs), b.binary("sub", row, excess))
-            b.store(b.advance(start, layout.excess + pixel * layout.inputs), excess)
+        b.for_each(0, layout.pixels, take_out_excess)
         _list_steps(b, layout, tile, offset, steps)
 
-    b.when(b.compare("ne", steps, 0), split, copy_whole)
+    b.when(b.compare("ne", steps, 0), split)
 
 
 def _list_steps(b: Builder, layout: Layout, tile: Value, offset: Value, steps: Value) -> None:
