@@ -5,13 +5,14 @@ from itertools import product
 import numpy as np
 import pytest
 from support import check, random_inputs, single_op, tensor
-from support.layers import conv, layer, window
+from support.layers import conv, fully_connected, layer, window
 from support.programs import full_kernel_names
 
 import nnkiln
 from nnkiln.backends.llvm import backend
 from nnkiln.backends.llvm.isa.avx2 import Avx2
 from nnkiln.backends.llvm.isa.choice import runnable_isas
+from nnkiln.backends.llvm.kernels import packing
 from nnkiln.backends.llvm.kernels.winograd_math import WHOLE_TRANSFORMS
 from nnkiln.graph import DType
 
@@ -96,6 +97,13 @@ def test_byte_products_with_uint8_weights(weight_zero_point, builds):
 
 def test_byte_products_with_int4_weights_for_few_pixels(builds):
     model = conv("int8x4", (1, 2, 4, 512), (320, 1, 1, 512), **AFTER_RELU)
+    assert full_kernel_names(model, builds)[-1].startswith("contraction_uint8")
+    check(model)
+
+
+def test_byte_products_of_a_few_rows_with_int4_weights(builds, monkeypatch):
+    monkeypatch.setattr(packing, "_CACHED_WEIGHTS", 0)
+    model = fully_connected("int8x4", (8, 512), (128, 512), gain=0.3, **AFTER_RELU)
     assert full_kernel_names(model, builds)[-1].startswith("contraction_uint8")
     check(model)
 
