@@ -105,6 +105,18 @@ def test_overlapping_winograd_tiles_give_the_same_bytes_at_any_thread_count():
         np.testing.assert_array_equal(shared.run(*x)[0], alone)
 
 
+@pytest.mark.parametrize(("threads", "height"), [(2, 7), (2, 8), (4, 14), (8, 30)])
+def test_winograd_with_one_row_of_tiles_for_each_thread(threads, height, builds, monkeypatch):
+    model = conv("float", (1, height, 40, 32), (32, 3, 3, 32))
+    x = random_inputs(model, np.random.default_rng(0))
+    alone = nnkiln.compile(model, threads=1).run(*x)[0]
+    for kernel in codegen.prepare(builds[-1], chosen_isa(), threads).kernels():
+        if isinstance(kernel, winograd.Blocks):  # a block with no item would never end
+            assert kernel.count <= kernel.stages[0].items_per_image
+    monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
+    np.testing.assert_array_equal(nnkiln.compile(model, threads=threads).run(*x)[0], alone)
+
+
 def test_padding_activation_residual_and_concatenation_fold_into_convolutions(builds):
     def build(b, x):
         padded = b.apply("PAD", x, ints(b, [[0, 0], [1, 1], [1, 1], [0, 0]]))

@@ -107,7 +107,7 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
     weights = _transformed_weights(kernel, transform, order)
     sum_type, (batch, rows, columns) = DType.of(kernel.accumulator.type.numpy), _tiles(kernel, transform)
     row_bytes = transform.size**2 * columns * (kernel.depth * weights.itemsize + order.size * sum_type.numpy.itemsize)
-    block_rows = _block_rows(batch, rows, columns, row_bytes, weights.nbytes, threads)
+    block_rows = _block_rows(kernel, transform, row_bytes, weights.nbytes, threads)
     tiles, role = (block_rows * columns, Role.SCRATCH) if block_rows else (batch * rows * columns, Role.TEMPORARY)
     inputs = _planes(kernel.input.dtype, transform, tiles, kernel.depth, role, 0)
     if sum_type.is_integer:
@@ -143,11 +143,14 @@ def _transformed_weights(kernel: Contraction, transform: Transform, order: Array
     return np.asarray(product, kernel.input.dtype.numpy).reshape(transform.size**2, order.size, 1, 1, kernel.depth)
 
 
-def _block_rows(batch: int, rows: int, columns: int, row_bytes: int, weight_bytes: int, threads: int) -> int:
+def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weight_bytes: int, threads: int) -> int:
     """Each block reads all the weights, so it has at least their size, and enough tiles to fill the registers."""
+    batch, rows, columns = _tiles(kernel, transform)
     fewest = max(max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns), 2)
     band = rows // threads if rows % threads == 0 and batch == 1 and threads > 1 else 0
-    if band < fewest and band * columns >= _FEWEST_TILES_IN_A_BAND and weight_bytes < 2 * rows * row_bytes:
+    holds_an_item = band > bool(kernel.output.shape[1] % transform.outputs)  # the last may be two rows
+    pays = band < fewest and band * columns >= _FEWEST_TILES_IN_A_BAND and weight_bytes < 2 * rows * row_bytes
+    if holds_an_item and pays:
         return band  # each thread keeps its planes to itself
     if fewest > rows:
         return 0
