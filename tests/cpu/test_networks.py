@@ -5,7 +5,7 @@ from itertools import cycle
 
 import numpy as np
 import pytest
-from support import assert_matches, check, const, f32, model_of, random_inputs, single_op, tensor
+from support import assert_matches, check, const, f32, given, model_of, random_inputs, single_op, tensor
 from support.flow import floats, graph, ints
 from support.layers import activations, conv, fully_connected, layer, window
 from support.programs import full_kernel_names, kernel_names
@@ -115,6 +115,16 @@ def test_winograd_with_one_row_of_tiles_for_each_thread(threads, height, builds,
             assert kernel.count <= kernel.stages[0].items_per_image
     monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
     np.testing.assert_array_equal(nnkiln.compile(model, threads=threads).run(*x)[0], alone)
+
+
+@pytest.mark.parametrize("is_bias", [False, True])
+@pytest.mark.parametrize("pixels", [1, 40])
+def test_a_row_of_constants_that_an_input_chooses_is_not_taken_for_the_first(pixels, is_bias):
+    def build(b, x, number):
+        x = b.apply("FULLY_CONNECTED", x, floats(b, np.eye(3)), None) if is_bias else x
+        return b.apply("ADD", x, b.apply("GATHER", floats(b, np.arange(30).reshape(10, 3)), number))
+
+    check(model_of(graph([f32(pixels, 3), given([4])], build)))
 
 
 def test_padding_activation_residual_and_concatenation_fold_into_convolutions(builds):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.compiler.ir import Expr, Map, Op, View, const, load, loop_index
-from nnkiln.compiler.ir.rewrite import rewrite, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import constants_along, rewrite, substitute, walk
 
 _MOST_REPEATS = 1024
 
@@ -39,11 +39,8 @@ def lengthen_short_rows(original: Map, least: int) -> Map:
     rounds, within = loop_index(outer.extent // period), loop_index(period)
 
     def repeated(node: Expr) -> Expr | None:
-        is_by_channel = node.op is Op.LOAD and node.variables == {inner} and len(node.args) == 1
-        stride = stride_along(node.args[0], inner) if is_by_channel and node.attr.data is not None else None
-        if stride is None:
+        if (row := constants_along(node, inner)) is None:
             return None
-        row = node.attr.data[node.args[0].linear()[1] + stride * np.arange(inner.extent)]
         return load(replace(node.attr, data=np.tile(row, period), size=period * row.size), within * row.size + inner)
 
     *strides, step, last = kernel.output.strides

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from nnkiln.compiler.ir import expr, functions
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op
 from nnkiln.compiler.ir.rescaling import rescale
+from nnkiln.graph import Array
 
 
 def walk(*roots: Expr) -> list[Expr]:
@@ -40,6 +43,16 @@ def stride_along(offset: Expr, index: Expr) -> int | None:
     if any(term is not index and index in term.variables for term in terms):
         return None
     return terms.get(index, 0)
+
+
+def constants_along(node: Expr, index: Expr) -> Array | None:
+    """The values of `node` as `index` runs, if it loads a row of constants that nothing at run time chooses."""
+    if node.op is not Op.LOAD or len(node.args) > 1 or node.attr.data is None:
+        return None
+    terms, first = node.args[0].linear()
+    if list(terms) != [index]:
+        return None
+    return np.asarray(node.attr.data[first + terms[index] * np.arange(index.extent)])
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:

@@ -16,7 +16,7 @@ from nnkiln.backends.llvm.memory import ALIGNMENT
 from nnkiln.backends.llvm.rescaling import FixedPoint
 from nnkiln.backends.llvm.stores import store
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index, variable
-from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import constants_along, loads, stride_along, substitute, walk
 from nnkiln.graph import Array, DType
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
@@ -69,11 +69,9 @@ def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
     if terms.pop(total) != 1 or list(terms.values()) not in ([], [1]) or not (terms or offset):
         return kernel, biases
     for term in terms:
-        table = term.attr.data if term.op is Op.LOAD and len(term.args) == 1 and term.variables == {channel} else None
-        stride = stride_along(term.args[0], channel) if table is not None else None
-        if table is None or stride is None:
+        if (row := constants_along(term, channel)) is None:
             return kernel, biases
-        biases += table[term.args[0].linear()[1] + stride * np.arange(channel.extent)].astype(biases.dtype)
+        biases += row.astype(biases.dtype)
     accumulator = variable(total.type, biased.bounds)
     value = substitute(kernel.value, {biased: accumulator})
     return replace(kernel, accumulator=accumulator, value=value), biases + offset
