@@ -2,7 +2,7 @@
 
     python benchmarks/footprint.py [start] [peak] [leaks] [growth] --json footprint.json
 
-It prints Markdown. Each figure but run time comes from a new process with one thread and a disk cache of its own.
+It prints Markdown. Each figure but run time comes from a new process with a disk cache of its own.
 """
 
 import argparse
@@ -45,13 +45,13 @@ class Bench:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self._arguments, self._scratch = arguments, scratch
 
-    def probe(self, name: str, argument: object, cache: str = "") -> dict[str, float]:
+    def probe(self, name: str, *arguments: object, cache: str = "") -> dict[str, float]:
         """The probe's figures, and the seconds that its whole process took. `cache` names a disk cache to use."""
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
         environment["PYTHONPYCACHEPREFIX"] = str(self._scratch / "bytecode")  # all have it, as after an installation
         environment["NNKILN_CACHE_DIR"] = str(self._scratch / cache)
         environment["NNKILN_CACHE_MB"] = "" if cache else "0"
-        command = [sys.executable, Path(__file__).with_name("probes.py"), name, str(argument)]
+        command = [sys.executable, Path(__file__).with_name("probes.py"), name, *map(str, arguments)]
         start = time.perf_counter()
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         seconds = time.perf_counter() - start
@@ -59,19 +59,21 @@ class Bench:
             sys.exit(f"the probe {name} failed:\n{done.stderr}")
         return json.loads(done.stdout.splitlines()[-1]) | {"process": seconds}
 
-    def medians(self, probes: list[str], path: Path, figure: str, cache: str = "") -> list[float]:
+    def medians(self, probes: list[str], arguments: list[object], figure: str, cache: str = "") -> list[float]:
         """The probes take turns. A first round, which fills the caches, does not count."""
         rounds = [
-            [self.probe(name, path, cache)[figure] for name in probes] for _ in range(1 + self._arguments.repeats)
+            [self.probe(name, *arguments, cache=cache)[figure] for name in probes]
+            for _ in range(1 + self._arguments.repeats)
         ]
         return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
     def start(self) -> Iterator[Row]:
         folders = {"int8": self._arguments.corpus, "f32": self._arguments.made}
         for path in _existing(*(folder / f"mobilenet_v2_224_{kind}.tflite" for kind, folder in folders.items())):
-            cold = self.medians(["nnkiln_compile", "openvino_compile"], path, "seconds")
-            yield _against(path, "cold compile, ms", "OpenVINO", *(1e3 * seconds for seconds in cold))
-            warm = self.medians(["nnkiln_result", "litert_result"], path, "process", "warm")
+            for threads in (1, 2):
+                cold = self.medians(["nnkiln_compile", "openvino_compile"], [path, threads], "seconds")
+                yield _against(path, f"cold compile, threads={threads}, ms", "OpenVINO", *(1e3 * s for s in cold))
+            warm = self.medians(["nnkiln_result", "litert_result"], [path], "process", "warm")
             yield _against(
                 path, "process to first result, warm cache, ms", "LiteRT", *(1e3 * seconds for seconds in warm)
             )
@@ -80,7 +82,7 @@ class Bench:
         for path in _existing(*(self._arguments.made / f"resnet50_{kind}.tflite" for kind in ("f32", "int8"))):
             theirs = self.probe("litert_result", path)["peak"]
             for state in ("cold", "warm"):
-                ours = self.probe("nnkiln_result", path, "peak")["peak"]
+                ours = self.probe("nnkiln_result", path, cache="peak")["peak"]
                 yield _against(path, f"peak memory, {state} cache, MB", "LiteRT", ours, theirs)
 
     def leaks(self) -> Iterator[Row]:

@@ -40,21 +40,21 @@ def litert_result(path: str) -> dict[str, float]:
     return {"peak": megabytes("VmHWM")}
 
 
-def nnkiln_compile(path: str) -> dict[str, float]:
+def nnkiln_compile(path: str, threads: str) -> dict[str, float]:
     """From the file. The compiler's own modules load within this time, as OpenVINO's plug-ins do within its."""
     from nnkiln import compile
 
     start = time.perf_counter()
-    compile(path, threads=1)
+    compile(path, threads=int(threads))
     return {"seconds": time.perf_counter() - start}
 
 
-def openvino_compile(path: str) -> dict[str, float]:
+def openvino_compile(path: str, threads: str) -> dict[str, float]:
     import contenders
 
     contenders.openvino_core()
     start = time.perf_counter()
-    contenders.openvino_compile(path, 1)
+    contenders.openvino_compile(path, int(threads))
     return {"seconds": time.perf_counter() - start}
 
 

@@ -1,15 +1,16 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nnkiln import debug
-from nnkiln.backends.llvm import machine
+from nnkiln.backends.llvm import machine, parallel
 from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.backends.llvm.entry import Call, entry_points
-from nnkiln.backends.llvm.function import KernelCode, definition
+from nnkiln.backends.llvm.function import KernelCode
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.kernels import winograd, winograd_stages
@@ -24,6 +25,7 @@ from nnkiln.backends.llvm.kernels.routine import generate_routine
 from nnkiln.backends.llvm.kernels.rows import generate_row_chain
 from nnkiln.backends.llvm.kernels.transposing import generate_transposing
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned
+from nnkiln.backends.llvm.pieces import Pieces
 from nnkiln.backends.llvm.sharing import sharing_of, threads_for
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler.attention import Attention, fuse_attention
@@ -48,7 +50,13 @@ class _Target:
 
 
 def compile_program(program: Program, isa: Isa, threads: int = 1) -> Image:
-    source, image = generate_module(prepare(program, isa, threads), isa, threads)
+    program = prepare(program, isa, threads)
+    if threads > 1 and parallel.IS_AVAILABLE and not debug.level():
+        with parallel.ParallelEmitter(isa, threads) as emitter:
+            source, image = generate_module(program, isa, threads, emitter.submit)
+            *pieces, code = emitter.finish(source)
+        return replace(image, code=code, pieces=tuple(pieces))
+    source, image = generate_module(program, isa, threads)
     debug.show(debug.Level.IR, lambda: source)
     debug.show(debug.Level.ASSEMBLY, lambda: machine.emit_assembly(source, isa))
     return replace(image, code=machine.emit_object(source, isa))
@@ -70,8 +78,10 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     return transform_kernels(program, finished)
 
 
-def generate_module(program: Program, isa: Isa, threads: int = 1) -> tuple[str, Image]:
-    """The LLVM IR of a prepared program, and its image but for the code."""
+def generate_module(
+    program: Program, isa: Isa, threads: int = 1, send: Callable[[str], None] | None = None
+) -> tuple[str, Image]:
+    """The LLVM IR of a prepared program, less any pieces that went to `send`; and its image but for the code."""
     debug.show(debug.Level.KERNELS, lambda: format_program(program))
     plan = (plan_for_threads if threads > 1 else plan_arena)(program.steps, ALIGNMENT)
     bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
@@ -81,15 +91,13 @@ def generate_module(program: Program, isa: Isa, threads: int = 1) -> tuple[str, 
             return ARENA_BASE, plan.offsets[buffer]
         return bases.setdefault(buffer, FIRST_ARGUMENT_BASE + len(bases)), 0
 
-    symbols: dict[str, str] = {}  # of each distinct body
-    declarations: dict[str, None] = {}
+    pieces = Pieces(machine.kernel_attributes(isa), send)
     calls: dict[Kernel, Call] = {}
     places: list[int] = []
     records, scratch_bytes = [], 0
     for number, kernel in enumerate(program.kernels()):
         code, parameters = generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])
-        symbol = symbols.setdefault(code.body, f"{code.name}_{number}")
-        declarations.update(dict.fromkeys(code.declarations))
+        symbol = pieces.symbol_of(code, f"{code.name}_{number}")
         calls[kernel] = Call(number, symbol, len(places), code.items, bool(code.problems), code.cycles)
         places.extend(word for buffer in code.buffers for word in place_of(buffer))
         places.extend(parameters)
@@ -97,10 +105,12 @@ def generate_module(program: Program, isa: Isa, threads: int = 1) -> tuple[str, 
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)
     threads = threads_for(sum(call.cycles for call in calls.values()), threads)
     calls = {k: replace(call, sharing=sharing_of(call.items, call.cycles, threads)) for k, call in calls.items()}
-    definitions = [definition(symbol, body) for body, symbol in symbols.items()]
-    entries = entry_points(program.steps, calls, place_of, len(program.arguments))
+    elsewhere = [symbol for symbols in pieces.sent for symbol in symbols]
+    entries = entry_points(program.steps, calls, place_of, len(program.arguments), elsewhere)
     image = Image(
         code=b"",
+        pieces=(),
+        piece_symbols=tuple(pieces.sent),
         constants=tuple(aligned(buffer.data) for buffer in bases if buffer.data is not None),
         places=np.array(places, np.int64),
         argument_count=len(program.arguments),
@@ -110,7 +120,7 @@ def generate_module(program: Program, isa: Isa, threads: int = 1) -> tuple[str, 
         kernels=tuple(records),
         allocations=allocations_of(program.kernels(), plan.offsets),
     )
-    return "\n\n".join([*definitions, *entries, *declarations, machine.kernel_attributes(isa)]), image
+    return pieces.last(entries), image
 
 
 def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:

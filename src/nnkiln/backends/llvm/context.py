@@ -14,6 +14,7 @@ class Slot(IntEnum):
     CLOCK = auto()  # clock_gettime
     CLOCK_ID = auto()
     POLL = auto()  # a function that long loops call now and then, and that ends the run by returning nonzero
+    KERNELS = auto()  # the addresses of those in other object files
 
 
 ARENA_BASE = 0

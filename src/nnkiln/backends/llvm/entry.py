@@ -37,9 +37,19 @@ def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
 
 
 def entry_points(
-    steps: Sequence[Step], calls: Mapping[Kernel, Call], place_of: Callable[[Buffer], tuple[int, int]], arguments: int
+    steps: Sequence[Step],
+    calls: Mapping[Kernel, Call],
+    place_of: Callable[[Buffer], tuple[int, int]],
+    arguments: int,
+    elsewhere: Sequence[str],
 ) -> list[str]:
-    b = Builder()
+    """`elsewhere` has the symbols of the kernels in the context's table."""
+    b, table = Builder(), {symbol: number for number, symbol in enumerate(elsewhere)}
+
+    def address_of(symbol: str) -> Value:
+        if symbol in table:
+            return b.load(b.advance(_slot(b, Slot.KERNELS), table[symbol], "ptr"), "ptr")
+        return Value("ptr", 1, f"@{symbol}")
 
     def is_set(flag: Buffer) -> Value:
         base, offset = place_of(flag)
@@ -77,7 +87,7 @@ def entry_points(
             else:
                 call = calls[step]
                 numbers = map(index, (call.number, call.places, call.items, *call.sharing))
-                status = b.call_pointer("@step", "i32", 1, _CONTEXT, Value("ptr", 1, f"@{call.symbol}"), *numbers)
+                status = b.call_pointer("@step", "i32", 1, _CONTEXT, address_of(call.symbol), *numbers)
                 if call.can_fail:
                     b.return_if(b.compare("ne", status, 0), call.number + 1)
 

@@ -30,7 +30,7 @@ _python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(
 
 
 class _Context:
-    def __init__(self, image: Image, threads: int) -> None:
+    def __init__(self, image: Image, threads: int, kernels: Array) -> None:
         scratch_stride = image.scratch_bytes + _BETWEEN_THREADS
         try:
             self._arena = aligned_zeros([image.arena_bytes])
@@ -46,6 +46,7 @@ class _Context:
         self.slots[Slot.PLACES] = image.places.ctypes.data
         self.slots[Slot.SCRATCH] = self._scratch.ctypes.data
         self.slots[Slot.SCRATCH_BYTES] = scratch_stride
+        self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
         if threads > 1:
@@ -60,6 +61,9 @@ class CpuExecutable:
         self.image = image
         self._threads = threads if image.uses_threads else 1
         self._code = LoadedCode(image.code)
+        self._pieces = [LoadedCode(piece) for piece in image.pieces]
+        by_piece = zip(self._pieces, image.piece_symbols, strict=True)
+        self._kernels = np.array([piece.address(name) for piece, names in by_piece for name in names], np.uintp)
         self._entry = _Entry(self._code.address("run_from_python"))
         self._idle: list[_Context] = []
         if self._threads > 1:
@@ -73,13 +77,13 @@ class CpuExecutable:
         try:
             context = self._idle.pop()
         except IndexError:
-            context = _Context(self.image, self._threads)
+            context = self._new_context()
         if status := self._entry(context.address, arguments):
             raise self._error(status, context)
         self._idle.append(context)
 
     def timer(self) -> Timer:
-        context, totals = _Context(self.image, self._threads), np.zeros((len(self.image.kernels), 2), np.int64)
+        context, totals = self._new_context(), np.zeros((len(self.image.kernels), 2), np.int64)
         clock = ctypes.CDLL(None).clock_gettime if hasattr(time, "CLOCK_MONOTONIC") else _python_clock
         context.slots[Slot.CLOCK] = ctypes.cast(clock, ctypes.c_void_p).value or 0
         context.slots[Slot.CLOCK_ID] = getattr(time, "CLOCK_MONOTONIC", 0)
@@ -92,6 +96,9 @@ class CpuExecutable:
             return totals.copy()
 
         return timed
+
+    def _new_context(self) -> _Context:
+        return _Context(self.image, self._threads, self._kernels)
 
     def _error(self, status: int, context: _Context) -> BaseException:
         if status == INTERRUPTED:

@@ -17,8 +17,8 @@ from nnkiln.compiler.ir import Buffer, Role
 PARAMETERS = f"ptr %bases, ptr %places, ptr %scratch, {INDEX} %begin, {INDEX} %end"
 
 
-def definition(symbol: str, body: str) -> str:
-    return f"define internal i32 @{symbol}({PARAMETERS}) #0 {{\n{body}\n}}"
+def definition(symbol: str, body: str, *, is_internal: bool = True) -> str:
+    return f"define {'internal ' * is_internal}i32 @{symbol}({PARAMETERS}) #0 {{\n{body}\n}}"
 
 
 @dataclass(frozen=True, eq=False)

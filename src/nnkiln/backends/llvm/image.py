@@ -8,7 +8,9 @@ from nnkiln.graph import Array
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    code: bytes  # an object file
+    code: bytes  # an object file, with the entry points
+    pieces: tuple[bytes, ...]  # further ones, with kernels alone
+    piece_symbols: tuple[tuple[str, ...], ...]
     constants: tuple[Array, ...]
     places: Array  # pairs of a base's number and an offset from it
     argument_count: int

@@ -17,9 +17,8 @@ from nnkiln.backends.locks import COMPILING, TAKEN_AFTER_COMPILING
 from nnkiln.graph import BackendError
 
 # llvmlite lets one thread into LLVM at a time, and the collector may free an engine in any thread.
-_LOCK = llvm.ffi.lib._lock._lock
 with COMPILING:
-    TAKEN_AFTER_COMPILING.append(_LOCK)
+    TAKEN_AFTER_COMPILING.append(llvm.ffi.lib._lock._lock)
 
 # Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
 # and the machine combiner reorders a tile's sums until they spill.
@@ -60,14 +59,14 @@ def _parse(source: str, target: Any, context: Any) -> Any:
 
 
 @contextmanager
-def _without_idle_passes(isa: Isa) -> Iterator[None]:
+def without_idle_passes(isa: Isa) -> Iterator[None]:
     """The switches are global, and Numba may share them."""
 
     def switch(is_off: bool) -> None:
         for name in _IDLE_ON_X86 if isa.architecture == "x86_64" else _IDLE:
             llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
 
-    with _LOCK:
+    with COMPILING:
         switch(True)
         try:
             yield
@@ -76,23 +75,23 @@ def _without_idle_passes(isa: Isa) -> Iterator[None]:
 
 
 @contextmanager
-def _ready_to_emit(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
+def parsed(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
+    """A target machine, and the module."""
     with (
         _target_machine(isa) as target,
         llvm.create_context() as context,  # the global one would keep every type and constant for good
         _parse(source, target, context) as module,
-        _without_idle_passes(isa),
     ):
         yield target, module
 
 
 def emit_object(source: str, isa: Isa) -> bytes:
-    with _ready_to_emit(source, isa) as (target, module):
+    with without_idle_passes(isa), parsed(source, isa) as (target, module):
         return bytes(target.emit_object(module))
 
 
 def emit_assembly(source: str, isa: Isa) -> str:
-    with _ready_to_emit(source, isa) as (target, module):
+    with without_idle_passes(isa), parsed(source, isa) as (target, module):
         return str(target.emit_assembly(module))
 
 
