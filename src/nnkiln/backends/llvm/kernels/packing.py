@@ -109,8 +109,7 @@ def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth:
     if weights.dtype.kind == "f":
         return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight
     bounds, is_large = weight_bounds(kernel), weights.size > _CACHED_WEIGHTS
-    takes_two_steps = depth.steps % 2 == 0 and not dot.needs_small_pairs  # whose extra steps come singly
-    if is_large and within(bounds, DType.INT4) and takes_two_steps:
+    if is_large and within(bounds, DType.INT4) and depth.steps % 2 == 0:
         return DType.INT4
     return DType.INT8 if within(bounds, DType.INT8) else dot.weight
 
