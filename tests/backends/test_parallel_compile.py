@@ -1,6 +1,8 @@
 """With threads, LLVM compiles a program in pieces while the rest is being written."""
 
+import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from support.models import weights
 
 import nnkiln
 from nnkiln.backends.llvm import backend, codegen, parallel, pieces
+from nnkiln.backends.llvm.isa.base import Isa
 
 pytestmark = pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="this system compiles on one thread")
 
@@ -67,3 +70,26 @@ def test_an_interrupted_compile_leaves_no_helper(model, monkeypatch):
         nnkiln.compile(model, threads=4)
     assert helpers() == []
     assert nnkiln.compile(model, threads=4).run(*random_inputs(model, np.random.default_rng(0)))[0].any()
+
+
+def test_ctrl_c_while_waiting_for_a_helper_frees_nothing_under_it():
+    has_begun, has_ended = threading.Event(), threading.Event()
+
+    def emit(*_):
+        if helpers() == [threading.current_thread()]:
+            has_begun.set()
+            time.sleep(0.1)  # for the caller to start waiting
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+            has_ended.set()
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have had it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt), parallel.ParallelEmitter(Isa(), 2) as emitter:
+            emitter._emit = emit
+            emitter.submit("")
+            has_begun.wait()
+            emitter.finish("")
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert has_ended.is_set()

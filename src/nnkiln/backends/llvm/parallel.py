@@ -37,6 +37,7 @@ class ParallelEmitter:
         self._jobs: list[_Job] = []
         self._waiting: deque[_Job] = deque()
         self._helpers: list[threading.Thread] = []
+        self._at_work: list[threading.Lock] = []  # each helper holds one while it may touch a job
         self._resources = ExitStack()
 
     def __enter__(self) -> Self:
@@ -46,9 +47,10 @@ class ParallelEmitter:
     def __exit__(self, *_: object) -> None:
         self._waiting.clear()
         interruption = None
-        while any(helper.is_alive() for helper in self._helpers):  # nothing may be freed under one
+        while True:  # nothing may be freed under a helper
             try:
                 self._join()
+                break
             except BaseException as error:
                 interruption = error
         with self._resources:
@@ -62,7 +64,8 @@ class ParallelEmitter:
         self._add(source)
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if len(self._helpers) < self._most_helpers:
-            self._helpers.append(threading.Thread(target=self._work, name="nnkiln compiler", daemon=False))
+            self._at_work.append(lock := threading.Lock())
+            self._helpers.append(threading.Thread(None, self._help, "nnkiln compiler", (lock,), daemon=False))
             with suppress(RuntimeError):  # no thread may start, so the caller does the work
                 self._helpers[-1].start()
 
@@ -83,7 +86,15 @@ class ParallelEmitter:
                 job = self._waiting.popleft()
                 job.buffer = self._emit(job.target, job.module, 1, ctypes.byref(job.error))
 
+    def _help(self, lock: "threading.Lock") -> None:
+        with lock:
+            self._work()
+
     def _join(self) -> None:
+        """Once no job is waiting. Ctrl-C in `Thread.join` may mark a running thread as ended."""
+        for lock in self._at_work:
+            with lock:
+                pass
         for helper in self._helpers:
             if helper.is_alive():
                 helper.join()
