@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import assert_matches, const, corpus, f32, i32, model_of, opencl, random_inputs, single_op
-from support.flow import graph, ints
+from support.flow import assign, floats, graph, ints, read
 from support.layers import fully_connected
 
 import nnkiln
@@ -33,14 +33,40 @@ def test_a_long_serial_operator_goes_to_the_cpu(monkeypatch, disk_cache):
         nnkiln.compile(model, "opencl", strict=True)
 
 
+def power(b, x):
+    return b.apply("POW", b.apply("ABS", x), floats(b, 1.7))
+
+
+@pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+def test_parallel_branches_share_one_trip_to_the_cpu(monkeypatch, built):
+    opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
+    model = model_of(graph([f32(5)] * 3, lambda b, *inputs: [b.apply("NEG", power(b, x)) for x in inputs]))
+    network = nnkiln.compile(model, "opencl")
+    assert [place.backend for place in network.placement] == ["opencl", "cpu", "opencl"] * 3
+    assert len(built) == 2
+    assert_agrees_with_the_reference(network, model)
+
+
+@pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+def test_a_variable_is_read_after_it_is_assigned_although_that_takes_a_trip(monkeypatch, built):
+    def build(b, x, y):
+        assign(b, "v", power(b, x))
+        return power(b, y), read(b, "v", f32(5))
+
+    opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
+    model = model_of(graph([f32(5)] * 2, build))
+    assert_agrees_with_the_reference(nnkiln.compile(model, "opencl"), model)
+    assert len(built) == 2
+
+
 def test_without_doubles_only_what_needs_them_goes_to_the_cpu(monkeypatch, built):
     opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
     layer = fully_connected("int8 per channel", (3, 32), (9, 32))
     assert_agrees_with_the_reference(nnkiln.compile(layer, "opencl", strict=True), layer)
     assert "double" not in built[0]
-    power = single_op("POW", [f32(5, span=(0.1, 3)), const(1.7)], f32())
+    model = single_op("POW", [f32(5, span=(0.1, 3)), const(1.7)], f32())
     with pytest.warns(nnkiln.FallbackWarning, match="float64"):
-        assert_agrees_with_the_reference(nnkiln.compile(power, "opencl"), power)
+        assert_agrees_with_the_reference(nnkiln.compile(model, "opencl"), model)
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.ordering import with_fewer_crossings
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, cache_for, entry_name, region_kinds
@@ -222,7 +223,9 @@ class Stages:
 
         groups: list[tuple[Backend | None, list[Node]]] = []
         places = self._places([node for node in nodes if not reasons.get(node)])
-        for backend, run in groupby(nodes + last, places.get):
+        is_shared = len(set(places.values())) > 1  # between a device and the host
+        ordered = with_fewer_crossings(nodes, places, walk.graph.subgraph) if is_shared else nodes
+        for backend, run in groupby(ordered + last, places.get):
             group = list(run)
             groups += [(backend, group)] if backend else [(None, [node]) for node in group]
         debug.show(debug.Level.PLACEMENT, lambda: self._placement(walk, groups))
