@@ -9,14 +9,15 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from support import model_of, opencl, random_inputs, run_litert, tensor, weights
+from support import i32, model_of, opencl, random_inputs, run_litert, tensor, weights
 from support.chains import Chain, Steps
 from support.flow import ints
 from support.guard import guarded, guarded_garbage, hostile_arena
 from support.layers import ACTIVATIONS, activations, bias_type, layer, window
 
 import nnkiln
-from nnkiln.backends.llvm import executable, runnable_isas
+from nnkiln.backends.llvm import backend as cpu
+from nnkiln.backends.llvm import executable, runnable_isas, sharing
 from nnkiln.export import export_model
 from nnkiln.export.boards import board_for
 from nnkiln.export.emulation import emulate
@@ -38,9 +39,12 @@ class RandomGraph(Chain):
     def __init__(self, rng):
         super().__init__(lambda *choices: rng.choice(choices), (1, 0.5, 3))
         self.rng, self.steps = rng, Steps(self.builder, np.random.default_rng(rng.getrandbits(32)))
+        if rng.random() < 0.1:
+            self._start_with_a_large_layer()
         self.values = [self.last]
         kinds = [self.conv, self.depthwise, self.fully_connected, self.pool, self.pad, self.residual, self.reduce]
         kinds += [self.transposed_conv, self.resize, self.softmax, self.matmul, self.split, self.concatenate]
+        kinds += [self.add_chosen_row]
         kinds += [self.binary, self.unary, self.move] * 4
         for _ in range(rng.choice((2, 2, 2, 3, 3, 4, 6))):
             self.last = self.pick(*[self.values[-1]] * 4, *self.values[-3:])
@@ -52,6 +56,21 @@ class RandomGraph(Chain):
         read = {number for operator in self.builder.operators for number in operator.inputs}
         outputs = [number for number in self.values[1:] if number not in read or self.rng.random() < 0.1]
         return model_of(self.builder.finish(*dict.fromkeys(outputs)))
+
+    def _start_with_a_large_layer(self):
+        """Wide and deep enough for Winograd's bands, paired steps and byte products."""
+        pick, (number,) = self.pick, self.builder.inputs
+        taps, depth = pick((3, 16), (3, 24), (3, 32), (1, 128), (1, 208))
+        shape = 1, pick(4, 7, 8, 11, 14), pick(8, 33, 40) if taps > 1 else pick(2, 5, 9), depth
+        self.builder.tensors[number] = self.x.with_shape(shape)
+        self.weighted("CONV_2D", (pick(16, 33, 64), taps, taps, depth), 0, window(activation=pick(*ACTIVATIONS)))
+
+    def add_chosen_row(self):
+        """Of a constant table, by an index that is known only at run time."""
+        table = weights(self._result().with_shape((3, self.x.shape[3])), self.last)
+        index = self.builder.input(i32(1, 1, 1, span=(0, 2)))
+        row = self.builder.apply("GATHER", self.builder.add(table), index, like=replace(table, data=None), axis=0)
+        self.apply("ADD", row, like=self._result(), pot_scale_int16=False)
 
     def _result(self):
         return activations(self.dtype, reach=self.rng.uniform(1, 8), zero_point=self.zero_point())
@@ -158,8 +177,12 @@ def target(number):
     _compare(model, expected, run_litert(contents, inputs), "the reference against LiteRT")
 
     def run_on(backend):
-        with mock.patch.object(executable, "aligned_zeros", hostile_arena):
-            network = nnkiln.compile(contents, backend, rng.choice((1, 2)), strict=True)
+        with (
+            mock.patch.object(executable, "aligned_zeros", hostile_arena),
+            mock.patch.object(cpu, "allowed_cores", lambda: 64),
+            mock.patch.object(sharing, "_CYCLES_WORTH_WAKING", 0),
+        ):
+            network = nnkiln.compile(contents, backend, rng.choice((1, 1, 2, 2, 3, 4, 8)), strict=True)
             results = network.run(*map(guarded, inputs), out=list(map(guarded_garbage, expected)))
         _compare(model, results, expected, f"{backend} against the reference")
 
