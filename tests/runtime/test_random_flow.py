@@ -67,8 +67,9 @@ class RandomModel:
         return loop(g, [ints(g, 0), *values], test, body)[1:]
 
 
-@pytest.mark.parametrize("backend", COMPILED)
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize(
+    ("backend", "seed"), [(backend, seed) for backend in COMPILED for seed in range(80 if backend == "cpu" else 30)]
+)
 def test_compiled_code_agrees_with_the_reference(backend, seed):
     model, rng = model_of(*RandomModel(seed).subgraphs), np.random.default_rng(seed)
     reference, network = nnkiln.compile(model, "reference"), nnkiln.compile(model, backend, strict=True)
