@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from io import BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO
@@ -14,10 +15,22 @@ import numpy as np
 from nnkiln.graph import Array, ModelError
 
 _ALIGNMENT = 64
+_read_paths: ContextVar[list[Path]] = ContextVar("read_paths")
+
+
+@contextmanager
+def noting_reads() -> Iterator[list[Path]]:
+    """The files that are read within the block: of a model, also its manifest and its external weights."""
+    token = _read_paths.set(paths := [])
+    try:
+        yield paths
+    finally:
+        _read_paths.reset(token)
 
 
 def read_file(path: Path) -> Array:
     """The file's bytes, read-only. A mapping would be quicker, but would fault once the file is replaced."""
+    _read_paths.get([]).append(path)
     with path.open("rb") as stream:
         return read_stream(stream)
 
