@@ -19,9 +19,10 @@ def convolution(tmp_path):
     return tmp_path / "convolution.tflite"
 
 
-def test_pytorch(nn):
+@pytest.mark.parametrize("script", ["torch_client.py", "torch_quantized_client.py"])
+def test_pytorch(nn, script):
     folder_of("torch")
-    assert len(run_client("torch_client.py", library_folder=nn.path.parent).split()) == 2
+    assert len(run_client(script, library_folder=nn.path.parent).split()) == 2
 
 
 @pytest.mark.parametrize("name", [None, "tiny_ad_int8", "tiny_ic_int8", "tiny_kws_int8", "tiny_vww_int8"])

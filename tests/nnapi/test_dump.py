@@ -82,8 +82,8 @@ def test_a_loop():
 def test_operators_get_their_versions():
     net, like = Net(), OperandType(S8, [2, 2], 0.5, 1)
     x = net.input(S8, 2, 2, scale=0.5, zero_point=1)
-    model = net.finish(net.op("MUL", [net.op("ADD", [x, x, 0], like), x, 0], OperandType(S8, [2, 2], 0.125, 0)))
-    assert [operator.version for operator in model.to_graph().subgraphs[0].operators] == [2, 3]
+    model = net.finish(net.op("MUL", [net.op("ADD", [x, x, 0], like), x, 0], OperandType(S8, [2, 2], 0.375, 0)))
+    assert [operator.version for operator in model.to_graph().subgraphs[0].operators] == [2, 2]
 
 
 def test_local_response_normalization_is_right_in_litert_s_reference_kernels_too():

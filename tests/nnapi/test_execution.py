@@ -102,7 +102,6 @@ def test_bad_arguments_are_refused(pair):
         (lambda: execution.set_input(0, floats(3)), "takes 8 bytes, not 12"),
         (lambda: execution.set_input(0, floats(2, 1)), "shape"),
         (lambda: execution.set_input(0, x, OperandType(F32, [1, 2])), "may only add"),
-        (lambda: execution.set_input(0, x, OperandType(I32, [2])), "may only add"),
         (lambda: execution.set_output(0, bytearray(4)), "takes 8 bytes"),
         (lambda: execution.set_output(0, bytes(8)), "read-only"),
         (lambda: execution.set_output(0, floats(4)[::2]), "contiguous"),
@@ -253,11 +252,20 @@ def test_executions_wait_for_their_fences(pair, fence):
 
 
 def test_a_failure_passes_down_the_dependencies(pair):
-    failing, y = ready(compiled(doubler(0)), [floats(2)], floats(1)), np.zeros(2, np.float32)
+    failing, y = ready(compiled(doubler(0)), [floats(2)], floats(1), reusable=True), np.zeros(2, np.float32)
     with fails("BAD_DATA", "must be known"):
         failing.start_compute_with_dependencies([])
     with fails("OP_FAILED", "dependency failed with OUTPUT_INSUFFICIENT_SIZE"):
         ready(pair, [floats(2)], y).start_compute_with_dependencies([failing.start_compute()]).wait()
+    assert not y.any()
+
+
+def test_a_failure_passes_through_a_fence(pair):
+    late, y = ready(pair, [floats(2)], floats(2)), np.zeros(2, np.float32)
+    fence = late.start_compute_with_dependencies([], duration=1).sync_fence_fd()
+    with fails("OP_FAILED", "fence is in an error state"):
+        ready(pair, [floats(2)], y).start_compute_with_dependencies([nnapi.Event.from_sync_fence_fd(fence)]).wait()
+    os.close(fence)
     assert not y.any()
 
 

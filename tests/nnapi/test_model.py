@@ -27,8 +27,6 @@ def test_every_operation_has_a_translation():
         ((F32, [-1]), "negative"),
         ((F32, [1.5]), "integers"),
         ((F32, [1 << 16, 1 << 14]), "4 GiB"),
-        ((I32, [2], -1.0), "scale"),
-        ((I32, [2], 1.0, 1), "zero point"),
         ((U8, [2]), "positive"),
         ((U8, [2], float("nan")), "positive"),
         ((U8, [2], 1.0, 256), "from 0 to 255"),
@@ -78,9 +76,9 @@ def test_small_values_are_copied_at_once_and_large_ones_at_the_finish():
     net.model.set_operand_value(a, small)
     net.model.set_operand_value(b, large)
     small[:], large[:] = 10, 20
-    model = net.finish(net.op("ADD", [a, b, 0], F32))
+    model = net.finish(net.op("ADD", [a, b, net.input(OperandCode.INT32)], F32))
     large[:] = 30
-    assert compiled(model).run()[0].tolist() == [21] * 64
+    assert compiled(model).run(0)[0].tolist() == [21] * 64
 
 
 @pytest.mark.parametrize(

@@ -184,8 +184,10 @@ def test_sequence_cells_give_their_states_in_order(device):
 def test_a_branch_on_constants(device, condition):
     other, net = Net(), Net()
     same = other.finish(other.op("RESHAPE", [other.input(F32), [2, 1]], F32))
-    model = net.finish(net.op("IF", [[condition], doubler(), same, [1.0, 2.0]], F32))
-    assert compiled(model, device).run()[0].tolist() == ([2, 4] if condition else [[1], [2]])
+    model = net.finish(
+        net.op("IF", [[condition], doubler(), same, [1.0, 2.0]], F32), net.op("ABS", [net.input(F32, 1)], F32)
+    )
+    assert compiled(model, device).run([0])[0].tolist() == ([2, 4] if condition else [[1], [2]])
 
 
 def test_nested_loops_and_options_that_are_passed_in(device):

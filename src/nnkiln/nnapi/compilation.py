@@ -22,7 +22,7 @@ from nnkiln.nnapi.errors import (
     with_result_codes,
 )
 from nnkiln.nnapi.model import Model
-from nnkiln.nnapi.operands import Operand, allows
+from nnkiln.nnapi.operands import Operand, allows, require_addressable
 from nnkiln.nnapi.plan import Plan, input_arrays
 from nnkiln.nnapi.validation import may_omit_an_input
 
@@ -35,6 +35,7 @@ def with_dimensions(result: Array, operand: Operand, dimensions: Shape) -> Array
         result = result.reshape(1)
     if not allows(dimensions, result.shape):
         raise Error(ResultCode.OP_FAILED, f"{operand} came out as {list(result.shape)}, not as {list(dimensions)}")
+    require_addressable(operand, result.shape)
     return result
 
 
@@ -106,8 +107,8 @@ class Compilation:
         """The short way: one array for each input, or None to omit it, and new arrays for the outputs."""
         plan, arrays = self._plan, input_arrays(self._model, inputs)
         with with_result_codes():
-            results = plan.variant_for(arrays).run(arrays)
-        return [with_dimensions(y, o, o.type.dimensions) for y, o in zip(results, self._model.outputs, strict=True)]
+            results = zip(plan.variant_for(arrays).run(arrays), self._model.outputs, strict=True)
+            return [with_dimensions(result, operand, operand.type.dimensions) for result, operand in results]
 
     @property
     def device(self) -> Device:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import socket
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,6 +23,25 @@ class _Fence:
         poller.register(self.descriptor, select.POLLIN)
         if poller.poll()[0][1] & (select.POLLERR | select.POLLNVAL):
             raise Error(ResultCode.OP_FAILED, "the fence is in an error state")
+
+
+class _Signal:
+    """Makes a fence that, like Android's, polls as readable on success and with POLLERR on failure.
+
+    A socket is in error when its peer closes with unread data.
+    """
+
+    def __init__(self) -> None:
+        self._waiting, self._peer = socket.socketpair()
+        self._waiting.send(b"?")
+        self.fence = _Fence(os.dup(self._waiting.fileno()))
+
+    def give(self, succeeded: bool) -> None:
+        with self._waiting:
+            with self._peer:
+                if succeeded:
+                    self._peer.recv(1)
+            self._waiting.shutdown(socket.SHUT_RD)  # a forked child may hold the peer open
 
 
 class Event:
@@ -46,18 +66,19 @@ class Event:
     @classmethod
     def _start(cls, work: Callable[[], None], fenced: bool) -> "Event":
         event = cls()
-        failure, fence = event._failure, _Fence(os.eventfd(0)) if fenced else None
+        failure, signal = event._failure, _Signal() if fenced else None
 
         def run() -> None:
             try:
                 work()
             except Exception as error:
                 failure.append(Error(*as_error(error).args))  # without the traceback, which holds the buffers
-            if fence:
-                os.eventfd_write(fence.descriptor, 1)
+            if signal:
+                signal.give(succeeded=not failure)
 
         # A daemon, so that a fence that never signals cannot keep the process from ending.
-        event._fence, event._thread = fence, threading.Thread(target=run, name="nnapi", daemon=True)
+        event._fence = signal.fence if signal else None
+        event._thread = threading.Thread(target=run, name="nnapi", daemon=True)
         event._thread.start()
         return event
 

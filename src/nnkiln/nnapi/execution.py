@@ -4,7 +4,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -29,7 +29,7 @@ from nnkiln.nnapi.errors import (
 )
 from nnkiln.nnapi.event import Event
 from nnkiln.nnapi.memory import Memory, Role
-from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, same_elements, typed
+from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, typed
 from nnkiln.runtime.profile import Profile
 
 
@@ -58,12 +58,13 @@ class _Argument:
 
 
 def _completed(operand: Operand, type: OperandType | None) -> OperandType:
+    """Android reads only the dimensions of `type`, and clients such as PyTorch fill in the rest loosely."""
     if type is None:
         return operand.type
     require_object(type, OperandType)
-    if not same_elements(type, operand.type) or merged(operand.type.dimensions, type.dimensions) != type.dimensions:
-        raise bad_data(f"{type} may only add to the dimensions of {operand}, and must keep its scale and zero point")
-    return type
+    if merged(operand.type.dimensions, type.dimensions) != type.dimensions:
+        raise bad_data(f"{type} may only add to the dimensions of {operand}")
+    return _resized(operand.type, type.dimensions)
 
 
 def _tells_its_shape(value: Any, type: OperandType) -> bool:
@@ -160,7 +161,7 @@ class Execution:
         self._loop_timeout = min(unsigned(duration, "a timeout"), MAXIMUM_LOOP_TIMEOUT_NS)
 
     def compute(self) -> None:
-        self._compute(self._start())
+        self._compute(self._start(self._require_written_inputs))
 
     def burst_compute(self, burst: Burst) -> None:
         require_object(burst, Burst)
@@ -173,19 +174,15 @@ class Execution:
 
     def start_compute(self) -> Event:
         """Compute in the background."""
-        return Event._start(partial(self._compute, self._start()), fenced=False)
+        return Event._start(partial(self._compute, self._start(self._require_written_inputs)), fenced=False)
 
     def start_compute_with_dependencies(self, dependencies: Sequence[Event], duration: int = 0) -> Event:
         """Compute in the background once all `dependencies` have happened, and within `duration` of that if not 0."""
         dependencies, duration = listed(dependencies, "dependencies"), unsigned(duration, "a timeout")
         for dependency in dependencies:
             require_object(dependency, Event)
-        if duration:
-            self._compilation._require_one_device("a timeout")
-        for operand, output in zip(self._plan.model.outputs, self._arguments["output"], strict=True):
-            if output and output.array is not None and not output.type.nbytes:
-                raise bad_data(f"with dependencies, the shape of {operand} must be known")
-        return Event._start(partial(self._compute, self._start(), dependencies, duration), fenced=True)
+        started = self._start(partial(self._require_fit_for_fences, duration))
+        return Event._start(partial(self._compute, started, dependencies, duration), fenced=True)
 
     def output_dimensions(self, index: int) -> Shape:
         """An output's actual shape, also after the computation has failed with OUTPUT_INSUFFICIENT_SIZE."""
@@ -204,6 +201,7 @@ class Execution:
         arguments = self._arguments["input"]
         if not all(arguments):
             raise bad_data(f"input {arguments.index(None)} has not been set")
+        self._require_written_inputs()
         inputs, loop_seconds = [_elements(argument) for argument in arguments if argument], self._loop_seconds(math.inf)
         with with_result_codes():
             return self._plan.variant_for(inputs, loop_seconds).profile(inputs, runs, loop_seconds)
@@ -243,25 +241,54 @@ class Execution:
         if memory._operand:
             held = memory._operand.type
             require_data(merged(complete.dimensions, held.dimensions) is not None, f"the memory holds {held}")
-            complete = held
+            if kind == "output" or complete.nbytes:
+                complete = held
         self._bind(kind, index, complete, raw, memory)
 
-    def _start(self) -> int:
-        """Take the execution for a computation. Returns the time."""
+    def _start(self, check: Callable[[], None]) -> int:
+        """Take the execution for a computation, which has failed if it cannot begin. Returns the time."""
         with self._lock:
-            if self._state is _State.COMPUTING or not self._is_reusable:
+            if self._is_computing or not self._is_reusable:
                 self._require_preparing()
+            self._state = _State.COMPUTING
+        try:
             for kind, arguments in self._arguments.items():
                 if not all(arguments):
                     raise bad_data(f"{kind} {arguments.index(None)} has not been set")
-            self._state = _State.COMPUTING
+            check()
+        except Error:
+            self._end(_State.FAILED)
+            raise
         return time.monotonic_ns()
+
+    @property
+    def _is_computing(self) -> bool:
+        return self._state is _State.COMPUTING
+
+    def _require_written_inputs(self) -> None:
+        for input in self._arguments["input"]:
+            if input and input.memory and not input.memory._initialized:
+                raise Error(ResultCode.OP_FAILED, "an input lies in memory that nothing has been written to")
+
+    def _require_fit_for_fences(self, duration: int) -> None:
+        if duration:
+            self._compilation._require_one_device("a timeout")
+        for operand, output in zip(self._plan.model.outputs, self._arguments["output"], strict=True):
+            if output and output.array is not None and not output.type.nbytes:
+                raise bad_data(f"with dependencies, the shape of {operand} must be known")
+
+    def _end(self, outcome: _State) -> None:
+        for output in self._arguments["output"]:
+            if output and output.memory:
+                output.memory._mark(written=outcome is _State.SUCCEEDED)
+        self._state = outcome
 
     def _compute(self, started: int, dependencies: Sequence[Event] = (), duration: int = 0) -> None:
         outcome = _State.FAILED
         try:
             for dependency in dependencies:
                 _await(dependency)
+            self._require_written_inputs()  # a dependency may have been their writer
             ready = time.monotonic_ns()
             deadline = min(started + (self._timeout or math.inf), ready + (duration or math.inf))
             with with_result_codes():
@@ -275,10 +302,7 @@ class Execution:
             ended = time.monotonic_ns()
             self._durations, outcome = [busy, ended - started, busy, ended - ready], _State.SUCCEEDED
         finally:
-            for output in self._arguments["output"]:
-                if output and output.memory:
-                    output.memory._mark(written=outcome is _State.SUCCEEDED)
-            self._state = outcome
+            self._end(outcome)
 
     def _run(self, deadline: float) -> int:
         """Fill the outputs that have room, and note all their shapes. Returns the time that the network took."""
@@ -323,8 +347,6 @@ def _await(dependency: Event) -> None:
 
 
 def _elements(input: _Argument) -> Array | None:
-    if input.memory and not input.memory._initialized:
-        raise Error(ResultCode.OP_FAILED, "an input lies in memory that nothing has been written to")
     return as_truths(input.array) if input.array is not None and input.array.dtype == bool else input.array
 
 

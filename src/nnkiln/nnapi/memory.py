@@ -73,6 +73,7 @@ class MemoryDesc:
 
         require_object(compilation, Compilation)
         self._require_open()
+        require_data(compilation._finished_plan, "the compilation of a role must be finished")
         role, operand = Role(weakref.ref(compilation), kind, index), compilation._operand(kind, index)
         require_data(role not in self._roles, f"{kind} {index} of this compilation is a role already")
         is_share = isinstance(frequency, Real) and 0 < float(frequency) <= 1

@@ -109,6 +109,7 @@ class Model:
     def identify_inputs_and_outputs(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         self._require_open()
         ends = self._operands(inputs), self._operands(outputs)
+        require_data(all(ends), "a model needs at least one input and one output")
         lifetimes: dict[Operand, Lifetime] = {}
         for operands, lifetime in zip(ends, (Lifetime.INPUT, Lifetime.OUTPUT), strict=True):
             for operand in operands:
@@ -116,13 +117,9 @@ class Model:
                 if current is not Lifetime.TEMPORARY or operand.type.code is OperandCode.MODEL:
                     raise bad_data(f"{operand} cannot be {lifetime.value}: it is {current.value}")
                 lifetimes[operand] = lifetime
-        definition = self._definition
-        for operand in definition.inputs + definition.outputs:
-            if operand.lifetime in (Lifetime.INPUT, Lifetime.OUTPUT):
-                operand.lifetime = Lifetime.TEMPORARY
         for operand, lifetime in lifetimes.items():
             operand.lifetime = lifetime
-        definition.inputs, definition.outputs = ends
+        self._definition.inputs, self._definition.outputs = ends
 
     def relax_computation_float32_to_float16(self, allow: bool) -> None:
         """A permission that only an OpenCL device with half-precision arithmetic uses."""
@@ -134,10 +131,6 @@ class Model:
         self._require_open()
         self._invalid = True
         definition = self._definition
-        for operands, lifetime in ((definition.inputs, Lifetime.INPUT), (definition.outputs, Lifetime.OUTPUT)):
-            for operand in operands:
-                if operand.lifetime is not lifetime:
-                    raise bad_data(f"{operand} is both {lifetime.value} and {operand.lifetime.value}")
         definition.operations = checked_order(definition)
         for operand in definition.operands:
             if operand.borrowed and operand.data is not None:

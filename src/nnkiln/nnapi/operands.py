@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Quantization, Shape
+from nnkiln.graph import Array, DType, ModelError, Quantization, Shape
 from nnkiln.graph.limits import MAX_RANK
 from nnkiln.nnapi.codes import OperandCode, OperationCode
 from nnkiln.nnapi.errors import bad_data, member, require_data
@@ -68,8 +68,9 @@ class OperandType:
             return "an operand must be smaller than 4 GiB"
         if self.code in _SCALED and not 0 < self.scale < math.inf:
             return f"the scale must be positive, not {self.scale}"
-        is_bias = self.code is OperandCode.TENSOR_INT32 and 0 <= self.scale < math.inf
-        if self.scale and self.code not in _SCALED and not is_bias:
+        if self.code is OperandCode.TENSOR_INT32:
+            return ""  # Android looks at its scale and zero point only in a finished model
+        if self.scale and self.code not in _SCALED:
             return f"this type cannot have the scale {self.scale}"
         least, greatest = DTYPES[self.code].limits if self.code in _ASYMMETRIC else (0, 0)
         if not least <= self.zero_point <= greatest:
@@ -110,6 +111,11 @@ def merged(a: Shape, b: Shape) -> Shape | None:
 def allows(declared: Shape, shape: Shape) -> bool:
     """Whether an actual shape, in which 0 means empty, is one that the declared dimensions permit."""
     return not declared or merged(declared, shape) == shape != ()
+
+
+def require_addressable(operand: "Operand", shape: Shape) -> None:
+    if math.prod(shape) * operand.type.dtype.itemsize > MAX_BYTES:
+        raise ModelError(f"{operand} comes out as {list(shape)}, but an operand must be smaller than 4 GiB")
 
 
 def typed(raw: Array, type: OperandType, shape: Shape) -> Array:

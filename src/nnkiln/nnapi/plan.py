@@ -143,6 +143,9 @@ class Plan:
             else:
                 array = np.asarray(inputs[self.model.inputs.index(question.operand)])
             answers[question.operand, question.topic] = question.answer(array)
+        for check in entry.translation.checks:
+            if problem := check.problem_with(dict(zip(self.model.inputs, inputs, strict=True))):
+                raise InputError(f"{check.operation}: {problem}")
         return self._dumped(entry, answers)
 
     def _dumped(self, variant: Variant, answers: Answers) -> Variant:

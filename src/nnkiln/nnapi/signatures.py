@@ -2,7 +2,7 @@
 
 A form lists the inputs, "->" and the outputs. `T` is one of the entry's types throughout, and the other words are in
 `_WORDS`. After a word, ":2-4" limits the rank, "?" lets the operand be omitted, and "*3" repeats it; "*" alone repeats
-it once or more. At a "|" the list may end.
+it once or more. At a "|" the list may end. "~2-4" is a limit that Android applies only when the operation runs.
 """
 
 import re
@@ -75,12 +75,12 @@ _TABLE: list[tuple[str, Sequence[OperandCode], Sequence[str]]] = [
     ("CAST", (*NUMBERS, BOOLS, SYMM8, U16, SYMM16), ["T -> castable"]),
     ("QUANTIZE", FLOATS, ["T -> quant8"]),
     ("DEQUANTIZE", (U8, S8, SYMM8, PER_CHANNEL), ["T:1-4 -> floats"]),
-    ("CONV_2D", REALS, _padded("T:4 filter:4 bias padding int*3 | bool | int*2 -> T")),
-    ("DEPTHWISE_CONV_2D", REALS, _padded("T filter bias padding int*4 | bool | int*2 -> T")),
-    ("GROUPED_CONV_2D", REALS, _padded("T filter bias padding int*4 bool -> T")),
-    ("TRANSPOSE_CONV_2D", REALS, ["T filter bias ints int*4 bool -> T", "T filter bias int*7 bool -> T"]),
+    ("CONV_2D", REALS, _padded("T:4 filter:4 bias~1 padding int*3 | bool | int*2 -> T")),
+    ("DEPTHWISE_CONV_2D", REALS, _padded("T filter bias~1 padding int*4 | bool | int*2 -> T")),
+    ("GROUPED_CONV_2D", REALS, _padded("T filter bias~1 padding int*4 bool -> T")),
+    ("TRANSPOSE_CONV_2D", REALS, ["T filter bias~1 ints int*4 bool -> T", "T filter bias~1 int*7 bool -> T"]),
     ("FULLY_CONNECTED", REALS, ["T:2-4 T:2 bias:1 int -> T"]),
-    ("BATCH_MATMUL", (*FLOATS, I32, S8), ["T:2-4 T:2-4 bool bool -> T"]),
+    ("BATCH_MATMUL", (*FLOATS, I32, S8), ["T~2-4 T~2-4 bool bool -> T"]),
     ("AVERAGE_POOL_2D MAX_POOL_2D", REALS, _padded("T padding int*5 | bool -> T")),
     ("L2_POOL_2D", FLOATS, _padded("T padding int*5 | bool -> T")),
     ("RESIZE_BILINEAR", REALS, [f"T {size}*2 | bool | bool | bool -> T" for size in ("int", "real")]),
@@ -90,34 +90,34 @@ _TABLE: list[tuple[str, Sequence[OperandCode], Sequence[str]]] = [
     ("L2_NORMALIZATION", REALS, ["T:1-4 | int -> T"]),
     ("LOCAL_RESPONSE_NORMALIZATION", FLOATS, ["T:1-4 int real*3 | int -> T"]),
     ("INSTANCE_NORMALIZATION", FLOATS, ["T real*3 bool -> T"]),
-    ("MEAN", REALS, ["T:1-4 ints int -> T"]),
+    ("MEAN", REALS, ["T:1-4 ints~1 int -> T"]),
     ("REDUCE_SUM REDUCE_PROD", FLOATS, ["T:1-4 ints bool -> T"]),
     ("REDUCE_MAX REDUCE_MIN", REALS, ["T:1-4 ints bool -> T"]),
     ("REDUCE_ALL REDUCE_ANY", [BOOLS], ["T:1-4 ints bool -> T"]),
     ("ARGMAX ARGMIN", NUMBERS, ["T int -> ints"]),
     ("TOPK_V2", NUMBERS, ["T int -> T ints"]),
     ("RESHAPE", NUMBERS, ["T:1-4 ints -> T"]),
-    ("SQUEEZE TRANSPOSE", REALS, ["T:1-4 ints? -> T"]),
+    ("SQUEEZE TRANSPOSE", REALS, ["T:1-4 ints~1? -> T"]),
     ("EXPAND_DIMS", NUMBERS, ["T int -> T"]),
     ("CONCATENATION", REALS, ["T:1-4* int -> T"]),
     ("PACK", NUMBERS, ["int T* -> T"]),
     ("SPLIT", NUMBERS, ["T int int -> T*"]),
-    ("SLICE", NUMBERS, ["T ints ints -> T"]),
-    ("STRIDED_SLICE", REALS, ["T:1-4 ints*3 int*3 -> T"]),
+    ("SLICE", NUMBERS, ["T ints~1*2 -> T"]),
+    ("STRIDED_SLICE", REALS, ["T:1-4 ints~1*3 int*3 -> T"]),
     ("TILE", NUMBERS, ["T ints -> T"]),
-    ("REVERSE", NUMBERS, ["T:1-8 ints:1 -> T"]),
-    ("PAD", REALS, ["T:1-4 ints -> T"]),
-    ("PAD_V2", REALS, ["T:1-4 ints element -> T"]),
+    ("REVERSE", NUMBERS, ["T~1-8 ints:1 -> T"]),
+    ("PAD", REALS, ["T:1-4 ints~2 -> T"]),
+    ("PAD_V2", REALS, ["T:1-4 ints~2 element -> T"]),
     ("MIRROR_PAD", NUMBERS, ["T ints:2 int -> T"]),
     ("CHANNEL_SHUFFLE", REALS, ["T:1-4 int int -> T"]),
     ("DEPTH_TO_SPACE SPACE_TO_DEPTH", REALS, ["T int | bool -> T"]),
-    ("BATCH_TO_SPACE_ND", REALS, ["T ints | bool -> T"]),
-    ("SPACE_TO_BATCH_ND", REALS, ["T ints ints | bool -> T"]),
-    ("FILL", (*FLOATS, I32), ["ints element -> T"]),
+    ("BATCH_TO_SPACE_ND", REALS, ["T ints~1 | bool -> T"]),
+    ("SPACE_TO_BATCH_ND", REALS, ["T ints~1 ints~2 | bool -> T"]),
+    ("FILL", (*FLOATS, I32), ["ints~1 element -> T"]),
     ("RANK", TENSORS, ["T -> int"]),
     ("GATHER", NUMBERS, ["T int ints -> T"]),
-    ("EMBEDDING_LOOKUP", NUMBERS, ["ints T -> T"]),
-    ("HASHTABLE_LOOKUP", (F32, I32, U8), ["ints ints T -> T u8"]),
+    ("EMBEDDING_LOOKUP", NUMBERS, ["ints~1 T -> T"]),
+    ("HASHTABLE_LOOKUP", (F32, I32, U8), ["ints~1*2 T -> T u8"]),
     ("LSH_PROJECTION", FLOATS, ["T hashable T? int -> ints"]),
     ("RANDOM_MULTINOMIAL", FLOATS, ["T int ints -> ints"]),
     ("RNN", FLOATS, ["T*5 int -> T T"]),
@@ -142,14 +142,21 @@ _TABLE: list[tuple[str, Sequence[OperandCode], Sequence[str]]] = [
     ("DETECTION_POSTPROCESSING", FLOATS, ["T*3 real*4 bool int*3 real*2 bool -> T T ints ints"]),
 ]
 _ENTRIES = {OperationCode[name]: (types, forms) for names, types, forms in _TABLE for name in names.split()}
-_WORD = re.compile(r"(\w+)(?::(\d)(?:-(\d))?)?(\?)?(?:\*(\d*))?")
+_WORD = re.compile(r"(\w+)(?:([:~])(\d)(?:-(\d))?)?(\?)?(?:\*(\d*))?")
 
 
 @dataclass(frozen=True)
 class Slot:
     types: Sequence[OperandCode]
     ranks: range | None
+    is_rank_deferred: bool
     optional: bool
+
+    def rank_problem(self, rank: int) -> str:
+        """A rank of 0 is not known."""
+        if not self.ranks or not rank or rank in self.ranks:
+            return ""
+        return f"must have rank {' to '.join(map(str, sorted({self.ranks[0], self.ranks[-1]})))}"
 
 
 @dataclass(frozen=True)
@@ -163,10 +170,10 @@ def _slots(words: str, type: OperandCode, count: int) -> list[Slot] | None:
     parts: list[list[Slot]] = []
     for part in words.split("|"):
         parts.append([])
-        for word, least, most, optional, repeats in (match.groups() for match in _WORD.finditer(part)):
+        for word, mark, least, most, optional, repeats in (match.groups() for match in _WORD.finditer(part)):
             ranks = range(int(least), int(most or least) + 1) if least else None
             times = 1 if repeats is None else int(repeats or max(1, count + 1 - len(part.split())))
-            parts[-1] += [Slot(_WORDS[word](type), ranks, bool(optional))] * times
+            parts[-1] += [Slot(_WORDS[word](type), ranks, mark == "~", bool(optional))] * times
     return next((slots for slots in accumulate(parts) if len(slots) == count), None)
 
 

@@ -6,23 +6,43 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import numpy as np
+
+from nnkiln.graph import Shape
 from nnkiln.nnapi.codes import OperandCode, OperationCode
 from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Lifetime, Operand, Operation, merged, same_elements
-from nnkiln.nnapi.signatures import PER_CHANNEL, Signature, signatures
+from nnkiln.nnapi.signatures import PER_CHANNEL, S8, U8, Signature, Slot, signatures
 
 _CONTROL_FLOW = (OperationCode.IF, OperationCode.WHILE)
 
 
 def check_operation(operation: Operation) -> None:
-    if operation.code not in _CONTROL_FLOW:
-        signature = _signature_of(operation)
-        for position, (operand, slot) in enumerate(zip(operation.inputs, signature.inputs, strict=True)):
-            if slot.ranks and operand.type.dimensions and len(operand.type.dimensions) not in slot.ranks:
-                limits = " to ".join(map(str, sorted({slot.ranks[0], slot.ranks[-1]})))
-                _reject(operation, f"input {position}, {operand}, must have rank {limits}")
+    for position, (operand, slot) in enumerate(slotted_inputs(operation)):
+        if not slot.is_rank_deferred and (problem := slot.rank_problem(len(operand.type.dimensions))):
+            _reject(operation, f"input {position}, {operand}, {problem}")
     if rule := _RULES.get(operation.code):
         rule(operation)
+
+
+def slotted_inputs(operation: Operation) -> list[tuple[Operand, Slot]]:
+    """Each input with its place in the operation's signature. IF and WHILE have none."""
+    if operation.code in _CONTROL_FLOW:
+        return []
+    return list(zip(operation.inputs, _signature_of(operation).inputs, strict=True))
+
+
+def product_of_scales(a: Operand, b: Operand) -> float:
+    """In float32, as Android has it."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(a.type.scale) * np.float32(b.type.scale))
+
+
+def product_scale_problem(operation: Operation) -> str:
+    """Android's quantised MUL can only scale its product down."""
+    (a, b, _), (output,) = operation.inputs, operation.outputs
+    least = product_of_scales(a, b)
+    return "" if output.type.scale > least else f"the scale of {output} must be above {least}, the inputs' product"
 
 
 def may_omit_an_input(model: Definition) -> bool:
@@ -30,8 +50,7 @@ def may_omit_an_input(model: Definition) -> bool:
     return any(
         slot.optional and operand.lifetime is Lifetime.INPUT
         for operation in model.operations
-        if operation.code not in _CONTROL_FLOW
-        for operand, slot in zip(operation.inputs, _signature_of(operation).inputs, strict=True)
+        for operand, slot in slotted_inputs(operation)
     )
 
 
@@ -39,9 +58,7 @@ def checked_order(model: Definition) -> list[Operation]:
     """Check the whole model. Returns its operations, each after those that compute its inputs."""
     require_data(model.operations, "the model has no operation")
     require_data(model.outputs, "the model has no output: identify its inputs and outputs first")
-    for operand in model.operands:
-        if operand.type.code is PER_CHANNEL and operand.channels is None:
-            raise bad_data(f"{operand} has not been given the scales of its channels")
+    _check_operands(model)
     writers: dict[Operand, Operation] = {}
     for operation in model.operations:
         check_operation(operation)  # its operands may have been given values or scales since it was added
@@ -51,10 +68,24 @@ def checked_order(model: Definition) -> list[Operation]:
             if operand in writers:
                 _reject(operation, f"it writes {operand}, which {writers[operand]} writes too")
             writers[operand] = operation
-    for operand in (*(operand for operation in model.operations for operand in operation.inputs), *model.outputs):
+    for operand in model.operands:
         if operand.lifetime in (Lifetime.TEMPORARY, Lifetime.OUTPUT) and operand not in writers:
-            raise bad_data(f"{operand} is used, but it is no input, has no value, and no operation writes it")
+            raise bad_data(f"{operand} is no input, has no value, and no operation writes it")
     return _sorted(model.operations, writers)
+
+
+def _check_operands(model: Definition) -> None:
+    ends = dict.fromkeys(model.inputs, Lifetime.INPUT) | dict.fromkeys(model.outputs, Lifetime.OUTPUT)
+    for operand in model.operands:
+        type, lifetime = operand.type, operand.lifetime
+        if ends.get(operand, lifetime) is not lifetime:
+            raise bad_data(f"{operand} is both {ends[operand].value} and {lifetime.value}")
+        if lifetime in (Lifetime.INPUT, Lifetime.OUTPUT) and operand not in ends:
+            raise bad_data(f"{operand} was {lifetime.value}: identify the inputs and outputs only once")
+        if type.code is PER_CHANNEL and operand.channels is None:
+            raise bad_data(f"{operand} has not been given the scales of its channels")
+        if type.code is OperandCode.TENSOR_INT32 and (type.zero_point or not 0 <= type.scale < math.inf):
+            raise bad_data(f"{operand} cannot have the scale {type.scale} and the zero point {type.zero_point}")
 
 
 def _sorted(operations: Sequence[Operation], writers: dict[Operand, Operation]) -> list[Operation]:
@@ -116,11 +147,41 @@ def _check_cast(operation: Operation) -> None:
         _reject(operation, f"{source} and {output} must have the same shape")
 
 
-def _check_same_scale(operation: Operation) -> None:
+def _check_mul(operation: Operation) -> None:
+    if operation.outputs[0].type.code is U8 and (problem := product_scale_problem(operation)):
+        _reject(operation, problem)
+
+
+def _check_moved(operation: Operation, sources: Sequence[Operand], added_axes: int = 0) -> None:
+    """The output holds elements of `sources`, which all have one rank."""
     (output,) = operation.outputs
-    for source in operation.inputs[1:] if operation.code is OperationCode.PACK else operation.inputs[:1]:
-        if not same_elements(source.type, output.type):
+    rank = max(len(output.type.dimensions) - added_axes, 0)
+    for source in sources:
+        if output.type.code in (U8, S8) and not same_elements(source.type, output.type):
             _reject(operation, f"{source} and {output} must have the same scale and zero point")
+        rank = rank or len(source.type.dimensions)
+        if len(source.type.dimensions) not in (0, rank):
+            _reject(operation, f"{source} must have rank {rank}")
+
+
+def _check_shape(operation: Operation, operand: Operand, dimensions: Shape) -> None:
+    if merged(operand.type.dimensions, dimensions) is None:
+        _reject(operation, f"{operand} must have the shape {list(dimensions)}")
+
+
+def _check_pack(operation: Operation) -> None:
+    _check_moved(operation, operation.inputs[1:], added_axes=1)
+
+
+def _check_reverse(operation: Operation) -> None:
+    _check_moved(operation, operation.inputs[:1])
+    _check_shape(operation, operation.inputs[1], (1,))
+
+
+def _check_mirror_pad(operation: Operation) -> None:
+    source, widths, _ = operation.inputs
+    _check_moved(operation, [source])
+    _check_shape(operation, widths, (len(source.type.dimensions), 2))
 
 
 def _referenced(operation: Operation, position: int) -> Definition:
@@ -174,9 +235,10 @@ _RULES: dict[OperationCode, Callable[[Operation], None]] = {
     OperationCode.TRANSPOSE_CONV_2D: _check_channel_axis,
     OperationCode.FULLY_CONNECTED: _check_fully_connected,
     OperationCode.CAST: _check_cast,
-    OperationCode.PACK: _check_same_scale,
-    OperationCode.MIRROR_PAD: _check_same_scale,
-    OperationCode.REVERSE: _check_same_scale,
+    OperationCode.MUL: _check_mul,
+    OperationCode.PACK: _check_pack,
+    OperationCode.MIRROR_PAD: _check_mirror_pad,
+    OperationCode.REVERSE: _check_reverse,
     OperationCode.IF: _check_if,
     OperationCode.WHILE: _check_while,
 }

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from nnkiln.nnapi import Burst, Compilation, Device, Event, Execution, Memory, MemoryDesc, Model, devices
 from nnkiln.nnapi.c.handles import Handles, Pointer, given
 from nnkiln.nnapi.codes import BYTE_SIZE_OF_CACHE_TOKEN, ResultCode
-from nnkiln.nnapi.errors import Error, as_error, bad_data, require_data
+from nnkiln.nnapi.errors import Error, as_error, bad_data, require_data, require_state
 
 _NO_DURATION = 2**64 - 1
 
@@ -51,7 +51,7 @@ _FACTORIES: dict[str, tuple[type, Callable[..., object]]] = {
     "Execution_create": (Compilation, Execution),
     "Execution_startCompute": (Execution, Execution.start_compute),
 }
-_FREED = (Memory, MemoryDesc, Model, Compilation, Execution, Burst)
+_FREED = (Memory, MemoryDesc, Model, Compilation, Burst)
 
 
 class _Functions(Handles):
@@ -139,6 +139,7 @@ class _Functions(Handles):
         self.get(model, Model).identify_inputs_and_outputs(*self._inputs_and_outputs(*lists))
 
     def _inputs_and_outputs(self, taken: int, inputs: Pointer, made: int, outputs: Pointer) -> tuple[Any, Any]:
+        given(inputs, outputs)  # whatever their counts
         return self.items(inputs, taken), self.items(outputs, made)
 
     def Model_getSupportedOperationsForDevices(self, model: Pointer, chosen: Pointer, count: int, out: Pointer) -> None:
@@ -159,7 +160,9 @@ class _Functions(Handles):
         self.get(execution, Execution).set_input(index, self.buffer(buffer, length), self.operand_type(type))
 
     def Execution_setOutput(self, execution: Pointer, index: int, type: Pointer, buffer: Pointer, length: int) -> None:
-        self.get(execution, Execution).set_output(index, self.buffer(buffer, length), self.operand_type(type))
+        target = self.get(execution, Execution)
+        require_data(length or not buffer, "an output's buffer needs a length, or NULL if the output is not wanted")
+        target.set_output(index, self.buffer(buffer, length), self.operand_type(type))
 
     def Execution_setInputFromMemory(self, execution: Pointer, index: int, *rest: Any) -> None:
         self.get(execution, Execution).set_input_from_memory(index, *self._region(*rest))
@@ -206,6 +209,11 @@ class _Functions(Handles):
         given(fd)
         fd[0] = -1
         fd[0] = self.get(event, Event).sync_fence_fd()
+
+    def Execution_free(self, execution: Pointer) -> None:
+        if execution:
+            require_state(not self.get(execution, Execution)._is_computing, "the execution is computing, and stays")
+            self.release(execution, Execution)
 
     def Event_free(self, event: Pointer) -> None:
         if freed := self.release(event, Event):

@@ -65,7 +65,8 @@ class Handles:
         return tuple(self.items(pointer, count))
 
     def type_fields(self, type: Pointer) -> tuple[int, tuple[int, ...], float, int]:
-        require_data(type.dimensions or not type.dimensionCount, "the type counts dimensions, but points to none")
+        is_consistent = bool(type.dimensions) == bool(type.dimensionCount)
+        require_data(is_consistent, "a type's dimensions must be NULL if, and only if, their count is 0")
         return type.type, self.dimensions(type.dimensions, type.dimensionCount), type.scale, type.zeroPoint
 
     def operand_type(self, type: Pointer) -> OperandType | None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnkiln.nnapi.translation.regions import boxes_of, moved_boxes
+from nnkiln.nnapi.translation.regions import boxes_of, coordinates, moved_boxes
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_DETECTIONS, SELECT_PROPOSALS
 from nnkiln.ops.values import FLOAT, INTEGER, Argument, Value, with_sizes
@@ -17,7 +17,7 @@ def _as_lists(results: list[Value]) -> list[Value]:
 
 @translates("BOX_WITH_NMS_LIMIT")
 def _box_with_nms_limit(call: Call) -> list[Value]:
-    inputs = [call[position].real() for position in range(call.count)]
+    inputs = [call[0].real(), coordinates(call, 1), *(call[position] for position in range(2, call.count))]
     return _as_lists(call.builder.emit(BOX_WITH_NMS_LIMIT, inputs, [FLOAT, FLOAT, INTEGER, INTEGER]))
 
 
@@ -35,7 +35,7 @@ def _generate_proposals(call: Call) -> list[Value]:
     call.require(fits, f"the deltas, anchors and image sizes do not fit scores of {[batch, height, width, anchors]}")
     y, x = np.indices((height, width), np.float32) * np.array([call.real(4), call.real(5)], np.float32).reshape(2, 1, 1)
     placed = (boxes_of(call, 2) + np.stack([x, y, x, y], axis=-1).reshape(-1, 1, 4)).reshape(-1, 4)
-    sizes = call[3].real()
+    sizes = coordinates(call, 3)
     boxes = moved_boxes(placed, deltas.reshape(batch, -1, 4), sizes.reshape(batch, 1, 2))
     inputs = [scores.reshape(batch, -1), boxes, sizes, *(call[position] for position in range(6, 10))]
     return _as_lists(call.builder.emit(SELECT_PROPOSALS, inputs, [FLOAT, FLOAT, INTEGER]))

@@ -2,6 +2,7 @@
 
 from nnkiln.graph import DType, Tensor
 from nnkiln.nnapi.translation.scope import Call, translates
+from nnkiln.nnapi.validation import product_scale_problem
 from nnkiln.ops.values import BOOLEAN, Value, element, is_static
 
 
@@ -19,6 +20,8 @@ def activated(x: Value, activation: str) -> Value:
 @translates("ADD", "SUB", "MUL", "DIV")
 def _arithmetic(call: Call) -> Value:
     a, b, activation = call[0], call[1], call.activation(2)
+    if call.name == "MUL" and a.is_quantized and (problem := product_scale_problem(call.operation)):
+        call.reject(problem)
     if a.dtype is DType.INT32:
         call.require(activation == "NONE", "on TENSOR_INT32 the activation must be FUSED_NONE")
         if call.name == "DIV":  # dividing by zero may give anything, but must not fail

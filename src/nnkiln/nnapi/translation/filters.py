@@ -11,9 +11,11 @@ from nnkiln.graph import Array, DType, Quantization, Tensor
 from nnkiln.nnapi.codes import OperandCode, PaddingCode
 from nnkiln.nnapi.translation.elementwise import activated
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
+from nnkiln.nnapi.validation import product_of_scales
 from nnkiln.ops.values import Value, element, with_sizes
 
 Borders = Sequence[tuple[int, int]]  # (before, after) for the height, then for the width
+_BIAS_SCALE_TOLERANCE = 1e-6  # relative; Android's, where LiteRT's is far wider
 
 
 def _same_border(size: int, span: int, stride: int) -> tuple[int, int]:
@@ -42,8 +44,10 @@ class _Window:
         call.require(min(widths) >= 0, f"the padding {widths} is negative")
         return _Window("VALID", [(top, bottom), (left, right)] if any(widths) else None, strides, at + 2)
 
-    def simplified(self, image: Value, spans: Sequence[int]) -> "_Window":
-        """With SAME in place of borders that amount to it."""
+    def fitted(self, call: Call, image: Value, spans: Sequence[int]) -> "_Window":
+        """Checked against the filter's spans, and with SAME in place of borders that amount to it."""
+        for border, span in zip(self.borders or (), spans, strict=False):
+            call.require(max(border) < span, f"the padding {list(border)} must be less than the filter's span, {span}")
         sizes = [size for size in (image.sizes or ())[1:3] if size]
         is_same = self.borders == list(map(_same_border, sizes, spans, self.strides))
         return replace(self, scheme="SAME", borders=None) if is_same else self
@@ -66,6 +70,13 @@ def _with_sign(tensor: Tensor, dtype: DType) -> Tensor:
     return element(dtype, tensor.scale, tensor.zero_point - tensor.dtype.limits[0] + dtype.limits[0])
 
 
+def _require_bias_scale(call: Call) -> None:
+    source, weights, bias = call.operation.inputs[:3]
+    wanted, found = product_of_scales(source, weights), bias.type.scale
+    is_close = abs(wanted - found) <= _BIAS_SCALE_TOLERANCE * min(wanted, found)
+    call.require(is_close, f"the bias, {bias}, must have the scale {wanted}, the input's times the filter's")
+
+
 def _weighted(call: Call, name: str, x: Value, *before: Value, **options: Any) -> Value:
     """An operator with a filter and a bias. In TFLite, only int8 has scales per channel and only uint8 zero points."""
     weights, bias, output = call[1], call[2], call.output()
@@ -80,6 +91,7 @@ def _weighted(call: Call, name: str, x: Value, *before: Value, **options: Any) -
             bias = bias.apply("RESHAPE", [scales.size], like=replace(bias.tensor, quantization=Quantization.of(scales)))
             call.builder.tensors[bias.index] = with_sizes(bias.tensor, scales.shape)
         else:
+            _require_bias_scale(call)
             weights = weights.quantized(_with_sign(weights.tensor, dtype))
     inputs = [*before, weights, x, bias] if before else [x, weights, bias]
     return call.builder.emit(name, inputs, [like], **options)[0].quantized(output)
@@ -104,7 +116,7 @@ def _convolution(call: Call) -> Value:
     else:
         fits = channels in (None, depth * factor) and call.size(1, 0) % factor == 0
     call.require(fits, f"the filter, {call.operation.inputs[1]}, does not fit {channels} input channel(s)")
-    window = window.simplified(x, [(call.size(1, 1 + n) - 1) * dilations[n] + 1 for n in (0, 1)])
+    window = window.fitted(call, x, [(call.size(1, 1 + n) - 1) * dilations[n] + 1 for n in (0, 1)])
     name = call.name.removeprefix("GROUPED_")
     options |= window.options | {"fused_activation_function": call.activation(at)}
     return layout.restored(_weighted(call, name, window.padded(x), **options))
@@ -132,6 +144,7 @@ def _transposed_convolution(call: Call) -> Value:
     if window.borders:
         (top, bottom), (left, right) = window.borders
         y = y.crop((0, top, left, 0), (0, bottom, right, 0))
+        call.require(0 not in (y.sizes or ())[1:3], f"the padding {window.borders} leaves nothing of the output")
     return layout.restored(y)
 
 
@@ -143,6 +156,8 @@ def _fully_connected(call: Call) -> Value:
 @translates("BATCH_MATMUL")
 def _batch_matmul(call: Call) -> Value:
     left, right, adjoint_left, adjoint_right = call[0], call[1], call.flag(2), call.flag(3)
+    if left.sizes and right.sizes:
+        call.require_rank(1, len(left.sizes))
     if left.dtype is not DType.INT32:
         return left.apply("BATCH_MATMUL", right, like=call.output(), adj_x=adjoint_left, adj_y=adjoint_right)
     # The builtin has no int32: multiply [..., row, 1, k] by [..., 1, column, k], and sum.
@@ -173,7 +188,7 @@ def _pool(call: Call) -> Value:
     spans = call.positive(window.next + 1, "the filter's size"), call.positive(window.next, "the filter's size")
     activation, layout = call.activation(window.next + 2), Layout(call, window.next + 3)
     x = layout.image()
-    window = window.simplified(x, spans)
+    window = window.fitted(call, x, spans)
     options = window.options | {"filter_height": spans[0], "filter_width": spans[1]}
     if window.borders is None or call.name == "MAX_POOL_2D":
         padded = window.padded(x, x.dtype.limits[0] if x.is_quantized else -math.inf)

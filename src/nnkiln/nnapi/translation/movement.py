@@ -1,5 +1,7 @@
 """Operations that reshape, cut, join, pad and look up."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,6 @@ import numpy as np
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
 from nnkiln.ops.values import INTEGER, Value
 
-_RENAMED = {"REVERSE": "REVERSE_V2"}
 _MIRROR_MODES = ("REFLECT", "SYMMETRIC")
 _SPARSE_WITHOUT_OFFSETS, _DENSE, _SPARSE = 1, 2, 3
 
@@ -18,9 +19,26 @@ def at_least_vector(call: Call, x: Value) -> Value:
     return x.reshape(-1) if x.sizes == () or may_be_scalar else x
 
 
-@translates("RESHAPE", "EXPAND_DIMS", "SLICE", "TILE", "REVERSE", "PAD")
+def _negative_axis(axes: Sequence[int]) -> str:
+    return f"the axis {min(axes)} is negative" if min(axes) < 0 else ""
+
+
+@translates("EXPAND_DIMS", "SLICE", "PAD")
 def _same_as_builtin(call: Call) -> Value:
-    return call[0].apply(_RENAMED.get(call.name, call.name), *(call[at] for at in range(1, call.count)))
+    return call[0].apply(call.name, *(call[at] for at in range(1, call.count)))
+
+
+@translates("RESHAPE", "TILE")
+def _with_size_list(call: Call) -> Value:
+    """Android takes the sizes in a tensor of any rank."""
+    sizes = call[1]
+    return call[0].apply(call.name, sizes.reshape(-1) if len(sizes.sizes or ()) > 1 else sizes)
+
+
+@translates("REVERSE")
+def _reverse(call: Call) -> Value:
+    call.check_values([1], lambda axes: _negative_axis(axes) if len(axes) == 1 else f"{axes} is not one axis")
+    return call[0].apply("REVERSE_V2", call[1])
 
 
 @translates("SQUEEZE")
@@ -34,26 +52,54 @@ def _squeeze(call: Call) -> Value:
 
 @translates("TRANSPOSE")
 def _transpose(call: Call) -> Value:
-    return call[0].apply("TRANSPOSE", call.optional(1) or np.arange(call.rank(0))[::-1])
+    if order := call.optional(1):
+        call.check_values([1], _negative_axis)
+        return call[0].apply("TRANSPOSE", order)
+    call.require(call.rank(0) == 2, "only a matrix is transposed without a permutation")
+    return call[0].apply("TRANSPOSE", [1, 0])
+
+
+def _slice_problem(
+    sizes: Sequence[int | None], *bounds: Sequence[int], begin_mask: int, end_mask: int, shrink_axis_mask: int
+) -> str:
+    """The builtin takes short lists, and shrinks an axis to its first element whatever the range."""
+    if any(len(each) != len(sizes) for each in bounds):
+        return f"the starts, ends and strides must each have {len(sizes)} element(s)"
+    for axis, (size, start, end, stride) in enumerate(zip(sizes, *bounds, strict=True)):
+        if not shrink_axis_mask >> axis & 1:
+            continue
+        if stride <= 0:
+            return f"axis {axis} is shrunk, so its stride must be positive, not {stride}"
+        span = slice(None if begin_mask >> axis & 1 else start, None if end_mask >> axis & 1 else end, stride)
+        if size is not None and (count := len(range(size)[span])) != 1:
+            return f"axis {axis} is shrunk, so its range must hold one element, not {count}"
+    return ""
 
 
 @translates("STRIDED_SLICE")
 def _strided_slice(call: Call) -> Value:
     masks: dict[str, Any] = dict(zip(("begin_mask", "end_mask", "shrink_axis_mask"), call.integers(4, 3), strict=True))
+    if sizes := call[0].sizes:
+        call.check_values([1, 2, 3], partial(_slice_problem, sizes, **masks))
     return at_least_vector(call, call[0].apply("STRIDED_SLICE", call[1], call[2], call[3], **masks))
+
+
+def _axis_from_the_front(call: Call, position: int) -> int:
+    axis = call.integer(position)
+    call.require(axis >= 0, _negative_axis([axis]))
+    return axis
 
 
 @translates("CONCATENATION")
 def _concatenation(call: Call) -> Value:
     first, *others = (call[at].quantized(call.output()) for at in range(call.count - 1))
-    return first.join(*others, axis=call.integer(call.count - 1))
+    return first.join(*others, axis=_axis_from_the_front(call, call.count - 1))
 
 
 @translates("PACK")
 def _pack(call: Call) -> Value:
-    axis, (first, *others) = call.integer(0), (call[at] for at in range(1, call.count))
-    call.require(axis >= 0, f"the axis {axis} is negative")
-    return first.apply("PACK", *others, values_count=call.count - 1, axis=axis)
+    first, *others = (call[at] for at in range(1, call.count))
+    return first.apply("PACK", *others, values_count=call.count - 1, axis=_axis_from_the_front(call, 0))
 
 
 @translates("SPLIT")
@@ -119,6 +165,7 @@ def _gather(call: Call) -> Value:
 
 @translates("EMBEDDING_LOOKUP")
 def _embedding_lookup(call: Call) -> Value:
+    call.require(len(call[1].sizes or ()) != 1, f"the table, {call.operation.inputs[1]}, must have rank 2 or more")
     return call[1].take(call[0])
 
 

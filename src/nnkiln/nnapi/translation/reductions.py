@@ -6,7 +6,7 @@ from nnkiln.graph import DType
 from nnkiln.nnapi.operands import Lifetime
 from nnkiln.nnapi.translation.elementwise import fixed_range
 from nnkiln.nnapi.translation.movement import at_least_vector
-from nnkiln.nnapi.translation.scope import Call, Layout, translates
+from nnkiln.nnapi.translation.scope import Call, Layout, require_quantization, translates
 from nnkiln.ops.values import INTEGER, Value
 
 
@@ -42,8 +42,9 @@ def _along(call: Call, position: int, function: Callable[[Value], Value]) -> Val
 
 @translates("SOFTMAX")
 def _softmax(call: Call) -> Value:
-    beta = call.positive(1, "beta")
-    return _along(call, 2, lambda x: x.apply("SOFTMAX", like=fixed_range(x, signed=False), beta=beta))
+    beta, like = call.positive(1, "beta"), fixed_range(call[0], signed=False)
+    require_quantization(call.operation.outputs[0], like)
+    return _along(call, 2, lambda x: x.apply("SOFTMAX", like=like, beta=beta))
 
 
 @translates("LOG_SOFTMAX")

@@ -9,17 +9,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import Array, DType
-from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.ops.values import INTEGER, Value
+from nnkiln.nnapi.operands import Lifetime
+from nnkiln.nnapi.translation.scope import Call, Layout, require_quantization, translates
+from nnkiln.ops.values import INTEGER, Value, element
 
 _LONGEST_KEYPOINT_SHIFT = 1.5  # pixels
+_EIGHTHS = element(DType.UINT16, 0.125)
+
+
+def coordinates(call: Call, position: int) -> Value:
+    """Places or sizes in an image, in float32. Android gives a temporary this scale whatever it declares."""
+    operand = call.operation.inputs[position]
+    if call[position].is_quantized and operand.lifetime is not Lifetime.TEMPORARY:
+        require_quantization(operand, _EIGHTHS)
+    return call[position].real()
 
 
 def boxes_of(call: Call, position: int) -> Value:
     """An input of one box a row, in float32."""
     call.require_rank(position, 2)
     call.require(call.size(position, 1) == 4, f"{call.operation.inputs[position]} must have rows of four")
-    return call[position].real()
+    return coordinates(call, position)
 
 
 def are_ordered(boxes: Value) -> Value:
@@ -129,7 +139,7 @@ def _transform_boxes(call: Call) -> Value:
     boxes, (classes, rest) = boxes_of(call, 0), divmod(call.size(1, 1), 4)
     call.require(not rest and call.size(3, 1) == 2, "there must be four deltas for each class, and two sizes an image")
     problem = "a box is upside down, or has a batch index out of range"
-    sizes = call.builder.guarded(call[2], are_ordered(boxes), call[3].real(), problem)
+    sizes = call.builder.guarded(call[2], are_ordered(boxes), coordinates(call, 3), problem)
     moved = moved_boxes(boxes.reshape(-1, 1, 4), call[1].real().reshape(-1, classes, 4), sizes.reshape(-1, 1, 2))
     return moved.reshape(-1, classes * 4)
 

@@ -14,9 +14,19 @@ import numpy as np
 
 from nnkiln.graph import Array, DType, Model, ModelError, Shape, Subgraph, Tensor, UnsupportedError
 from nnkiln.nnapi.codes import FuseCode, OperationCode
-from nnkiln.nnapi.operands import DTYPES, Definition, Lifetime, Operand, Operation, as_truths, typed
+from nnkiln.nnapi.operands import (
+    DTYPES,
+    Definition,
+    Lifetime,
+    Operand,
+    Operation,
+    as_truths,
+    require_addressable,
+    typed,
+)
 from nnkiln.nnapi.translation.builder import Builder, Source
-from nnkiln.ops.values import TO_NCHW, TO_NHWC, Sizes, Value, with_sizes
+from nnkiln.nnapi.validation import slotted_inputs
+from nnkiln.ops.values import TO_NCHW, TO_NHWC, Sizes, Value, is_static, with_sizes
 
 Topic: TypeAlias = str | int  # "value", "rank", or the axis whose size is wanted
 Answers: TypeAlias = Mapping[tuple[Operand, Topic], Any]
@@ -43,9 +53,23 @@ def translates(*names: str) -> Callable[[Rule], Rule]:
 
 
 @dataclass(frozen=True)
+class ValueCheck:
+    """A rule for the elements of some of an operation's inputs, which the graph's operator does not have."""
+
+    operation: Operation
+    operands: Sequence[Operand]
+    problem: Callable[..., str]  # takes a list of numbers for each operand, and gives "" if they are valid
+
+    def problem_with(self, inputs: Mapping[Operand, Array | None]) -> str:
+        arrays = [inputs[x] if x.data is None else typed(x.data, x.type, x.type.dimensions) for x in self.operands]
+        return self.problem(*(np.ravel(array).tolist() for array in arrays if array is not None))
+
+
+@dataclass(frozen=True)
 class Translation:
     graph: Model  # its inputs are those of the NNAPI model that are not omitted
     sources: Sequence[Sequence[Source]]  # for each operator of each subgraph
+    checks: Sequence[ValueCheck]  # for each execution, as they read inputs of the model
 
 
 class Question(Exception):
@@ -82,6 +106,11 @@ def narrowed(sizes: Sizes, operand: Operand) -> Sizes:
     return tuple(other if size is None else size for size, other in pairs)
 
 
+def require_quantization(operand: Operand, like: Tensor) -> None:
+    if operand.quantization != like.quantization:
+        raise ModelError(f"{operand} must have the scale {like.scale} and the zero point {like.zero_point}")
+
+
 @dataclass
 class Scope:
     """A model being translated: the main one, or one that IF or WHILE runs."""
@@ -93,6 +122,7 @@ class Scope:
     passed: Mapping[Operand, Operand] = field(default_factory=dict)  # inputs that are the caller's operands throughout
     builder: Builder = field(default_factory=Builder)
     values: dict[Operand, Value | None] = field(default_factory=dict)
+    checks: list[ValueCheck] = field(default_factory=list)
 
     def declare_input(self, operand: Operand, sizes: Sizes) -> None:
         tensor = with_sizes(declared(operand), narrowed(sizes, operand))
@@ -128,7 +158,9 @@ class Scope:
         for operation in self.model.operations:
             self.builder.source = Source(operation)
             try:
-                results = RULES[operation.code](Call(self, operation))
+                call = Call(self, operation)
+                call.require_ranks()
+                results = RULES[operation.code](call)
                 results = [results] if isinstance(results, Value) else results
                 if len(results) != len(operation.outputs):
                     raise ModelError(f"it has {len(operation.outputs)} output(s) but gives {len(results)}")
@@ -148,17 +180,17 @@ class Scope:
 
     def finish(self, outputs: Sequence[Value]) -> Translation:
         subgraphs, sources = zip(self.builder.traced(outputs), *self.callees, strict=True)
-        return Translation(Model(subgraphs, description="Translated from NNAPI by nnkiln"), sources)
+        return Translation(Model(subgraphs, description="Translated from NNAPI by nnkiln"), sources, self.checks)
 
     def _stored(self, result: Value, operand: Operand) -> Value:
         """A rule's result in the operand's own type."""
         wanted = declared(operand)
         if result.is_quantized and operand.lifetime is Lifetime.OUTPUT:
-            found = result.tensor
-            if found.quantization != wanted.quantization:
-                raise ModelError(f"{operand} must have the scale {found.scale} and the zero point {found.zero_point}")
+            require_quantization(operand, result.tensor)
         result = result.quantized(wanted).cast(wanted.dtype)
         tensor = with_sizes(result.tensor, narrowed(result.sizes, operand))
+        if is_static(tensor):
+            require_addressable(operand, tensor.shape)
         if not tensor.name.startswith("operand_"):  # else the operation passed its input on
             tensor = replace(tensor, name=wanted.name, quantization=wanted.quantization)
         self.builder.tensors[result.index] = tensor
@@ -206,6 +238,23 @@ class Call:
 
     def require_rank(self, position: int, rank: int) -> None:
         self.require(self.rank(position) == rank, f"{self.operation.inputs[position]} must have rank {rank}")
+
+    def require_ranks(self) -> None:
+        """The signature's limits, on ranks that the declarations may have left open."""
+        for position, (operand, slot) in enumerate(slotted_inputs(self.operation)):
+            value = self.scope.value_of(operand) if slot.ranks else None
+            if value and (problem := slot.rank_problem(len(value.sizes or ()))):
+                self.reject(f"input {position}, {operand}, {problem}")
+
+    def check_values(self, positions: Sequence[int], problem: Callable[..., str]) -> None:
+        """Constants are checked now, and inputs of the main model at each execution. Computed values are not."""
+        check = ValueCheck(self.operation, [self.operation.inputs[position] for position in positions], problem)
+        lifetimes = {operand.lifetime for operand in check.operands} - {Lifetime.CONSTANT}
+        if not lifetimes:
+            found = check.problem_with({})
+            self.require(not found, found)
+        elif lifetimes == {Lifetime.INPUT} and self.scope.caller is None:
+            self.scope.checks.append(check)
 
     def size(self, position: int, axis: int) -> int:
         return int(self._ask(position, self.axis(position, axis)))
