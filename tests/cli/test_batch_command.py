@@ -273,7 +273,7 @@ def test_nothing_is_overwritten_unasked(batch):
         (["absent", "-o", "out.csv"], "there are no files that match 'absent'"),
         (["empty", "-o", "out.csv"], "there are no files in 'empty'"),
         (["rows.npy", "-o", "out.txt"], "must be .jsonl, .csv or .npy"),
-        (["rows.npy", "-o", "rows.npy", "--overwrite"], "both the input and the output"),
+        (["rows.npy", "-o", "rows.npy", "--overwrite"], "this command reads it"),
         (["rows.npy", "-o", "no/out.csv"], "cannot write 'no/out.csv': No such file"),
         (["cut.npy", "-o", "out.csv"], "truncated or damaged"),
         (["objects.npy", "-o", "out.csv"], "pickled Python objects"),

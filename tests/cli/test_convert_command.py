@@ -50,11 +50,6 @@ def test_a_failed_check_writes_nothing(command, monkeypatch, wrong):
     assert Path("out.circle").read_bytes() == b"old"
 
 
-def test_a_file_may_replace_itself(command):
-    command("convert", add_model(), "model.tflite", "--check")
-    assert plain(nnkiln.load("model.tflite").subgraphs[0].tensors) == plain(add_model().subgraphs[0].tensors)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

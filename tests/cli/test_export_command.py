@@ -1,8 +1,12 @@
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support import boolean, f32, i64, single_op, string
 from support.firmware import installed
 from support.layers import conv
+from support.needs import require_programs
 
 from nnkiln.backends.embedded.targets import TARGETS
 
@@ -87,3 +91,53 @@ def test_verifying_on_seeded_and_on_given_inputs(command, model):
     np.save("x.npy", np.ones((1, 8, 8, 4), np.int8))
     verdict = command(*words, "x.npy", "--json").json["verified"]
     assert verdict["identical"] and verdict["instructions"] > 8 * 8 * 8 * 36 / 2
+
+
+# As release 0.1 wrote it, with the prefix `old`.
+UNGUARDED = """/* Runs the model once on inputs that stand for zero. It needs no C library. */
+#include "old.h"
+
+static unsigned char arena[OLD_ARENA_BYTES] __attribute__((aligned(OLD_ARENA_ALIGNMENT)));
+volatile old_output0_t old_first_result;
+
+int main(void) {
+  long i;
+  int status;
+  old_init(arena);
+  for (i = 0; i < OLD_INPUT0_ELEMENTS; ++i) old_input0(arena)[i] = OLD_INPUT0_ZERO_POINT;
+  status = old_run(arena);
+  old_first_result = old_output0(arena)[0];
+  return status;
+}
+"""
+
+
+@pytest.mark.parametrize("prefix", ["old", "new"])
+def test_a_folder_that_is_built_whole_leaves_the_programs_main(command, model, prefix):
+    """As Arduino links: all of a library's sources, and then an archive that holds main."""
+    require_programs("gcc", "ar")
+    command("export", model, "-t", "c", "-o", "library", "--prefix", "old")
+    Path("library/old_example.c").write_text(UNGUARDED)
+    command("export", model, "-t", "c", "-o", "library", "--prefix", prefix)
+    Path("core.c").write_text("int main(void) { return 42; }\n")
+    build = "gcc -c core.c && ar rc core.a core.o && gcc -std=c99 -pedantic-errors {} library/*.c core.a && ./a.out"
+    assert subprocess.run(build.format(""), shell=True).returncode == 42
+    assert subprocess.run(build.format("-DOLD_EXAMPLE_MAIN"), shell=True).returncode == 0
+
+
+def test_an_export_keeps_what_the_user_wrote(command, model):
+    words = "export", model, "-t", "c", "-o", ".", "--prefix", "old"
+    for name in ("old.h", "old.c"):
+        Path(name).write_text("int mine;")
+        assert f"{name} was not written by nnkiln" in command(*words, status=1).err
+        assert [path.read_text() for path in Path().glob("old*")] == ["int mine;"]
+        Path(name).unlink()
+    Path("old_example.c").write_text(edited := UNGUARDED.replace("return status", "return 7"))
+    assert "its main replaces the program's" in command(*words).err
+    assert Path("old_example.c").read_text() == edited and Path("old.c").exists()
+
+
+def test_no_code_of_an_earlier_export_stays_beside_the_new_header(command, model):
+    for target, code in (("c", "model.c"), ("cortex-m4", "libmodel.a"), ("c", "model.c")):
+        command("export", model, "-t", target, "-o", "out")
+        assert {path.name for path in Path("out").iterdir()} == {code, "model.h", "model_example.c"}

@@ -75,7 +75,7 @@ def test_one_library_links_with_either_float_abi(target, float_abi):
 def test_two_models_link_into_one_program_without_a_warning(target, tmp_path):
     packages = [export_model(conv(s, (1, 4, 4, 2), (3, 3, 3, 2)), target, prefix=f"{s}_net") for s in ("int8", "float")]
     board = installed(packages[0].target)
-    code = [package.write(tmp_path)[0].name for package in packages]
+    code = [package.write(tmp_path)[0][0].name for package in packages]
     (tmp_path / "main.c").write_text(
         '#include "int8_net.h"\n#include "float_net.h"\n'
         "static int64_t arena[(INT8_NET_ARENA_BYTES + FLOAT_NET_ARENA_BYTES) / 8];\n"

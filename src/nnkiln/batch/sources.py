@@ -33,6 +33,8 @@ class Item:
 
 
 class Source(Protocol):
+    paths: Sequence[str]
+
     def __len__(self) -> int: ...
 
     def items(self, start: int, stop: int) -> list[Item]: ...
@@ -43,12 +45,9 @@ class Source(Protocol):
 
 def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
     """Each argument is a file, a folder or a pattern. `excluded` are the batch's own results, which may lie there."""
-    own = {_real(path) for path in excluded}
     if len(arguments) == 1 and (path := Path(arguments[0])).suffix.lower() == ".npy" and path.is_file():
-        if _real(path) in own:
-            raise InputError(f"{str(path)!r} cannot be both the input and the output")
         return _Rows(path)
-    own_names = tuple({path.name for path in (*own, *excluded)})
+    own, own_names = set(map(_entry, excluded)), tuple(path.name for path in excluded)
     paths: list[str] = []
     for argument in arguments:
         matches = [argument] if os.path.lexists(argument) else sorted(glob.glob(argument, recursive=True))  # noqa: PTH207
@@ -58,7 +57,7 @@ def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
                 paths += _files_in(match, visited) if Path(match).is_dir() else [match]
         if len(paths) == before:
             raise InputError(f"there are no files {'in' if matches else 'that match'} {argument!r}")
-    paths = [path for path in dict.fromkeys(paths) if not (path.endswith(own_names) and _real(path) in own)]
+    paths = [path for path in dict.fromkeys(paths) if not (path.endswith(own_names) and _entry(Path(path)) in own)]
     if not paths:
         raise InputError("there are no inputs but the output itself")
     return _Files(paths)
@@ -66,6 +65,11 @@ def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
 
 def _real(path: str | Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises for links in a loop, before Python 3.13
+
+
+def _entry(path: Path) -> Path:
+    """One spelling for a folder's entry. If that is a link, what it leads to is another."""
+    return _real(path.parent) / path.name
 
 
 def _files_in(folder: str, visited: set[Path]) -> Iterator[str]:
@@ -88,21 +92,22 @@ def _size_and_time(path: str | Path) -> tuple[int, int]:
 
 
 class _Files:
-    def __init__(self, paths: list[str]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.paths)
 
     def items(self, start: int, stop: int) -> list[Item]:
-        return [Item(path, path) for path in self._paths[start:stop]]
+        return [Item(path, path) for path in self.paths[start:stop]]
 
     def stamp(self, position: int) -> tuple[str, int, int]:
-        return self._paths[position], *_size_and_time(self._paths[position])
+        return self.paths[position], *_size_and_time(self.paths[position])
 
 
 class _Rows:
     def __init__(self, path: Path) -> None:
+        self.paths: Sequence[str] = [str(path)]
         self._path, self._changed = path, _size_and_time(path)[1]
         with blaming(f"cannot use {str(path)!r} as inputs"):
             array = map_npy(path)

@@ -48,8 +48,8 @@ def _options(
     context.with_resource(warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning))
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0, with 1 on refused input, or with 2 on bad usage."""
+def run_command(arguments: Sequence[str] | None) -> None:
+    """Always ends in SystemExit."""
     try:
         app(arguments, prog_name="nnkiln")
     except Error as error:

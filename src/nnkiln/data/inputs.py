@@ -58,6 +58,11 @@ def first_picture(arguments: Sequence[str], ports: Sequence[Port]) -> Image.Imag
     raise InputError("there is nothing to draw on, as no input is an image file")
 
 
+def paths_in(arguments: Sequence[str], ports: Sequence[Port]) -> list[Path]:
+    named, paths = _split(arguments, ports)
+    return [*named.values(), *paths]
+
+
 def _sources(arguments: Sequence[str], ports: Sequence[Port]) -> dict[int, Path]:
     named, paths = _split(arguments, ports)
     rest = [position for position in range(len(ports)) if position not in named]

@@ -35,12 +35,13 @@ def emulate(package: Package, board: Board, inputs: Sequence[Sequence[Array]]) -
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as name:
         folder = Path(name)
         # Apart from the harness, whose files a prefix might be named like.
-        code, _, example = (f"export/{path.name}" for path in package.write(folder / "export"))
+        code, _, example = (f"export/{path.name}" for path in package.write(folder / "export")[0])
         harness = resources.files(__package__) / "harness"
         texts = {name: (harness / name).read_text() for name in ("check.c", "board.h", board.support)}
         for file, text in (texts | board.files | {"settings.h": _settings(package, len(inputs))}).items():
             (folder / file).write_text(text)
-        (folder / "example.c").write_text(f'#define main example_main\n#include "{example}"\n')
+        asked = f"#define {package.prefix.upper()}_EXAMPLE_MAIN\n#define main example_main\n"
+        (folder / "example.c").write_text(f'{asked}#include "{example}"\n')
         (folder / "inputs").write_bytes(b"".join(array.tobytes() for arrays in inputs for array in arrays))
         # Otherwise it stays off, which shows that the code does without.
         uses_coprocessor = package.firmware.needs_coprocessor(package.target)

@@ -1,4 +1,4 @@
-"""The header that a program includes, and the example that shows how to use it."""
+"""The header that a program includes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -104,32 +104,3 @@ def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
     yield f"static inline {name}_t *{name}(void *arena) {{"
     yield f"  return ({name}_t *)(void *)((unsigned char *)arena + {macro}_OFFSET);"
     yield "}"
-
-
-def example(prefix: str, inputs: Sequence[End], outputs: Sequence[End]) -> str:
-    macro = prefix.upper()
-    filled = [(at, end.tensor.quantization) for at, end in enumerate(inputs) if end.view.size]
-    has_result = bool(outputs and outputs[0].view.size)
-
-    def fill(at: int, has_zero_point: bool) -> str:
-        zero = f"{macro}_INPUT{at}_ZERO_POINT" if has_zero_point else "0"
-        return f"  for (i = 0; i < {macro}_INPUT{at}_ELEMENTS; ++i) {prefix}_input{at}(arena)[i] = {zero};"
-
-    lines = [
-        "/* Runs the model once on inputs that stand for zero. It needs no C library. */",
-        f'#include "{prefix}.h"',
-        "",
-        f"static unsigned char arena[{macro}_ARENA_BYTES] __attribute__((aligned({macro}_ARENA_ALIGNMENT)));",
-        *[f"volatile {prefix}_output0_t {prefix}_first_result;"] * has_result,
-        "",
-        "int main(void) {",
-        *["  long i;"] * bool(filled),
-        "  int status;",
-        f"  {prefix}_init(arena);",
-        *(fill(at, quantization is not None and not quantization.per_channel) for at, quantization in filled),
-        f"  status = {prefix}_run(arena);",
-        *[f"  {prefix}_first_result = {prefix}_output0(arena)[0];"] * has_result,
-        "  return status;",
-        "}",
-    ]
-    return "\n".join(lines) + "\n"

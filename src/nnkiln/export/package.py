@@ -10,9 +10,10 @@ from nnkiln.backends.embedded.firmware import Firmware, Job
 from nnkiln.backends.embedded.targets import Target, find_target
 from nnkiln.backends.locks import COMPILING
 from nnkiln.export.archive import static_library
-from nnkiln.export.header import describe, example, header
+from nnkiln.export.example import example
+from nnkiln.export.folder import names_for, update
+from nnkiln.export.header import describe, header
 from nnkiln.export.lowering import End, lower_model, stored_bits
-from nnkiln.formats.files import replacing
 from nnkiln.graph import BackendError, InputError, Model
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
@@ -50,15 +51,9 @@ class Package:
             f"The peak is at {self.peak}.{hint}"
         )
 
-    def write(self, folder: Path) -> list[Path]:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            for name, contents in self.files.items():
-                with replacing(folder / name) as stream:
-                    stream.write(contents)
-        except OSError as error:
-            raise InputError(f"cannot write to the folder {str(folder)!r}: {error.strerror or error}") from None
-        return [folder / name for name in self.files]
+    def write(self, folder: Path) -> tuple[list[Path], list[str]]:
+        """The files that were written, and notes on others in the folder."""
+        return update(folder, self.prefix, self.files)
 
 
 def export_model(
@@ -79,12 +74,13 @@ def export_model(
         lowered = lower_model(model, signature)
         job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
         firmware = _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+    library_name, source_name, header_name, example_name = names_for(prefix)
     if chosen.triple:
-        files = {f"lib{prefix}.a": static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}
+        files = {library_name: static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}
     else:
-        files = {f"{prefix}.c": firmware.contents}
-    files[f"{prefix}.h"] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
-    files[f"{prefix}_example.c"] = example(prefix, lowered.inputs, lowered.outputs).encode()
+        files = {source_name: firmware.contents}
+    files[header_name] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
+    files[example_name] = example(prefix, lowered.inputs, lowered.outputs).encode()
     return Package(chosen, prefix, keep_inputs, lowered.requantises, firmware, lowered.inputs, lowered.outputs, files)
 
 

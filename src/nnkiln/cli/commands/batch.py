@@ -3,16 +3,15 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import nnkiln
-from nnkiln.cli import display, options
+from nnkiln.cli import INTERRUPTED, display, options
+from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import InputError
-
-_INTERRUPTED = 130
 
 
 @options.with_compiling()
@@ -45,7 +44,7 @@ def batch(
     from nnkiln.batch.cluster import RayWorkers, connect
     from nnkiln.batch.encodings import files_for
     from nnkiln.batch.job import Task
-    from nnkiln.batch.journal import open_journal
+    from nnkiln.batch.journal import checkpoint_path, open_journal
     from nnkiln.batch.sources import open_source
     from nnkiln.batch.workers import LocalWorkers
     from nnkiln.data.outputs import LabelFile
@@ -55,7 +54,11 @@ def batch(
     if raw and (labels or top):
         raise typer.BadParameter("they do not go with --values or an .npy output", param_hint="--labels and --top")
     started, scaling, paths = time.perf_counter(), options.scaling(mean, std), files_for(output)
-    source, model = open_source(inputs, paths), nnkiln.load(model_path)
+    checkpoint = checkpoint_path(output)
+    # An earlier run's results may lie among the inputs. Any other file there is an input.
+    own = [path for path in paths if checkpoint.exists() or not (path.is_file() and path.stat().st_size)]
+    source, (model, model_files) = open_source(inputs, [*own, checkpoint]), load_model(model_path)
+    check_apart([*paths, checkpoint], chain(model_files, [labels], source.paths))
     ports = ports_of(model, compiling.signature, rate)
     threads = compiling.threads or 1  # the workers fill the cores
     network = replace(compiling, threads=threads).compile(model)
@@ -84,7 +87,7 @@ def batch(
                         advance(done.count, [f"skipped {name!r}: {problem}" for name, problem in done.failures])
     except KeyboardInterrupt:
         display.notes(["stopped; run the same command again to go on"])
-        raise typer.Exit(_INTERRUPTED) from None
+        raise typer.Exit(INTERRUPTED) from None
 
     seconds, failed = time.perf_counter() - started, journal.failed
     if as_json:

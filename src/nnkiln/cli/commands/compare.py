@@ -10,6 +10,7 @@ import typer
 import nnkiln
 from nnkiln.backends import BackendName
 from nnkiln.cli import display, options
+from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import Array, Model
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ def compare(
     from nnkiln.compare import comparison
     from nnkiln.compare.sides import Runner, Side
     from nnkiln.data import arrays
+    from nnkiln.data.inputs import paths_in
     from nnkiln.data.ports import ports_of
     from nnkiln.measure.litert_peer import litert_outputs
 
@@ -74,13 +76,15 @@ def compare(
         return outputs
 
     runners: dict[str, Runner] = {name: partial(run_on, name) for name in (backend, other_name)}
-    model = nnkiln.load(model_path)
-    other = nnkiln.load(other_path) if other_path else model
+    model, model_files = load_model(model_path)
+    other, other_files = load_model(other_path) if other_path else (model, [])
     first, second = (
         Side(f"{path.name} on {name}", loaded, ports_of(loaded, compiling.signature, rate), runners[name])
         for path, loaded, name in ((model_path, model, backend), (other_path or model_path, other, other_name))
     )
-    inputs, input_notes = options.given_or_sampled(files, comparison.input_source(first, second).ports, mean, std)
+    ports = comparison.input_source(first, second).ports
+    check_apart([save], [*model_files, *other_files, *paths_in(files, ports.inputs)])
+    inputs, input_notes = options.given_or_sampled(files, ports, mean, std)
     result = comparison.compare(first, second, inputs)
     if save is not None:
         arrays.save_arrays(save, list(result.tensors), list(result.tensors.values()))

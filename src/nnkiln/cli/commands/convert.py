@@ -8,6 +8,7 @@ import typer
 
 import nnkiln
 from nnkiln.cli import display, options
+from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import Error, ExecutionError
 
 
@@ -23,10 +24,13 @@ def convert(
 ) -> None:
     """Convert between TFLite, Circle and nnpackage. Operators that stock LiteRT lacks become its builtins."""
     from nnkiln import conversion, formats
+    from nnkiln.formats.nnpackage import MANIFEST, MODEL_FILE
     from nnkiln.measure.differences import differences
 
     format = formats.format_of(output_path)
-    model = nnkiln.load(model_path)
+    model, model_files = load_model(model_path)
+    is_folder = output_path.suffix.lower() == ".nnpackage"
+    check_apart([output_path / MODEL_FILE, output_path / MANIFEST] if is_folder else [output_path], model_files)
     converted = conversion.convert(model, format)
     found = []
     if check:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-import nnkiln
 from nnkiln.cli import display, options
+from nnkiln.cli.destinations import check_apart, load_model
 
 _TARGETS = (
     "cortex-m0plus, cortex-m4, cortex-m7, cortex-m33, cortex-m55, cortex-m85, rv32, rv32f, aarch64, x86-64, x86-64-v3 "
@@ -42,15 +42,20 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model for a microcontroller, or for any program without Python."""
-    from nnkiln.data.inputs import read_inputs
+    from nnkiln.data.inputs import paths_in, read_inputs
     from nnkiln.data.ports import ports_of
     from nnkiln.export import export_model, verification
+    from nnkiln.export.folder import names_for
     from nnkiln.export.header import offset_of
     from nnkiln.measure.samples import sample_inputs
 
     if input_files and not verify:
         raise typer.BadParameter("input files are only for --verify", param_hint="INPUT")
-    model = nnkiln.load(model_path)
+    model, model_files = load_model(model_path)
+    ports = ports_of(model, signature)
+    check_apart(
+        (folder / name for name in names_for(prefix)), [*model_files, *paths_in(input_files or [], ports.inputs)]
+    )
     package = export_model(model, target, prefix=prefix, signature=signature, keep_inputs=keep_inputs, fpu=not no_fpu)
     if ram is not None:
         package.check_fits(ram)
@@ -58,7 +63,7 @@ def export(
     if verify:
         inputs = [sample_inputs((end.tensor for end in package.inputs), seed) for seed in _SEEDS]
         if input_files:
-            given, notes = read_inputs(input_files, ports_of(model, signature).inputs, None)
+            given, notes = read_inputs(input_files, ports.inputs, None)
             inputs = [given] * len(_SEEDS)
         verdict = asdict(verification.verify(package, model, inputs, signature))
     firmware = package.firmware
@@ -74,10 +79,11 @@ def export(
         ]
         for role, group in (("inputs", package.inputs), ("outputs", package.outputs))
     }
+    files, folder_notes = package.write(folder)
     result = {
         "target": package.target.name,
         "prefix": prefix,
-        "files": list(map(str, package.write(folder))),
+        "files": list(map(str, files)),
         "arena_bytes": package.arena_bytes,
         "arena_alignment": firmware.alignment,
         "flash_bytes": firmware.flash_bytes,
@@ -87,7 +93,7 @@ def export(
         "libgcc": firmware.helpers,
         **ends,
         "verified": verdict,
-        "notes": notes,
+        "notes": notes + folder_notes,
     }
     (display.as_json if as_json else _show)(result)
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import nnkiln
 from nnkiln.cli import display, options
+from nnkiln.cli.destinations import check_apart, load_model
 
 if TYPE_CHECKING:
     from nnkiln.runtime.profile import Row
@@ -26,6 +26,7 @@ def profile(
 ) -> None:
     """Time each kernel of a model, on the given inputs or on seeded random ones."""
     from nnkiln.data.files import write_text
+    from nnkiln.data.inputs import paths_in
     from nnkiln.data.ports import ports_of
     from nnkiln.report.page import html_page
     from nnkiln.report.trace import chrome_trace
@@ -34,8 +35,10 @@ def profile(
     for option, path, suffixes in (("--trace", trace, (".json",)), ("--html", html, (".html", ".htm"))):
         if path is not None and path.suffix.lower() not in suffixes:  # it may be an input, taken for the option's value
             raise typer.BadParameter(f"its suffix must be {' or '.join(suffixes)}", param_hint=option)
-    model = nnkiln.load(model_path)
-    inputs, notes = options.given_or_sampled(input_files, ports_of(model, compiling.signature))
+    model, model_files = load_model(model_path)
+    ports = ports_of(model, compiling.signature)
+    check_apart([trace, html], [*model_files, *paths_in(input_files or [], ports.inputs)])
+    inputs, notes = options.given_or_sampled(input_files, ports)
     network = compiling.compile(model)
     result = network.profile(*inputs, runs=runs)
     for path, render in ((trace, chrome_trace), (html, html_page)):

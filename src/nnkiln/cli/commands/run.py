@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-import nnkiln
 from nnkiln.cli import display, options
+from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import Array
 
 if TYPE_CHECKING:
@@ -41,15 +41,16 @@ def run(
 ) -> None:
     """Run a model once, and show its best classes or its outputs."""
     from nnkiln.data import arrays, drawing
-    from nnkiln.data.inputs import first_picture, read_inputs
+    from nnkiln.data.inputs import first_picture, paths_in, read_inputs
     from nnkiln.data.outputs import LabelFile, read_outputs
     from nnkiln.data.ports import ports_of
 
     scaling = options.scaling(mean, std)
     if draw is not None:
         drawing.check_destination(draw)
-    model = nnkiln.load(model_path)
+    model, model_files = load_model(model_path)
     ports = ports_of(model, compiling.signature, rate)
+    check_apart([output, draw], [*model_files, *paths_in(input_files or [], ports.inputs), labels])
     network = compiling.compile(model)
     if output is not None:
         arrays.check_destination(output, len(ports.outputs))
