@@ -16,13 +16,20 @@ _KNOTS = np.rint(65536 / (1 + np.exp(np.arange(256) / -24))).astype(np.int32) + 
 
 
 def logistic16(m: Algebra, x: Number) -> Number:
-    x = _on_table_scale(m, x, exact_exponents=(-12,))
+    return logistic_from_table(m, _on_table_scale(m, x, exact_exponents=(-12,)))
+
+
+def tanh16(m: Algebra, x: Number) -> Number:
+    return tanh_from_table(m, _on_table_scale(m, x, exact_exponents=(-12, -11)))
+
+
+def logistic_from_table(m: Algebra, x: Number) -> Number:
+    """From steps of 1 / (3 × 4096) to steps of 2^-15."""
     upper = _interpolate(m, abs(x), 9, beyond=0x7FFF << 10)
     return m.select(x >= 0, upper, (1 << 25) - 1 - upper) + (1 << 9) >> 10
 
 
-def tanh16(m: Algebra, x: Number) -> Number:
-    x = _on_table_scale(m, x, exact_exponents=(-12, -11))
+def tanh_from_table(m: Algebra, x: Number) -> Number:
     upper = _interpolate(m, abs(x), 8, beyond=0xFFFF << 8) - (1 << 23)
     return m.select(x >= 0, upper, -1 - upper) + (1 << 7) >> 8
 
