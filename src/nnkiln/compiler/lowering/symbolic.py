@@ -11,6 +11,7 @@ from nnkiln.compiler.lowering.numerics import transcendental
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.ops import Node
 from nnkiln.ops.algebra import Algebra, Combination
+from nnkiln.ops.numerics.rescale import Rescale
 
 _COMBINING = {"sum": Op.ADD, "product": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 
@@ -25,7 +26,6 @@ class Symbolic(Algebra):
     select = staticmethod(ir.select)
     minimum = staticmethod(ir.minimum)
     maximum = staticmethod(ir.maximum)
-    rescale = staticmethod(ir.rescale)
     divide_toward_zero = staticmethod(ir.divide_toward_zero)
     leading_zeros = staticmethod(ir.leading_zeros)
     mul_add = staticmethod(ir.mul_add)
@@ -56,6 +56,9 @@ class Symbolic(Algebra):
         if output.size != math.prod(shape):
             shape = tuple(1 if index in self._reduced else size for index, size in zip(self.at, shape, strict=True))
         self.emitter.map(View.dense(output.buffer, shape), lambda *at: self._moved(x, range(len(shape)), at))
+
+    def rescale(self, x: Expr, factors: Rescale) -> Expr:
+        return ir.rescale(x, factors, self.at[-1] if factors.factors.size > 1 else 0)
 
     def constant(self, values: Array) -> Expr:
         return self.read(View.constant(values))

@@ -11,7 +11,7 @@ from nnkiln.ops.fused_activation import activation_range
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.logistic16 import logistic16, tanh16
 from nnkiln.ops.numerics.quantized import applied, centred, factor_of, scale_of, scale_ratio, scaled, stored, tabulated
-from nnkiln.ops.numerics.rescale import Rounding, rounding_right_shift
+from nnkiln.ops.numerics.rescale import Rescale, Rounding, rounding_right_shift
 
 _TYPES = (*FLOATS, *NARROW)
 
@@ -53,9 +53,20 @@ def _prelu_types(node: Node) -> None:
 def _prelu(node: Node, m: Algebra, x: Number, alpha: Number) -> Number:
     if node.output.dtype.is_float:
         return m.select(x >= 0, x, x * alpha)
-    slope = scale_of(node, node.input(0)) * scale_of(node, node.input(1)) / scale_of(node, node.output)
     x = centred(m, x)
-    return stored(m, m.select(x >= 0, scaled(m, x, scale_ratio(node)), scaled(m, x * centred(m, alpha, 1), slope)))
+    return stored(m, m.select(x >= 0, scaled(m, x, scale_ratio(node)), _sloped(m, x, alpha)))
+
+
+def _sloped(m: Algebra, x: Number, alpha: Number) -> Number:
+    """x × alpha in the output's steps. Circle's quantiser gives each channel's slope a scale of its own."""
+    node, slopes = m.node, m.node.input(1)
+    source, output, quantization = scale_of(node, node.input(0)), scale_of(node, node.output), slopes.quantization
+    if quantization is None or not quantization.per_channel:
+        return scaled(m, x * centred(m, alpha, 1), source * scale_of(node, slopes) / output)
+    node.require(quantization.axis == slopes.rank - 1, f"the scales of {slopes} must lie along its last axis")
+    node.require((abs(quantization.zero_points) <= 255).all(), f"a zero point of {slopes} is too large")
+    factors = [factor_of(node, source * float(scale) / output).factors for scale in quantization.scales]
+    return m.rescale(x * (alpha - m.constant(quantization.zero_points.astype(np.int32))), Rescale.of(factors))
 
 
 @formula("LOGISTIC", types=_TYPES)
