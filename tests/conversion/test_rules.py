@@ -80,6 +80,21 @@ def test_gru(shape, time_major, return_sequences):
     check_converted(single_op("GRU", inputs, f32(), time_major=time_major, return_sequences=return_sequences))
 
 
+@pytest.mark.parametrize("features", [3, 4])
+def test_gru_with_the_input_s_matrix_first(features):
+    matrices = weights(f32(12, features)), weights(f32(12), 1), weights(f32(12, 4), 2), weights(f32(12), 3)
+    check_converted(single_op("GRU", [f32(5, 1, features), *matrices, weights(f32(1, 4))], f32()))
+
+
+def test_tensorflow_s_custom_operators_become_builtins():
+    broadcast = single_op("CUSTOM:BroadcastTo", [f32(3, 1), const([2, 3, 4])], f32())
+    product = single_op("CUSTOM:BatchMatMulV2", [f32(2, 3, 4), f32(2, 5, 4)], f32(), custom_options={"adj_y": True})
+    assert [operator_names(check_converted(model)) for model in (broadcast, product)] == [
+        ["BROADCAST_TO"],
+        ["BATCH_MATMUL"],
+    ]
+
+
 def passing_state(cell, steps=None, **options):
     """An LSTM as NNAPI has it."""
     inputs = lstm_inputs(cell, steps, options.get("time_major", True))

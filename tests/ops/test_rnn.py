@@ -167,6 +167,15 @@ def test_gru(sequences, shape, batch, option, time_axis):
     check(model, expected=expected, format="circle", runs=2)
 
 
+@pytest.mark.parametrize("features", [3, 5])
+def test_gru_as_one_fuses_it_has_the_input_s_matrix_first(features):
+    def expected(x, matrix, bias, recurrent, recurrent_bias, h):
+        return gru_states(x, recurrent, recurrent_bias, matrix, bias, h)[-1:]
+
+    inputs = [f32(4, 1, features), f32(15, features), f32(15), f32(15, 5, span=(-1, 1)), f32(15), f32(1, 5)]
+    check(single_op("GRU", inputs, f32()), expected=expected, format="circle")
+
+
 def test_gru_without_biases():
     recurrent, matrix, state = weights(f32(6, 2)), weights(f32(6, 3), 1), weights(f32(1, 2), 2)
     inputs = [f32(3, 1, 3), recurrent, None, matrix, None, state]

@@ -96,6 +96,17 @@ def _recurrence(site: Site) -> Replacement:
     return [*outputs, *(states[at].apply("RESHAPE", site[at].shape()) for at in recurrence.returned_states(site.node))]
 
 
+@rewrites("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _without_intermediates(site: Site) -> Replacement:
+    """LiteRT's int8 cell needs five. Without a projection only the last counts, and is the hidden state's type."""
+    if site[0].dtype is not DType.INT8 or site.operator.intermediates:
+        return None
+    site.check()
+    hidden = site[_STATE_POSITIONS[site.name]].tensor
+    intermediates = [Tensor(f"{hidden.name}_intermediate_{n}", hidden.dtype, (), hidden.quantization) for n in range(5)]
+    return site.builder.emit(site.name, site.inputs, site.outputs, intermediates, **site.operator.options)
+
+
 def _operands(site: Site, layer: Layer) -> dict[_Key, Value]:
     """By position, with each state as rows."""
     given: dict[_Key, Value] = {at: x for at, x in enumerate(site.inputs) if x}

@@ -71,6 +71,17 @@ def _concatenation(site: Site) -> Replacement:
 
 
 @rewrites("PRELU")
+def _slopes_by_channel(site: Site) -> Replacement:
+    """LiteRT's slopes have one scale."""
+    quantization, stored = site[1].tensor.quantization, site[1].tensor.value
+    if quantization is None or not quantization.per_channel or stored is None:
+        return None
+    site.check()
+    slopes = (stored - quantization.zero_points) * quantization.scales
+    return site.again([site[0].real(), slopes], [FLOAT])[0].quantized(site.output)
+
+
+@rewrites("PRELU")
 def _prelu(site: Site) -> Replacement:
     """LiteRT broadcasts only the slopes."""
     x, slopes = site[0], site[1]

@@ -13,6 +13,7 @@ _FLOAT, _INT8 = DType.FLOAT32, DType.INT8
 _CLIPS = {"cell_clip": 0.0, "proj_clip": 0.0}
 _BOTH_WAYS = {"time_major": False, "merge_outputs": False}
 _HYBRID = "float data may have int8 weights"
+_GRU_ORDER = "input 1 multiplies the input and input 3 the state, unless their shapes fit only the other way round"
 
 
 def _define(name: str, types: Sequence[DType], inputs: int | tuple[int, int], note: str, **options: Any) -> None:
@@ -35,7 +36,14 @@ _define(
     **_CLIPS,
     kernel_type="FULL",
 )
-_define("UNIDIRECTIONAL_SEQUENCE_LSTM", [_FLOAT, _INT8], (20, 24), _HYBRID, **_CLIPS, time_major=False)
+_define(
+    "UNIDIRECTIONAL_SEQUENCE_LSTM",
+    [_FLOAT, _INT8],
+    (20, 24),
+    f"{_HYBRID}; int8 without intermediates has onert-micro's arithmetic",
+    **_CLIPS,
+    time_major=False,
+)
 _define("BIDIRECTIONAL_SEQUENCE_LSTM", [_FLOAT], (48, 56), _HYBRID, **_CLIPS, **_BOTH_WAYS)
 _define("RNN", [_FLOAT], 5, _HYBRID)
 _define("UNIDIRECTIONAL_SEQUENCE_RNN", [_FLOAT], 5, _HYBRID, time_major=False)
@@ -47,4 +55,4 @@ _define(
     **_BOTH_WAYS,
 )
 _define("SVDF", [_FLOAT, _INT8], 5, _HYBRID, rank=0)
-_define("GRU", [_FLOAT], 6, "", time_major=False, return_sequences=False)
+_define("GRU", [_FLOAT], 6, _GRU_ORDER, time_major=False, return_sequences=False)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.graph.limits import MAX_RANK
 from nnkiln.ops.movement import (
     INDICES,
@@ -19,6 +19,8 @@ from nnkiln.ops.movement import (
 )
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
+
+TENSORFLOW_BROADCAST = f"{CUSTOM_PREFIX}BroadcastTo"
 
 
 def _requested_shape(node: Node) -> list[int]:
@@ -91,6 +93,7 @@ def _broadcast_to_shapes(node: Node) -> Shapes:
 
 
 @define("BROADCAST_TO", _broadcast_to_shapes, types=MOVABLE, inputs=2)
+@define(TENSORFLOW_BROADCAST, _broadcast_to_shapes, types=MOVABLE, inputs=2, note="TensorFlow's")
 def _broadcast_to(node: Node, x: Array, _: Array) -> Array:
     return np.broadcast_to(x, node.output.shape)
 

@@ -6,7 +6,7 @@ from the formulas, so do we, and a comment says so.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import numpy as np
@@ -20,7 +20,7 @@ from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course
 from nnkiln.ops.recurrent.lstm import Gate, Lstm, LstmLayout
 
-_GATE_SCALE = np.float32(2**-12)
+GATE_SCALE = np.float32(2**-12)
 
 
 class IntegerLstm(Lstm):
@@ -43,6 +43,10 @@ class IntegerLstm(Lstm):
     @abstractmethod
     def hidden(self, m: CellAlgebra, output_gate: Rows, cell: Rows) -> Rows: ...
 
+    def next_cell(self, m: CellAlgebra, kept: Rows, added: Rows) -> Rows:
+        """From the products forget ⊙ c and input ⊙ cell."""
+        return q15.shift_right(kept, 15) + q15.shift_right(added, 30 + self.cell_exponent)
+
     def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
         hidden, cell = m.state(self.hidden_state), m.state(self.cell_state)
         recurrent = self.by_gate(m, hidden, self.recurrent_weights, self.hidden_zero_point)
@@ -53,8 +57,7 @@ class IntegerLstm(Lstm):
 
         forget = gate(Gate.FORGET, cell)
         admit = gate(Gate.INPUT, cell) if Gate.INPUT in self.gates else q15.ONE - forget
-        added = q15.shift_right(admit * gate(Gate.CELL, cell), 30 + self.cell_exponent)
-        cell = m.saturate(q15.shift_right(forget * cell, 15) + added, DType.INT16)
+        cell = m.saturate(self.next_cell(m, forget * cell, admit * gate(Gate.CELL, cell)), DType.INT16)
         cell = m.update(self.cell_state, m.clip(cell, self.cell_limit))
         return [m.update(self.hidden_state, self.hidden(m, gate(Gate.OUTPUT, cell), cell))]
 
@@ -71,6 +74,13 @@ class IntegerLstm(Lstm):
     def product_factor(self, weights: int, source: int, scale: float | np.float32) -> Rescale:
         return self.factor(self.scale(weights) * self.scale(source) / np.float32(scale))
 
+    def gate_factors(self, scales: Mapping[Gate, float]) -> list[dict[Gate, Rescale]]:
+        """From each gate's product with the input, and with the hidden state, to the scale of its sum."""
+        return [
+            {gate: self.product_factor(at, source, scales[gate]) for gate, at in weights.items()}
+            for weights, source in ((self.input_weights[0], 0), (self.recurrent_weights, self.hidden_state))
+        ]
+
     def finish_projection(self, m: CellAlgebra, sums: Rows, factor: Rescale) -> Rows:
         hidden = m.rescale(sums, factor) + self.hidden_zero_point
         return m.clip(m.saturate(hidden, DType.INT8), self.projection_limit)
@@ -85,16 +95,13 @@ class Lstm8x8x16(IntegerLstm):
         super().__init__(node, course, (-15, -9))
         if self.peepholes and self.units > self.cells:
             node.refuse("with peepholes, the projection may not have more outputs than there are cells")
-        scales = {gate: self.intermediate(gate).scale if self.norms else float(_GATE_SCALE) for gate in self.gates}
-        self.input_factors, self.recurrent_factors = (
-            {gate: self.product_factor(at, source, scales[gate]) for gate, at in weights.items()}
-            for weights, source in ((self.input_weights[0], 0), (self.recurrent_weights, self.hidden_state))
-        )
+        scales = {gate: self.intermediate(gate).scale if self.norms else float(GATE_SCALE) for gate in self.gates}
+        self.input_factors, self.recurrent_factors = self.gate_factors(scales)
         self.peephole_factors = {
             gate: self.factor(np.float32(2.0**self.cell_exponent * node.input(at).scale / scales[gate]))
             for gate, at in self.peepholes.items()
         }
-        self.norm_factors = {gate: self.factor(self.scale(at) / _GATE_SCALE) for gate, at in self.norms.items()}
+        self.norm_factors = {gate: self.factor(self.scale(at) / GATE_SCALE) for gate, at in self.norms.items()}
         self.gated = self.intermediate(4)
         self.gated_factor = self.factor(np.float32(2.0**-30 / self.gated.scale))
         if self.is_given(self.projection):

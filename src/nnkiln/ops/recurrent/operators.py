@@ -9,6 +9,7 @@ from nnkiln.ops.recurrent.basic_lstm import BasicLstm
 from nnkiln.ops.recurrent.integer_lstm import Lstm8x8x8, Lstm8x8x16
 from nnkiln.ops.recurrent.layer import Course, Recurrence
 from nnkiln.ops.recurrent.lstm import FloatLstm, LstmLayout
+from nnkiln.ops.recurrent.micro_lstm import MicroLstm
 from nnkiln.ops.recurrent.rnn import Gru, Rnn
 from nnkiln.ops.recurrent.svdf import Svdf
 
@@ -23,10 +24,10 @@ def _lstm(node: Node) -> Recurrence:
 
 
 def _sequence_lstm(node: Node) -> Recurrence:
-    return _full_lstm(node, _forward(node), Lstm8x8x16)
+    return _full_lstm(node, _forward(node), Lstm8x8x16, MicroLstm)
 
 
-def _full_lstm(node: Node, course: Course, *integer_cells: type[Lstm8x8x16 | Lstm8x8x8]) -> Recurrence:
+def _full_lstm(node: Node, course: Course, *integer_cells: type[Lstm8x8x16 | Lstm8x8x8 | MicroLstm]) -> Recurrence:
     node.require(len(node.inputs) in (20, 24), f"it has {len(node.inputs)} inputs but takes 20 or 24")
     if node.input(0).dtype.is_float:
         return Recurrence((FloatLstm(node, course, LstmLayout()),))

@@ -36,16 +36,21 @@ class Gru(Layer):
     """Keras's GRU, which resets after the product. Each matrix has the rows of z, r and n, in that order:
 
     z, r = logistic(W x + b + R h + bᵣ)        n = tanh(W x + b + r ⊙ (R h + bᵣ))        h = z ⊙ h + (1 − z) ⊙ n
+
+    Inputs 1 and 3 are the matrices, each followed by its optional bias. ONE's fusion pass writes W first, and
+    onert-micro reads it so. ONE's test recipe has R first, which only the shapes can tell.
     """
 
-    RECURRENT_WEIGHTS, INPUT_WEIGHTS, STATE = 1, 3, 5  # each matrix is followed by its optional bias
+    STATE = 5
 
     def __init__(self, node: Node, course: Course) -> None:
         super().__init__(node, course)
         if self.activation not in ("NONE", "TANH"):  # Circle's tools write NONE, and always use tanh
             node.refuse(f"the activation must be TANH, not {self.activation}")
-        self.units = self.size_of(self.RECURRENT_WEIGHTS, 1)
-        for weights, depth in ((self.RECURRENT_WEIGHTS, self.units), (self.INPUT_WEIGHTS, self.input.shape[-1])):
+        self.units = node.input(self.STATE).shape[-1]
+        is_swapped = self.size_of(1, 1) == self.units != self.size_of(3, 1)
+        self.input_weights, self.recurrent_weights = (3, 1) if is_swapped else (1, 3)
+        for weights, depth in ((self.recurrent_weights, self.units), (self.input_weights, self.input.shape[-1])):
             self.expect([weights], (3 * self.units, depth), DType.FLOAT32)
             self.expect(filter(self.is_given, [weights + 1]), (3 * self.units,), DType.FLOAT32)
         if self.add_state(self.STATE, self.units, DType.FLOAT32).is_variable:
@@ -53,11 +58,11 @@ class Gru(Layer):
         self.outputs = [(self.units, DType.FLOAT32)]
 
     def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
-        return self._by_gate(m, inputs[0], self.INPUT_WEIGHTS)
+        return self._by_gate(m, inputs[0], self.input_weights)
 
     def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
         hidden = m.state(self.STATE)
-        recurrent = self._by_gate(m, hidden, self.RECURRENT_WEIGHTS)
+        recurrent = self._by_gate(m, hidden, self.recurrent_weights)
         retain, reset = (m.logistic(projected[gate] + recurrent[gate]) for gate in range(2))
         news = m.tanh(projected[2] + reset * recurrent[2])
         return [m.update(self.STATE, retain * hidden + (1.0 - retain) * news)]

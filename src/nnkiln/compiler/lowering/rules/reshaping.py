@@ -4,7 +4,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.ops import Node
-from nnkiln.ops.families.reshaping import measurement, permutation
+from nnkiln.ops.families.reshaping import TENSORFLOW_BROADCAST, measurement, permutation
 
 
 @lowers("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "DENSIFY")
@@ -17,7 +17,7 @@ def _transpose(node: Node, lowering: Lowering) -> None:
     lowering.bind(lowering.input(0).transposed(permutation(node)))
 
 
-@lowers("BROADCAST_TO")
+@lowers("BROADCAST_TO", TENSORFLOW_BROADCAST)
 def _broadcast_to(node: Node, lowering: Lowering) -> None:
     lowering.bind(lowering.input(0).broadcast_to(node.output.shape))
 
