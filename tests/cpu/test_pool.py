@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from nnkiln.backends.llvm.context import Header
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool import pool_of
 from nnkiln.backends.llvm.sharing import ALONE, sharing_of, threads_for
@@ -13,11 +14,13 @@ from nnkiln.backends.llvm.sharing import ALONE, sharing_of, threads_for
 Kernel = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
 Share = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, Kernel, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
 THREADS, STRIDE = 5, 256
+NEVER_STOP = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(lambda _: 0)
 
 
 def share(items, threads, chunks, failing=None):
     """The status, and each call's thread, range and word of scratch."""
-    calls, scratch = [], aligned_zeros([THREADS * STRIDE])
+    calls, scratch = [], aligned_zeros([(1 + THREADS) * STRIDE])
+    scratch[:STRIDE].view("uintp")[Header.CHECK] = ctypes.cast(NEVER_STOP, ctypes.c_void_p).value
 
     def kernel(_bases, _places, own, begin, end):
         calls.append((threading.get_ident(), own, begin, end, ctypes.c_int64.from_address(own).value))
@@ -25,7 +28,9 @@ def share(items, threads, chunks, failing=None):
         return failing in range(begin, end)
 
     pool, function = pool_of(THREADS).addresses
-    status = Share(function)(pool, Kernel(kernel), None, None, scratch.ctypes.data, STRIDE, items, threads, chunks)
+    status = Share(function)(
+        pool, Kernel(kernel), None, None, scratch.ctypes.data + STRIDE, STRIDE, items, threads, chunks
+    )
     return status, calls
 
 

@@ -26,7 +26,7 @@ from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import limits
 
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
-_LOOP_SECONDS = 0.02
+_LOOP_SECONDS = 0.25
 _ISAS = runnable_isas()
 limits.MAX_INITIALIZATION_SECONDS = _LOOP_SECONDS
 

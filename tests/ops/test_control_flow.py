@@ -9,7 +9,6 @@ from support.flow import counted_loop, floats, graph, ints, loop
 
 import nnkiln
 from nnkiln.compiler import ir
-from nnkiln.runtime import LoopTimeout
 
 falls_back = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 IF_OPTIONS = {"then_subgraph_index": 1, "else_subgraph_index": 2}
@@ -184,7 +183,7 @@ def test_an_endless_loop_times_out(backend, step):
     main, body = graph(carried, lambda g, x: loop(g, [x])), graph(carried, step)
     test = graph(carried, lambda g, x: g.apply("NOT_EQUAL", x, floats(g, 0), like=boolean()))
     net = nnkiln.compile(model_of(main, test, body), backend)
-    with pytest.raises(LoopTimeout, match=r"still running after 0\.02 s"):
+    with pytest.raises(TimeoutError, match=r"its timeout of 0\.02 s"):
         net.run(np.ones(1, np.float32), timeout=0.02)
     assert net.run(np.zeros(1, np.float32), timeout=60)[0].item() == 0
 

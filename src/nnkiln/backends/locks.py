@@ -1,17 +1,55 @@
-"""The lock that is held while anything is surveyed, compiled or loaded, and that a fork waits for.
+"""What making a network ready has to do with other threads, with forks and with Ctrl-C.
 
-Compiling imports modules, fills cached properties and calls LLVM. The locks of all those would stay taken in a child.
-One handler takes them all, since separate ones would run in the order of imports, and could wait for each other.
+It imports modules, fills cached properties and calls LLVM. The locks of all those would stay taken in a child, so a
+fork waits for it. One handler takes all: separate ones would run in the order of imports, and could deadlock.
 """
 
 import os
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
-COMPILING = threading.RLock()  # LLVM lets in one thread at a time anyway
+from nnkiln.graph.deadlines import aside
+from nnkiln.graph.limits import MAX_LATE_COMPILE_SECONDS
+
+# Held to lower and to generate code, and for nothing else: expressions are interned, and LLVM's switches are global.
+COMPILING = threading.RLock()
 TAKEN_AFTER_COMPILING: "list[threading.RLock]" = []  # by a fork; add to it only while holding COMPILING
+
+_T = TypeVar("_T")
+_PREPARING: list[int] = []  # threads
+_CHANGE = threading.Condition()
+
+
+@contextmanager
+def before_any_fork() -> Iterator[None]:
+    """Any number of threads may be in this at once."""
+    with _CHANGE:
+        _PREPARING.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        with _CHANGE:
+            _PREPARING.remove(threading.get_ident())
+            _CHANGE.notify_all()
+
+
+def prepared(make: Callable[[], _T]) -> _T:
+    """Surveys, compiles or loads, aside. Past a timeout that goes on, or a hurried caller would never get its code."""
+
+    def make_before_any_fork() -> _T:
+        with before_any_fork():
+            return make()
+
+    if threading.get_ident() in _PREPARING:
+        return make()
+    return aside(make_before_any_fork, grace=MAX_LATE_COMPILE_SECONDS)
 
 
 def _take() -> None:
+    _CHANGE.acquire()
+    _CHANGE.wait_for(lambda: set(_PREPARING) <= {threading.get_ident()})
     COMPILING.acquire()
     for lock in TAKEN_AFTER_COMPILING:
         lock.acquire()
@@ -20,6 +58,7 @@ def _take() -> None:
 def _release() -> None:
     for lock in (*TAKEN_AFTER_COMPILING, COMPILING):
         lock.release()
+    _CHANGE.release()
 
 
 if hasattr(os, "register_at_fork"):

@@ -14,6 +14,7 @@ from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.compiler.ir.views import View
 from nnkiln.compiler.layout import follow_input_layouts
 from nnkiln.compiler.usage import Usage
+from nnkiln.graph.deadlines import check_time
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
@@ -58,6 +59,7 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
         return None
 
     for position, step in enumerate(block):
+        check_time()
         while isinstance(step, Map) and (fused := absorb_one(step)):
             step = fused
         placed[position] = step

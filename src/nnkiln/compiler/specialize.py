@@ -12,6 +12,7 @@ from nnkiln import ops
 from nnkiln.compiler.liveness import has_effect, live_operators, producers_of
 from nnkiln.compiler.tensor_lists import rewrite_tensor_lists
 from nnkiln.graph import DType, Error, Model, ModelError, Operator, Shape, Subgraph, Tensor
+from nnkiln.graph.deadlines import check_time
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
 from nnkiln.ops.state import Layout
@@ -21,7 +22,7 @@ _NEVER_CONSTANT = (DType.VARIANT,)
 _FOLDED_ELEMENTS = 1 << 16  # a larger result is folded only if it is not much larger than what it is made from
 # An input that gives shapes joins the key of the compiled code by value. One that does so only after some arithmetic
 # must be very small, or it is probably data, and each run would compile anew.
-_KEY_ELEMENTS, _INDIRECT_KEY_ELEMENTS = 256, 8
+KEY_ELEMENTS, _INDIRECT_KEY_ELEMENTS = 256, 8
 _MOST_INLINED = 10_000  # callees are inlined, so a few that call each other twice would make code without bound
 
 
@@ -150,6 +151,7 @@ class Walk:
 
     def step(self) -> Node | None:
         """Take the next operator, and return its node unless nothing is left of it to run."""
+        check_time()
         index = self.graph.live[self.position]
         self.position += 1
         operator = self.graph.subgraph.operators[index]
@@ -195,12 +197,12 @@ class Walk:
                 continue
             seen.add(number)
             if producer := self.graph.producers.get(number):
-                if has_effect(producer, subgraph) or tensor.size > _KEY_ELEMENTS:
+                if has_effect(producer, subgraph) or tensor.size > KEY_ELEMENTS:
                     return set()
                 pending += producer.inputs
                 continue
             is_index = tensor.dtype.is_integer and tensor.dtype.bits >= 32
-            most = _KEY_ELEMENTS if number == needed else _INDIRECT_KEY_ELEMENTS if is_index else 1
+            most = KEY_ELEMENTS if number == needed else _INDIRECT_KEY_ELEMENTS if is_index else 1
             if tensor.is_variable or tensor.size > most or tensor.dtype.numpy.hasobject:
                 return set()
             inputs.add(number)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Op, Role
 from nnkiln.compiler.ir.rewrite import loads, walk
@@ -17,6 +17,18 @@ def multiply_adds(kernel: Kernel) -> int:
     terms = (term.args[0] if term.op is Op.CAST else term for term in sums)
     products = (term for term in terms if term.op is Op.MUL and all(map(loads, term.args)))
     return sum(math.prod(index.extent for index in product.variables) for product in products)
+
+
+def operations(kernel: Map) -> int:
+    """Roughly how many nodes the kernel evaluates in all, with a filter's multiply-adds."""
+
+    def repeats(node: Expr, indices: Sequence[Expr]) -> int:
+        depth = max((axis + 1 for axis, index in enumerate(indices) if index in node.variables), default=0)
+        return math.prod(index.extent for index in {*indices[:depth], *node.variables})
+
+    if isinstance(kernel, Filter):
+        return kernel.multiply_adds + kernel.output.size * sum(1 for _ in walk(kernel.value))
+    return kernel.output.size + sum(repeats(node, kernel.indices) for node in walk(kernel.value) if node.args)
 
 
 def bytes_moved(kernel: Kernel) -> int:

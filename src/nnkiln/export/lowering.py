@@ -12,7 +12,6 @@ from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
 from nnkiln.compiler.specialize import Walk, is_constant
 from nnkiln.graph import Array, Model, Tensor, UnsupportedError
 from nnkiln.ops import Node
-from nnkiln.ops.state import CANCELLED
 from nnkiln.runtime.network import Network, stages_for
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
 
@@ -72,8 +71,6 @@ def lower_model(model: Model, signature: str | None) -> Lowered:
 
     outputs = _placed_outputs(lowering, [view_of(number) for number in subgraph.outputs])
     renamed = {v.buffer: replace(v.buffer, role=Role.OUTPUT) for v in outputs if v.buffer.role is Role.TEMPORARY}
-    if cancelled := lowering.states.pop(CANCELLED, None):  # nothing here can interrupt a loop
-        renamed[cancelled.buffer] = Buffer.constant([False])
     outputs = [view.with_buffers(renamed) for view in outputs]
     buffers = (tuple(view.buffer for view in group) for group in (inputs.values(), outputs, lowering.states.values()))
     program = transform_kernels(Program(tuple(lowering.steps), *buffers), lambda k: [k.with_buffers(renamed)])

@@ -8,12 +8,12 @@ from nnkiln.backends import NO_LLVM, has_llvm
 from nnkiln.backends.embedded.c_source import compile_source
 from nnkiln.backends.embedded.firmware import Firmware, Job
 from nnkiln.backends.embedded.targets import Target, find_target
-from nnkiln.backends.locks import COMPILING
+from nnkiln.backends.locks import COMPILING, prepared
 from nnkiln.export.archive import static_library
 from nnkiln.export.example import example
 from nnkiln.export.folder import names_for, update
 from nnkiln.export.header import describe, header
-from nnkiln.export.lowering import End, lower_model, stored_bits
+from nnkiln.export.lowering import End, Lowered, lower_model, stored_bits
 from nnkiln.graph import BackendError, InputError, Model
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
@@ -70,10 +70,14 @@ def export_model(
         raise InputError(
             f"the prefix {prefix!r} must be a letter followed by at most 63 letters, digits or underscores"
         )
-    with COMPILING:
-        lowered = lower_model(model, signature)
-        job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
-        firmware = _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+
+    def build() -> tuple[Lowered, Job, Firmware]:
+        with COMPILING:
+            lowered = lower_model(model, signature)
+            job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
+            return lowered, job, _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+
+    lowered, job, firmware = prepared(build)
     library_name, source_name, header_name, example_name = names_for(prefix)
     if chosen.triple:
         files = {library_name: static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}

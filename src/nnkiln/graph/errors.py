@@ -30,5 +30,9 @@ class ExecutionError(Error, RuntimeError):
     """A run failed on its data, such as an index out of range."""
 
 
+class Timeout(ExecutionError, TimeoutError):
+    """Work was still going on when its time was up."""
+
+
 class BackendError(Error, RuntimeError):
     """A back end cannot work on this machine."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from nnkiln import graph
 from nnkiln.nnapi.codes import ResultCode
-from nnkiln.runtime import LoopTimeout
 
 _Code = TypeVar("_Code", bound=IntEnum)
 _Item = TypeVar("_Item")
@@ -81,7 +80,7 @@ def as_error(error: Exception) -> Error:
         return error
     if isinstance(error, MemoryError):
         return Error(ResultCode.OUT_OF_MEMORY, "there is not enough memory")
-    if isinstance(error, LoopTimeout):
+    if isinstance(error, TimeoutError):
         return Error(ResultCode.MISSED_DEADLINE_TRANSIENT, str(error))
     if isinstance(error, graph.BackendError):
         return Error(ResultCode.UNAVAILABLE_DEVICE, str(error))

@@ -24,8 +24,6 @@ class Host(Protocol):
 
     def call(self, node: "Node", subgraph: int, arguments: Sequence[Array]) -> list[Array]: ...
 
-    def check_deadline(self) -> None: ...
-
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -86,11 +84,6 @@ class Node:
         """Run a subgraph, from an impure operator's reference."""
         assert self.host is not None
         return self.host.call(self, subgraph, arguments)
-
-    def check_deadline(self) -> None:
-        """Raise LoopTimeout if the run has one and is past it."""
-        if self.host is not None:
-            self.host.check_deadline()
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:

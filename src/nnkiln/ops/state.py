@@ -9,8 +9,6 @@ import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor
 
-CANCELLED = "cancelled"  # the key of a flag that each run passes like a state: every WHILE ends once it is set
-
 OPERATOR = "operator"  # starts the key of an operator's own memory
 # Stands for random bits in the initial value of an operator's memory. They are drawn when the state is made, since
 # compiled code is cached, and would otherwise give each process the same ones.

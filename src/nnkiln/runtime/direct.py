@@ -10,6 +10,7 @@ from numpy import empty, may_share_memory, ndarray
 
 from nnkiln.backends.interface import Call
 from nnkiln.graph import Array
+from nnkiln.graph.deadlines import is_timed
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import DENSE, OWNED
 from nnkiln.runtime.execution import state_arguments
@@ -69,6 +70,8 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
     layout = state.layout
 
     def call_in_turn(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
+        if is_timed():  # the long way waits for its turn no longer than it may
+            return None
         with turns.lock:
             return call(inputs, out) if state.layout is layout else None
 

@@ -12,13 +12,14 @@ import numpy as np
 
 from nnkiln.backends import NO_LLVM, BackendName, Precision, has_llvm, reference
 from nnkiln.backends.interface import Backend
-from nnkiln.backends.locks import COMPILING
+from nnkiln.backends.locks import before_any_fork, prepared
 from nnkiln.compiler.liveness import has_effect
 from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
     Array,
     BackendError,
+    Error,
     ExecutionError,
     InputError,
     Model,
@@ -27,6 +28,7 @@ from nnkiln.graph import (
     limits,
     validate,
 )
+from nnkiln.graph.deadlines import holding, time_limit
 from nnkiln.graph.model import signature_named
 from nnkiln.ops import bind
 from nnkiln.ops.state import State
@@ -90,12 +92,14 @@ def stages_for(
     if backend != "opencl" and (device is not None or precision != "float32"):
         raise InputError(f"`device` and `precision` are for the opencl back end, not for {backend!r}")
     cpu = partial(_cpu, None if threads is None else int(threads))
-    with COMPILING:
+    with before_any_fork():
         if isinstance(model, Model):
             validate(model)
         else:
             model = load(model)
-        compiler = None if backend == reference.NAME else cpu() if backend == "cpu" else _opencl(device, precision)
+    compiler = None
+    if backend != reference.NAME:
+        compiler = prepared(cpu if backend == "cpu" else partial(_opencl, device, precision))
     fallbacks = Fallbacks(model, backend, strict and compiler is not None)
     if backend == "cpu" and compiler is None:
         places = ((number, at) for number, graph in enumerate(model.subgraphs) for at in range(len(graph.operators)))
@@ -151,11 +155,14 @@ class Network:
         with self._turn(), _compiling_within_memory():
             try:
                 self._initialize()
-            finally:  # if that failed, the survey can say more: it lists all that is wrong with the model
-                self._survey = stages.survey(self._subgraph, self._state.layout)
+            except Error:  # the survey can say more: it lists all that is wrong with the model
+                stages.survey(self._subgraph, self._state.layout)
+                raise
+            self._survey = stages.survey(self._subgraph, self._state.layout)
         if self._survey.is_stateful and not sibling:
             self._turns = Turns()
         stages.fallbacks.add(self._survey.fallbacks)
+        stages.fallbacks.warn()
         stages.by_value(self._subgraph).update(self._survey.by_value)
 
         subgraph = model.subgraphs[self._subgraph]
@@ -183,18 +190,20 @@ class Network:
         """Run once, and return the outputs in the model's order: new arrays, or those of `out`.
 
         Inputs go by position, by keyword, or as one dict by name. Their sizes may differ from the model's wherever its
-        operators allow; each new set of sizes is compiled once. A loop that is still running `timeout` seconds after
-        the first one began ends the run with an ExecutionError that is also a TimeoutError.
+        operators allow; each new set of sizes is compiled once. A call that is not done after `timeout` seconds,
+        compiling included, ends with an ExecutionError that is also a TimeoutError.
         """
         if timeout is not None:
             if not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
                 raise InputError(f"`timeout` must be a number of seconds or None, not {timeout!r}")
-            timeout = float(min(timeout, threading.TIMEOUT_MAX))
-        elif not named:
+            seconds = float(min(timeout, threading.TIMEOUT_MAX))
+            with time_limit(seconds, f"the run was not done after its timeout of {seconds:g} s"):
+                return self._run(arrange(self.inputs, self._positions, inputs, named), out)
+        if not named:
             outputs = self._direct(inputs, out)
             if outputs is not None:
                 return outputs
-        return self._run(arrange(self.inputs, self._positions, inputs, named), out, timeout)
+        return self._run(arrange(self.inputs, self._positions, inputs, named), out)
 
     def profile(self, /, *inputs: Any, runs: int | None = None, **named: Any) -> "Profile":
         """Time each kernel over `runs` runs, by default as many as half a second allows. The state does not move."""
@@ -248,11 +257,12 @@ class Network:
         self,
         arrays: Sequence[Array],
         out: Any = None,
-        timeout: float | None = None,
+        loop_timeout: float | None = None,
         execution: Callable[..., Execution] = Execution,
     ) -> list[Array]:
-        """The long way, for checked arrays. Loops that run for more than `timeout` seconds raise LoopTimeout."""
-        if timeout is None and execution is Execution and (outputs := self._direct(tuple(arrays), out)) is not None:
+        """The long way, for checked arrays."""
+        is_plain = loop_timeout is None and execution is Execution
+        if is_plain and (outputs := self._direct(tuple(arrays), out)) is not None:
             return outputs
         with self._turn():
             try:
@@ -260,7 +270,7 @@ class Network:
                 if out is not None:  # refuse it before the state moves on, if that can be told
                     shapes = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
                     check_targets(self.outputs, out, None if stage.unresolved else shapes)
-                results, fresh = execution(self._stages, self._state, timeout).run(stage, arrays)
+                results, fresh = execution(self._stages, self._state, loop_timeout).run(stage, arrays)
             except MemoryError:
                 raise ExecutionError(
                     f"there is not enough memory to run on {', '.join(map(describe, arrays))}"
@@ -322,12 +332,13 @@ class Network:
                 if has_effect(operator, subgraph):
                     return
             elif not state.layout.called_once.issuperset(operator.called_subgraphs):
-                uncompiled = Stages(specializer, None, self._stages.fallbacks)
                 node = bind(operator, index, subgraph.tensors, specializer.model.subgraphs, self._subgraph)
-                reference.run_node(node, {}, Execution(uncompiled, state, limits.MAX_INITIALIZATION_SECONDS))
+                seconds = limits.MAX_INITIALIZATION_SECONDS
+                with time_limit(seconds, f"{node} was still running after {seconds:g} s"):
+                    reference.run_node(node, {}, Execution(self._stages.uncompiled, state))
 
     def _turn(self) -> Any:
-        return nullcontext() if self._turns is None else self._turns.lock
+        return nullcontext() if self._turns is None else holding(self._turns.lock)
 
     def _summary(self) -> Summary:
         stage = self._prepare()

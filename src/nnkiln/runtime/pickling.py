@@ -11,14 +11,15 @@ from collections import OrderedDict
 from typing import Any
 
 from nnkiln._version import VERSION
-from nnkiln.backends.locks import COMPILING
 from nnkiln.graph import ModelError
+from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.network import Network, stages_for
 from nnkiln.runtime.stages import Stages
 
 # A pool sends its function, and so the network, with every task. The last few keep their code.
 _MOST_KEPT = 2
 _KEPT: OrderedDict[tuple[object, ...], Stages] = OrderedDict()
+_KEEPING = Turns()
 
 
 def reduced(network: Network) -> tuple[Any, ...]:
@@ -36,7 +37,7 @@ def restored(version: str, *parts: Any) -> Network:
         )
     recipe, signature, state = parts
     key = hashlib.sha256(recipe).digest(), *sorted(item for item in os.environ.items() if item[0].startswith("NNKILN_"))
-    with COMPILING:
+    with _KEEPING.lock:
         if key not in _KEPT:
             model, settings = pickle.loads(recipe)
             _KEPT[key] = stages_for(model, **settings)

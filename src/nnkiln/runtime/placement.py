@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from sys import _getframe
@@ -71,6 +72,7 @@ class Fallbacks:
         self.reasons: dict[tuple[int, int], str] = {}
         self.backends: dict[tuple[int, int], str] = {}
         self._warned_of: set[str] = set()
+        self._unsaid: list[str] = []
 
     def add(self, reasons: Mapping[tuple[int, int], str], instead: str = reference.NAME) -> None:
         other = f"{'slower ' * (instead == reference.NAME)}{instead} back end"
@@ -86,8 +88,13 @@ class Fallbacks:
         unforeseen = [line for key, line in lines.items() if not reasons[key].endswith(PYTHON_OPERATOR)]
         if unforeseen and instead not in self._warned_of:
             self._warned_of.add(instead)
-            message = f"running on the {other} instead of {self._backend}:{listing(unforeseen, 3)}"
-            warnings.warn(message, FallbackWarning, stacklevel=_levels_to_caller())
+            self._unsaid.append(f"running on the {other} instead of {self._backend}:{listing(unforeseen, 3)}")
+
+    def warn(self) -> None:
+        """Of what was added. Call it on the user's thread, so that the warning points to their line."""
+        with suppress(IndexError):
+            while True:
+                warnings.warn(self._unsaid.pop(0), FallbackWarning, stacklevel=_levels_to_caller())
 
 
 def _levels_to_caller() -> int:

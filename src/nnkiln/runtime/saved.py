@@ -23,6 +23,7 @@ from nnkiln.runtime.custom import PYTHON_OPERATORS
 class SavedRegion:
     image: object  # the back end's
     states: Mapping[Hashable, Tensor]
+    calls_subgraphs: bool
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,20 @@ next stage is made once they are known.
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import TypeAlias, TypeVar
 
 from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend, Executable
-from nnkiln.backends.locks import COMPILING
-from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
+from nnkiln.backends.locks import COMPILING, prepared
+from nnkiln.compiler.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
+from nnkiln.graph.deadlines import holding
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
@@ -33,6 +36,8 @@ MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes de
 # slower than the reference would be, and an input's value is no longer taken for a constant.
 MOST_VARIANTS = 24
 _WORTH_COMPILING = 10_000_000  # multiply-adds
+_T = TypeVar("_T")
+_EntryKey: TypeAlias = tuple[int, tuple[Shape, ...], Hashable, Layout]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,7 @@ class Region:
     inputs: Mapping[int, Tensor]
     outputs: Mapping[int, Tensor]
     states: Mapping[Hashable, Tensor]
+    calls_subgraphs: bool
     saved_as: str  # in the disk cache
 
 
@@ -88,20 +94,28 @@ class Stages:
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
         self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
         self._variants: defaultdict[tuple[int, int], int] = defaultdict(int)
-        self._turns = Turns()
+        self._surveys: dict[Hashable, Survey] = {}
+        self._turns, self._making = Turns(), Turns()
         self._disk = cache_for(specializer.model, backend, cache_dir)
 
     @property
     def model(self) -> Model:
         return self.specializer.model
 
+    @cached_property
+    def uncompiled(self) -> "Stages":
+        """The same model on the reference, for what runs only once."""
+        return Stages(self.specializer, None, self.fallbacks)
+
     def survey(self, index: int, layout: Layout) -> Survey:
-        with COMPILING:
-            return self._disk.remember(
-                entry_name(self._disk, "survey", index, layout),
-                lambda: survey(self.specializer, index, layout, self.backend is not None),
-                (Survey, OperatorSummary),
-            )
+        def look_over() -> Survey:
+            with self._compiling():
+                return survey(self.specializer, index, layout, self.backend is not None)
+
+        if (index, layout) not in self._surveys:
+            name, kinds = entry_name(self._disk, "survey", index, layout), (Survey, OperatorSummary)
+            self._surveys[index, layout] = prepared(lambda: self._disk.remember(name, look_over, kinds))
+        return self._surveys[index, layout]
 
     def by_value(self, index: int) -> set[int]:
         """The inputs of an entry subgraph whose elements are part of the key."""
@@ -109,43 +123,51 @@ class Stages:
 
     def entry(self, index: int, shapes: Sequence[Shape], arrays: Sequence[Array] | None, layout: Layout) -> Stage:
         """The first stage of a subgraph that the user runs. `arrays` may be left out if `by_value` is empty."""
+        given = dict(zip(self.model.subgraphs[index].inputs, arrays or (), strict=False))
+        if stage := self._find(self._entry_key(index, shapes, given, layout)):
+            return stage
+        # Copies, since the compile may outlast the call.
+        given = {n: a.copy() for n, a in given.items() if a.size <= KEY_ELEMENTS or n in self.by_value(index)}
+        return self._prepared(lambda: self._new_entry(index, shapes, None if arrays is None else given, layout))
+
+    def _entry_key(self, index: int, shapes: Sequence[Shape], given: Mapping[int, Array], layout: Layout) -> _EntryKey:
+        by_value = self.by_value(index)
+        return index, tuple(shapes), tuple((n, a.tobytes()) for n, a in given.items() if n in by_value), layout
+
+    def _new_entry(
+        self, index: int, shapes: Sequence[Shape], given: Mapping[int, Array] | None, layout: Layout
+    ) -> Stage:
         subgraph, entry = self.model.subgraphs[index], self._entries[index]
         while True:
-            known = {n: a for n, a in zip(subgraph.inputs, arrays or (), strict=False) if n in entry.by_value}
-            values = tuple((number, array.tobytes()) for number, array in known.items())
-            key = index, tuple(shapes), values, layout
+            known = {n: array for n, array in (given or {}).items() if n in entry.by_value}
+            key = _, _, values, _ = self._entry_key(index, shapes, known, layout)
             if stage := self._find(key):
                 return stage
-            with COMPILING:
-                if stage := self._find(key):
-                    return stage
-                saved_as = entry_name(self._disk, "stage", key)
-                if stage := self._restored(saved_as, index):
-                    return self._keep(key, stage)
-                takes_values = self.fallbacks.strict or len(entry.values_seen) < MOST_VARIANTS
-                if not takes_values and known:
-                    entry.by_value = set()
-                    continue
-                arguments = [
-                    subgraph.tensors[n].with_value(known[n].copy())
-                    if n in known
-                    else subgraph.tensors[n].with_shape(shape)
-                    for n, shape in zip(subgraph.inputs, shapes, strict=True)
-                ]
-                walk = self.specializer.walk(index, arguments, layout)
-                nodes, unresolved = walk.advance()
-                if takes_values and arrays is not None and unresolved and unresolved.needed is not None:
-                    wanted = walk.deciding_inputs(unresolved.needed)
-                    if not wanted <= known.keys():
-                        entry.by_value = entry.by_value | wanted
-                        continue
-                check_resize(subgraph, shapes, nodes)
-                if known and not self.fallbacks.strict:
-                    entry.values_seen.add(values)
-                stage = self._make(walk, nodes, unresolved, {})
-                if not known:
-                    self._save(saved_as, stage)
+            saved_as = entry_name(self._disk, "stage", key)
+            if stage := self._restored(saved_as, index):
                 return self._keep(key, stage)
+            takes_values = self.fallbacks.strict or len(entry.values_seen) < MOST_VARIANTS
+            if not takes_values and known:
+                entry.by_value = set()
+                continue
+            arguments = [
+                subgraph.tensors[n].with_value(known[n]) if n in known else subgraph.tensors[n].with_shape(shape)
+                for n, shape in zip(subgraph.inputs, shapes, strict=True)
+            ]
+            walk = self.specializer.walk(index, arguments, layout)
+            nodes, unresolved = walk.advance()
+            if takes_values and given is not None and unresolved and unresolved.needed is not None:
+                wanted = walk.deciding_inputs(unresolved.needed)
+                if not wanted <= known.keys():
+                    entry.by_value = entry.by_value | wanted
+                    continue
+            check_resize(subgraph, shapes, nodes)
+            if known and not self.fallbacks.strict:
+                entry.values_seen.add(values)
+            stage = self._make(walk, nodes, unresolved, {})
+            if not known:
+                self._save(saved_as, stage)
+            return self._keep(key, stage)
 
     def called(self, index: int, arrays: Sequence[Array], constants: Sequence[Tensor], layout: Layout) -> Stage:
         """The first stage of a subgraph that an operator runs, to which it may pass some of its `constants`."""
@@ -158,17 +180,18 @@ class Stages:
             known.get(id(array)) or subgraph.tensors[number].with_shape(array.shape)
             for number, array in zip(subgraph.inputs, arrays, strict=True)
         ]
-        return self._continued(key, self.specializer.walk(index, arguments, layout))
+        return self._continued(key, lambda: self.specializer.walk(index, arguments, layout))
 
     def after(self, stage: Stage, shapes: tuple[tuple[int, Shape], ...], layout: Layout) -> Stage:
         """The stage that follows `stage`, whose last operator has given tensors of these `shapes`."""
         key = stage, shapes, layout
-        return self._find(key) or self._continued(key, stage.walk.resumed(shapes, layout))
+        return self._find(key) or self._continued(key, lambda: stage.walk.resumed(shapes, layout))
 
-    def _continued(self, key: Hashable, walk: Walk) -> Stage:
-        with COMPILING:
+    def _continued(self, key: Hashable, start: Callable[[], Walk]) -> Stage:
+        def make() -> Stage:
             if stage := self._find(key):
                 return stage
+            walk = start()
             place = walk.graph.index, walk.position
             self._variants[place] += 1
             nodes, unresolved = walk.advance()
@@ -176,6 +199,20 @@ class Stages:
             uncompiled = is_restless and sum(map(multiply_adds, nodes)) < _WORTH_COMPILING
             excluded = dict.fromkeys(nodes if uncompiled else (), "its shapes keep changing")
             return self._keep(key, self._make(walk, nodes, unresolved, excluded))
+
+        return self._prepared(make)
+
+    def _prepared(self, make: Callable[[], _T]) -> _T:
+        def make_in_turn() -> _T:
+            with holding(self._making.lock):
+                return make()
+
+        made = prepared(make_in_turn)
+        self.fallbacks.warn()
+        return made
+
+    def _compiling(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.backend is None else holding(COMPILING)
 
     def _find(self, key: Hashable) -> Stage | None:
         with self._turns.lock:
@@ -207,11 +244,15 @@ class Stages:
         graph = self.specializer.graph(index)
         tensors = list(map(Tensor.with_shape, graph.subgraph.tensors, saved.shapes))
         inputs, outputs = ({n: tensors[n] for n in numbers} for numbers in (saved.inputs, saved.outputs))
-        region = Region(self.backend.load(compiled.image), inputs, outputs, compiled.states, saved.region)
+        region = _loaded(self.backend, compiled, inputs, outputs, saved.region)
         return Stage([region], [()], Walk(self.specializer, graph, tensors, saved.layout, saved.position), None)
 
     def _make(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, excluded: dict[Node, str]) -> Stage:
         """`excluded` has the reason for each node that must not be compiled, although it could be."""
+        with self._compiling():
+            return self._cut(walk, nodes, unresolved, excluded)
+
+    def _cut(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, excluded: dict[Node, str]) -> Stage:
         reasons: dict[Node, str] = {}
         if self.backend is not None:
             reasons = {node: excluded.get(node) or obstacle(node) for node in nodes}
@@ -237,7 +278,7 @@ class Stages:
             try:
                 steps.append(self._region(backend, walk, group, list(read), read_later) if backend else group[0])
             except TooLargeToCompile as error:
-                return self._make(walk, nodes, unresolved, excluded | dict.fromkeys(group, str(error)))
+                return self._cut(walk, nodes, unresolved, excluded | dict.fromkeys(group, str(error)))
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)
@@ -276,9 +317,15 @@ class Stages:
             from nnkiln.compiler.lowering import lower_region  # not for a cached run
 
             program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
-            return SavedRegion(backend.compile(program), states)
+            return SavedRegion(backend.compile(program), states, any(isinstance(node, Call) for node in nodes))
 
         described = beyond_the_model(self.model, nodes), list(inputs), list(outputs)
         name = entry_name(self._disk, "region", backend.identity, *described)
         compiled = self._disk.remember(name, compile_region, region_kinds(backend))
-        return Region(backend.load(compiled.image), inputs, outputs, compiled.states, name)
+        return _loaded(backend, compiled, inputs, outputs, name)
+
+
+def _loaded(
+    backend: Backend, saved: SavedRegion, inputs: Mapping[int, Tensor], outputs: Mapping[int, Tensor], name: str
+) -> Region:
+    return Region(backend.load(saved.image), inputs, outputs, saved.states, saved.calls_subgraphs, name)

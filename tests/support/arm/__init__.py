@@ -11,7 +11,7 @@ import numpy as np
 import nnkiln
 from nnkiln.backends.llvm import CpuBackend
 from nnkiln.backends.llvm.codegen import compile_program
-from nnkiln.backends.llvm.context import Slot
+from nnkiln.backends.llvm.context import Header, Slot
 from nnkiln.backends.llvm.isa.choice import ISAS
 
 # Each is the oldest CPU with the instruction set, so that a newer instruction would trap.
@@ -29,7 +29,7 @@ class Emulator:
     folder: Path
 
     def __post_init__(self):
-        slots = [f"-D{slot.name}={slot.value}" for slot in Slot]
+        slots = [f"-D{slot.name}={slot.value}" for slot in (*Slot, *Header)]
         subprocess.run([TOOLS[0], "-O1", "-c", *slots, _HERE / "harness.c"], cwd=self.folder, check=True)
         major = int(subprocess.check_output([TOOLS[1], "--version"], text=True).split()[2].split(".")[0])
         version = f"-DPLUGIN_VERSION={1 if major < 9 else 2}"
@@ -60,7 +60,7 @@ class Emulator:
             bases = [np.full(image.arena_bytes, 0xFF, np.uint8), *arguments, *image.constants]
             counts, scratch = (
                 np.array([len(bases), len(arguments)], np.int64),
-                np.full(image.scratch_bytes, 0xFF, np.uint8),
+                np.full(64 + image.scratch_bytes, 0xFF, np.uint8),
             )
             self._regions = b"".join(
                 np.int64(a.nbytes).tobytes() + a.tobytes() for a in (counts, image.places, scratch, *bases)

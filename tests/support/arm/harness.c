@@ -8,6 +8,8 @@
 
 int run(uintptr_t *context);
 
+static int never_stop(void *scratch) { return 0; }
+
 static void *read_region(FILE *file, int64_t *size) {
     if (fread(size, sizeof *size, 1, file) != 1) exit(100);
     size_t page = sysconf(_SC_PAGESIZE), usable = (*size + page - 1) / page * page;
@@ -25,7 +27,9 @@ int main(int argc, char **argv) {
     void **bases = calloc(bases_count, sizeof *bases);
     uintptr_t context[32] = {[BASES] = (uintptr_t)bases};
     context[PLACES] = (uintptr_t)read_region(file, &size);
-    context[SCRATCH] = (uintptr_t)read_region(file, &size);
+    uintptr_t *scratch = (uintptr_t *)read_region(file, &size) + 8; /* after its header */
+    scratch[SPENT] = 0, scratch[CHECK] = (uintptr_t)never_stop;
+    context[SCRATCH] = (uintptr_t)scratch;
     for (int k = 0; k < bases_count; k++) bases[k] = read_region(file, &sizes[k]);
     for (int runs = atoi(argv[2]); runs > 0; runs--)
         if (run(context)) return 1;

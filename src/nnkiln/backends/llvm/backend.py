@@ -25,7 +25,7 @@ class CpuBackend:
     def compile(self, program: "Program") -> Image:
         from nnkiln.backends.llvm.codegen import compile_program  # a run from the cache does without
 
-        return compile_program(program, self.isa, self.threads)
+        return compile_program(program, self.isa, self.threads, in_pieces=True)
 
     def load(self, image: Image) -> CpuExecutable:
         return CpuExecutable(image, self.threads)

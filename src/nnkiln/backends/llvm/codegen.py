@@ -1,5 +1,6 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,12 @@ from nnkiln.compiler.rows import RowChain, fuse_rows
 from nnkiln.compiler.storage import choose_storage
 from nnkiln.compiler.target import InputFormat
 from nnkiln.compiler.usage import drop_dead_kernels
+from nnkiln.graph.deadlines import check_time
+
+# A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
+_LONG_CYCLES = 1 << 25
+_LONG_BYTES = 1 << 26  # that it writes: their pages may be new
+_LINES_ALONE = 12_000  # in a piece, without threads. A compile cannot be given up within one.
 
 
 @dataclass(frozen=True)
@@ -49,17 +56,20 @@ class _Target:
         return input_format(kernel, self.isa)
 
 
-def compile_program(program: Program, isa: Isa, threads: int = 1) -> Image:
+def compile_program(program: Program, isa: Isa, threads: int = 1, *, in_pieces: bool = False) -> Image:
     program = prepare(program, isa, threads)
-    if threads > 1 and parallel.IS_AVAILABLE and not debug.level():
+    in_pieces = in_pieces and not debug.level()
+    if in_pieces and threads > 1 and parallel.IS_AVAILABLE:
         with parallel.ParallelEmitter(isa, threads) as emitter:
             source, image = generate_module(program, isa, threads, emitter.submit)
             *pieces, code = emitter.finish(source)
         return replace(image, code=code, pieces=tuple(pieces))
-    source, image = generate_module(program, isa, threads)
+    pieces = []
+    send = (lambda piece: pieces.append(machine.emit_object(piece, isa))) if in_pieces else None
+    source, image = generate_module(program, isa, threads, send, _LINES_ALONE)
     debug.show(debug.Level.IR, lambda: source)
     debug.show(debug.Level.ASSEMBLY, lambda: machine.emit_assembly(source, isa))
-    return replace(image, code=machine.emit_object(source, isa))
+    return replace(image, code=machine.emit_object(source, isa), pieces=tuple(pieces))
 
 
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
@@ -79,7 +89,7 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
 
 
 def generate_module(
-    program: Program, isa: Isa, threads: int = 1, send: Callable[[str], None] | None = None
+    program: Program, isa: Isa, threads: int = 1, send: Callable[[str], None] | None = None, lines: int | None = None
 ) -> tuple[str, Image]:
     """The LLVM IR of a prepared program, less any pieces that went to `send`; and its image but for the code."""
     debug.show(debug.Level.KERNELS, lambda: format_program(program))
@@ -91,14 +101,15 @@ def generate_module(
             return ARENA_BASE, plan.offsets[buffer]
         return bases.setdefault(buffer, FIRST_ARGUMENT_BASE + len(bases)), 0
 
-    pieces = Pieces(machine.kernel_attributes(isa), send)
+    pieces = Pieces(machine.kernel_attributes(isa), send, lines)
     calls: dict[Kernel, Call] = {}
     places: list[int] = []
     records, scratch_bytes = [], 0
     for number, kernel in enumerate(program.kernels()):
-        code, parameters = generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])
+        check_time()
+        code, parameters, polls = _interruptible_code(kernel, isa)
         symbol = pieces.symbol_of(code, f"{code.name}_{number}")
-        calls[kernel] = Call(number, symbol, len(places), code.items, bool(code.problems), code.cycles)
+        calls[kernel] = Call(number, symbol, len(places), code.items, bool(code.problems), code.cycles, polls)
         places.extend(word for buffer in code.buffers for word in place_of(buffer))
         places.extend(parameters)
         records.append(KernelRecord.of(kernel, code.name, code.problems))
@@ -121,6 +132,21 @@ def generate_module(
         allocations=allocations_of(program.kernels(), plan.offsets),
     )
     return pieces.last(entries), image
+
+
+def _interruptible_code(kernel: Kernel, isa: Isa) -> tuple[KernelCode, list[int], bool]:
+    """The code, the words that follow its places, and whether it polls. Only its data tells how long a Routine is."""
+
+    def generated(isa: Isa) -> tuple[KernelCode, list[int], bool]:
+        return *(generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])), isa.polls
+
+    if not isinstance(kernel, Routine):
+        plain = generated(isa)
+        if plain[0].cycles < _LONG_CYCLES and kernel.output.size * kernel.output.buffer.element_bytes < _LONG_BYTES:
+            return plain
+    polling = copy.copy(isa)
+    polling.polls = True
+    return generated(polling)
 
 
 def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:

@@ -13,8 +13,16 @@ class Slot(IntEnum):
     PROFILE = auto()  # null, or two counters for each kernel: nanoseconds and calls
     CLOCK = auto()  # clock_gettime
     CLOCK_ID = auto()
-    POLL = auto()  # a function that long loops call now and then, and that ends the run by returning nonzero
+    POLL = auto()  # a Python function, which ends the run by returning nonzero
+    NEXT_POLL = auto()  # by the clock
+    STOPPED = auto()  # what it last returned
     KERNELS = auto()  # the addresses of those in other object files
+
+
+class Header(IntEnum):
+    """The words before each thread's scratch: see `polling`."""
+
+    SPENT, CHECK, CONTEXT = range(-3, 0)
 
 
 ARENA_BASE = 0

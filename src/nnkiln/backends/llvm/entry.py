@@ -3,12 +3,13 @@
 i32 run(ptr context)
 i32 run_from_python(ptr context, ptr tuple_of_arrays)
 
-They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong.
+They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong or was interrupted.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from nnkiln.backends.llvm import polling
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant, index
 from nnkiln.backends.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
 from nnkiln.backends.llvm.sharing import ALONE, Sharing
@@ -16,8 +17,7 @@ from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
 from nnkiln.compiler.ir.kernels import kernels_in
 
 _CONTEXT = Value("ptr", 1, "%context")
-# A poll takes the GIL, which another thread may keep for 5 ms. Most runs end before the first.
-_CYCLES_BETWEEN_POLLS = 1 << 28
+_CYCLES_BETWEEN_CHECKS = 1 << 25  # of kernels that do not check for themselves
 _CYCLES_OF_A_CALL = 50
 
 
@@ -29,11 +29,12 @@ class Call:
     items: int
     can_fail: bool
     cycles: float
+    polls: bool
     sharing: Sharing = ALONE
 
 
 def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
-    return b.load(b.advance(_CONTEXT, int(slot), "ptr"), element)
+    return polling.slot_of(b, _CONTEXT, slot, element)
 
 
 def entry_points(
@@ -56,20 +57,12 @@ def entry_points(
         address = b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
         return b.compare("ne", b.load(address, "i8"), 0)
 
-    cycles_spent = b.local("i64")
-    b.store(cycles_spent, constant("i64", 0))
-
-    def poll() -> None:
-        b.store(cycles_spent, constant("i64", 0))
-        b.return_if(b.compare("ne", b.call_pointer(_slot(b, Slot.POLL).text, "i32", 1), 0), INTERRUPTED)
+    def cycles_of(step: Step) -> float:
+        return sum(calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
 
     def emit_loop(step: While) -> None:
-        cycles = sum(calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
-
         def test() -> Value:
-            spent = b.binary("add", b.load(cycles_spent, "i64"), int(min(cycles, _CYCLES_BETWEEN_POLLS)))
-            b.store(cycles_spent, spent)
-            b.when(b.compare("sge", spent, _CYCLES_BETWEEN_POLLS), poll)
+            polling.count(b, _slot(b, Slot.SCRATCH), int(cycles_of(step)))
             emit_block(step.test)
             return is_set(step.condition)
 
@@ -79,7 +72,9 @@ def entry_points(
         b.when(is_set(step.condition), lambda: emit_block(step.then), lambda: emit_block(step.otherwise))
 
     def emit_block(block: Sequence[Step]) -> None:
+        unchecked = 0.0
         for step in block:
+            unchecked += cycles_of(step)
             if isinstance(step, While):
                 emit_loop(step)
             elif isinstance(step, If):
@@ -88,13 +83,17 @@ def entry_points(
                 call = calls[step]
                 numbers = map(index, (call.number, call.places, call.items, *call.sharing))
                 status = b.call_pointer("@step", "i32", 1, _CONTEXT, address_of(call.symbol), *numbers)
-                if call.can_fail:
+                if call.can_fail or call.polls:  # the context tells if it was interrupted instead
                     b.return_if(b.compare("ne", status, 0), call.number + 1)
+            if unchecked > _CYCLES_BETWEEN_CHECKS:
+                b.return_if(polling.must_stop(b, _slot(b, Slot.SCRATCH)), INTERRUPTED)
+                unchecked = 0
 
     emit_block(steps)
     b.statement("ret i32 0")
     # Nothing here gains from optimisation, and a long model would pay for it.
-    return [f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}", _step(), _from_python(arguments)]
+    run = f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}"
+    return [run, _step(), _from_python(arguments), polling.check_function()]
 
 
 def _step() -> str:
@@ -103,7 +102,7 @@ def _step() -> str:
     kernel = Value("ptr", 1, "%kernel")
     numbers = [Value(INDEX, 1, f"%{name}") for name in ("number", "places", "items", *Sharing._fields)]
     number, places, items, threads, _ = numbers
-    status, moment, profile = b.local("i32"), b.local("i64", 2), _slot(b, Slot.PROFILE)
+    status, profile = b.local("i32"), _slot(b, Slot.PROFILE)
     is_profiled = b.compare("ne", profile, Value("ptr", 1, "null"))
 
     def add_clock(operation: str) -> None:
@@ -111,9 +110,7 @@ def _step() -> str:
         if operation == "sub":
             calls = b.advance(total, 1, "i64")
             b.store(calls, b.binary("add", b.load(calls, "i64"), 1))
-        b.call_pointer(_slot(b, Slot.CLOCK).text, "i32", 1, _slot(b, Slot.CLOCK_ID, "i32"), moment)
-        seconds, nanoseconds = b.load(moment, "i64"), b.load(b.advance(moment, 1, "i64"), "i64")
-        now = b.binary("add", b.binary("mul", seconds, 10**9), nanoseconds)
+        now = polling.clock(b, _CONTEXT)
         b.store(total, b.binary(operation, b.load(total, "i64"), now))
 
     b.when(is_profiled, lambda: add_clock("sub"))

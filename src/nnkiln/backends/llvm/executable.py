@@ -8,16 +8,16 @@ import weakref
 import numpy as np
 
 from nnkiln.backends.interface import Timer
-from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
+from nnkiln.backends.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Header, Slot
 from nnkiln.backends.llvm.image import Image
 from nnkiln.backends.llvm.interrupts import Interrupts
 from nnkiln.backends.llvm.loader import LoadedCode
-from nnkiln.backends.llvm.memory import aligned_zeros
-from nnkiln.backends.llvm.pool import pool_of
+from nnkiln.backends.llvm.memory import ALIGNMENT, aligned_zeros
+from nnkiln.backends.llvm.pool import pool_code, pool_of
 from nnkiln.graph import Array, ExecutionError
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
-_BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word, and no cache line is prefetched by two cores
+_BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word and a header; no two cores prefetch one cache line
 
 
 def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
@@ -27,14 +27,15 @@ def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
 
 
 _python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))(_read_clock)
+_clock = ctypes.CDLL(None).clock_gettime if hasattr(time, "CLOCK_MONOTONIC") else _python_clock
 
 
 class _Context:
-    def __init__(self, image: Image, threads: int, kernels: Array) -> None:
+    def __init__(self, image: Image, threads: int, kernels: Array, check: int) -> None:
         scratch_stride = image.scratch_bytes + _BETWEEN_THREADS
         try:
             self._arena = aligned_zeros([image.arena_bytes])
-            self._scratch = aligned_zeros([threads * scratch_stride])
+            self._scratch = aligned_zeros([ALIGNMENT + threads * scratch_stride])
         except MemoryError:
             raise ExecutionError(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
@@ -44,14 +45,19 @@ class _Context:
         self.slots = np.zeros(len(Slot), np.uintp)
         self.slots[Slot.BASES] = self._bases.ctypes.data
         self.slots[Slot.PLACES] = image.places.ctypes.data
-        self.slots[Slot.SCRATCH] = self._scratch.ctypes.data
+        self.slots[Slot.SCRATCH] = self._scratch.ctypes.data + ALIGNMENT
         self.slots[Slot.SCRATCH_BYTES] = scratch_stride
         self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
         if threads > 1:
             self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
+        self.slots[Slot.CLOCK] = ctypes.cast(_clock, ctypes.c_void_p).value or 0
+        self.slots[Slot.CLOCK_ID] = getattr(time, "CLOCK_MONOTONIC", 0)
         self.address = self.slots.ctypes.data
+        for start in range(ALIGNMENT, ALIGNMENT + threads * scratch_stride, scratch_stride):
+            words = self._scratch[:start].view(np.uintp)
+            words[Header.SPENT], words[Header.CHECK], words[Header.CONTEXT] = 0, check, self.address
 
 
 class CpuExecutable:
@@ -68,6 +74,7 @@ class CpuExecutable:
         self._idle: list[_Context] = []
         if self._threads > 1:
             _THREADED.add(self)
+            pool_code()  # so that a run has nothing left to compile
 
     @property
     def arena_bytes(self) -> int:
@@ -84,9 +91,6 @@ class CpuExecutable:
 
     def timer(self) -> Timer:
         context, totals = self._new_context(), np.zeros((len(self.image.kernels), 2), np.int64)
-        clock = ctypes.CDLL(None).clock_gettime if hasattr(time, "CLOCK_MONOTONIC") else _python_clock
-        context.slots[Slot.CLOCK] = ctypes.cast(clock, ctypes.c_void_p).value or 0
-        context.slots[Slot.CLOCK_ID] = getattr(time, "CLOCK_MONOTONIC", 0)
         context.slots[Slot.PROFILE] = totals.ctypes.data
 
         def timed(arguments: tuple[Array, ...]) -> Array:
@@ -98,10 +102,10 @@ class CpuExecutable:
         return timed
 
     def _new_context(self) -> _Context:
-        return _Context(self.image, self._threads, self._kernels)
+        return _Context(self.image, self._threads, self._kernels, self._code.address("check"))
 
     def _error(self, status: int, context: _Context) -> BaseException:
-        if status == INTERRUPTED:
+        if context.interrupts.raised:
             return context.interrupts.raised.pop()
         return self.image.kernels[status - 1].error()
 

@@ -2,16 +2,17 @@
 
     i32 kernel(ptr bases, ptr places, ptr scratch, i64 begin, i64 end)
 
-A kernel does the items `begin` to `end` of its work, at least one, and returns nonzero if a check on its data failed.
-Its k-th buffer lies at bases[places[2k]] + places[2k + 1]: so code holds no address, and layers that differ only in
-their buffers share it. `scratch` is the calling thread's own. On the pool, its first word is nonzero if this
-thread's last call did the items just before `begin`, and the rest of it is then as that call left it.
+A kernel does the items `begin` to `end` of its work, at least one, and returns nonzero if a check on its data failed
+or it was interrupted. Its k-th buffer lies at bases[places[2k]] + places[2k + 1]: so code holds no address, and layers
+that differ only in their buffers share it. `scratch` is the calling thread's own. On the pool, its first word is
+nonzero if this thread's last call did the items just before `begin`, and the rest of it is then as that call left it.
 """
 
 from dataclasses import dataclass, field
 
 from nnkiln.backends.llvm.builder import INDEX, Builder, Value, constant
 from nnkiln.backends.llvm.isa.base import Isa
+from nnkiln.backends.llvm.polling import PollingBuilder
 from nnkiln.compiler.ir import Buffer, Role
 
 PARAMETERS = f"ptr %bases, ptr %places, ptr %scratch, {INDEX} %begin, {INDEX} %end"
@@ -42,7 +43,8 @@ class KernelFunction:
     _failed: Value | None = None
 
     def __post_init__(self) -> None:
-        self.b = Builder(self.isa.index_type, aligns_elements=self.isa.aligns_elements)
+        isa = self.isa
+        self.b = PollingBuilder() if isa.polls else Builder(isa.index_type, aligns_elements=isa.aligns_elements)
         self.begin, self.end = (Value(self.b.index_type, 1, name) for name in ("%begin", "%end"))
 
     def pointer(self, buffer: Buffer) -> Value:

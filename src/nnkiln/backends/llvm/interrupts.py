@@ -1,13 +1,15 @@
-"""Lets Ctrl-C end a compiled loop. Python runs a signal's handler only between bytecodes, so long loops run a few."""
+"""Python's side of `polling`. A signal's handler runs only between bytecodes, so long runs run a few."""
 
 import ctypes
 from collections.abc import Iterator
+
+from nnkiln.graph.deadlines import check_time
 
 _Poll = ctypes.CFUNCTYPE(ctypes.c_int32)
 
 
 class Interrupts:
-    """`address` is a function for generated code to call. It returns nonzero once a handler has raised an exception."""
+    """`address` is a function for generated code, which returns nonzero once time is up or a handler has raised."""
 
     def __init__(self) -> None:
         self.raised: list[BaseException] = []
@@ -22,6 +24,7 @@ def _answers(raised: list[BaseException]) -> Iterator[int]:
     try:
         while True:
             yield 0
+            check_time()
     except GeneratorExit:
         return
     except BaseException as error:

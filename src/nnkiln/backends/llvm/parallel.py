@@ -17,6 +17,7 @@ from llvmlite.binding import ffi
 from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.graph import BackendError
+from nnkiln.graph.deadlines import check_time
 
 _MOST_HELPERS = 4  # Python writes modules no faster than these compile them
 IS_AVAILABLE = sys.platform == "linux"  # where llvmlite's LLVM is known to be built for threads
@@ -83,6 +84,7 @@ class ParallelEmitter:
     def _work(self) -> None:
         with suppress(IndexError):
             while True:
+                check_time()
                 job = self._waiting.popleft()
                 job.buffer = self._emit(job.target, job.module, 1, ctypes.byref(job.error))
 

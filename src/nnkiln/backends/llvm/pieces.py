@@ -11,9 +11,9 @@ _LINES_IN_A_PIECE = 1500  # some tens of milliseconds of LLVM's time, against a 
 
 
 class Pieces:
-    def __init__(self, attributes: str, send: Callable[[str], None] | None) -> None:
+    def __init__(self, attributes: str, send: Callable[[str], None] | None, lines: int | None = None) -> None:
         self.sent: list[tuple[str, ...]] = []  # the symbols of each piece
-        self._attributes, self._send = attributes, send
+        self._attributes, self._send, self._lines = attributes, send, lines or _LINES_IN_A_PIECE
         self._symbols: dict[str, str] = {}  # of each distinct body
         self._waiting: dict[str, KernelCode] = {}
         self._waiting_lines = 0
@@ -22,7 +22,7 @@ class Pieces:
         if code.body not in self._symbols:
             self._symbols[code.body], self._waiting[proposal] = proposal, code
             self._waiting_lines += sum(text.count("\n") for text in (code.body, *code.declarations))
-        if self._send and self._waiting_lines >= _LINES_IN_A_PIECE:
+        if self._send and self._waiting_lines >= self._lines:
             self._send(self._module((), is_internal=False))
             self.sent.append(tuple(self._waiting))
             self._waiting, self._waiting_lines = {}, 0

@@ -13,7 +13,7 @@ from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.backends.llvm.pool_code import WORKER_WORDS, WORKERS_START, Field, WorkerField, pool_module
-from nnkiln.backends.locks import COMPILING
+from nnkiln.backends.locks import before_any_fork
 from nnkiln.cache import DiskCache
 
 
@@ -22,7 +22,7 @@ def _address(function: object) -> int:
 
 
 @cache
-def _code() -> LoadedCode:
+def pool_code() -> LoadedCode:
     def compile_pool() -> bytes:
         from nnkiln.backends.llvm.machine import emit_object
 
@@ -34,7 +34,7 @@ def _code() -> LoadedCode:
 
 class Pool:
     def __init__(self, threads: int) -> None:
-        code, words = _code(), aligned_zeros([WORKERS_START + threads * WORKER_WORDS], np.uint64)
+        code, words = pool_code(), aligned_zeros([WORKERS_START + threads * WORKER_WORDS], np.uint64)
         self.addresses = words.ctypes.data, code.address("share")
         # Workers outlive the interpreter's clean-up at exit, so their code and memory must never be freed.
         api = ctypes.pythonapi
@@ -57,11 +57,12 @@ class Pool:
 
 
 _POOLS: dict[int, Pool] = {}
+_STARTING = threading.Lock()
 
 
 def pool_of(threads: int) -> Pool:
     if threads not in _POOLS:
-        with COMPILING:
+        with before_any_fork(), _STARTING:
             _POOLS[threads] = _POOLS.get(threads) or Pool(threads)
     return _POOLS[threads]
 

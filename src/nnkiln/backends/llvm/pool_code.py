@@ -12,6 +12,7 @@ line that it watches. It reads the job there only after taking a chunk, while th
 from enum import IntEnum
 
 from nnkiln.backends.llvm.builder import Builder, Value, constant
+from nnkiln.backends.llvm.polling import must_stop
 
 LINE_WORDS = 16  # two cache lines, as they are fetched in pairs
 _SPINS_PER_YIELD = 512  # a yield takes a microsecond, and most waits are shorter than ten
@@ -173,6 +174,12 @@ def _share(b: _PoolBuilder) -> str:
     def help_out(owner: Value, awaited: list[Value]) -> list[Value]:
         return [b.binary("sub", awaited[0], b.call_pointer("@drain", "i64", 1, _POOL, _ZERO, owner))]
 
+    def wait() -> None:
+        """Only the caller can learn that the run is to stop, and a worker's chunk may take hours."""
+        b.spin(spins)
+        is_due = b.compare("eq", b.binary("urem", b.load(spins, "i64"), _SPINS_PER_YIELD), 0)
+        b.when(is_due, lambda: must_stop(b, job[WorkerField.SCRATCH]))
+
     def together() -> None:
         b.for_each(0, sharers, hand_out)
         b.for_each(1, sharers, wake)
@@ -181,7 +188,7 @@ def _share(b: _PoolBuilder) -> str:
         (awaited,) = b.loop(0, sharers, help_out, [b.binary("add", b.read(Field.AWAITED), others)])
         b.store(b.field(Field.AWAITED), awaited)
         b.store(spins, _ZERO)
-        b.repeat_while(lambda: b.compare("ne", b.observe(b.field(Field.DONE)), awaited), lambda: b.spin(spins))
+        b.repeat_while(lambda: b.compare("ne", b.observe(b.field(Field.DONE)), awaited), wait)
         failed = b.read(Field.FAILED)
         b.when(b.compare("ne", failed, 0), lambda: b.store(b.field(Field.FAILED), _ZERO))
         b.store(status, b.convert("trunc", failed, "i32"))

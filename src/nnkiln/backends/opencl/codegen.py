@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,11 +10,11 @@ from nnkiln import debug
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.half import with_half_storage
-from nnkiln.backends.opencl.image import ALIGNMENT, Argument, Image, Launch
+from nnkiln.backends.opencl.image import ALIGNMENT, LONG_WORK, Argument, Image, Launch
 from nnkiln.backends.opencl.kernels import depthwise, operands
 from nnkiln.backends.opencl.kernels.contraction import generate_contraction
 from nnkiln.backends.opencl.kernels.elementwise import generate_map, with_short_reductions_unrolled
-from nnkiln.backends.opencl.kernels.routine import generate_routine
+from nnkiln.backends.opencl.kernels.routine import generate_routine, serial_statements
 from nnkiln.backends.opencl.kernels.rows import Rows
 from nnkiln.backends.opencl.kernels.tiling import best_tile
 from nnkiln.backends.opencl.schedule import schedule
@@ -25,8 +26,10 @@ from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, P
 from nnkiln.compiler.ir.printing import format_program
 from nnkiln.compiler.loops import merge_loops
 from nnkiln.compiler.planner import plan_arena
+from nnkiln.compiler.traffic import operations
 from nnkiln.compiler.usage import Usage, drop_dead_kernels
-from nnkiln.graph import Array, DType
+from nnkiln.graph import Array
+from nnkiln.graph.deadlines import check_time
 
 
 def prepare(program: Program, half: bool) -> Program:
@@ -49,15 +52,21 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
     functions: dict[str, KernelCode] = {}
     launches = {}
     for number, (kernel, code) in enumerate(codes.items()):
+        check_time()
+        work = (
+            code.groups * code.items * serial_statements(kernel) if isinstance(kernel, Routine) else operations(kernel)
+        )
+        if work >= LONG_WORK:  # it may be launched in slices, and an offset moves only the global ids
+            group = f"(get_group_id(0) + get_global_offset(0) / {code.items})"
+            code = replace(code, definition=code.definition.replace("get_group_id(0)", group))
         function = names.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
         functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
-        launches[kernel] = Launch(number, function, code.groups, code.items, places)
+        launches[kernel] = Launch(number, function, code.groups, code.items, places, work)
 
     def argument(buffer: Buffer) -> Argument:
-        is_written, is_flag = bool(usage.writers[buffer]), (buffer.dtype, buffer.size) == (DType.BOOL, 1)
-        is_signal = buffer.role is Role.STATE and is_flag and not is_written
-        return Argument(offsets[buffer], buffer.nbytes, buffer.role is not Role.OUTPUT, is_written, is_signal)
+        is_written = bool(usage.writers[buffer])
+        return Argument(offsets[buffer], buffer.nbytes, buffer.role is not Role.OUTPUT, is_written)
 
     return Image(
         source=program_source(functions, dialect) if functions else "",

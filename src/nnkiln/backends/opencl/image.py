@@ -12,6 +12,7 @@ from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 
 ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
+LONG_WORK = 1 << 28  # operations that the slowest device does in well under a second
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Launch:
     groups: int
     items: int  # in each group
     offsets: tuple[int, ...]
+    work: int  # roughly, in operations
 
     @property
     def sizes(self) -> tuple[tuple[int], tuple[int]]:
@@ -59,7 +61,6 @@ class Argument:
     nbytes: int
     is_sent: bool
     is_fetched: bool
-    is_signal: bool  # another thread may set it while a loop runs
 
 
 @dataclass(frozen=True, eq=False)

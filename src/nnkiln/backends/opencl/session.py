@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 
 from nnkiln.backends.opencl import driver
-from nnkiln.backends.opencl.image import Branch, Command, Image, Launch, Loop, Repeat, launches_in
+from nnkiln.backends.opencl.image import LONG_WORK, Branch, Command, Image, Launch, Loop, Repeat, launches_in
+from nnkiln.backends.opencl.pacing import Pacer, work_of
 from nnkiln.graph import Array
+from nnkiln.graph.deadlines import check_time
 
 _STATUS_BYTES = 4
+_SHORT_RUN_SECONDS = 0.5
 _CHUNK_BYTES = 2 << 20  # a large input goes in pieces, each on its way while the next is copied
 
 
@@ -42,19 +45,23 @@ class Session:
             pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, shared_bytes)
             both_ways = cl.map_flags.READ | cl.map_flags.WRITE
             self._host: Array = cl.enqueue_map_buffer(self.queue, pinned, both_ways, 0, shared_bytes, np.uint8)[0]
-            self._launches = {
-                launch.number: self._prepared(launch, program, weights) for launch in launches_in(image.commands)
-            }
+            launches = list(launches_in(image.commands))
+            kernels = {launch.number: self._kernel(launch, program, weights) for launch in launches}
+            self._launches = {launch.number: self._launcher(launch, kernels[launch.number]) for launch in launches}
+        # A run that may be long is paced until one that launched every kernel has proved short.
+        is_long = work_of(image.commands) > LONG_WORK and not self.is_timed
+        self._pacer = Pacer(self.queue, kernels, self._launches) if is_long else None
+        self._unlaunched = set(kernels) if is_long else set()
         self._status = self._host[image.status : sent].view(np.int32)
         self._places = [self._host[a.offset : a.offset + a.nbytes] for a in image.arguments]
         self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
 
-    def _prepared(self, launch: Launch, program: Any, weights: Any) -> Callable[[], object]:
+    def _kernel(self, launch: Launch, program: Any, weights: Any) -> Any:
         kernel = self._cl.Kernel(program, launch.function)
         numbers = np.array([launch.number, *launch.offsets], np.uint32)
         for position, value in enumerate([weights, self._arena, self._arena, *numbers]):
             kernel.set_arg(position, value)
-        return self._launcher(launch, kernel)
+        return kernel
 
     def _launcher(self, launch: Launch, kernel: Any) -> Callable[[], object]:
         return driver.launcher(self.queue, kernel, *launch.sizes)
@@ -64,7 +71,10 @@ class Session:
         flat = [array.reshape(-1).view(np.uint8) for array in arguments]
         try:
             self._send(flat)
-            self._perform(self.image.commands, flat)
+            if self._pacer:
+                self._perform_paced(self._pacer)
+            else:
+                self._perform(self.image.commands)
             self._fetch(self._fetch_from, self._host.size, is_blocking=True)
         except self._cl.Error as error:
             raise driver.failure("run the model", error) from None
@@ -96,28 +106,38 @@ class Session:
             self._cl.enqueue_copy(self.queue, target, self._arena, src_offset=start, is_blocking=is_blocking)
         )
 
-    def _perform(self, commands: Sequence[Command], arrays: Sequence[Array]) -> None:
+    def _perform_paced(self, pacer: Pacer) -> None:
+        started = time.perf_counter()
+        self._perform(self.image.commands)
+        pacer.wait()
+        if time.perf_counter() - started < _SHORT_RUN_SECONDS and not self._unlaunched:
+            self._pacer = None
+
+    def _perform(self, commands: Sequence[Command]) -> None:
         for command in commands:
             if type(command) is Launch:
-                self._launches[command.number]()
+                if self._pacer:
+                    self._unlaunched.discard(command.number)
+                    self._pacer.launch(command)
+                else:
+                    self._launches[command.number]()
             elif isinstance(command, Repeat):
                 for _ in range(command.count):
-                    self._perform(command.body, arrays)
+                    self._perform(command.body)
             elif isinstance(command, Branch):
-                self._perform(command.then if self._is_set(command.condition) else command.otherwise, arrays)
+                self._perform(command.then if self._is_set(command.condition) else command.otherwise)
             elif isinstance(command, Loop):
-                while self._goes_on(command, arrays):
-                    self._perform(command.body, arrays)
+                while self._goes_on(command):
+                    self._perform(command.body)
 
-    def _goes_on(self, loop: Loop, arrays: Sequence[Array]) -> bool:
-        for argument, place, array in zip(self.image.arguments, self._places, arrays, strict=True):
-            if argument.is_signal and place[0] != array[0]:
-                place[:] = array
-                self._write(argument.offset, argument.offset + argument.nbytes)
-        self._perform(loop.test, arrays)
+    def _goes_on(self, loop: Loop) -> bool:
+        check_time()
+        self._perform(loop.test)
         return self._is_set(loop.condition)
 
     def _is_set(self, offset: int) -> bool:
+        if self._pacer:
+            self._pacer.wait()
         flag = np.zeros(1, np.uint8)
         self._fetch(self.image.status, self.image.status + _STATUS_BYTES, is_blocking=False)
         self._cl.enqueue_copy(self.queue, flag, self._arena, src_offset=offset)

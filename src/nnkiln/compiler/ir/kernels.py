@@ -14,6 +14,7 @@ from nnkiln.compiler.ir.rewrite import loads, rename_buffers, substitute
 from nnkiln.compiler.ir.statements import Statement, Write, expressions_in, rewrite_statements, statements_in
 from nnkiln.compiler.ir.views import View
 from nnkiln.graph import Array, Shape
+from nnkiln.graph.deadlines import check_time
 
 
 @dataclass(frozen=True, order=True)
@@ -270,7 +271,11 @@ def transform_kernels(program: Program, change: Callable[[Kernel], Iterable[Kern
     """`program` with each kernel replaced by those that `change` gives for it."""
 
     def change_block(block: list[Step]) -> list[Step]:
-        return [new for step in block for new in ([step] if isinstance(step, If | While) else change(step))]
+        changed: list[Step] = []
+        for step in block:
+            check_time()
+            changed += [step] if isinstance(step, If | While) else change(step)
+        return changed
 
     return replace(program, steps=transform_blocks(program.steps, change_block))
 

@@ -8,6 +8,7 @@ from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.registry import rule_for
 from nnkiln.compiler.lowering.state_in_place import update_states_in_place
 from nnkiln.graph import DType, Shape, Tensor
+from nnkiln.graph.deadlines import check_time
 from nnkiln.ops import Node, definition_of
 
 
@@ -95,6 +96,7 @@ class Lowering(Emitter):
         views = self._views = dict(given)
         self.subgraph = subgraph
         for node in nodes:
+            check_time()
             shapes = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
             self._node, self.origins = node, (Origin(subgraph, node.index, node.name, *shapes),)
             if definition_of(node.name).pure and not any(tensor.size for tensor in node.outputs):

@@ -9,6 +9,7 @@ from nnkiln.graph import CUSTOM_PREFIX, Array, DType
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.movement import integer, moved
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.products import matmul
 from nnkiln.ops.registry import Shapes, define
 
 SPECTROGRAM, MFCC = f"{CUSTOM_PREFIX}AudioSpectrogram", f"{CUSTOM_PREFIX}Mfcc"
@@ -97,5 +98,5 @@ def _mfcc_shapes(node: Node) -> Shapes:
 @define(MFCC, _mfcc_shapes, types=[DType.FLOAT32], inputs=2)
 def _mfcc(node: Node, spectra: Array, _: Array) -> Array:
     """The mel-frequency cepstral coefficients of squared magnitudes."""
-    energies = np.sqrt(spectra, dtype=np.float64) @ mel_filters(node).T
-    return np.asarray(np.log(np.maximum(energies, LEAST_ENERGY)) @ flex_options(node, Mfcc).cosines.T)
+    energies = matmul(np.sqrt(spectra, dtype=np.float64), mel_filters(node).T)
+    return matmul(np.log(np.maximum(energies, LEAST_ENERGY)), flex_options(node, Mfcc).cosines.T)

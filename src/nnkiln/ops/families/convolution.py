@@ -9,6 +9,7 @@ from nnkiln.graph import Array, DType, Tensor
 from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.products import matmul
 from nnkiln.ops.numerics.rescale import Rounding
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.weighted import (
@@ -70,7 +71,7 @@ def _convolve(window: Sequence[Slide], x: Array, weights: Array) -> Array:
     for tap, steps, pixels in contacts(window) if sums.size else ():
         rows = x[pixels].reshape(-1, groups, depth).transpose(1, 0, 2)
         matrices = np.ascontiguousarray(np.moveaxis(weights, 0, -2)[tap]).reshape(groups, -1, depth).transpose(0, 2, 1)
-        sums[steps] += (rows @ matrices).transpose(1, 0, 2).reshape(sums[steps].shape)
+        sums[steps] += matmul(rows, matrices).transpose(1, 0, 2).reshape(sums[steps].shape)
     return sums
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from nnkiln.graph import Array, DType, Quantization
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.products import matmul
 from nnkiln.ops.numerics.rescale import Rounding
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.weighted import (
@@ -100,5 +101,5 @@ def _fully_connected(node: Node, x: Array, weights: Array, bias: Array | None = 
         tiles = weights.view(np.int8).reshape(channels // height, depth // width, height, width)
         weights = tiles.transpose(0, 2, 1, 3).reshape(channels, depth)
         workspace = [(x ^ 0x80).reshape(rows, depth // width, width).transpose(1, 0, 2).reshape(rows, depth)]
-    result = fully_connected_arithmetic(node).apply(lambda x, w: x @ w.T, x.reshape(rows, depth), weights, bias)
+    result = fully_connected_arithmetic(node).apply(lambda x, w: matmul(x, w.T), x.reshape(rows, depth), weights, bias)
     return [result.reshape(node.output.shape), *workspace]

@@ -8,6 +8,7 @@ from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.products import matmul
 from nnkiln.ops.numerics.rescale import Rounding
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.weighted import (
@@ -70,5 +71,5 @@ def _shape(node: Node) -> Shapes:
 def _batch_matmul(node: Node, left: Array, right: Array) -> Array:
     left_axes, right_axes = operand_axes(node)
     return matmul_arithmetic(node).apply(
-        lambda x, w: x @ w.transpose(right_axes).mT, left.transpose(left_axes), right, None
+        lambda x, w: matmul(x, w.transpose(right_axes).mT), left.transpose(left_axes), right, None
     )

@@ -13,6 +13,7 @@ from nnkiln.ops.families.convolution import OPTIONS_3D, quantized_convolution
 from nnkiln.ops.formula import FLOATS
 from nnkiln.ops.fused_activation import NO_ACTIVATION
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.products import matmul
 from nnkiln.ops.registry import Shapes, define
 from nnkiln.ops.weighted import ACTIVATION_TYPES, Arithmetic, Weights, float_arithmetic
 from nnkiln.ops.windows import Slide, contacts, slides, stepped_shape
@@ -93,7 +94,7 @@ def _transposed_convolution(node: Node, *arrays: Array) -> Array:
         by_tap = np.moveaxis(weights.transpose(layer.weight_axes), 0, -1)
         sums = np.zeros(node.output.shape, x.dtype)
         for tap, steps, pixels in contacts(layer.window):
-            sums[pixels] += np.tensordot(x[steps], by_tap[tap], 1)
+            sums[pixels] += matmul(x[steps], by_tap[tap])
         return sums
 
     x, weights, *bias = (arrays[position] for position in layer.positions if position < len(arrays))

@@ -14,6 +14,7 @@ from nnkiln.graph import Array, DType, Shape
 from nnkiln.ops.algebra import Algebra
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.hybrid import quantize_rows
+from nnkiln.ops.numerics.products import matmul
 
 Rows: TypeAlias = Any  # a single row or column broadcasts
 
@@ -69,12 +70,14 @@ class CellAlgebra(Algebra):
         an input, a state or stored.
         """
         if x.dtype.kind != "f":
-            sums = (((x - zero_point) @ self._matrix(at)).astype(np.int64) for at in weights)
+            sums = (matmul(x - zero_point, self._matrix(at)).astype(np.int64) for at in weights)
             return [total if wide else total.astype(np.int32) for total in sums]
         if self.node.input(weights[0]).dtype.is_float:
-            return [x @ self.node.value(at).T for at in weights]
+            return [matmul(x, self.node.value(at).T) for at in weights]
         steps, scales = quantize_rows(x, self.node.options["asymmetric_quantize_inputs"])
-        return [(steps @ self._matrix(at)).astype(np.float32) * (scales * self.node.input(at).scale) for at in weights]
+        return [
+            matmul(steps, self._matrix(at)).astype(np.float32) * (scales * self.node.input(at).scale) for at in weights
+        ]
 
     def weight_format(self, position: int) -> tuple[DType, int]:
         """The type and the zero point that a matrix is read with. Beside floats, uint8 is an old label for int8."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nnkiln.graph import Array
+from nnkiln.graph.deadlines import check_time
 from nnkiln.ops.node import Node
 from nnkiln.ops.recurrent.algebra import CellAlgebra
 from nnkiln.ops.recurrent.layer import Layer
@@ -34,7 +35,7 @@ def _run_layer(layer: Layer, m: CellAlgebra) -> list[Array]:
     projected = [x.reshape(*layer.grid, x.shape[1]) for x in layer.project(m, *inputs)]
     outputs = [np.empty((*layer.grid, width), dtype.numpy) for width, dtype in layer.outputs]
     for time in range(layer.steps)[:: -1 if layer.course.backward else 1]:
-        layer.node.check_deadline()
+        check_time()
         now = (slice(None), time) if layer.time_axis else (time,)
         for output, rows in zip(outputs, layer.step(m, [x[now] for x in projected]), strict=True):
             output[now] = rows

@@ -52,6 +52,7 @@ class Isa:
     registers = 16
     index_type = INDEX  # as wide as an address
     aligns_elements = False  # loads and stores say that an element is aligned, or they would be done byte by byte
+    polls = False  # loops can be interrupted: see `polling`
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8

@@ -1,7 +1,6 @@
 """A Map: loops over the outer axes, and vectors along the innermost."""
 
 import math
-from collections.abc import Sequence
 
 from nnkiln.backends.llvm.builder import Value
 from nnkiln.backends.llvm.evaluator import Evaluator, contiguous_index
@@ -13,6 +12,7 @@ from nnkiln.backends.llvm.tables import is_table_lookup
 from nnkiln.compiler.ir import Expr, Map, Op, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.compiler.loops import merge_loops
+from nnkiln.compiler.traffic import operations
 
 _ENOUGH_ITEMS = 32  # to share among threads
 
@@ -36,7 +36,7 @@ def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> Ke
 
         scope.hoist([kernel.value], kernel.indices)
         function.b.for_each(function.begin, function.end, emit_item)
-    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, _operations(kernel) / width / 2)
+    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, operations(kernel) / width / 2)
 
 
 def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int) -> None:
@@ -101,13 +101,3 @@ def _vector_width(kernel: Map, isa: Isa) -> int:
 def _gathers(value: Expr, along: Expr, isa: Isa) -> bool:
     scattered = (load for load in loads(value) if stride_along(load.args[0], along) not in (0, 1))
     return not all(is_table_lookup(load, isa) for load in scattered)
-
-
-def _operations(kernel: Map) -> int:
-    """Roughly how many nodes the kernel evaluates in all."""
-
-    def repeats(node: Expr, indices: Sequence[Expr]) -> int:
-        depth = max((axis + 1 for axis, index in enumerate(indices) if index in node.variables), default=0)
-        return math.prod(index.extent for index in {*indices[:depth], *node.variables})
-
-    return kernel.output.size + sum(repeats(node, kernel.indices) for node in walk(kernel.value) if node.args)

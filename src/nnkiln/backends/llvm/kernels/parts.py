@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnkiln.backends.llvm.builder import INDEX, Value, index
+from nnkiln.backends.llvm.context import INTERRUPTED
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction, definition
 
 
@@ -23,6 +24,8 @@ class Parts:
         )
         arguments = Value("ptr", 1, "%bases"), places, function.scratch, index(begin), index(end)
         status = b.call_pointer(f"@{self._symbols[number]}", "i32", 1, *arguments)
+        if function.isa.polls:
+            b.return_if(b.compare("eq", status, INTERRUPTED), INTERRUPTED)
         for problem in self.codes[number].problems:
             function.fail_if(b.compare("ne", status, 0), problem)
 

@@ -12,7 +12,6 @@ from nnkiln.compiler.specialize import Body, Call
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, COMPOSITE, LIST_SET_ITEM, LOOPS
-from nnkiln.ops.state import CANCELLED
 
 
 def _bodies_lower(node: Node) -> bool:
@@ -69,7 +68,6 @@ def _loop(node: Node, lowering: Lowering) -> None:
     changing = [at for at, view in enumerate(carried) if not body.passes_on(at) or view.buffer.role is ir.Role.STATE]
     for at in changing:
         carried[at] = lowering.copy(lowering.temporary(carried[at].dtype, carried[at].shape), carried[at])
-    cancelled = lowering.state(CANCELLED, Tensor(CANCELLED, DType.BOOL, ()))
 
     def emit_body() -> None:
         in_place = {body.outputs[at]: carried[at] for at in changing if _sets_item_in_place(body, at)}
@@ -82,7 +80,7 @@ def _loop(node: Node, lowering: Lowering) -> None:
         for at, result in moves.items():
             lowering.copy(carried[at], result)
 
-    lowering.loop(lambda: ir.select(cancelled[()], False, first_element(_call(lowering, test, carried)[0])), emit_body)
+    lowering.loop(lambda: first_element(_call(lowering, test, carried)[0]), emit_body)
     for position, view in enumerate(carried):
         lowering.bind(view, position)
 

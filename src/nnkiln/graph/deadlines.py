@@ -1,0 +1,171 @@
+"""Ends work on time, and at Ctrl-C.
+
+A `time_limit` holds for all that its thread does within it, and long work calls `check_time` as it goes. Work that
+cannot do so often enough, such as one call of LLVM or NumPy, is done `aside`: on a thread that the caller may walk away
+from. Python runs signal handlers on the main thread only, so no destructor or callback there can swallow a Ctrl-C.
+"""
+
+import atexit
+import ctypes
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from nnkiln.graph.errors import Timeout
+
+_T = TypeVar("_T")
+_GLANCE_SECONDS = 0.05  # a signal that another thread receives wakes nobody
+_LONGEST_WAIT_AT_EXIT = 0.5  # seconds, for work that may be left running
+
+
+class _Stop(BaseException):
+    """Not an Exception, so that nothing between the work and its limit takes it for a failure to work around."""
+
+
+@dataclass(eq=False)
+class _Limit:
+    end: float = math.inf
+    is_abandoned: bool = False  # nobody waits for the work
+
+
+_LIMITS: ContextVar[tuple[_Limit, ...]] = ContextVar("limits", default=())
+
+
+@contextmanager
+def time_limit(seconds: float | None, problem: str) -> Iterator[None]:
+    """Raises Timeout, saying `problem`, if the block checks the time after so many seconds."""
+    limit = _Limit(time.monotonic() + (seconds or 0))
+    token = _LIMITS.set(_LIMITS.get() + (limit,) * (seconds is not None))
+    try:
+        yield
+    except _Stop as stop:
+        if stop.args != (limit,):
+            raise
+        raise Timeout(problem) from None
+    finally:
+        _LIMITS.reset(token)
+
+
+def is_timed() -> bool:
+    return bool(_LIMITS.get())
+
+
+def check_time() -> None:
+    for limit in _LIMITS.get():
+        if time.monotonic() > limit.end:
+            raise _Stop(limit)
+
+
+@contextmanager
+def holding(lock: "threading.RLock") -> Iterator[None]:
+    """`with lock`, but the wait for it ends on time."""
+    while not lock.acquire(timeout=_GLANCE_SECONDS):
+        check_time()
+        if any(limit.is_abandoned for limit in _LIMITS.get()):
+            raise _Stop
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def aside(work: Callable[[], _T], *, grace: float = 0, is_abrupt: bool = False, must_end: bool = False) -> _T:
+    """Do `work`, but return to the caller as soon as its time is up or a signal handler raises.
+
+    The work then ends at its next check of the time; if time was up, at the first after `grace` more seconds. If it
+    `is_abrupt`, it ends at its next bytecode instead, so it may take no lock. If it `must_end`, the caller waits for
+    that.
+    """
+    if not is_timed() and threading.current_thread() is not threading.main_thread():
+        return work()
+    errand = _Errand(work, is_abrupt)
+    try:
+        return errand.result() if errand.start() else work()
+    except BaseException as error:
+        errand.abandon(grace if isinstance(error, _Stop) else 0)
+        if must_end:
+            errand.wait()
+        raise
+
+
+class _Errand(Generic[_T]):
+    def __init__(self, work: Callable[[], _T], is_abrupt: bool) -> None:
+        self._is_abrupt, self._limit = is_abrupt, _Limit()
+        self._results: list[_T] = []
+        self._errors: list[BaseException] = []
+        self._thread = threading.Thread(None, copy_context().run, "nnkiln", (self._run, work), daemon=True)
+        self._guard, self._is_working = threading.Lock(), False
+        self._unfinished = threading.Lock()  # Ctrl-C in `Thread.join` may mark a running thread as ended
+
+    def start(self) -> bool:
+        """False if no thread may start."""
+        self._unfinished.acquire()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            return False
+        return True
+
+    def result(self) -> _T:
+        while not self._unfinished.acquire(timeout=_GLANCE_SECONDS):
+            check_time()
+        self._thread.join()
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+    def abandon(self, grace: float) -> None:
+        with self._guard:
+            if self._is_abrupt and self._is_working and not self._limit.is_abandoned:
+                self._raise_within(ctypes.py_object(_Stop))
+            self._limit.end, self._limit.is_abandoned = time.monotonic() + grace, True
+
+    def wait(self, *, at_exit: bool = False) -> None:
+        if self._thread.is_alive():
+            self._thread.join(_LONGEST_WAIT_AT_EXIT if at_exit and self._is_abrupt else None)
+
+    def _run(self, work: Callable[[], _T]) -> None:
+        _LIMITS.set((self._limit,))
+        _RUNNING.add(self)
+        try:
+            try:
+                with self._guard:
+                    check_time()
+                    self._is_working = True
+                self._results.append(work())
+            finally:
+                with self._guard:
+                    self._is_working = False
+                    if self._is_abrupt:
+                        self._raise_within(None)  # takes back one that is still on its way
+        except BaseException as error:
+            if not self._limit.is_abandoned:  # its traceback would keep the work's memory
+                self._errors.append(error)
+        _RUNNING.discard(self)
+        self._unfinished.release()
+
+    def _raise_within(self, exception: object) -> None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread.ident or 0), exception)
+
+
+_RUNNING: set[_Errand] = set()  # type: ignore[type-arg]
+
+
+@atexit.register
+def _end_errands() -> None:
+    """LLVM's globals are destroyed at exit, which a thread that is still in it would not survive."""
+    errands = list(_RUNNING)
+    for errand in errands:
+        errand.abandon(0)
+    for errand in errands:
+        errand.wait(at_exit=True)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_RUNNING.clear)
