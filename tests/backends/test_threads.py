@@ -16,6 +16,7 @@ from support.processes import run_python
 import nnkiln
 from nnkiln.backends.llvm import CpuBackend, backend, cores, sharing
 from nnkiln.backends.llvm import pool as pools
+from nnkiln.graph import cgroups
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="these tests look at Linux's threads")
 
@@ -182,8 +183,8 @@ def test_the_default_follows_cgroup_limits(tmp_path, monkeypatch, membership, fi
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(cores, "allowed_cores", lambda: 8)
     assert CpuBackend().threads == expected
 

@@ -23,7 +23,7 @@ from nnkiln.backends.llvm import CpuBackend, executable, machine, runnable_isas
 from nnkiln.export import export_model
 from nnkiln.formats import metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
-from nnkiln.graph import limits
+from nnkiln.graph import OutOfMemory, limits
 
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.25
@@ -105,6 +105,8 @@ def exercise(source, rng):
             return "refused by the reader"
         try:
             reference = nnkiln.compile(model, "reference")
+        except OutOfMemory:
+            return _to_ir(model)
         except nnkiln.Error:
             return "refused by an operator's checks"
         if not _is_small(reference):
@@ -150,7 +152,10 @@ def _to_ir(model):
     def nothing(*_):
         return b""
 
-    with mock.patch.object(machine, "emit_object", nothing), mock.patch.object(CpuBackend, "load", nothing):
+    def load(*_):
+        return mock.Mock(backend_name="")
+
+    with mock.patch.object(machine, "emit_object", nothing), mock.patch.object(CpuBackend, "load", load):
         try:
             nnkiln.compile(model, threads=1)
         except nnkiln.Error:

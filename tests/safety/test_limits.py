@@ -21,7 +21,7 @@ import nnkiln
 from nnkiln import nnapi
 from nnkiln.data.images import open_image
 from nnkiln.formats import serialize
-from nnkiln.graph import Operator, limits
+from nnkiln.graph import Operator, limits, memory
 
 HUGE = (1 << 31) - 1
 
@@ -77,7 +77,7 @@ REFUSED = {
     "read before anything gives it a value": cycle,
     "unpacks past the limit of 1 GiB": lambda: with_a_file_of(limits.MAX_EMBEDDED_BYTES + 1),
     "still running after 0.05 s": lambda: endless_loop(at_start=True),
-    "not enough memory to compile": lambda: single_op("RANGE", [const(0), const(1 << 30), const(1)], i32()),
+    "not enough memory .* `ulimit -v` leaves": lambda: single_op("RANGE", [const(0), const(1 << 30), const(1)], i32()),
 }
 
 
@@ -120,7 +120,8 @@ def test_an_image_past_the_limit_is_refused_before_it_is_decoded(side, monkeypat
         ),
     ],
 )
-def test_what_is_too_large_for_generated_code_falls_back(model, reason):
+def test_what_is_too_large_for_generated_code_falls_back(model, reason, monkeypatch):
+    monkeypatch.setattr(memory, "room", tuple)
     with pytest.warns(nnkiln.FallbackWarning, match=reason):
         assert nnkiln.compile(model).placement[0].backend == "reference"
     with pytest.raises(nnkiln.UnsupportedError, match=reason):
@@ -155,7 +156,8 @@ def test_a_rescale_factor_may_round_to_zero():
     check(single_op("SUB", operands, i16(scale=2**-12), pot_scale_int16=False), [[0] * 300] * 2, expected=[[0] * 300])
 
 
-def test_a_binary_search_of_the_longest_table_compiles():
+def test_a_binary_search_of_the_longest_table_compiles(monkeypatch):
+    monkeypatch.setattr(memory, "room", tuple)
     model = single_op("HASHTABLE_LOOKUP", [i32(1), i32(HUGE), i8(HUGE)], [i8(), u8()])
     assert nnkiln.compile(model, strict=True).placement[0].backend == "cpu"
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from nnkiln import ops
 from nnkiln.compiler.liveness import has_effect, live_operators, producers_of
 from nnkiln.compiler.tensor_lists import rewrite_tensor_lists
-from nnkiln.graph import DType, Error, Model, ModelError, Operator, Shape, Subgraph, Tensor
+from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Subgraph, Tensor
 from nnkiln.graph.deadlines import check_time
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
@@ -20,6 +20,7 @@ from nnkiln.ops.state import Layout
 _MEASURES = ("SHAPE", "RANK")  # these read no element of their input
 _NEVER_CONSTANT = (DType.VARIANT,)
 _FOLDED_ELEMENTS = 1 << 16  # a larger result is folded only if it is not much larger than what it is made from
+_FOLDED_IN_ALL = 1 << 26  # elements, beyond what weights account for
 # An input that gives shapes joins the key of the compiled code by value. One that does so only after some arithmetic
 # must be very small, or it is probably data, and each run would compile anew.
 KEY_ELEMENTS, _INDIRECT_KEY_ELEMENTS = 256, 8
@@ -77,6 +78,11 @@ class Graph:
         return live_operators(self.subgraph, range(len(self.subgraph.operators)), self.subgraph.outputs)
 
     @cached_property
+    def most_folded(self) -> int:
+        """Elements in all. Folded constants are kept, and a chain of operators that each enlarge one has no end."""
+        return _FOLDED_IN_ALL + 8 * sum(tensor.size for tensor in self.subgraph.tensors if is_constant(tensor))
+
+    @cached_property
     def producers(self) -> dict[int, Operator]:
         return producers_of(self.subgraph)
 
@@ -124,6 +130,7 @@ class Walk:
     layout: Layout
     position: int = 0  # in the graph's live operators
     nested: bool = False  # within a branch or a loop, so its operators may never run
+    folded: int = 0  # elements
 
     @property
     def is_done(self) -> bool:
@@ -156,7 +163,9 @@ class Walk:
         self.position += 1
         operator = self.graph.subgraph.operators[index]
         if operator.outputs and all(number in self.graph.constants for number in operator.outputs):
-            self._set(operator, [self.graph.constants[number] for number in operator.outputs])
+            constants = [self.graph.constants[number] for number in operator.outputs]
+            self.folded += sum(tensor.size for tensor in constants)
+            self._set(operator, constants)
             return None
         node = ops.bind(operator, index, self.tensors, self.specializer.model.subgraphs, self.graph.index)
         try:
@@ -218,14 +227,20 @@ class Walk:
             return False
         if has_effect(node.operator, self.graph.subgraph) or any(t.dtype in _NEVER_CONSTANT for t in node.outputs):
             return False
-        if fixed and sum(t.size for t in node.outputs) > max(_FOLDED_ELEMENTS, 4 * sum(t.size for t in given)):
+        elements = sum(t.size for t in node.outputs)
+        if fixed and elements > max(_FOLDED_ELEMENTS, 4 * sum(t.size for t in given)):
+            return False
+        if fixed and elements > KEY_ELEMENTS and self.folded + elements > self.graph.most_folded:
             return False
         try:
             arrays = ops.evaluate(node)
+        except OutOfMemory:  # what is compiled is cached, and must not depend on the memory at hand
+            raise
         except Error:
             return False  # it fails if and when it runs
         outputs = [tensor.with_value(array) for tensor, array in zip(node.outputs, arrays, strict=True)]
         self._set(node.operator, outputs)
+        self.folded += sum(tensor.size for tensor in outputs)
         original = self.graph.subgraph.tensors
         if all(n < 0 or is_constant(original[n]) or n in self.graph.constants for n in node.operator.inputs):
             self.graph.constants.update(zip(node.operator.outputs, outputs, strict=True))
@@ -273,6 +288,8 @@ class Walk:
         walk = self.specializer.walk(index, arguments, self.layout, nested=True)
         try:
             nodes, unresolved = walk.advance()
+        except OutOfMemory:
+            raise
         except Error as error:  # it is raised if and when the subgraph runs
             raise Unresolved(caller, f"in subgraph {index}, {error}") from None
         if unresolved:

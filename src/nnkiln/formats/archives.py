@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
-from nnkiln.graph import Array, ModelError
+from nnkiln.graph import Array, ModelError, memory
 from nnkiln.graph.limits import MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO
 
 # All that `zipfile` lets through from a damaged archive.
@@ -33,6 +33,7 @@ class Archive:
             )
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others unpack without a bound
             raise ModelError(f"its zip archive packs {name!r} in an unusual way; zip it again with the defaults")
+        memory.require(member.file_size, f"{name!r}, unzipped")
         with _damage_reported(), self._zip.open(member) as stream:
             return stream.read(member.file_size)
 

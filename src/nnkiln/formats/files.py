@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from nnkiln.graph import Array, ModelError
+from nnkiln.graph import Array, ModelError, memory
 
 _ALIGNMENT = 64
 _read_paths: ContextVar[list[Path]] = ContextVar("read_paths")
@@ -39,6 +39,7 @@ def read_stream(stream: BufferedReader) -> Array:
     status = os.fstat(stream.fileno())
     if stat.S_ISFIFO(status.st_mode):
         return np.frombuffer(stream.read(), np.uint8)
+    memory.require(status.st_size, "the file")
     block = np.empty(status.st_size + _ALIGNMENT, np.uint8)
     data = block[-block.ctypes.data % _ALIGNMENT :][: status.st_size]
     data = data[: stream.readinto(data.data)]

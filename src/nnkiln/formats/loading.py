@@ -12,7 +12,7 @@ from nnkiln.formats import foreign
 from nnkiln.formats.files import read_file, read_within
 from nnkiln.formats.reader import ReadSibling, read_model
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, dialect
-from nnkiln.graph import Array, InputError, Model, ModelError, UnsupportedError
+from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, UnsupportedError
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -31,6 +31,8 @@ def load(source: Source) -> Model:
         raise type(error)(f"cannot load {subject}: {error}") from None
     except OSError as error:
         raise ModelError(f"cannot load {subject}: {error.strerror or error}") from None
+    except OutOfMemory as error:
+        raise ModelError(f"cannot load {subject}: {error}") from None
     except MemoryError:
         raise ModelError(f"cannot load {subject}: it does not fit in memory") from None
 

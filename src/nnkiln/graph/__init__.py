@@ -7,6 +7,7 @@ from nnkiln.graph.errors import (
     ExecutionError,
     InputError,
     ModelError,
+    OutOfMemory,
     TooLargeToCompile,
     UnsupportedError,
 )
@@ -28,6 +29,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Operator",
+    "OutOfMemory",
     "Quantization",
     "Shape",
     "Signature",

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nnkiln.graph import ggml, minifloats
+from nnkiln.graph import ggml, memory, minifloats
 from nnkiln.graph.dtypes import Array, DType, Shape
 from nnkiln.graph.errors import ModelError
 
@@ -96,5 +96,6 @@ def _string_bounds(data: Array, count: int) -> list[int]:
 def _encode_strings(value: Array) -> Array:
     strings = [item.encode() if isinstance(item, str) else bytes(item) for item in value.reshape(-1)]
     bounds = np.cumsum([4 * (len(strings) + 2), *map(len, strings)])
+    memory.require(2 * int(bounds[-1]), "a constant of strings")
     header = np.array([len(strings), *bounds], "<i4")
     return np.frombuffer(header.tobytes() + b"".join(strings), np.uint8)

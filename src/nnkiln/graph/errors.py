@@ -30,6 +30,10 @@ class ExecutionError(Error, RuntimeError):
     """A run failed on its data, such as an index out of range."""
 
 
+class OutOfMemory(ExecutionError, MemoryError):
+    """A model needs more memory than the process may take."""
+
+
 class Timeout(ExecutionError, TimeoutError):
     """Work was still going on when its time was up."""
 

@@ -65,6 +65,16 @@ class Model:
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)  # embedded in the model file: labels, vocabularies
 
+    def reachable_from(self, index: int) -> list[int]:
+        """That subgraph, and all that it calls, however indirectly."""
+        found = {index: None}
+        for number in (pending := [index]):
+            called = (callee for op in self.subgraphs[number].operators for callee in op.called_subgraphs)
+            new = dict.fromkeys(n for n in called if n not in found and 0 <= n < len(self.subgraphs))
+            found |= new
+            pending += new
+        return list(found)
+
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)
         return f"<nnkiln.Model: {operators} operator(s) in {len(self.subgraphs)} subgraph(s)>"

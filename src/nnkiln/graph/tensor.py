@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnkiln.graph import encoding
+from nnkiln.graph import encoding, memory
 from nnkiln.graph.dtypes import Array, DType, Shape
 from nnkiln.graph.sparsity import Sparsity
 
@@ -83,6 +83,17 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        """Of its elements, dense and unpacked."""
+        return self.size * self.dtype.numpy.itemsize
+
+    @property
+    def bytes_to_decode(self) -> int:
+        """What `value` has yet to allocate, unless that is a view of `data`."""
+        is_at_hand = self.data is None or "value" in vars(self) or (self.data.size == self.nbytes and not self.sparsity)
+        return 0 if is_at_hand else self.nbytes
+
+    @property
     def scale(self) -> float:
         """The per-tensor scale; 0 without quantisation, as in LiteRT."""
         return self.quantization.scale if self.quantization else 0.0
@@ -96,6 +107,7 @@ class Tensor:
         """A constant's elements, dense and unpacked; None for any other tensor."""
         if self.data is None:
             return None
+        memory.require(self.bytes_to_decode * (1 if self.sparsity else 2), lambda: f"tensor {self}, unpacked")
         if self.sparsity is None:
             return encoding.decode(self.data, self.dtype, self.shape)
         positions = self.sparsity.positions(self.shape)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Error, ExecutionError, InputError, Shape, Subgraph, Tensor
+from nnkiln.graph import Array, DType, Error, ExecutionError, InputError, Shape, Subgraph, Tensor, memory
 from nnkiln.litert.details import Details, tensor_details
 from nnkiln.runtime import Network
 from nnkiln.runtime.arguments import convert
 
 
 def _blank(tensor: Tensor, shape: Shape) -> Array:
+    memory.require(tensor.with_shape(shape).nbytes, lambda: f"tensor {tensor.with_shape(shape)}")
     return np.full(shape, b"", object) if tensor.dtype is DType.STRING else np.zeros(shape, tensor.dtype.numpy)
 
 

@@ -79,7 +79,9 @@ def as_error(error: Exception) -> Error:
     if isinstance(error, Error):
         return error
     if isinstance(error, MemoryError):
-        return Error(ResultCode.OUT_OF_MEMORY, "there is not enough memory")
+        return Error(
+            ResultCode.OUT_OF_MEMORY, str(error) if isinstance(error, graph.Error) else "there is not enough memory"
+        )
     if isinstance(error, TimeoutError):
         return Error(ResultCode.MISSED_DEADLINE_TRANSIENT, str(error))
     if isinstance(error, graph.BackendError):

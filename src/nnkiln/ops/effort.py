@@ -1,22 +1,49 @@
-"""Keeps an operator's reference within the time that its run has."""
+"""Keeps an operator's reference within the memory and the time that its run has."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nnkiln.graph import Array
+from nnkiln.graph import Array, memory
 from nnkiln.graph.deadlines import aside, is_timed
 from nnkiln.ops.node import Node
 
+if TYPE_CHECKING:
+    from nnkiln.ops.registry import Definition
+
 # Over more elements than this, one call of NumPy may keep Ctrl-C waiting; and a loop in Python, a timeout.
-_LONG_CALL, _LONG_LOOP = 1 << 21, 1 << 12
+_LONG_CALL, _LONG_LOOP = 1 << 21, 1 << 11
+# Bytes of temporaries for each element read or written: about the most that tracemalloc shows for such an operator.
+_PLAIN, _QUANTIZED, _WEIGHT = 28, 48, 8
+_MOVING = ("reshaping", "joining", "padding", "slicing", "rearranging", "filling", "gathering", "lookup", "resources")
 
 
-def within_limits(node: Node, compute: Callable[[], list[Array]], is_pure: bool) -> list[Array]:
-    elements = sum(tensor.size for tensor in (*node.inputs, *node.outputs) if tensor is not None)
-    if elements < (_LONG_LOOP if is_timed() else _LONG_CALL):
+def only_moves(definition: "Definition") -> bool:
+    return definition.reference.__module__.rpartition(".")[2] in _MOVING and definition.name != "RANGE"
+
+
+def working_bytes(node: Node, definition: "Definition") -> int:
+    """About what the reference takes at its peak, with its outputs."""
+    outputs, hidden = sum(tensor.nbytes for tensor in node.outputs), definition.workspace(node)
+    inputs = [tensor for tensor in node.inputs if tensor is not None]
+    if only_moves(definition):  # at most a copy, and indices of 64 bits
+        return 2 * outputs + hidden + sum(_WEIGHT * tensor.size for tensor in inputs[1:] if tensor.data is None)
+    if node.name == "DEQUANTIZE":  # it is folded on every back end, over the largest of weights
+        return 3 * outputs
+    each = _QUANTIZED if any(tensor.quantization for tensor in (*inputs, *node.outputs)) else _PLAIN
+    weights = sum(tensor.size for tensor in inputs[1:] if tensor.data is not None)
+    computed = sum(tensor.size for tensor in (*inputs, *node.outputs)) - weights
+    return outputs + hidden + each * computed + _WEIGHT * weights
+
+
+def within_limits(node: Node, definition: "Definition", compute: Callable[[], list[Array]], fixed: bool) -> list[Array]:
+    """`fixed` says that the outputs' shapes are known. If they are not, nothing tells how long `compute` takes."""
+    memory.require(working_bytes(node, definition), lambda: f"{node} on the reference")
+    elements = sum(t.size for t in (*node.inputs, *node.outputs) if t is not None) + definition.workspace(node) // 8
+    if (fixed and elements < _LONG_LOOP) if is_timed() else elements < _LONG_CALL:
         return compute()
-    return aside(compute, is_abrupt=True, must_end=not is_pure or any(map(_is_borrowed, node.values)))
+    return aside(compute, is_abrupt=True, must_end=not definition.pure or any(map(_is_borrowed, node.values)))
 
 
 def _is_borrowed(array: object) -> bool:

@@ -28,9 +28,15 @@ from nnkiln.ops.node import Node
 Shapes: TypeAlias = Sequence[Shape | None]  # one per output; None where only the computation itself can tell
 ShapeRule: TypeAlias = Callable[[Node], Shapes]
 Reference: TypeAlias = Callable[..., Array | Sequence[Array]]
+# The bytes of temporaries that a reference needs, where the sizes of its inputs and outputs do not bound them.
+Workspace: TypeAlias = Callable[[Node], int]
 _ReferenceT = TypeVar("_ReferenceT", bound=Reference)
 
 MANY = 1 << 31  # an input count with no upper limit
+
+
+def _no_workspace(node: Node) -> int:
+    return 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Definition:
     pure: bool = True  # the outputs follow from the inputs and nothing else changes, so it may be folded or dropped
     note: str = ""  # for the table of operators: weight types, limits
     is_python: bool = False  # a user's function
+    workspace: Workspace = _no_workspace
 
 
 _DEFINITIONS: LazyTable[Definition] = LazyTable(families)
@@ -66,13 +73,14 @@ def define(
     defaults: Mapping[str, Any] | None = None,
     pure: bool = True,
     note: str = "",
+    workspace: Workspace = _no_workspace,
 ) -> Callable[[_ReferenceT], _ReferenceT]:
     """Register the decorated function as the reference of the operator `name`."""
 
     def register(reference: _ReferenceT) -> _ReferenceT:
         counts = (inputs, inputs) if isinstance(inputs, int) else inputs
         _DEFINITIONS.registered[name] = Definition(
-            name, shapes, reference, tuple(types), counts, typed_input, defaults or {}, pure, note
+            name, shapes, reference, tuple(types), counts, typed_input, defaults or {}, pure, note, workspace=workspace
         )
         return reference
 
@@ -156,7 +164,7 @@ def evaluate(node: Node) -> list[Array]:
             return [np.asarray(result, t.dtype.numpy) for result, t in zip(results, node.outputs, strict=True)]
 
     is_own_work = not (definition.is_python or (node.operator.called_subgraphs and not definition.pure))
-    arrays = within_limits(node, compute, definition.pure) if is_own_work else compute()
+    arrays = within_limits(node, definition, compute, None not in shapes) if is_own_work else compute()
     for array, shape in zip(arrays, shapes, strict=True):
         assert shape in (None, array.shape), f"{node}: the rule gave {shape} and the reference {array.shape}"
     return arrays

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Shape, Tensor
+from nnkiln.graph import Array, DType, Shape, Tensor, memory
 
 OPERATOR = "operator"  # starts the key of an operator's own memory
 # Stands for random bits in the initial value of an operator's memory. They are drawn when the state is made, since
@@ -33,6 +33,7 @@ class State:
     def array(self, key: Hashable, initial: Tensor) -> Array:
         """The array under `key`, to be updated in place. It starts as `initial` if that is a constant, else as zero."""
         if key not in self.arrays:
+            memory.require(2 * initial.nbytes, lambda: f"the state {initial}")
             # LiteRT offsets no other type, and keeps the low byte of a zero point that is out of range.
             zero = (initial.zero_point + 128) % 256 - 128 if initial.dtype is DType.INT8 else 0
             start = np.full(initial.shape, zero, initial.dtype.numpy) if initial.value is None else initial.value
@@ -46,6 +47,7 @@ class State:
         if array is not None and (array.shape, array.dtype) == (value.shape, value.dtype):
             array[...] = value
             return
+        memory.require(value.nbytes, "a variable")
         self.arrays[key] = value.copy()
         variables = ((key, a.shape, a.dtype) for key, a in self.arrays.items() if isinstance(key, int))
         self.layout = replace(self.layout, variables=frozenset(variables))
@@ -63,4 +65,5 @@ class State:
         self.arrays, self.tables, self.layout = {}, {}, Layout()
 
     def copy(self) -> "State":
+        memory.require(sum(array.nbytes for array in self.arrays.values()), "a copy of the state")
         return State(copy.deepcopy(self.arrays), dict(self.tables), self.layout)  # a table never changes once filled

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from numpy import empty, may_share_memory, ndarray
 
 from nnkiln.backends.interface import Call
-from nnkiln.graph import Array
+from nnkiln.graph import Array, memory
 from nnkiln.graph.deadlines import is_timed
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import DENSE, OWNED
@@ -65,17 +65,27 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
         executable((*inputs, *outputs, *states))
         return outputs
 
+    nbytes = sum(tensor.nbytes for tensor in region.outputs.values())
+    direct = call if nbytes < memory.UNCHECKED_BYTES else _checking_memory(call, nbytes)
     if turns is None:
-        return call
+        return direct
     layout = state.layout
 
     def call_in_turn(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
         if is_timed():  # the long way waits for its turn no longer than it may
             return None
         with turns.lock:
-            return call(inputs, out) if state.layout is layout else None
+            return direct(inputs, out) if state.layout is layout else None
 
     return call_in_turn
+
+
+def _checking_memory(call: Direct, nbytes: int) -> Direct:
+    def checked(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
+        memory.require(nbytes * (out is None), "the outputs")
+        return call(inputs, out)
+
+    return checked
 
 
 def rewired_call(stage: Stage, state: State, turns: Turns | None) -> Direct | None:
@@ -87,6 +97,8 @@ def rewired_call(stage: Stage, state: State, turns: Turns | None) -> Direct | No
     region = stage.steps[0] if len(stage.steps) == 1 else None
     ends = [tensors[number] for number in (*subgraph.inputs, *subgraph.outputs)]
     if not isinstance(region, Region) or any(t.is_variable or t.dtype.numpy.hasobject for t in ends):
+        return None
+    if sum(tensors[number].nbytes for number in subgraph.outputs) >= memory.UNCHECKED_BYTES:
         return None
     inner, numbers = direct_call(region, state, turns), subgraph.inputs
     wanted = [(tensors[number].shape, tensors[number].dtype.numpy) for number in numbers]

@@ -9,7 +9,7 @@ import numpy as np
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Call
 from nnkiln.compiler.specialize import is_constant
-from nnkiln.graph import Array, ExecutionError, ModelError
+from nnkiln.graph import Array, ExecutionError, ModelError, memory
 from nnkiln.graph.deadlines import check_time, time_limit
 from nnkiln.ops import Node
 from nnkiln.ops.state import State
@@ -47,6 +47,7 @@ class Execution:
             if subgraph.tensors[number].is_variable:
                 reference.store_variable(self, (index, number), subgraph.tensors[number], values[number])
         while True:
+            memory.require(*stage.transient_bytes)
             for step, releases in zip(stage.steps, stage.releases, strict=True):
                 check_time()
                 if isinstance(step, Region):

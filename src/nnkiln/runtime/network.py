@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -18,20 +19,21 @@ from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
     Array,
-    BackendError,
     Error,
-    ExecutionError,
     InputError,
     Model,
     ModelError,
+    OutOfMemory,
     Shape,
     limits,
+    memory,
     validate,
 )
 from nnkiln.graph.deadlines import holding, time_limit
 from nnkiln.graph.model import signature_named
 from nnkiln.ops import bind
 from nnkiln.ops.state import State
+from nnkiln.runtime import footprint
 from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
 from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
 from nnkiln.runtime.execution import Execution
@@ -133,8 +135,10 @@ def _opencl(device: int | str | None, precision: str) -> Backend:
 def _compiling_within_memory() -> Iterator[None]:
     try:
         yield
+    except OutOfMemory:
+        raise
     except MemoryError:
-        raise BackendError("there is not enough memory to compile this model") from None
+        raise OutOfMemory("there is not enough memory to compile this model") from None
 
 
 class Network:
@@ -271,14 +275,16 @@ class Network:
                     shapes = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
                     check_targets(self.outputs, out, None if stage.unresolved else shapes)
                 results, fresh = execution(self._stages, self._state, loop_timeout).run(stage, arrays)
+            except OutOfMemory:
+                raise
             except MemoryError:
-                raise ExecutionError(
-                    f"there is not enough memory to run on {', '.join(map(describe, arrays))}"
-                ) from None
-        owned = []
+                raise OutOfMemory(f"there is not enough memory to run on {', '.join(map(describe, arrays))}") from None
+        copied = []
         for result in results:
-            owned.append(result if id(result) in fresh else result.copy())
+            copied.append(id(result) not in fresh)
             fresh.discard(id(result))
+        memory.require(sum(result.nbytes for result in compress(results, copied)), "the outputs")
+        owned = [result.copy() if is_copied else result for result, is_copied in zip(results, copied, strict=True)]
         if out is None:
             return owned
         targets = check_targets(self.outputs, out, [result.shape for result in owned])
@@ -291,7 +297,9 @@ class Network:
         if self._stages.by_value(self._subgraph) or (shapes is None and not self._survey.accepts_file_shapes):
             return None
         with self._turn(), _compiling_within_memory():
-            return self._stage([info.shape for info in self.inputs] if shapes is None else shapes, None)
+            stage = self._stage([info.shape for info in self.inputs] if shapes is None else shapes, None)
+        footprint.check_first_run(stage, (stage.walk.tensors[info._index] for info in self.inputs))
+        return stage
 
     def _stage(self, shapes: Sequence[Shape], arrays: Sequence[Array] | None) -> Stage:
         if self._turns is not None:

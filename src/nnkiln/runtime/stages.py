@@ -23,6 +23,7 @@ from nnkiln.graph.deadlines import holding
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
+from nnkiln.runtime import footprint
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.ordering import with_fewer_crossings
@@ -58,6 +59,10 @@ class Stage:
     releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
     walk: Walk  # as it stands at the end of the stage
     unresolved: Node | None  # the last step, if another stage must follow
+
+    @cached_property
+    def transient_bytes(self) -> tuple[int, str]:
+        return footprint.transient_bytes(self)
 
     @property
     def whole(self) -> Region | None:
@@ -109,6 +114,7 @@ class Stages:
 
     def survey(self, index: int, layout: Layout) -> Survey:
         def look_over() -> Survey:
+            footprint.check_decoding(self.model, index)
             with self._compiling():
                 return survey(self.specializer, index, layout, self.backend is not None)
 
@@ -222,6 +228,7 @@ class Stages:
             return self._stages[key]
 
     def _keep(self, key: Hashable, stage: Stage) -> Stage:
+        footprint.check_first_run(stage)
         with self._turns.lock:
             self._stages[key] = stage
             while len(self._stages) > MOST_STAGES + 2 * len(self._variants):
@@ -316,6 +323,7 @@ class Stages:
         def compile_region() -> SavedRegion:
             from nnkiln.compiler.lowering import lower_region  # not for a cached run
 
+            footprint.check_compiling(nodes)
             program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
             return SavedRegion(backend.compile(program), states, any(isinstance(node, Call) for node in nodes))
 

@@ -72,7 +72,7 @@ class Emulator:
                     if array.flags.writeable:
                         array[...] = contents
 
-        execute.arena_bytes = image.arena_bytes
+        execute.arena_bytes, execute.backend_name = image.arena_bytes, "cpu"
         return execute
 
     def _start(self, runs, *options):

@@ -14,7 +14,7 @@ from nnkiln.backends.llvm.interrupts import Interrupts
 from nnkiln.backends.llvm.loader import LoadedCode
 from nnkiln.backends.llvm.memory import ALIGNMENT, aligned_zeros
 from nnkiln.backends.llvm.pool import pool_code, pool_of
-from nnkiln.graph import Array, ExecutionError
+from nnkiln.graph import Array, OutOfMemory, memory
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
 _BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word and a header; no two cores prefetch one cache line
@@ -33,11 +33,12 @@ _clock = ctypes.CDLL(None).clock_gettime if hasattr(time, "CLOCK_MONOTONIC") els
 class _Context:
     def __init__(self, image: Image, threads: int, kernels: Array, check: int) -> None:
         scratch_stride = image.scratch_bytes + _BETWEEN_THREADS
+        memory.require(image.arena_bytes + threads * scratch_stride, "the arena of a run")
         try:
             self._arena = aligned_zeros([image.arena_bytes])
             self._scratch = aligned_zeros([ALIGNMENT + threads * scratch_stride])
         except MemoryError:
-            raise ExecutionError(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
+            raise OutOfMemory(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
         self._bases = np.zeros(first_constant + len(image.constants), np.uintp)
         self._bases[ARENA_BASE] = self._arena.ctypes.data

@@ -7,7 +7,7 @@ from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.image import Image
 from nnkiln.backends.opencl.session import Session, TimedSession, waits_for_each
-from nnkiln.graph import Array
+from nnkiln.graph import Array, memory
 
 _S = TypeVar("_S", bound=Session)
 
@@ -18,6 +18,8 @@ class OpenClExecutable:
     def __init__(self, image: Image, device: Device, program: Any) -> None:
         cl = driver.pyopencl()
         self.image, self._context, self._program = image, driver.context(device.index), program
+        self._is_host = device.kind == "cpu"
+        memory.require(image.weights.nbytes * self._is_host, "the device's copy of the weights")
         with driver.reporting("take the weights"):
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
             self._weights = cl.Buffer(self._context, flags, hostbuf=image.weights)
@@ -42,4 +44,6 @@ class OpenClExecutable:
         return self._new_session(TimedSession).timed
 
     def _new_session(self, kind: type[_S]) -> _S:
+        pinned = sum(argument.nbytes for argument in self.image.arguments)
+        memory.require(pinned + self.arena_bytes * self._is_host, "the arena of a run")
         return kind(self.image, self._context, self._program, self._weights)

@@ -95,7 +95,11 @@ def _mfcc_shapes(node: Node) -> Shapes:
     return [(*spectra.shape[:2], coefficients)]
 
 
-@define(MFCC, _mfcc_shapes, types=[DType.FLOAT32], inputs=2)
+def _filter_bytes(node: Node) -> int:
+    return 32 * flex_options(node, Mfcc).filterbank_channel_count * node.input(0).shape[2]
+
+
+@define(MFCC, _mfcc_shapes, types=[DType.FLOAT32], inputs=2, workspace=_filter_bytes)
 def _mfcc(node: Node, spectra: Array, _: Array) -> Array:
     """The mel-frequency cepstral coefficients of squared magnitudes."""
     energies = matmul(np.sqrt(spectra, dtype=np.float64), mel_filters(node).T)

@@ -103,10 +103,9 @@ def _depthwise_shape(node: Node) -> Shapes:
 @define("DEPTHWISE_CONV_2D", _depthwise_shape, types=ACTIVATION_TYPES, inputs=(2, 3), defaults=OPTIONS_2D, note=_NOTE)
 def _depthwise_conv_2d(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
     def product(x: Array, weights: Array) -> Array:
-        repeated = np.repeat(x, weights.shape[3] // x.shape[3], axis=3)
         sums = np.zeros(node.output.shape, x.dtype)
         for tap, steps, pixels in contacts(convolution_window(node)):
-            sums[steps] += repeated[pixels] * weights[0, *tap]
+            sums[steps] += np.repeat(x[pixels], weights.shape[3] // x.shape[3], axis=3) * weights[0, *tap]
         return sums
 
     return convolution_arithmetic(node).apply(product, x, weights, bias)

@@ -28,4 +28,4 @@ def _rfft2d_shapes(node: Node) -> Shapes:
 def _rfft2d(node: Node, x: Array, _: Array) -> Array:
     if not x.size:
         return np.zeros(node.output.shape, np.complex64)
-    return np.fft.rfft2(x.astype(np.float64), fft_lengths(node))
+    return np.fft.rfft2(x[..., : node.output.shape[-2], :].astype(np.float64), fft_lengths(node))

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, encoding
+from nnkiln.graph import Array, DType, encoding, memory
 from nnkiln.ops.movement import moved, single
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.hashes import fingerprint
@@ -102,7 +102,10 @@ def _skip_gram(node: Node, sentence: Array) -> Array:
     if len(words) < size:
         return np.empty(0, object)
     grams = _grams(len(words), size, node.options["max_skip_size"], node.options["include_all_ngrams"])
-    joined = [b" ".join(words[position] for position in gram) for gram in islice(grams, _MOST_GRAMS + 1)]
+    joined = []
+    for gram in islice(grams, _MOST_GRAMS + 1):
+        joined.append(b" ".join(words[position] for position in gram))
+        memory.require(len(joined[-1]), lambda: f"the grams of {node}")
     if len(joined) > _MOST_GRAMS:
         node.fail(f"a sentence of {len(words):,} words has more than {_MOST_GRAMS:,} such grams")
     return np.array(joined, object)

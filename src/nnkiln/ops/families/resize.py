@@ -79,15 +79,28 @@ def _bilinear_shape(node: Node) -> Shapes:
     return _shape(node)
 
 
+def _half_resized_bytes(node: Node) -> int:
+    """One axis is resized before the other."""
+    (batch, height, width, channels), (_, rows, columns, _) = node.input(0).shape, node.output.shape
+    return batch * channels * (height * columns * 4 if "NEAREST" in node.name else rows * width * 24)
+
+
 _TYPES = (*ACTIVATION_TYPES, DType.UINT16)
 
 
-@define("RESIZE_NEAREST_NEIGHBOR", _shape, types=(*_TYPES, DType.INT32), inputs=2, defaults=_OPTIONS)
+@define(
+    "RESIZE_NEAREST_NEIGHBOR",
+    _shape,
+    types=(*_TYPES, DType.INT32),
+    inputs=2,
+    defaults=_OPTIONS,
+    workspace=_half_resized_bytes,
+)
 def _resize_nearest_neighbor(node: Node, x: Array, size: Array) -> Array:
     return x.take(nearest(node, 2), 2).take(nearest(node, 1), 1)
 
 
-@define("RESIZE_BILINEAR", _bilinear_shape, types=_TYPES, inputs=2, defaults=_OPTIONS)
+@define("RESIZE_BILINEAR", _bilinear_shape, types=_TYPES, inputs=2, defaults=_OPTIONS, workspace=_half_resized_bytes)
 def _resize_bilinear(node: Node, x: Array, size: Array) -> Array:
     rows, columns, dtype = blend(node, 1), blend(node, 2), node.output.dtype
     x = x.astype(np.int64 if is_fixed_point(dtype) else np.float32)

@@ -56,7 +56,11 @@ def _where_shapes(node: Node) -> Shapes:
 
 
 @define(
-    "WHERE", _where_shapes, types=(DType.BOOL, *_ORDERED, DType.UINT32), note="The output's shape depends on the data."
+    "WHERE",
+    _where_shapes,
+    types=(DType.BOOL, *_ORDERED, DType.UINT32),
+    note="The output's shape depends on the data.",
+    workspace=lambda node: 16 * node.input(0).rank * node.input(0).size,
 )
 def _where(node: Node, condition: Array) -> Array:
     return np.argwhere(condition)

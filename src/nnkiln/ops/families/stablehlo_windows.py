@@ -1,5 +1,6 @@
 """StableHLO's padding, which can also crop and spread elements out, and the reductions over sliding windows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -141,6 +142,7 @@ def _reduce_window_shapes(node: Node) -> Shapes:
         "body_subgraph_index": 0,
     },
     note="the body adds, multiplies, or takes the maximum, the minimum, all or any",
+    workspace=lambda node: math.prod(padded_shape(node)) * node.output.dtype.numpy.itemsize,
 )
 def _reduce_window(node: Node, x: Array, initial: Array, *_: Array) -> Array:
     shape, axes, combine = node.output.shape, sweeps(node), _REDUCTIONS[window_function(node)]

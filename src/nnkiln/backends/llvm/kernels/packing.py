@@ -22,7 +22,7 @@ from nnkiln.backends.llvm.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.backends.llvm.memory import aligned_zeros
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
 from nnkiln.compiler.ir.kernels import fields_of
-from nnkiln.graph import Array, DType
+from nnkiln.graph import Array, DType, memory
 
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
 _FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
@@ -69,6 +69,8 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
     order = channel_order(channels, tile, isa, in_pack_order=in_pack_order)
     order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
+    lanes = kernel.weights.shape[0] * order.size * depth.total_steps * dot.depth
+    memory.require(3 * lanes * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
     weights = centred_weights(kernel, channel_axis=1) if is_constant else None
     kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
     initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0], order.size))

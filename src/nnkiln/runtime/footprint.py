@@ -1,0 +1,81 @@
+"""Adds up the memory that a model needs, so that one which cannot fit is refused before any of it is taken."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from nnkiln.compiler.specialize import Call
+from nnkiln.graph import Model, Tensor, memory
+from nnkiln.ops import Node, definition_of
+from nnkiln.ops.effort import only_moves, working_bytes
+
+if TYPE_CHECKING:
+    from nnkiln.runtime.stages import Stage
+
+_TABLE_BYTES = 48  # for each index along an axis: scales of channels, positions of a resize, twiddles
+
+
+def check_decoding(model: Model, index: int) -> None:
+    """Of the constants that a subgraph and its callees read."""
+    graphs = (model.subgraphs[number] for number in model.reachable_from(index))
+    read = {graph.tensors[n] for graph in graphs for op in graph.operators for n in op.inputs if n >= 0}
+    memory.require(sum(tensor.bytes_to_decode for tensor in read), "the model's weights, once they are unpacked")
+
+
+def check_compiling(nodes: Sequence[Node]) -> None:
+    from nnkiln.ops.formula import FORMULAS
+
+    nodes = list(_with_callees(nodes))
+    constants = {tensor for node in nodes for tensor in node.inputs if tensor is not None and tensor.data is not None}
+    # Operators that only move elements read a constant where it lies.
+    kept = {tensor for node in nodes if not only_moves(definition_of(node.name)) for tensor in node.inputs}
+    tabled = (node for node in nodes if not (node.name in FORMULAS or only_moves(definition_of(node.name))))
+    longest = max((size for node in tabled for t in node.outputs if t.size for size in t.shape), default=0)
+    memory.require(_bytes(constants & kept) + _TABLE_BYTES * longest, "the compiled model's weights and tables")
+
+
+def transient_bytes(stage: "Stage") -> tuple[int, str]:
+    """The most that a run of the stage holds at once beside its inputs, arenas and state; and when."""
+    held: dict[int, int] = {}
+    total, peak = 0, (0, "")
+    for step, releases in zip(stage.steps, stage.releases, strict=True):
+        if step is stage.unresolved:
+            break
+        if isinstance(step, Node):
+            outputs = dict(zip(step.operator.outputs, step.outputs, strict=True))
+            own = _bytes(step.outputs) if isinstance(step, Call) else working_bytes(step, definition_of(step.name))
+            peak = max(peak, (total + own, f"tensors while {step} runs on the reference"))
+        else:
+            outputs = dict(step.outputs)
+            peak = max(peak, (total + _bytes(outputs.values()), "results"))
+        for number, tensor in outputs.items():
+            total += tensor.nbytes - held.get(number, 0)
+            held[number] = tensor.nbytes
+        total -= sum(held.pop(number, 0) for number in releases)
+    return peak
+
+
+def check_first_run(stage: "Stage", inputs: Iterable[Tensor] = ()) -> None:
+    """`inputs` are those that are yet to be made."""
+    regions = [step for step in stage.steps if not isinstance(step, Node)]
+    states = {key: tensor for region in regions for key, tensor in region.states.items()}
+    variables = [] if regions else [tensor for tensor in stage.walk.tensors if tensor.is_variable]
+    parts = [
+        stage.transient_bytes,
+        (sum(r.executable.arena_bytes for r in regions if r.executable.backend_name == "cpu"), "arena"),
+        (_bytes([*states.values(), *variables]), "state"),
+        (_bytes(inputs), "inputs"),
+    ]
+    large = (f"{memory.amount(nbytes)} of {name}" for nbytes, name in sorted(parts, reverse=True) if nbytes >> 20)
+    memory.require(sum(nbytes for nbytes, _ in parts), lambda: f"a run of this model ({', '.join(large)})")
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _with_callees(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if isinstance(node, Call):
+            yield from _with_callees(inner for body in node.bodies for inner in body.nodes)
+        else:
+            yield node
