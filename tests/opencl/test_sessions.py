@@ -104,7 +104,7 @@ def test_data_decides_how_often_a_loop_runs():
 def test_an_endless_loop_can_be_timed_out():
     same = graph([boolean()], lambda b, x: b.apply("LOGICAL_OR", x, x))
     network = nnkiln.compile(model_of(graph([boolean()], lambda b, x: loop(b, [x])), same, same), "opencl", strict=True)
-    with pytest.raises(nnkiln.ExecutionError, match="still running"):
+    with pytest.raises(nnkiln.ExecutionError, match="timeout of"):
         network.run(np.array(True), timeout=0.05)
     assert not network.run(np.array(False))[0]
 

@@ -13,7 +13,7 @@ from support.flow import floats, graph, ints, loop
 from support.layers import conv
 
 import nnkiln
-from nnkiln.cli.app import main
+from nnkiln.cli import main
 from nnkiln.formats import serialize
 from nnkiln.graph import OutOfMemory, SparseLevel, Sparsity, cgroups, memory
 from nnkiln.litert import Interpreter

@@ -21,7 +21,8 @@ _read_paths: ContextVar[list[Path]] = ContextVar("read_paths")
 @contextmanager
 def noting_reads() -> Iterator[list[Path]]:
     """The files that are read within the block: of a model, also its manifest and its external weights."""
-    token = _read_paths.set(paths := [])
+    paths: list[Path] = []
+    token = _read_paths.set(paths)
     try:
         yield paths
     finally:

@@ -65,7 +65,7 @@ class Model:
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)  # embedded in the model file: labels, vocabularies
 
-    def reachable_from(self, index: int) -> list[int]:
+    def _reachable_from(self, index: int) -> list[int]:
         """That subgraph, and all that it calls, however indirectly."""
         found = {index: None}
         for number in (pending := [index]):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.graph import Array, Shape
+from nnkiln.graph.deadlines import time_limit
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS, MAXIMUM_LOOP_TIMEOUT_NS, DurationCode, ResultCode
 from nnkiln.nnapi.compilation import Compilation, with_dimensions
 from nnkiln.nnapi.errors import (
@@ -31,6 +32,8 @@ from nnkiln.nnapi.event import Event
 from nnkiln.nnapi.memory import Memory, Role
 from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, typed
 from nnkiln.runtime.profile import Profile
+
+_TOO_LATE = "the computation did not end within its timeout"
 
 
 class Burst:
@@ -312,7 +315,11 @@ class Execution:
         variant.compile()
         out = _in_place(outputs, variant.output_shapes)
         before = time.monotonic_ns()
-        results = variant.run(inputs, out, self._loop_seconds(deadline))
+        if deadline == math.inf:
+            results = variant.run(inputs, out, self._loop_seconds(deadline))
+        else:  # the compile above is waited for: a C program may exit under one that was left running
+            with time_limit((deadline - before) / 1e9, _TOO_LATE):
+                results = variant.run(inputs, out, self._loop_seconds(deadline))
         busy = time.monotonic_ns() - before
         self._loop_seconds(deadline)
         if variant.recording:
@@ -329,7 +336,7 @@ class Execution:
         """How long loops may run from now on. Fails once the deadline has passed."""
         left = deadline - time.monotonic_ns()
         if left < 0:
-            raise Error(ResultCode.MISSED_DEADLINE_TRANSIENT, "the computation did not end within its timeout")
+            raise Error(ResultCode.MISSED_DEADLINE_TRANSIENT, _TOO_LATE)
         return min(left, self._loop_timeout) / 1e9
 
     def _is_sufficient(self, index: int) -> bool:

@@ -16,7 +16,7 @@ _TABLE_BYTES = 48  # for each index along an axis: scales of channels, positions
 
 def check_decoding(model: Model, index: int) -> None:
     """Of the constants that a subgraph and its callees read."""
-    graphs = (model.subgraphs[number] for number in model.reachable_from(index))
+    graphs = (model.subgraphs[number] for number in model._reachable_from(index))
     read = {graph.tensors[n] for graph in graphs for op in graph.operators for n in op.inputs if n >= 0}
     memory.require(sum(tensor.bytes_to_decode for tensor in read), "the model's weights, once they are unpacked")
 
