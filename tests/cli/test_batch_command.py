@@ -162,13 +162,45 @@ def test_a_run_that_stops_anywhere_resumes_to_the_same_bytes(batch, monkeypatch,
         assert {path: path.read_bytes() for path in whole} == whole
 
 
-def test_another_version_names_the_one_that_wrote_the_output_and_leaves_it(batch, monkeypatch):
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers see the patch")
+def test_a_file_that_is_replaced_after_it_was_read_is_not_taken_as_done(batch, monkeypatch):
+    folder_of(3)
+    infer, parent = job.Task.infer, os.getpid()
+
+    def overtaken(self, item):
+        result = infer(self, item)
+        if item.name == "in/001.npy" and os.getpid() != parent:
+            np.save(item.name, np.ones(WIDTH, np.int16))
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(job.Task, "infer", overtaken)
+        batch(MODEL, "in", "-o", "out.jsonl")
+    assert "some have changed" in batch(MODEL, "in", "-o", "out.jsonl", status=1).err
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out.csv", "out.npy"])
+def test_each_input_that_is_clipped_is_named(batch, output):
+    np.save("rows.npy", np.float32([[0], [1e6], [0], [-1e6]]) * np.ones(WIDTH))
+    outcome = batch(MODEL, "rows.npy", "-o", output, "--json")
+    for said in (outcome.err.splitlines(), outcome.json["notes"]):
+        assert [note.partition("]")[0][-1] for note in said if "clipped" in note] == ["1", "3"]
+    if output != "out.csv":
+        assert ["notes" in line for line in lines(output.replace(".npy", ".rows.jsonl"))] == [False, True] * 2
+
+
+@pytest.mark.parametrize(
+    ("head", "problem"),
+    [(b"\0\0\0\x18ftypisom", "it is a video"), (b"PK\3\4", "past the limit"), (b"\x93NUMPY", "past the limit")],
+)
+def test_a_huge_file_is_its_own_error_and_is_not_read(batch, head, problem):
     folder_of(2)
-    batch(MODEL, "in", "-o", "out.csv")
-    before = Path("out.csv").read_bytes()
-    monkeypatch.setattr(journal, "VERSION", "99.0")
-    assert f"by nnkiln {nnkiln.__version__}, and this is 99.0" in batch(MODEL, "in", "-o", "out.csv", status=1).err
-    assert Path("out.csv").read_bytes() == before
+    with Path("in/0.huge").open("wb") as stream:
+        stream.write(head), stream.truncate(5 << 30)
+    assert problem in str(sources.Item("in/0.huge", "in/0.huge").fetched().content)  # as for a cluster
+    assert "skipped 'in/0.huge'" in batch(MODEL, "in", "-o", "out.jsonl").err
+    assert [problem in line.get("error", "") for line in lines()] == [True, False, False]
+    assert "already" in batch(MODEL, "in", "-o", "out.jsonl").out
 
 
 def alive(process_id):
@@ -238,7 +270,7 @@ def test_only_a_few_chunks_are_ever_on_their_way(tmp_path):
             nonlocal held, most
             held += len(items)
             most = max(most, held)
-            return lambda: job.Done(len(items), (b"",), [], 0)
+            return lambda: job.Done([item.stamp for item in items], (b"",))
 
     for done in scheduler.results(sources.open_source([str(tmp_path / "rows.npy")], []), 0, None, Instant()):
         held -= done.count

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import corpus
+from flatbuffers.flexbuffers import Dumps
+from support import const, corpus
 from support.graphs import add_model, constant, described, with_main
 
 import nnkiln
@@ -77,6 +78,28 @@ def test_batches_maps_and_class_numbers(command):
     assert "75.0% of the map  sea" in shares and "25.0% of the map  sky" in shares
     detector = described(echo((1, 3)), labels=b"cat\ndog", kind=VALUE_LABELS)
     assert "dog, cat, ?" in command("run", detector, npy([[1, 0, 7]])).out
+
+
+def test_a_detectors_class_numbers_take_labels_without_metadata(command):
+    boxes, scores, anchors = Tensor("b", DType.FLOAT32, (1, 1, 4)), [[[0, 0, 0, 0.9]]], [[0.5, 0.5, 0.2, 0.2]]
+    found = [Tensor(name, DType.FLOAT32, ()) for name in ("boxes", "classes", "scores", "count")]
+    settings = {"max_detections": 1, "max_classes_per_detection": 1, "num_classes": 3, "nms_iou_threshold": 0.5}
+    settings |= {f"{axis}_scale": 1.0 for axis in "xyhw"}
+    detect = Operator("CUSTOM:TFLite_Detection_PostProcess", (0, 1, 2), (3, 4, 5, 6), {}, bytes(Dumps(settings)))
+    tensors = (boxes, const(np.float32(scores)), const(np.float32(anchors)), *found)
+    model = Model((Subgraph(tensors, (detect,), (0,), (3, 4, 5, 6)),))
+    words = "run", model, npy(np.zeros((1, 1, 4))), labels("0  person\n2  car\n89  brush"), "--json"
+    assert [output["names"] for output in command(*words, "--backend", "reference").json["outputs"]] == [
+        [],
+        ["car"],
+        [],
+        [],
+    ]
+
+
+def test_an_ultralytics_classifier_has_its_names(command):
+    about = b'{"stride": 1, "task": "classify", "names": {"0": "cat", "1": "dog"}}'
+    assert "dog" in command("run", replace(echo((1, 2)), files={"metadata.json": about}), npy([[0, 1]]), "--top=1").out
 
 
 def test_mean_and_std_and_json_without_nan(command):

@@ -7,19 +7,25 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
+from support.graphs import described
 
 from nnkiln.data.inputs import read_inputs
-from nnkiln.data.ports import Port
-from nnkiln.data.values import Scaling
-from nnkiln.formats.metadata import TensorMetadata
-from nnkiln.graph import DType, InputError, Quantization, Tensor
+from nnkiln.data.ports import Port, Ports, ports_of
+from nnkiln.data.scaling import Scaling
+from nnkiln.graph import DType, InputError, Model, Quantization, Subgraph, Tensor
 
 COLOUR = np.array([[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[0, 0, 0], [51, 51, 51], [255, 255, 255]]], np.uint8)
 GREY = np.array([[0, 51, 102], [153, 204, 255]], np.uint8)
 
 
 def port(dtype=DType.UINT8, shape=(1, 2, 3, 3), quantization=None, name="x", signature=None, **metadata):
-    return Port(name, Tensor(name, dtype, shape, quantization, shape_signature=signature), TensorMetadata(**metadata))
+    tensor = Tensor(name, dtype, shape, quantization, shape_signature=signature)
+    return ports_of(described(Model((Subgraph((tensor,), (), (0,), (0,)),)), **metadata)).inputs[0]
+
+
+def read_once(arguments, ports, scaling):
+    (window,) = read_inputs(arguments, Ports(0, tuple(ports), (), {}, ()), scaling, notes := [])
+    return window.arrays, notes
 
 
 def saved(item, kind="PNG", **options):
@@ -36,7 +42,7 @@ def read(tmp_path):
     def read(contents, target, scaling=None):
         path = tmp_path / "mön fichier=1.DAT"
         path.write_bytes(contents)
-        (array,), notes = read_inputs([str(path)], [target], scaling)
+        (array,), notes = read_once([str(path)], [target], scaling)
         assert array.dtype == target.tensor.dtype.numpy
         return array, " ".join(notes)
 
@@ -67,6 +73,13 @@ def see_through():
         (saved(Image.fromarray(COLOUR), "WEBP", lossless=True), COLOUR, "kept"),
         (saved(Image.fromarray(COLOUR).convert("CMYK"), "TIFF"), COLOUR, "from CMYK to RGB"),
         (saved(Image.fromarray(COLOUR).quantize(6), "GIF"), COLOUR, "from paletted"),
+        (saved(Image.new("RGB", (30, 50), "white"), "AVIF"), np.full((2, 3, 3), 255), "from 30x50"),
+        (
+            saved(Image.fromarray(COLOUR), "TIFF", save_all=True, append_images=[see_through()]),
+            COLOUR,
+            "only the first",
+        ),
+        (saved(Image.fromarray(COLOUR), "PPM"), COLOUR, "kept"),
         (saved(see_through()), COLOUR, "laid on white"),
         (saved(see_through().quantize(6)), COLOUR, "laid on white"),
         (saved(Image.fromarray(np.rot90(COLOUR)), exif=turned(6)), COLOUR, "turned upright"),
@@ -114,12 +127,11 @@ PER_CHANNEL = Scaling((1, 2, 3), (2, 4, 8), "asked")
 @pytest.mark.parametrize(
     ("target", "scaling", "expected", "note"),
     [
-        (port(DType.INT8, quantization=Quantization.of(0.01, 5)), None, COLOUR - 128.0, "less 128"),
-        (port(quantization=Quantization.of(1 / 128, 128), mean=(127.5,), std=(127.5,)), None, COLOUR, "implies"),
+        (port(DType.INT8, quantization=Quantization.of(2 / 255, -1)), None, COLOUR - 128.0, "less 128"),
+        (port(quantization=Quantization.of(1 / 128, 128), mean=(127.5,), std=(127.5,)), None, COLOUR, "metadata"),
         (port(DType.INT32), None, COLOUR, "kept"),
         (port(DType.UINT8, mean=(127.5,), std=(127.5,)), None, COLOUR, "kept"),
-        (port(DType.INT16, quantization=Quantization.of(1 / 128)), None, COLOUR * 128.0, "kept"),
-        (port(DType.FLOAT32), None, COLOUR / 127.5 - 1, "a guess"),
+        (port(DType.INT16, quantization=Quantization.of(1 / 128)), None, COLOUR * 128.0, "implies"),
         (port(DType.FLOAT32, mean=(0,), std=(255,)), None, COLOUR / 255, "metadata"),
         (port(DType.INT8, quantization=Quantization.of(1, -9), mean=(0,), std=(3,)), None, COLOUR / 3 - 9, "quantised"),
         (port(DType.FLOAT32, mean=(0,), std=(255,)), PER_CHANNEL, (COLOUR - [1, 2, 3]) / [2, 4, 8], "asked"),
@@ -174,6 +186,7 @@ class Trap:
     [
         (b"", port(), "it is empty"),
         (b"1,2,3", port(), "neither .npy"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", port(), "a HEIC picture; save it as JPEG"),
         (b"<html>", port(), "an HTML page"),
         (saved(np.array([Trap()])), port(), "pickled"),
         (saved(MATRIX)[:-1], port(), "truncated or damaged .npy"),
@@ -210,7 +223,7 @@ def test_several_inputs_go_by_order_by_name_or_in_one_archive(tmp_path, monkeypa
     np.savez("wrong.npz", a=1)
     ports = [port(DType.INT32, (), name=name) for name in "ab"]
     for arguments in ("1.npy 2.npy", "b=2.npy a=1.npy", "2.npy a=1.npy", "named.npz", "ordered.npz", "wrong.npz 2.npy"):
-        assert read_inputs(arguments.split(), ports, None)[0] == [1, 2]
+        assert read_once(arguments.split(), ports, None)[0] == [1, 2]
     for arguments, message in {
         "1.npy": r"1 input file.*2 input\(s\): 'a' .*'b'",
         "a=1.npy a=2.npy": "given twice",
@@ -220,11 +233,11 @@ def test_several_inputs_go_by_order_by_name_or_in_one_archive(tmp_path, monkeypa
         "a=1.npy b=2.npy named.npz": "3 input file",
     }.items():
         with pytest.raises(InputError, match=message):
-            read_inputs(arguments.split(), ports, None)
+            read_once(arguments.split(), ports, None)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["NPY", "PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP"])
+@pytest.mark.parametrize("kind", ["NPY", "PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "AVIF"])
 def test_a_damaged_file_gives_an_array_or_an_error_of_ours(read, kind):
     contents = saved(COLOUR if kind == "NPY" else Image.fromarray(COLOUR), kind, exif=turned(6))
     chance, refused = random.Random(kind), 0

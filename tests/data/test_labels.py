@@ -15,6 +15,7 @@ PLAIN = "cat\ndog, hound\némeu\n"
         PLAIN.encode("utf-8-sig"),
         PLAIN.replace("\n", "\r\n").encode("utf-16"),
         ("\ufeff" + PLAIN).encode("utf-16-be"),
+        PLAIN.encode("utf-16-le"),
         PLAIN.replace("\n", "\r").encode(),
         ("\n" + PLAIN.replace("\n", " \t\n\n")).encode(),
         "0 cat\n1 dog, hound\n2 émeu".encode(),
@@ -34,8 +35,7 @@ def test_ways_to_save_the_same_labels(contents):
 @pytest.mark.parametrize(
     ("contents", "classes", "labels", "note"),
     [
-        (b"a\nb", 3, {0: "background", 1: "a", 2: "b"}, "background"),
-        (b"0 a\n1 b", 3, {0: "background", 1: "a", 2: "b"}, "background"),
+        pytest.param(b"a\n" * 1000, 1001, dict(enumerate(["background", *"a" * 1000])), "background", id="ImageNet"),
         (b"__background__\na\nb", 2, {0: "a", 1: "b"}, "no class for"),
         (b"0 background\n1 a\n2 b", 2, {0: "a", 1: "b"}, "no class for"),
         (b"1 a\n2 b", 3, {1: "a", 2: "b"}, None),
@@ -44,6 +44,9 @@ def test_ways_to_save_the_same_labels(contents):
         (b"a\n\nb\n\n", None, {0: "a", 1: "", 2: "b"}, None),
         (b"0\n1\n2", 3, {0: "0", 1: "1", 2: "2"}, None),
         (b'"\n,\n{', 3, {0: '"', 1: ",", 2: "{"}, None),
+        (b"0  person\n1  bicycle\n4  airplane", 5, {0: "person", 1: "bicycle", 4: "airplane"}, None),
+        (b"[PAD]\n[UNK]\n-", 3, {0: "[PAD]", 1: "[UNK]", 2: "-"}, None),
+        (b"label\nname\nid", 3, {0: "label", 1: "name", 2: "id"}, None),
         (b"1 euro\n2 euros\n5 euros", 3, {0: "1 euro", 1: "2 euros", 2: "5 euros"}, None),
     ],
 )
@@ -61,10 +64,17 @@ def test_the_number_of_classes_settles_the_reading(contents, classes, labels, no
         (b"a", "1 label.s., but the model has 3 classes"),
         (b"title\na\nb\nc", "4 label"),
         (b"background\na", "2 label"),
+        (b"a\nb", "2 label.*if class 0 is a background"),
+        (b"0 a\n1 b", "2 label"),
         (PLAIN.encode("latin-1"), "line 3 is not UTF-8"),
-        (b"a\0\n\0b\0\n\0c\0", "byte order mark"),
-        (b"{0: 'a',\n 1: 'b',\n 2: 'c'}", "a dictionary.*one label a line"),
-        (b'["a", "b", "c"]', "JSON.*one label a line"),
+        (b"abc\0\nb\nc", "not text"),
+        (b'["a", "b",\n"c"\n', "not valid JSON"),
+        (b'{"cat": "a",\n"dog": "b",\n"emu": "c"}', "no list of names"),
+        (b'{"cat": 0, "dog": 0, "emu": 1}', "class 0 twice"),
+        (b"names: [a,\nb,\nc", "not valid YAML"),
+        (b"item {\n id: 1 name: 'a'\n}", "pbtxt"),
+        (b"index,name\n0,a\nx,b\n2,c", "'x', which is no class number"),
+        (b'{"0": "a", "7": "b"}', "classes 0 to 7, but the model has 3"),
         (b"<html>\n<p>404\n</html>", "an HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid x\nsize 1", "Git LFS"),
     ],
@@ -72,3 +82,73 @@ def test_the_number_of_classes_settles_the_reading(contents, classes, labels, no
 def test_labels_that_cannot_be_trusted_are_refused(contents, message):
     with pytest.raises(InputError, match=message):
         parse_labels(contents, 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 star|2 stars|3 stars|4 stars|5 stars",
+        "0 fingers|1 finger|2 fingers",
+        "1 person|2 people|3 or more",
+        "0 to 1|1 to 2|2 and up",
+        "2 weeks|1 day",
+    ],
+)
+def test_a_number_that_is_part_of_the_name_stays(text):
+    names = text.split("|")
+    assert parse_labels("\n".join(names).encode(), len(names)) == (dict(enumerate(names)), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.json", '["cat", "dog, hound", "émeu"]'),
+        ("a.json", '{"2": "émeu", "0": "cat", "1": "dog, hound"}'),
+        ("a.json", '{"émeu": 2, "cat": 0, "dog, hound": 1}'),
+        ("a.json", '{"0": ["n01", "cat"], "1": ["n02", "dog, hound"], "2": ["n03", "émeu"]}'),
+        ("config.json", '{"architectures": ["Vit"], "id2label": {"0": "cat", "1": "dog, hound", "2": "émeu"}}'),
+        ("a.json", '[{"id": 2, "name": "émeu"}, {"id": 0, "name": "cat"}, {"id": 1, "name": "dog, hound"}]'),
+        ("a.txt", "{0: 'cat',\n 1: 'dog, hound',\n 2: 'émeu'}"),
+        ("a.yaml", "- cat\n- dog, hound\n- émeu"),
+        ("a.txt", "- cat\n- dog, hound\n- émeu"),
+        ("data.yaml", "path: ../pets\nnc: 3\nnames: [cat, 'dog, hound', émeu]"),
+        ("a.txt", "path: ../pets\nnc: 3\nnames: [cat, 'dog, hound', émeu]"),
+        (
+            "metadata.yml",
+            "imgsz:\n- 640\nnames:\n  0: cat\n  1: dog, hound  # any\n  2: émeu\nargs:\n  half: false",
+        ),
+        ("a.yaml", "émeu: 2\ncat: 0\ndog, hound: 1"),
+        ("map.csv", 'index,mid,display_name\n0,/m/01,cat\n1,/m/02,"dog, hound"\n2,/m/03,émeu'),
+        ("map.txt", 'index,mid,display_name\n0,/m/01,cat\n1,/m/02,"dog, hound"\n2,/m/03,émeu'),
+        ("a.csv", "Pets\n\nName;ID\némeu;2\ncat;0\ndog, hound;1"),
+        ("a.csv", 'ClassId,SignName\n0,cat\n1,"dog, hound"\n2,émeu'),
+        ("a.csv", 'Nummer,Tier\n0,cat\n1,"dog, hound"\n2,émeu'),
+        ("a.csv", ',label\n0,cat\n1,"dog, hound"\n2,émeu'),
+        ("a.csv", ',0\n0,cat\n1,"dog, hound"\n2,émeu'),
+        ("a.csv", 'label\ncat\n"dog, hound"\némeu'),
+        ("a.csv", 'émeu,2\ncat,0\n"dog, hound",1'),
+        ("a.csv", 'cat,"dog, hound",émeu'),
+        ("a.csv", PLAIN),
+        ("a.csv", PLAIN.replace("\n", ";;\n")),
+        ("a.tsv", "id\tname\n0\tcat\n1\tdog, hound\n2\témeu"),
+    ],
+)
+def test_json_yaml_and_tables(name, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert parse_labels(text.encode(encoding), 3, name) == (PETS, [])
+
+
+def test_yaml_keeps_the_words_that_it_could_take_for_other_things():
+    assert list(parse_labels(b"[yes, no, on, null, 1.10]", 5, "a.yaml")[0].values()) == [
+        "yes",
+        "no",
+        "on",
+        "null",
+        "1.10",
+    ]
+
+
+@pytest.mark.parametrize("contents", [b"0 a\n1 b\n2 c", b"0 a\n7 b", b'{"0": "a", "1": "b"}'])
+def test_numbered_labels_of_a_smaller_model_are_refused(contents):
+    with pytest.raises(InputError, match="the model has 1000 classes"):
+        parse_labels(contents, 1000)

@@ -7,10 +7,15 @@ import tomllib
 import venv
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 from packaging.requirements import Requirement
+from support import f32, single_op
 from support.needs import require_programs
 from support.processes import run_python
+
+import nnkiln
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -68,6 +73,11 @@ def test_a_wheel_holds_the_whole_package_and_runs_with_or_without_llvmlite(sourc
 
     printed = environment.run("nnkiln", *EXAMPLE, "--json")
     assert answer in printed and "fell back" not in printed
+    soundfile.write(tmp_path / "a.wav", np.zeros(32), 8000)
+    nnkiln.save(single_op("NEG", [f32(64)], f32()), tmp_path / "sound.tflite")
+    assert "resampled" in environment.run(
+        "nnkiln", "run", tmp_path / "sound.tflite", tmp_path / "a.wav", "--rate=16000"
+    )
     environment.pip("uninstall", "--yes", "llvmlite")
     printed = environment.run("nnkiln", *EXAMPLE, "--json")
     assert answer in printed and "reference" in printed and "llvmlite" in printed

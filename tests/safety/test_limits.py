@@ -106,7 +106,7 @@ def test_a_model_past_a_limit_is_refused_by_name(message, monkeypatch):
 def test_an_image_past_the_limit_is_refused_before_it_is_decoded(side, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None if side == 12_000 else Image.MAX_IMAGE_PIXELS)
     with pytest.raises(nnkiln.InputError, match="past the limit of 134,217,728 pixels"):
-        open_image(f"P5 {side} {side} 255 ".encode())
+        open_image(io.BytesIO(f"P5 {side} {side} 255 ".encode()))
 
 
 @pytest.mark.parametrize(

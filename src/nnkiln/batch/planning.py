@@ -7,7 +7,8 @@ import numpy as np
 from nnkiln.batch.encodings import encoding_for
 from nnkiln.batch.job import Job, Task
 from nnkiln.batch.sources import Source
-from nnkiln.cache.codec import digest
+from nnkiln.data.feeding import Window
+from nnkiln.data.scaling import Unstated
 from nnkiln.graph import InputError
 
 _MOST_TRIED = 100
@@ -19,7 +20,9 @@ def plan(task: Task, source: Source, output: Path) -> tuple[Job, list[str]]:
     for position in range(min(len(source), _MOST_TRIED)):
         (item,) = source.items(position, position + 1)
         try:
-            arrays, steps = task.infer(item)
+            windows, steps = task.infer(item)
+        except Unstated as error:
+            raise InputError(f"cannot use {item.name!r}: {error}") from None
         except InputError as error:
             problems.append(f"{item.name!r}: {error}")
         else:
@@ -29,14 +32,10 @@ def plan(task: Task, source: Source, output: Path) -> tuple[Job, list[str]]:
         if len(problems) == len(source):
             wanted = ", ".join(map(str, task.ports.inputs))
             raise InputError(f"none of the {len(source)} input(s) can be used as {wanted}; the first is {problems[0]}")
-        arrays, notes = [np.zeros(info.shape, info.dtype) for info in task.network.outputs], []
-    result, label_notes = task.read(arrays)
-    return Job(task, encoding_for(output, result)), notes + label_notes
+        windows, notes = [Window([np.zeros(info.shape, info.dtype) for info in task.network.outputs])], []
+    readings, label_notes = task.read(windows[0].arrays)
 
+    def needs_times() -> bool:
+        return any(task.fitting(path) == "in windows" for path in source.paths)
 
-def settings_of(job: Job, count: int) -> str:
-    """A digest of all that results depend on, but for the inputs. Threads and workers change nothing."""
-    task, stages = job.task, job.task.network._stages
-    runner = stages.settings["backend"], stages.settings["precision"]
-    shown = task.files, task.labels and task.labels.contents, task.top, task.raw, job.encoding.header(count)
-    return digest((stages.model.subgraphs, runner, task.ports, task.scaling, shown))
+    return Job(task, encoding_for(output, windows[0].arrays, readings, needs_times)), notes + label_notes

@@ -35,7 +35,7 @@ def results(source: Source, start: int, job: Job, workers: Workers) -> Iterator[
             workers.recover()
             position -= sum(len(later) for later, _ in waiting)
             waiting.clear()
-            yield from _alone(items, job, workers)
+            yield from (alone(item, job, workers) for item in items)
         else:
             by_time = _CHUNK_SECONDS / max(done.seconds, 1e-6)
             by_size = _CHUNK_BYTES / max(sum(map(len, done.parts)), 1)
@@ -52,13 +52,14 @@ def _chunk_end(source: Source, start: int, most: int) -> int:
     return start + most
 
 
-def _alone(items: Sequence[Item], job: Job, workers: Workers) -> Iterator[Done]:
-    """After a worker's death, one at a time: so an input is blamed only if it is the cause."""
-    for item in items:
-        done = _attempt([item], workers) or _attempt([item], workers)
-        if done is None and _attempt([], workers) is None:
-            raise BackendError("the workers die even without an input; run the same command again to go on from here")
-        yield done or Done(1, job.encoding.failure(item.name, _FATAL), [(item.name, _FATAL)], 0)
+def alone(item: Item, job: Job, workers: Workers) -> Done:
+    """With no other on its way, an input is blamed for a worker's death only if it is the cause."""
+    item = item.stamped()
+    assert item.stamp
+    done = _attempt([item], workers) or _attempt([item], workers)
+    if done is None and _attempt([], workers) is None:
+        raise BackendError("the workers die even without an input; run the same command again to go on from here")
+    return done or Done([item.stamp], job.encoding.failure(item.name, _FATAL), [(item.name, _FATAL)])
 
 
 def _attempt(items: Sequence[Item], workers: Workers) -> Done | None:

@@ -1,35 +1,69 @@
 """The inputs of a batch, in an order that is the same each time: files, or the rows of one .npy file."""
 
 import glob
+import io
 import os
 import stat
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol, TypeAlias
 
 import numpy as np
 
 from nnkiln.data.arrays import map_npy
 from nnkiln.data.files import blaming
+from nnkiln.data.inputs import check_kind, head_of
+from nnkiln.data.sounds import is_sound
 from nnkiln.graph import Array, InputError
+
+_MOST_BYTES = 1 << 30  # of a file that is read whole
+
+Stamp: TypeAlias = tuple[str, int, int]  # an input's name, its bytes, and when it last changed
 
 
 @dataclass(frozen=True)
 class Item:
     name: str
     content: str | bytes | Array | InputError  # a path, what was read from it or why nothing was, or a row
+    stamp: Stamp | None = None
+
+    def stamped(self) -> "Item":
+        """Just before it is read: then a file that changes at any later time no longer fits its stamp."""
+        return self if self.stamp else Item(self.name, self.content, (self.name, *_size_and_time(self.name)))
+
+    @contextmanager
+    def opened(self, whole: bool = False) -> Iterator[IO[bytes] | Array]:
+        """A file that can be no input is refused by its first bytes. Only a recording is read in parts."""
+        if isinstance(self.content, InputError):
+            raise self.content
+        if not isinstance(self.content, str):
+            yield io.BytesIO(self.content) if isinstance(self.content, bytes) else self.content
+            return
+        try:
+            if not stat.S_ISREG((status := Path(self.content).stat()).st_mode):  # a pipe would block for good
+                raise InputError("it is not a regular file")
+            with Path(self.content).open("rb") as stream:
+                check_kind(head := head_of(stream))
+                if status.st_size > _MOST_BYTES and (whole or not is_sound(head)):
+                    raise InputError(
+                        f"it has {status.st_size:,} bytes, past the limit of {_MOST_BYTES:,} for one input"
+                    )
+                yield stream
+        except OSError as error:
+            raise InputError(error.strerror or str(error)) from None
 
     def fetched(self) -> "Item":
         """The same without a path, which another machine could not follow."""
-        if not isinstance(self.content, str):
-            return self
+        stamp = self.stamped().stamp
         try:
-            if not stat.S_ISREG(Path(self.content).stat().st_mode):  # a pipe would block for good
-                return Item(self.name, InputError("it is not a regular file"))
-            return Item(self.name, Path(self.content).read_bytes())
-        except OSError as error:
-            return Item(self.name, InputError(error.strerror or str(error)))
+            with self.opened(whole=True) as content:
+                return Item(self.name, content if isinstance(content, np.ndarray) else content.read(), stamp)
+        except InputError as error:
+            return Item(self.name, error, stamp)
+        except MemoryError:
+            return Item(self.name, InputError("there is not enough memory to read it"), stamp)
 
 
 class Source(Protocol):
@@ -39,8 +73,10 @@ class Source(Protocol):
 
     def items(self, start: int, stop: int) -> list[Item]: ...
 
-    def stamp(self, position: int) -> tuple[str, int, int]:
-        """An input's name, its bytes, and when it last changed."""
+    def name(self, position: int) -> str: ...
+
+    def stamp(self, position: int) -> Stamp:
+        """As the input is now."""
 
 
 def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
@@ -101,7 +137,10 @@ class _Files:
     def items(self, start: int, stop: int) -> list[Item]:
         return [Item(path, path) for path in self.paths[start:stop]]
 
-    def stamp(self, position: int) -> tuple[str, int, int]:
+    def name(self, position: int) -> str:
+        return self.paths[position]
+
+    def stamp(self, position: int) -> Stamp:
         return self.paths[position], *_size_and_time(self.paths[position])
 
 
@@ -121,11 +160,14 @@ class _Rows:
     def items(self, start: int, stop: int) -> list[Item]:
         """Mapped anew each time: the pages of a lasting map would all count as this process's memory."""
         with blaming(f"cannot go on with {str(self._path)!r}"):
+            array = map_npy(self._path)
+            rows = np.array(array[start:stop], array.dtype.newbyteorder("="), order="C")
             if _size_and_time(self._path)[1] != self._changed:
                 raise InputError("it has changed since the run began")
-            array = map_npy(self._path)
-        rows = np.array(array[start:stop], array.dtype.newbyteorder("="), order="C")
-        return [Item(self.stamp(start + at)[0], rows[at, ...]) for at in range(len(rows))]
+        return [Item(self.name(start + at), rows[at, ...], self.stamp(start + at)) for at in range(len(rows))]
 
-    def stamp(self, position: int) -> tuple[str, int, int]:
-        return f"{self._path}[{position}]", self._row_bytes, self._changed
+    def name(self, position: int) -> str:
+        return f"{self._path}[{position}]"
+
+    def stamp(self, position: int) -> Stamp:
+        return self.name(position), self._row_bytes, self._changed

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -14,8 +15,9 @@ from nnkiln.backends import BackendName, Precision
 from nnkiln.graph import Array, Model
 
 if TYPE_CHECKING:
+    from nnkiln.data.feeding import Window
     from nnkiln.data.ports import Ports
-    from nnkiln.data.values import Scaling
+    from nnkiln.data.scaling import Scaling
 
 _Command: TypeAlias = Callable[..., None]
 
@@ -27,18 +29,19 @@ InputFiles = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT",
-        help="An image, WAV or .npy file for each input, in order or as NAME=FILE; or one .npz file for all.",
+        help="An image, a sound or an .npy file for each input, in order or as NAME=FILE; or one .npz file for all.",
     ),
 ]
 Signature = Annotated[str | None, typer.Option(metavar="KEY", help="Which of the model's signatures to use.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Labels = Annotated[
-    Path | None, typer.Option(readable=False, help="A text file of class names; by default, the model's own.")
+    Path | None,
+    typer.Option(readable=False, help="Class names, as lines, CSV, JSON or YAML; by default, the model's own."),
 ]
 Top = Annotated[int | None, typer.Option(min=1, help="How many classes to give; 5 where there are labels.")]
 Mean = Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Feed the model (x - mean) / std.")]
 Std = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")]
-Rate = Annotated[int | None, typer.Option(min=1, max=10**6, metavar="HZ", help="Resample WAV files to this rate.")]
+Rate = Annotated[int | None, typer.Option(min=1, max=10**6, metavar="HZ", help="The model's sample rate.")]
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ def with_compiling(*left_out: str) -> Callable[[_Command], _Command]:
 
 
 def scaling(mean: str | None, std: str | None) -> "Scaling | None":
-    from nnkiln.data.values import Scaling
+    from nnkiln.data.scaling import Scaling
 
     if mean is None and std is None:
         return None
@@ -93,15 +96,27 @@ def scaling(mean: str | None, std: str | None) -> "Scaling | None":
 
 
 def given_or_sampled(
-    files: list[str] | None, ports: "Ports", mean: str | None = None, std: str | None = None
-) -> tuple[list[Array], list[str]]:
-    """The inputs in `files` with notes on them, or else seeded random ones."""
+    files: list[str] | None, ports: "Ports", mean: str | None, std: str | None, notes: list[str]
+) -> Iterator["Window"]:
+    """The inputs in `files`, or else seeded random ones. `notes` gets what was done to the files."""
+    from nnkiln.data.feeding import Window
     from nnkiln.data.inputs import read_inputs
     from nnkiln.measure.samples import sample_inputs
 
     if files:
-        return read_inputs(files, ports.inputs, scaling(mean, std))
-    return sample_inputs(port.tensor for port in ports.inputs), []
+        return read_inputs(files, ports, scaling(mean, std), notes)
+    return iter([Window(sample_inputs(port.tensor for port in ports.inputs))])
+
+
+def inputs_to_time(
+    files: list[str] | None, ports: "Ports", mean: str | None, std: str | None
+) -> tuple[list[Array], list[str]]:
+    """Those of one run, and notes."""
+    notes: list[str] = []
+    first, *more = islice(given_or_sampled(files, ports, mean, std, notes), 2)
+    if first.seconds and more:
+        notes.append(f"the times are those of one window of the recording: its first {first.seconds[1]:g} s")
+    return first.arrays, notes
 
 
 def _numbers(text: str, option: str) -> tuple[float, ...]:

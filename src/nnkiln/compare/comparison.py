@@ -50,6 +50,11 @@ class Comparison:
         return error.relative > (self.rounding if error.steps is None else 0)
 
     @property
+    def largest_error(self) -> float:
+        errors = [*(layer.accumulated for layer in self.layers), *(output.error for output in self.outputs)]
+        return max((error.relative for error in errors), default=0)
+
+    @property
     def first_different(self) -> Layer | None:
         """Where a difference arises. Rounding may pile up past the limit without any layer being to blame."""
         own = (layer for layer in self.layers if self.differs(layer.own))

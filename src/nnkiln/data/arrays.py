@@ -1,13 +1,14 @@
 """NumPy's .npy and .npz files, in and out. Nothing is ever unpickled."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
 
+from nnkiln.data.feeding import Window
 from nnkiln.data.files import writing
 from nnkiln.graph import Array, InputError, ModelError
 
@@ -65,14 +66,31 @@ def save_arrays(path: Path, names: Sequence[str], arrays: Sequence[Array]) -> No
     from nnkiln.formats.archives import write_archive
 
     check_destination(path, len(arrays))
-    # The names become paths in a zip archive. If any would be a bad one, all go by position.
-    if len(set(names)) < len(names) or not all(map(is_inner_path, names)):
-        names = [f"output_{position}" for position in range(len(names))]
+    names = _as_paths(names)
     with writing(path) as stream:
         if path.suffix.lower() == ".npy":
             stream.write(_npy(arrays[0]))
         else:
             write_archive({f"{name}.npy": _npy(array) for name, array in zip(names, arrays, strict=True)}, stream)
+
+
+def save_windows(path: Path, names: Sequence[str], windows: Sequence[Window]) -> None:
+    """Several windows lie along a new first axis, and an .npz file gets their times too."""
+    if len(windows) == 1:
+        save_arrays(path, names, windows[0].arrays)
+        return
+    columns = list(zip(*(window.arrays for window in windows), strict=True))
+    if any(len({array.shape for array in column}) > 1 for column in columns):
+        raise InputError(f"cannot write {str(path)!r}: the outputs' shapes vary from window to window; use --json")
+    times = {"window_seconds": np.array([w.seconds for w in windows])} if path.suffix.lower() == ".npz" else {}
+    save_arrays(path, [*_as_paths(names, taken=times), *times], [*map(np.stack, columns), *times.values()])
+
+
+def _as_paths(names: Sequence[str], taken: Collection[str] = ()) -> Sequence[str]:
+    """The names become paths in a zip archive. If any would be a bad one, all go by position."""
+    if len({*names, *taken}) < len(names) + len(taken) or not all(map(is_inner_path, names)):
+        return [f"output_{position}" for position in range(len(names))]
+    return names
 
 
 def is_inner_path(name: str) -> bool:

@@ -15,7 +15,7 @@ def blaming(subject: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{subject}: {error}") from None
+        raise type(error)(f"{subject}: {error}") from None
     except OSError as error:
         raise InputError(f"{subject}: {error.strerror or error}") from None
 

@@ -1,18 +1,25 @@
 """An image file as the 8-bit pixels that a viewer would show, in the size and layout of a model's input."""
 
-import io
+import re
 import warnings
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from nnkiln.data.remarks import Remark
 from nnkiln.graph import Array, InputError, Shape, Tensor
 from nnkiln.graph.limits import MAX_IMAGE_PIXELS
 
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # Pillow hands some others to outside programs
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")  # Pillow hands some others to outside programs
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|BM.{12}[\x0c-\x7c]\0\0\0|GIF8|II[*+]\0|MM\0[*+]|RIFF....WEBP|....ftyp(.{4}){0,8}avi[fs]|P[1-6f]\s",
+    re.DOTALL,
+)
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MODE_NAMES = {"L": "grey", "1": "black and white", "LA": "grey", "P": "paletted", "PA": "paletted"}
+_HAS_MORE = "nnkiln: has more frames"
 _EXIF_ORIENTATION = 0x0112
 # Pillow's `exif_transpose` also writes the tags again, which fails on those that some cameras make.
 _UPRIGHTING = dict(
@@ -58,16 +65,20 @@ def layout_of(tensor: Tensor) -> Layout | None:
     return Layout(height, width, channels, first, batch + picture)
 
 
-def open_image(contents: bytes) -> Image.Image | None:
-    """None if `contents` are in none of the known formats."""
+def is_image(head: bytes) -> bool:
+    return bool(_MAGIC.match(head))
+
+
+def open_image(stream: IO[bytes]) -> Image.Image:
     try:
         with warnings.catch_warnings(action="ignore"):  # about size and odd tags; what cannot be read raises
-            image = Image.open(io.BytesIO(contents), formats=FORMATS)
+            image = Image.open(stream, formats=FORMATS)
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
+            image.info[_HAS_MORE] = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO adds previews
             image.load()
     except UnidentifiedImageError:
-        return None
+        raise InputError("it is a damaged image") from None
     except Image.DecompressionBombError:
         raise InputError(f"the image is too large, past the limit of {MAX_IMAGE_PIXELS:,} pixels; shrink it") from None
     except MemoryError:
@@ -79,7 +90,7 @@ def open_image(contents: bytes) -> Image.Image | None:
 
 def pixels_for(image: Image.Image, layout: Layout) -> tuple[Array, list[str]]:
     """The uint8 pixels in the shape that `layout` describes, and each thing that was done to get them."""
-    steps = []
+    steps: list[str] = [Remark("only the first of its frames or pages is used")] if image.info.get(_HAS_MORE) else []
     if turn := _UPRIGHTING.get(_orientation(image)):
         image = image.transpose(Image.Transpose[turn])
         steps.append("turned upright")

@@ -1,60 +1,83 @@
-"""From the files named on a command line to one array for each input of a model."""
+"""From a user's files to arrays for the inputs of a model. A file is known by its first bytes, before it is read."""
 
-from collections.abc import Sequence
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image
 
 from nnkiln.data import arrays, images, sounds
+from nnkiln.data.feeding import Blame, Fixed, Playing, Window, windows_of
 from nnkiln.data.files import blaming
-from nnkiln.data.ports import Port
-from nnkiln.data.values import Scaling, from_array, from_pixels, from_samples
+from nnkiln.data.ports import Port, Ports
+from nnkiln.data.scaling import Scaling
+from nnkiln.data.values import from_array, from_pixels, takes_features
 from nnkiln.formats import foreign
 from nnkiln.graph import Array, DType, InputError
 from nnkiln.runtime.arguments import takes_any_rank
 
 
-def read_inputs(
-    arguments: Sequence[str], ports: Sequence[Port], scaling: Scaling | None
-) -> tuple[list[Array], list[str]]:
-    """The arrays in the order of `ports`, and a note for each that had to be changed to fit.
+def read_inputs(arguments: Sequence[str], ports: Ports, scaling: Scaling | None, notes: list[str]) -> Iterator[Window]:
+    """The inputs of each run. After the last, `notes` gets one for each file that had to be changed to fit.
 
     An argument is a path, or NAME=PATH. Those without a name fill the other inputs in order, unless there is only one
     and it is an .npz file: that may hold them all.
     """
-    sources = _sources(arguments, ports)
-    fitted, notes = [], []
-    for position, port in enumerate(ports):
-        path = sources[position]
-        with blaming(f"cannot use {str(path)!r} as input {port}"):
-            array, steps = _read(path.read_bytes(), port, position, scaling, list(sources.values()).count(path) == 1)
-        fitted.append(array)
-        if steps:
-            notes.append(f"{path.name}: {'; '.join(steps)}")
-    return fitted, notes
+    sources, feeds = _sources(arguments, ports.inputs), []
+    with ExitStack() as stack:
+        for position, port in enumerate(ports.inputs):
+            path = sources[position]
+            blame = partial(blaming, f"cannot use {str(path)!r} as input {port}")
+            with blame():
+                stream = stack.enter_context(path.open("rb"))
+                stream_or_copy = stream if stream.seekable() else io.BytesIO(stream.read())
+                is_alone = list(sources.values()).count(path) == 1
+                feeds.append(_read(stream_or_copy, port, position, scaling, is_alone, stack, blame))
+        yield from windows_of(feeds, ports)
+    notes += [f"{sources[at].name}: {'; '.join(feed.steps)}" for at, feed in enumerate(feeds) if feed.steps]
 
 
 def decode_inputs(
-    content: bytes | Array, ports: Sequence[Port], scaling: Scaling | None
-) -> tuple[list[Array], list[str]]:
-    """All of a model's inputs from one file's bytes or from one array, and each thing that was done to them."""
-    if len(ports) != 1 and not (isinstance(content, bytes) and content.startswith(arrays.ZIP_MAGIC)):
-        raise InputError(f"the model has {len(ports)} inputs, so each item must be an .npz file that holds them all")
-    fitted = [
-        _read(content, port, position, scaling, len(ports) == 1)
-        if isinstance(content, bytes)
-        else _fit(content, port, scaling)
-        for position, port in enumerate(ports)
-    ]
-    return [array for array, _ in fitted], [step for _, steps in fitted for step in steps]
+    content: IO[bytes] | Array, ports: Ports, scaling: Scaling | None, steps: list[str]
+) -> Iterator[Window]:
+    """All of a model's inputs from one file or one array. After the last, `steps` gets each thing done to them."""
+    count = len(ports.inputs)
+    if count != 1 and (isinstance(content, np.ndarray) or not head_of(content).startswith(arrays.ZIP_MAGIC)):
+        raise InputError(f"the model has {count} inputs, so each item must be an .npz file that holds them all")
+    with ExitStack() as stack:
+        feeds = [
+            _fit(content, port, scaling)
+            if isinstance(content, np.ndarray)
+            else _read(content, port, position, scaling, count == 1, stack, nullcontext)
+            for position, port in enumerate(ports.inputs)
+        ]
+        yield from windows_of(feeds, ports)
+    steps += [step for feed in feeds for step in feed.steps]
+
+
+def head_of(stream: IO[bytes]) -> bytes:
+    stream.seek(0)
+    head = stream.read(foreign.HEAD_BYTES)
+    stream.seek(0)
+    return head
+
+
+def check_kind(head: bytes) -> None:
+    """Raises InputError unless a file that starts with `head` may be an input."""
+    if not (head.startswith((arrays.NPY_MAGIC, arrays.ZIP_MAGIC)) or sounds.is_sound(head) or images.is_image(head)):
+        known = f"neither .npy, .npz, a sound ({', '.join(sounds.FORMATS)}) nor an image ({', '.join(images.FORMATS)})"
+        raise InputError(f"it is {foreign.describe(head) or known}")
 
 
 def first_picture(arguments: Sequence[str], ports: Sequence[Port]) -> Image.Image:
     for _, path in sorted(_sources(arguments, ports).items()):
-        with blaming(f"cannot draw on {str(path)!r}"):
-            if image := images.open_image(path.read_bytes()):
-                return image
+        with blaming(f"cannot draw on {str(path)!r}"), path.open("rb") as stream:
+            if stream.seekable() and images.is_image(head_of(stream)):
+                return images.open_image(stream)
     raise InputError("there is nothing to draw on, as no input is an image file")
 
 
@@ -90,31 +113,32 @@ def _split(arguments: Sequence[str], ports: Sequence[Port]) -> tuple[dict[int, P
     return named, paths
 
 
-def _read(contents: bytes, port: Port, position: int, scaling: Scaling | None, alone: bool) -> tuple[Array, list[str]]:
-    if contents.startswith(arrays.NPY_MAGIC):
-        return _fit(arrays.parse_npy(contents), port, scaling)
-    if contents.startswith(arrays.ZIP_MAGIC):
-        members = arrays.parse_npz(contents)
+def _read(
+    stream: IO[bytes], port: Port, position: int, scaling: Scaling | None, alone: bool, stack: ExitStack, blame: Blame
+) -> Fixed | Playing:
+    """`stack` closes a recording."""
+    check_kind(head := head_of(stream))
+    if head.startswith(arrays.NPY_MAGIC):
+        return _fit(arrays.parse_npy(stream.read()), port, scaling)
+    if head.startswith(arrays.ZIP_MAGIC):
+        members = arrays.parse_npz(stream.read())
         keys = [port.name, f"input_{position}", f"arr_{position}", *(members if alone and len(members) == 1 else ())]
         if (key := next((key for key in keys if key in members), None)) is None:
             raise InputError(f"it has no array {port.name!r}, only {', '.join(map(repr, members))}")
         return _fit(members[key], port, scaling)
-    if sounds.is_wav(contents):
-        samples, shaping = sounds.samples_for(sounds.parse_wav(contents), port.tensor, port.metadata.sample_rate)
-        array, steps = from_samples(samples, port.tensor, scaling)
-        return array, shaping + steps
-    if (image := images.open_image(contents)) is None:
-        kind = foreign.describe(contents[: foreign.HEAD_BYTES])
-        known = f"neither .npy, .npz, WAV nor an image in {', '.join(images.FORMATS)}"
-        raise InputError(f"it is {'a damaged image' if kind == foreign.IMAGE else kind or known}")
+    if sounds.is_sound(head):
+        if (samples := sounds.layout_of(port.tensor)) is None or (scaling is None and takes_features(port.tensor)):
+            raise InputError("it is a sound, and this input does not look like raw samples; give features as .npy")
+        return Playing(stack.enter_context(sounds.open_recording(stream)), samples, port, scaling, blame)
+    image = images.open_image(stream)
     if (layout := images.layout_of(port.tensor)) is None or port.tensor.dtype.numpy.kind not in "iuf":
         raise InputError("it is an image, which this input does not look like; give an .npy file")
     pixels, shaping = images.pixels_for(image, layout)
     array, steps = from_pixels(pixels, port, scaling, layout.channel_axis)
-    return array, shaping + steps
+    return Fixed(array, shaping + steps)
 
 
-def _fit(array: Array, port: Port, scaling: Scaling | None) -> tuple[Array, list[str]]:
+def _fit(array: Array, port: Port, scaling: Scaling | None) -> Fixed:
     """Other shapes than these are the network's to take or to refuse."""
     tensor, shaping = port.tensor, []
     layout = images.layout_of(tensor)
@@ -129,6 +153,6 @@ def _fit(array: Array, port: Port, scaling: Scaling | None) -> tuple[Array, list
             raise InputError(f"its shape is {list(array.shape)}")
     if layout and array.dtype == np.uint8 and tensor.dtype is not DType.UINT8 and tensor.dtype.numpy.kind in "if":
         array, steps = from_pixels(array, port, scaling, layout.channel_axis)
-        return array, [*shaping, "taken as pixels", *steps]
+        return Fixed(array, [*shaping, "taken as pixels", *steps])
     array, steps = from_array(array, tensor, scaling, layout.channel_axis if layout else -1)
-    return array, shaping + steps
+    return Fixed(array, shaping + steps)

@@ -1,6 +1,6 @@
 """What a model's outputs say, in terms of its labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.data.feeding import Window
 from nnkiln.data.files import blaming
 from nnkiln.data.labels import parse_labels
 from nnkiln.data.ports import Port
@@ -74,13 +75,14 @@ def read_outputs(
     scores = [i for i, reading in enumerate(readings) if _class_count(reading)]
     if labels is not None:
         with _blaming_labels(labels.path):
-            position, reading, notes = _first_fitting(readings, list(embedded) or scores, labels.contents, top)
+            numbers = [i for i, port in enumerate(ports) if port.holds_classes]
+            position, reading, notes = _first_fitting(readings, list(embedded) or numbers or scores, labels, top)
         readings[position] = reading
         return readings, [f"{labels.path.name}: {note}" for note in notes]
     notes = []
     for position, name in embedded.items():
         try:
-            readings[position], remarks = _labelled(readings[position], files[name], top)
+            readings[position], remarks = _labelled(readings[position], LabelFile(Path(name), files[name]), top)
         except InputError as error:  # the user did not ask for them, and cannot mend them
             remarks = [f"not used, as {error}"]
         notes += [f"the model's {name}: {remark}" for remark in remarks]
@@ -90,6 +92,23 @@ def read_outputs(
     return readings, notes
 
 
+def read_whole(
+    windows: Sequence[Window], read: Callable[[Sequence[Array]], list[Reading]], each: Sequence[Sequence[Reading]]
+) -> list[Reading]:
+    """Of a long recording: for each output with classes, the best by their mean score over its time. Others are empty.
+
+    `each` has what `read` gave for each window.
+    """
+    weights = [end - start for start, end in (window.seconds or (0, 1) for window in windows)]
+    columns = list(zip(*(window.arrays for window in windows), strict=True))
+    have_mean = [
+        bool(r.top) and len({a.shape for a in column}) == 1 for r, column in zip(each[0], columns, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        means = [np.average(c, 0, weights) if has else c[0] for c, has in zip(columns, have_mean, strict=True)]
+    return [r if has else Reading(r.port, np.empty(0)) for r, has in zip(read(means), have_mean, strict=True)]
+
+
 def _class_count(reading: Reading) -> int:
     """0 for an output that cannot be classes' scores."""
     values = reading.values
@@ -97,7 +116,7 @@ def _class_count(reading: Reading) -> int:
 
 
 def _first_fitting(
-    readings: Sequence[Reading], positions: Sequence[int], labels: bytes, top: int | None
+    readings: Sequence[Reading], positions: Sequence[int], labels: LabelFile, top: int | None
 ) -> tuple[int, Reading, list[str]]:
     fits, errors = [], []
     for position in positions:
@@ -110,14 +129,14 @@ def _first_fitting(
     return min(fits, key=lambda fit: len(fit[2]))  # one that the labels fit without adjustment
 
 
-def _labelled(reading: Reading, contents: bytes, top: int | None) -> tuple[Reading, list[str]]:
-    if reading.port.metadata.value_labels and reading.values.dtype.kind in "iuf":
-        labels, notes = parse_labels(contents, None)
+def _labelled(reading: Reading, file: LabelFile, top: int | None) -> tuple[Reading, list[str]]:
+    if reading.port.holds_classes and reading.values.dtype.kind in "iuf":
+        labels, notes = parse_labels(file.contents, None, file.path.name)
         names = [labels.get(value, "") for value in reading.values.reshape(-1).tolist()]
         return Reading(reading.port, reading.values, names=names), notes
     if not (classes := _class_count(reading)):
         raise InputError(f"the output {reading.port} holds no scores of classes")
-    labels, notes = parse_labels(contents, classes)
+    labels, notes = parse_labels(file.contents, classes, file.path.name)
     return _ranked(reading, labels, top or _DEFAULT_TOP), notes
 
 

@@ -1,8 +1,10 @@
-"""A model's inputs and outputs as a person meets them: by name, and with what the model's metadata says of them."""
+"""A model's inputs and outputs as a person meets them: by name, and with what the model tells of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from nnkiln.data import implied
+from nnkiln.data.scaling import PIXEL_RANGES, Scaling
 from nnkiln.formats.metadata import Metadata, TensorMetadata, read_metadata
 from nnkiln.graph import Model, ModelError, Tensor
 from nnkiln.graph.model import signature_named
@@ -13,6 +15,8 @@ class Port:
     name: str  # the signature's name for the tensor, or else its own
     tensor: Tensor
     metadata: TensorMetadata = field(default_factory=TensorMetadata)
+    pixels: Scaling | None = None  # how an input takes a picture, if the model tells
+    holds_classes: bool = False  # an output's elements are the numbers of classes, not their scores
 
     def __str__(self) -> str:
         return str(replace(self.tensor, name=self.name))
@@ -30,8 +34,37 @@ class Ports:
 def ports_of(model: Model, signature: str | None = None, sample_rate: int | None = None) -> Ports:
     """The ports of one signature, or of the main subgraph, in the subgraph's order.
 
-    `sample_rate` takes the place of the one in the metadata.
+    `sample_rate` takes the place of the one that the model tells.
     """
+    stated = stated_ports(model, signature, sample_rate)
+    graph = model.subgraphs[stated.subgraph]
+    yolo_file, task = implied.ultralytics_file(model.files)
+    classifies = any(port.tensor.rank == 2 for port in stated.outputs)
+
+    def as_input(port: Port, number: int) -> Port:
+        metadata = port.metadata
+        if metadata.mean and metadata.std:
+            pixels: Scaling | None = Scaling(metadata.mean, metadata.std, "from the model's metadata")
+        elif yolo_file and (task or not classifies):  # YOLOv5 states no task, and its classifiers take another range
+            pixels = PIXEL_RANGES[0].scaling(f"as Ultralytics' {yolo_file} implies")
+        else:
+            pixels = implied.pixel_scaling(graph, number) if port.tensor.rank in (3, 4) else None
+        rate = metadata.sample_rate or implied.sample_rate(graph, number)
+        return replace(port, metadata=replace(metadata, sample_rate=rate), pixels=pixels)
+
+    def as_output(port: Port, number: int) -> Port:
+        metadata = port.metadata
+        if yolo_file and metadata.axis_labels in ("", yolo_file):  # a detector's rows mix boxes with scores
+            metadata = replace(metadata, axis_labels=yolo_file if port.tensor.rank == 2 else "")
+        holds_classes = bool(metadata.value_labels) or (port.tensor.rank <= 2 and implied.holds_classes(graph, number))
+        return replace(port, metadata=metadata, holds_classes=holds_classes)
+
+    inputs, outputs = map(as_input, stated.inputs, graph.inputs), map(as_output, stated.outputs, graph.outputs)
+    return replace(stated, inputs=tuple(inputs), outputs=tuple(outputs))
+
+
+def stated_ports(model: Model, signature: str | None, sample_rate: int | None) -> Ports:
+    """With only what TFLITE_METADATA and the user say."""
     chosen = None if signature is None else signature_named(model, signature)
     number = chosen.subgraph if chosen else 0
     subgraph = model.subgraphs[number]

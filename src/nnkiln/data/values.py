@@ -1,41 +1,18 @@
 """Between the numbers that people have and those that a tensor stores. Each change is described to the user."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnkiln.data.ports import Port
+from nnkiln.data.remarks import Remark
+from nnkiln.data.scaling import Scaling, is_quantized, range_needed
 from nnkiln.graph import Array, DType, InputError, Tensor
 
-_HALF_RANGE = 127.5
-
-
-@dataclass(frozen=True)
-class Scaling:
-    """real = (given − mean) / std, with one pair of values or one for each channel."""
-
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    source: str
-
-    def apply(self, values: Array, channel_axis: int) -> Array:
-        channels = values.shape[channel_axis] if values.ndim else 1
-        if not {len(self.mean), len(self.std)} <= {1, channels}:
-            raise InputError(f"{self} needs one value each, or one for each of the {channels} channel(s)")
-        if not (np.isfinite(self.mean + self.std).all() and all(self.std)):
-            raise InputError(f"{self} needs finite values, and no std of 0")
-        along = (-1,) + (1,) * (-channel_axis - 1) if values.ndim else ()
-        scaled: Array = (values - np.reshape(self.mean, along)) / np.reshape(self.std, along)
-        return scaled
-
-    def __str__(self) -> str:
-        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
-        return f"(x - {mean}) / {std} ({self.source})"
+_SMALL_RANGE = 64  # an input that is quantised to less takes samples from −1 to 1, and one with more takes PCM
 
 
 def real_values(array: Array, tensor: Tensor) -> Array:
     """What the stored elements `array` of `tensor` stand for."""
-    if (quantization := tensor.quantization) is None or not _is_quantized(tensor) or quantization.block_size:
+    if (quantization := tensor.quantization) is None or not is_quantized(tensor) or quantization.block_size:
         return array
     along = [-1 if quantization.per_channel and axis == quantization.axis else 1 for axis in range(array.ndim)]
     real: Array = (array - quantization.zero_points.reshape(along)) * quantization.scales.reshape(along)
@@ -43,38 +20,42 @@ def real_values(array: Array, tensor: Tensor) -> Array:
 
 
 def from_pixels(pixels: Array, port: Port, scaling: Scaling | None, channel_axis: int) -> tuple[Array, list[str]]:
-    """`pixels` from 0 to 255 as the input `port`: scaled as asked, else as its metadata or its type suggests."""
-    tensor, metadata = port.tensor, port.metadata
-    integral = tensor.dtype.is_integer and not _is_quantized(tensor)  # the model then scales the pixels itself
-    source = ""
-    if scaling is None and metadata.mean and metadata.std and not integral:
-        scaling = Scaling(metadata.mean, metadata.std, "from the model's metadata")
-        if _fills_range(scaling, tensor):
-            scaling, source = None, ", as the model's metadata implies"
-    if scaling is None:
-        # A quantised input's range is that of the pictures it was calibrated on, so pixels fill that range.
-        if tensor.dtype is DType.INT8:
-            return (pixels.astype(np.int16) - 128).astype(np.int8), [f"pixels less 128, to fill the int8 range{source}"]
-        if tensor.dtype is DType.UINT8:
-            return pixels, [f"pixels kept at 0 to 255{source}"]
-        if integral or (_is_quantized(tensor) and tensor.scale * tensor.dtype.limits[1] > _HALF_RANGE):
-            stored, steps = _store(pixels, tensor)
-            return stored, ["pixels kept at 0 to 255", *steps]
-        scaling = Scaling((_HALF_RANGE,), (_HALF_RANGE,), "a guess, as the model does not say; see --mean and --std")
-    return _scaled(pixels, tensor, scaling, channel_axis)
+    """`pixels` from 0 to 255 as the input `port`: scaled as asked, or else as the model tells."""
+    tensor, source = port.tensor, ""
+    if scaling is not None:
+        return _scaled(pixels, tensor, scaling, channel_axis)
+    if not tensor.dtype.is_integer or is_quantized(tensor):  # otherwise the model scales the pixels itself
+        if port.pixels is None:
+            raise range_needed(tensor, pixels.shape[channel_axis])
+        if not _fills_range(port.pixels, tensor):
+            return _scaled(pixels, tensor, port.pixels, channel_axis)
+        source = f" ({port.pixels.source})"
+    if tensor.dtype is DType.INT8:
+        return (pixels.astype(np.int16) - 128).astype(np.int8), [f"pixels less 128, to fill the int8 range{source}"]
+    return _cast(pixels, tensor), [f"pixels kept at 0 to 255{source}"]
+
+
+def takes_features(tensor: Tensor) -> bool:
+    """Whether it is quantised for values that lie far to one side of 0, as a sound's samples do not."""
+    if not is_quantized(tensor):
+        return False
+    least, greatest = tensor.dtype.limits
+    return min(tensor.zero_point - least, greatest - tensor.zero_point) < (greatest - least) / 5
 
 
 def from_samples(samples: Array, tensor: Tensor, scaling: Scaling | None) -> tuple[Array, list[str]]:
     """`samples` run from −1 to 1. An integer input takes them as PCM, unless it is quantised to a small range."""
     if scaling is not None:
         return _scaled(samples, tensor, scaling, -1)
-    if tensor.dtype.is_float or (_is_quantized(tensor) and tensor.scale * tensor.dtype.limits[1] < _HALF_RANGE / 2):
+    if tensor.dtype.is_float or (is_quantized(tensor) and tensor.scale * tensor.dtype.limits[1] < _SMALL_RANGE):
         stored, steps = _store(samples, tensor)
         return stored, ["scaled from -1 to 1", *steps]
-    bits = 16 if _is_quantized(tensor) else min(tensor.dtype.bits, 16)
+    bits = 16 if is_quantized(tensor) else min(tensor.dtype.bits, 16)
     half = 1 << bits - 1
-    offset = half if tensor.dtype.numpy.kind == "u" and not _is_quantized(tensor) else 0
+    offset = half if tensor.dtype.numpy.kind == "u" and not is_quantized(tensor) else 0
     stored, steps = _store(np.clip(np.rint(samples * half), -half, half - 1) + offset, tensor)
+    if np.abs(samples).max() > 1:  # as floats may be
+        steps.append(Remark("clipped to the range of PCM"))
     return stored, [f"as {bits}-bit PCM", *steps]
 
 
@@ -89,13 +70,9 @@ def from_array(array: Array, tensor: Tensor, scaling: Scaling | None, channel_ax
         return _scaled(array, tensor, scaling, channel_axis)
     if array.dtype == wanted:
         return array, []
-    if array.dtype.kind == "f" and _is_quantized(tensor):
+    if array.dtype.kind == "f" and is_quantized(tensor):
         return _store(array, tensor)
     return _cast(array, tensor), [f"converted from {array.dtype} to {tensor.dtype}"]
-
-
-def _is_quantized(tensor: Tensor) -> bool:
-    return tensor.dtype.is_integer and 0 < tensor.scale < float("inf")
 
 
 def _fills_range(scaling: Scaling, tensor: Tensor) -> bool:
@@ -113,7 +90,7 @@ def _scaled(values: Array, tensor: Tensor, scaling: Scaling, channel_axis: int) 
 
 
 def _store(real: Array, tensor: Tensor) -> tuple[Array, list[str]]:
-    if tensor.quantization is None or not _is_quantized(tensor):
+    if tensor.quantization is None or not is_quantized(tensor):
         return _cast(real, tensor), []
     if tensor.quantization.per_channel or np.isnan(real).any():
         raise InputError(f"only numbers can be quantised, and only with one scale; give {tensor.dtype} values instead")
@@ -123,7 +100,9 @@ def _store(real: Array, tensor: Tensor) -> tuple[Array, list[str]]:
     steps = [f"quantised to {tensor.dtype} (scale {tensor.scale:g}, zero point {tensor.zero_point})"]
     if clipped := np.count_nonzero((stored < least - 1) | (stored > greatest + 1)):  # one step is only rounding
         low, high = ((limit - tensor.zero_point) * tensor.scale for limit in (least, greatest))
-        steps.append(f"{clipped} of {stored.size} values clipped to the input's range of {low:.4g} to {high:.4g}")
+        steps.append(
+            Remark(f"{clipped} of {stored.size} values clipped to the input's range of {low:.4g} to {high:.4g}")
+        )
     return np.asarray(np.clip(stored, least, greatest)).astype(tensor.dtype.numpy), steps
 
 

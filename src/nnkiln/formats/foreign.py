@@ -2,7 +2,7 @@
 
 import re
 
-IMAGE = "an image"
+JSON = "JSON text"
 _CONVERT = "convert it to .tflite first"
 _KINDS = (
     (rb"version https://git-lfs", "a Git LFS pointer; fetch the real file with `git lfs pull`"),
@@ -18,12 +18,12 @@ _KINDS = (
     (rb"....\0\0\0\0\{\"", f"a safetensors file, which holds weights but no graph; {_CONVERT}"),
     (rb"\x80[\x02-\x05]", "a Python pickle, which nnkiln never opens"),
     (rb"\x93NUMPY", "a NumPy array"),
-    (rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(.{4}){0,8}avi[fs]", IMAGE),
+    (rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|....ftyp(.{4}){0,8}avi[fs]", "an image"),
     (rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", "a HEIC picture; save it as JPEG, PNG or AVIF"),
     (rb"....ftypM4[AB]|\xff[\xf1\xf9]", "an AAC sound; save it as WAV, FLAC, OGG or MP3"),
     (rb"....(ftyp|moov\0)|\x1a\x45\xdf\xa3|RIFF....AVI ", "a video; save its frames as images, or its sound as WAV"),
     (rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|.{257}ustar", "an archive; unpack it first"),
-    (rb"\s*[\[{]\s*\"", "JSON text"),
+    (rb"\s*[\[{]\s*\"", JSON),
     (rb"\0+\Z", "nothing but zeros at the start, as an unfinished download can be"),
 )
 HEAD_BYTES = 512

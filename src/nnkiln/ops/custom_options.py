@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
+from nnkiln.graph import Operator
 from nnkiln.ops.node import Node
 
 _OptionsT = TypeVar("_OptionsT")
@@ -17,10 +18,17 @@ _ENUMERATIONS = {
 
 def flex_options(node: Node, kind: Callable[..., _OptionsT]) -> _OptionsT:
     """An instance of the frozen dataclass `kind`, whose fields are named as the map's keys and all have defaults."""
-    try:
-        return cast(_OptionsT, _parsed(bytes(node.operator.custom_options), kind))
-    except (ValueError, TypeError, LookupError, OverflowError, AssertionError, struct.error):
+    if (options := stated_options(node.operator, kind)) is None:
         node.reject("its options are not a FlexBuffer map of numbers that fit in 32 bits")
+    return options
+
+
+def stated_options(operator: Operator, kind: Callable[..., _OptionsT]) -> _OptionsT | None:
+    """The same, or None if they are damaged."""
+    try:
+        return cast(_OptionsT, _parsed(bytes(operator.custom_options), kind))
+    except (ValueError, TypeError, LookupError, OverflowError, AssertionError, struct.error):
+        return None
 
 
 @lru_cache(64)

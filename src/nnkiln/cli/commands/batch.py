@@ -1,17 +1,20 @@
 """`nnkiln batch`: one model over many inputs."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated
 
 import typer
 
 from nnkiln.cli import INTERRUPTED, display, options
 from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import InputError
+
+_MOST_LISTED = 100  # notes on single inputs in the JSON; standard error gets them all
 
 
 @options.with_compiling()
@@ -42,9 +45,11 @@ def batch(
     from nnkiln.backends.llvm.cores import usable_cores
     from nnkiln.batch import planning, scheduler
     from nnkiln.batch.cluster import RayWorkers, connect
-    from nnkiln.batch.encodings import files_for
+    from nnkiln.batch.encodings import Parts, files_for
     from nnkiln.batch.job import Task
     from nnkiln.batch.journal import checkpoint_path, open_journal
+    from nnkiln.batch.review import Kept, review
+    from nnkiln.batch.settings import Settings
     from nnkiln.batch.sources import open_source
     from nnkiln.batch.workers import LocalWorkers
     from nnkiln.data.outputs import LabelFile
@@ -70,9 +75,17 @@ def batch(
 
     total, uses_gpu = len(source), compiling.backend == "opencl"
     count = workers or max(usable_cores() // threads, 1)
-    settings, header = planning.settings_of(job, total), job.encoding.header(total)
+    settings = Settings(model, task, (compiling.backend, compiling.precision), compiling.signature, rate, scaling)
+
+    def reviewer(streams: Sequence[IO[bytes]], header: Parts, done: int) -> Kept:
+        with closing(LocalWorkers(job, 1, uses_gpu)) as worker:
+            return review(streams, header, done, source, job, lambda item: scheduler.alone(item, job, worker))
+
+    remarked = 0
     try:
-        with open_journal(paths, source, settings, header, overwrite) as journal:
+        with open_journal(paths, source, settings, job.encoding, None if overwrite else reviewer) as journal:
+            display.notes(journal.notes)
+            notes += journal.notes
             if (earlier := journal.done) < total:
                 if earlier:
                     display.notes([f"going on after the {earlier:,} inputs that an earlier run has done"])
@@ -83,8 +96,11 @@ def batch(
                 )
                 with closing(pool), display.progress(earlier, total) as advance:
                     for done in scheduler.results(source, earlier, job, pool):
-                        journal.append(done.count, len(done.failures), done.parts)
-                        advance(done.count, [f"skipped {name!r}: {problem}" for name, problem in done.failures])
+                        journal.append(done)
+                        remarks = [f"{name}: {remark}" for name, remark in done.remarks]
+                        notes += remarks[: max(_MOST_LISTED - remarked, 0)]
+                        remarked += len(remarks)
+                        advance(done.count, [*(f"skipped {name!r}: {why}" for name, why in done.failures), *remarks])
     except KeyboardInterrupt:
         display.notes(["stopped; run the same command again to go on"])
         raise typer.Exit(INTERRUPTED) from None
@@ -92,6 +108,7 @@ def batch(
     seconds, failed = time.perf_counter() - started, journal.failed
     if as_json:
         counts = {"inputs": total, "succeeded": total - failed, "failed": failed, "done_earlier": earlier}
+        notes += [f"and notes on {remarked - _MOST_LISTED:,} more input(s)"] * (remarked > _MOST_LISTED)
         display.as_json({"output": str(output), **counts, "seconds": seconds, "notes": notes})
     elif earlier == total:
         display.line(f"{output} holds the results of all {total:,} input(s) already; {failed:,} were skipped")

@@ -22,6 +22,9 @@ def bench(
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to time each runtime.")] = 1.0,
     rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime takes.")] = 15,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    rate: options.Rate = None,
     *,
     compiling: options.Compiling,
     as_json: options.AsJson = False,
@@ -35,7 +38,7 @@ def bench(
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
     model = nnkiln.load(model_path)
-    inputs, notes = options.given_or_sampled(input_files, ports_of(model, compiling.signature))
+    inputs, notes = options.inputs_to_time(input_files, ports_of(model, compiling.signature, rate), mean, std)
     start = time.perf_counter()
     network = compiling.compile(model)
     network.run(*inputs)

@@ -84,8 +84,12 @@ def compare(
     )
     ports = comparison.input_source(first, second).ports
     check_apart([save], [*model_files, *other_files, *paths_in(files, ports.inputs)])
-    inputs, input_notes = options.given_or_sampled(files, ports, mean, std)
-    result = comparison.compare(first, second, inputs)
+    input_notes: list[str] = []
+    windows = options.given_or_sampled(files, ports, mean, std, input_notes)
+    compared = ((comparison.compare(first, second, window.arrays), window.seconds) for window in windows)
+    result, seconds = max(compared, key=lambda entry: entry[0].largest_error)
+    if seconds:
+        input_notes.append(f"shown is the window with the largest error, from {seconds[0]:g} to {seconds[1]:g} s")
     if save is not None:
         arrays.save_arrays(save, list(result.tensors), list(result.tensors.values()))
 

@@ -38,6 +38,9 @@ def export(
     verify: Annotated[
         bool, typer.Option("--verify", help="Run it under QEMU, on the INPUT files or seeded ones, against the host.")
     ] = False,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    rate: options.Rate = None,
     signature: options.Signature = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -52,7 +55,7 @@ def export(
     if input_files and not verify:
         raise typer.BadParameter("input files are only for --verify", param_hint="INPUT")
     model, model_files = load_model(model_path)
-    ports = ports_of(model, signature)
+    ports = ports_of(model, signature, rate)
     check_apart(
         (folder / name for name in names_for(prefix)), [*model_files, *paths_in(input_files or [], ports.inputs)]
     )
@@ -63,8 +66,8 @@ def export(
     if verify:
         inputs = [sample_inputs((end.tensor for end in package.inputs), seed) for seed in _SEEDS]
         if input_files:
-            given, notes = read_inputs(input_files, ports.inputs, None)
-            inputs = [given] * len(_SEEDS)
+            given = [window.arrays for window in read_inputs(input_files, ports, options.scaling(mean, std), notes)]
+            inputs = given if len(given) > 1 else given * len(_SEEDS)
         verdict = asdict(verification.verify(package, model, inputs, signature))
     firmware = package.firmware
     ends = {

@@ -20,6 +20,9 @@ def profile(
     trace: Annotated[Path | None, typer.Option(readable=False, help="Write a .json trace, for Perfetto.")] = None,
     html: Annotated[Path | None, typer.Option(readable=False, help="Write an .html page with charts.")] = None,
     runs: Annotated[int | None, typer.Option(min=1, help="How many runs to time; by default, half a second's.")] = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    rate: options.Rate = None,
     *,
     compiling: options.Compiling,
     as_json: options.AsJson = False,
@@ -36,9 +39,9 @@ def profile(
         if path is not None and path.suffix.lower() not in suffixes:  # it may be an input, taken for the option's value
             raise typer.BadParameter(f"its suffix must be {' or '.join(suffixes)}", param_hint=option)
     model, model_files = load_model(model_path)
-    ports = ports_of(model, compiling.signature)
+    ports = ports_of(model, compiling.signature, rate)
     check_apart([trace, html], [*model_files, *paths_in(input_files or [], ports.inputs)])
-    inputs, notes = options.given_or_sampled(input_files, ports)
+    inputs, notes = options.inputs_to_time(input_files, ports, mean, std)
     network = compiling.compile(model)
     result = network.profile(*inputs, runs=runs)
     for path, render in ((trace, chrome_trace), (html, html_page)):

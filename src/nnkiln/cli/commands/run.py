@@ -1,6 +1,7 @@
-"""`nnkiln run`: one inference on the user's files."""
+"""`nnkiln run`: a model on the user's files."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,10 +40,11 @@ def run(
     compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a model once, and show its best classes or its outputs."""
+    """Run a model, and show its best classes or its outputs."""
     from nnkiln.data import arrays, drawing
+    from nnkiln.data.feeding import Window
     from nnkiln.data.inputs import first_picture, paths_in, read_inputs
-    from nnkiln.data.outputs import LabelFile, read_outputs
+    from nnkiln.data.outputs import LabelFile, read_outputs, read_whole
     from nnkiln.data.ports import ports_of
 
     scaling = options.scaling(mean, std)
@@ -54,30 +56,49 @@ def run(
     network = compiling.compile(model)
     if output is not None:
         arrays.check_destination(output, len(ports.outputs))
-    inputs, input_notes = read_inputs(input_files or [], ports.inputs, scaling)
-    results = network.run(*inputs)
-    readings, label_notes = read_outputs(
-        results, ports.outputs, model.files, LabelFile.read(labels) if labels else None, top
-    )
+    label_file = LabelFile.read(labels) if labels else None
+    notes = list(ports.notes)
+    given = read_inputs(input_files or [], ports, scaling, notes)
+    windows = [Window(network.run(*window.arrays), window.seconds) for window in given]
+    read = partial(read_outputs, ports=ports.outputs, files=model.files, labels=label_file, top=top)
+    each = [read(window.arrays)[0] for window in windows]
+    timed = [(window.seconds, readings) for window, readings in zip(windows, each, strict=True) if window.seconds]
+    readings = read_whole(windows, lambda means: read(means)[0], each) if timed else each[0]
+    if timed and network._survey.is_stateful:
+        notes.append("the model's state is carried from each window to the next")
+    notes += [*read(windows[0].arrays)[1], *display.fallback_notes(network, compiling.backend)]
     if output is not None:
-        arrays.save_arrays(output, [port.name for port in ports.outputs], results)
-
-    notes = [*ports.notes, *input_notes, *label_notes, *display.fallback_notes(network, compiling.backend)]
+        arrays.save_windows(output, [port.name for port in ports.outputs], windows)
     if draw is not None:
         notes.append(drawing.draw(draw, first_picture(input_files or [], ports.inputs), readings, threshold))
+
     if as_json:
-        display.as_json({"outputs": [_to_json(reading) for reading in readings], "notes": notes})
+        whole = [_to_json(reading) for reading in readings]
+        if timed:  # the values are the windows' alone
+            whole = [
+                entry | {"shape": one.values.shape, "values": None} for entry, one in zip(whole, each[0], strict=True)
+            ]
+        parts = [{"start": start, "end": end, "outputs": list(map(_to_json, part))} for (start, end), part in timed]
+        display.as_json({"outputs": whole, "windows": parts, "notes": notes})
         return
     display.notes(notes)
-    for reading in readings:
-        _show(reading, alone=len(readings) == 1)
+    sections = [(f"{start:.3f} to {end:.3f} s", part) for (start, end), part in timed]
+    if ranked := [reading for reading in readings if reading.top and timed]:
+        sections.append((f"the whole recording, by the mean score of its {len(timed):,} windows", ranked))
+    for title, part in sections or [("", readings)]:
+        if title:
+            display.line(title)
+        for reading in part:
+            _show(reading, alone=len(readings) == 1)
 
 
 def _show(reading: "Reading", alone: bool) -> None:
+    from nnkiln.data.scaling import is_quantized
+
     values, tensor = reading.values, reading.port.tensor
     indent = "" if alone and len(reading.top) == 1 else "  "
     if indent:
-        dequantised = ", dequantised" if values.dtype != tensor.dtype.numpy else ""
+        dequantised = ", dequantised" if is_quantized(tensor) and values.dtype != tensor.dtype.numpy else ""
         display.line(f"{reading.port.name}: {tensor.dtype}{list(values.shape)}{dequantised}")
     for item, classes in enumerate(reading.top):
         if len(reading.top) > 1:
