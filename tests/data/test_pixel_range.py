@@ -51,7 +51,6 @@ def fed(model):
     [
         (passing(f32(*SHAPE), **{"metadata.json": json.dumps(YOLO).encode()}), PIXELS / 255),
         (passing(f32(*SHAPE), **{"temp_meta.txt": str(YOLO).encode()}), PIXELS / 255),
-        (passing(replace(f32(*SHAPE), calibration=(np.float32([-1]), np.float32([1])))), PIXELS / 127.5 - 1),
         (quantising(1 / 255, -128), PIXELS / 255),
         (quantising(2 / 255, -1), PIXELS / 127.5 - 1),
         (quantising(0.018658, -14), IMAGENET),
@@ -77,6 +76,7 @@ def test_where_the_file_tells(model, expected):
     [
         passing(f32(*SHAPE)),
         passing(f32(*SHAPE), **{"metadata.json": b'{"names": ["cat"]}'}),
+        passing(replace(f32(*SHAPE), calibration=(np.float32([0]), np.float32([255])))),  # as MobileNetV1, untruly
         starting_with(("MUL", 1)),
         starting_with(("MUL", 0.37), ("ADD", 0.1)),
         starting_with(("DIV", 0)),

@@ -135,9 +135,11 @@ def test_resampling_keeps_a_tone_and_drops_what_would_alias(read, rate):
         *((encoded(TONE, kind)[:-2000], f32(32), "truncated") for kind in ("FLAC", "RF64", "AIFF")),
         (wav(pcm(RAMP)), i8(1, 1960, scale=0.1, zero_point=-128), "does not look like raw samples"),
         (wav(pcm(RAMP), channels=0), f32(32), "damaged"),
+        *((encoded(TONE, kind) + encoded(TONE, kind), f32(32), "joined end to end") for kind in ("OGG", "MP3")),
         (wav(b""), f32(32), "without samples"),
         (wav(pcm(RAMP)), f32(1, 49, 10, 1), "does not look like raw samples"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_sounds_that_are_refused(read, contents, tensor, message):
     with pytest.raises(InputError, match=message):
@@ -164,6 +166,14 @@ def test_the_rate_comes_from_an_operator_that_states_it():
 def test_a_lossy_file_gives_in_parts_what_it_gives_whole(read, kind):
     whole, _ = soundfile.read(io.BytesIO(contents := encoded(TONE, kind)))
     np.testing.assert_allclose(read(contents, f32(16000))[0], whole, atol=1e-6)
+
+
+@pytest.mark.parametrize("tag", [b"", b"ID3\4\0\0\0\0\1\0" + bytes(128)], ids=["bare", "tagged"])
+def test_an_mp3_that_does_not_state_its_length_is_read_to_its_end(read, tag):
+    """Its first frames are its largest, so an estimate from them falls far short."""
+    contents = encoded(np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 8000), TONE]), "MP3")
+    array, _ = read(tag + contents[contents.index(contents[:2], 100) :], f32(1, 1, shape_signature=(1, -1)))
+    assert 0 <= array.size - 8000 - TONE.size < 4000
 
 
 def test_resampling_leaves_no_seam_between_windows(read):

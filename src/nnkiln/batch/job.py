@@ -10,7 +10,7 @@ import numpy as np
 
 from nnkiln.batch.encodings import Encoding, Parts, Result
 from nnkiln.batch.sources import Item, Stamp
-from nnkiln.data import sounds
+from nnkiln.data import sound_files, sounds
 from nnkiln.data.feeding import Window
 from nnkiln.data.inputs import decode_inputs, head_of
 from nnkiln.data.outputs import LabelFile, Reading, read_outputs, read_whole
@@ -63,7 +63,7 @@ class Task:
         rate, layout = port and port.metadata.sample_rate, port and sounds.layout_of(port.tensor)
         if rate and layout:
             with suppress(InputError), Item(path, path).opened() as stream:
-                if not isinstance(stream, np.ndarray) and sounds.is_sound(head_of(stream)):
+                if not isinstance(stream, np.ndarray) and sound_files.is_sound(head_of(stream)):
                     with sounds.open_recording(stream) as recording:
                         if layout.length and recording.frames * rate / recording.rate >= layout.length + 0.5:
                             return "in windows"

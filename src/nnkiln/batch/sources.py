@@ -15,7 +15,7 @@ import numpy as np
 from nnkiln.data.arrays import map_npy
 from nnkiln.data.files import blaming
 from nnkiln.data.inputs import check_kind, head_of
-from nnkiln.data.sounds import is_sound
+from nnkiln.data.sound_files import is_sound
 from nnkiln.graph import Array, InputError
 
 _MOST_BYTES = 1 << 30  # of a file that is read whole

@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from nnkiln.data import arrays, images, sounds
+from nnkiln.data import arrays, images, sound_files, sounds
 from nnkiln.data.feeding import Blame, Fixed, Playing, Window, windows_of
 from nnkiln.data.files import blaming
 from nnkiln.data.ports import Port, Ports
@@ -68,8 +68,12 @@ def head_of(stream: IO[bytes]) -> bytes:
 
 def check_kind(head: bytes) -> None:
     """Raises InputError unless a file that starts with `head` may be an input."""
-    if not (head.startswith((arrays.NPY_MAGIC, arrays.ZIP_MAGIC)) or sounds.is_sound(head) or images.is_image(head)):
-        known = f"neither .npy, .npz, a sound ({', '.join(sounds.FORMATS)}) nor an image ({', '.join(images.FORMATS)})"
+    if not (
+        head.startswith((arrays.NPY_MAGIC, arrays.ZIP_MAGIC)) or sound_files.is_sound(head) or images.is_image(head)
+    ):
+        known = (
+            f"neither .npy, .npz, a sound ({', '.join(sound_files.FORMATS)}) nor an image ({', '.join(images.FORMATS)})"
+        )
         raise InputError(f"it is {foreign.describe(head) or known}")
 
 
@@ -126,7 +130,7 @@ def _read(
         if (key := next((key for key in keys if key in members), None)) is None:
             raise InputError(f"it has no array {port.name!r}, only {', '.join(map(repr, members))}")
         return _fit(members[key], port, scaling)
-    if sounds.is_sound(head):
+    if sound_files.is_sound(head):
         if (samples := sounds.layout_of(port.tensor)) is None or (scaling is None and takes_features(port.tensor)):
             raise InputError("it is a sound, and this input does not look like raw samples; give features as .npy")
         return Playing(stack.enter_context(sounds.open_recording(stream)), samples, port, scaling, blame)

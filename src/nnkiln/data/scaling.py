@@ -84,7 +84,10 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def real_range(tensor: Tensor) -> tuple[float, float] | None:
-    """The least and the greatest values that the converter made room for, if the file tells."""
+    """The least and the greatest values that a quantised tensor was made for, if the file tells.
+
+    A float tensor's `calibration` does not: MobileNetV1 takes −1 to 1, and states 0 to 255 there.
+    """
     if tensor.quantization and is_quantized(tensor) and not tensor.quantization.per_channel:
         low, high = ((limit - tensor.zero_point) * tensor.scale for limit in tensor.dtype.limits)
         if tensor.dtype.bits <= 8 or tensor.zero_point:
@@ -93,8 +96,6 @@ def real_range(tensor: Tensor) -> tuple[float, float] | None:
         if 200 < high < 300:
             return 0, min(high, 255)
         return PIXEL_RANGES[-1].ends if abs(high / PIXEL_RANGES[-1].ends[1] - 1) < _SLACK else None
-    if tensor.calibration and all(ends.size == 1 for ends in tensor.calibration):
-        return tensor.calibration[0].item(), tensor.calibration[1].item()
     return None
 
 

@@ -1,31 +1,20 @@
 """A recording as the raw samples that a model takes, a window at a time, so that it may be of any length."""
 
-import os
-import re
-import shutil
-import struct
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
 from typing import IO, Any
 
 import numpy as np
 
 from nnkiln.data.scaling import Unstated
+from nnkiln.data.sound_files import DAMAGED, damage_reported, open_sound
 from nnkiln.graph import Array, InputError, Shape, Tensor
 
-FORMATS = ("WAV", "FLAC", "OGG", "MP3", "AIFF")
-
-_MAGIC = re.compile(
-    rb"(RIFF|RF64)....WAVE|fLaC|OggS|FORM....AIF[FC]|ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", re.DOTALL
-)
 _FEWEST_SAMPLES = 16
 _BLOCK_FRAMES = 1 << 15
 _MOST_SAMPLES = 1 << 28  # for an input that takes a recording whole
-_UNKNOWN_FRAMES = 1 << 62  # libsndfile states more for a FLAC file that was written to a pipe
-_DAMAGED = "the sound is truncated or damaged"
+_UNKNOWN_FRAMES = 1 << 62  # libsndfile states more where the header does not tell
 
 
 @dataclass(frozen=True)
@@ -53,10 +42,6 @@ def layout_of(tensor: Tensor) -> Layout | None:
     return Layout(tensor.shape[axis] if long else None, channels, 2 in tensor.shape[:axis], shape)
 
 
-def is_sound(head: bytes) -> bool:
-    return bool(_MAGIC.match(head))
-
-
 def rate_needed(own_rate: int) -> Unstated:
     return Unstated(
         f"the model does not state its sample rate, and this sound has {own_rate:,} Hz. Pass the rate that the model "
@@ -72,7 +57,7 @@ class Recording:
         self._file = file
         self.rate: int = file.samplerate
         self.channels: int = file.channels
-        self.frames: int = file.frames  # as the header states; an MP3 may only estimate them
+        self.frames: int = file.frames  # as the header states
         self.frames_read = 0
 
     def windows(self, layout: Layout, rate: int) -> Iterator[Array]:
@@ -104,85 +89,19 @@ class Recording:
 
     def _blocks(self, channels: int, frames: int) -> Iterator[Array]:
         while True:
-            with _damage_reported():
+            with damage_reported():
                 block = self._file.read(frames, "float64", always_2d=True)
             if not len(block):
                 break
             self.frames_read += len(block)
             yield block if self.channels == channels else np.repeat(block.mean(1, keepdims=True), channels, axis=1)
         if self.frames_read < self.frames < _UNKNOWN_FRAMES and self._file.format != "MP3":
-            raise InputError(f"{_DAMAGED}: {self.frames_read:,} of its {self.frames:,} samples can be read")
+            raise InputError(f"{DAMAGED}: {self.frames_read:,} of its {self.frames:,} samples can be read")
         if not self.frames_read:
             raise InputError("it is a sound without samples")
 
 
 @contextmanager
 def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
-    """libsndfile gets a real file: given a Python object, it would take a Ctrl-C in `read` for the recording's end."""
-    try:
-        import soundfile
-    except OSError:
-        raise InputError("reading sounds takes libsndfile; install it with this system's package manager") from None
-
-    class Sequential(soundfile.SoundFile):  # type: ignore[misc]
-        def seekable(self) -> bool:
-            """Or it seeks after each block, which fails in a FLAC file of unknown length, and disturbs an MP3."""
-            return False
-
-    with ExitStack() as stack:
-        if (mending := _mending(stream)) or isinstance(stream, BytesIO):
-            stream.seek(0)
-            shutil.copyfileobj(stream, stream := stack.enter_context(tempfile.TemporaryFile()))
-            if mending:
-                stream.seek(mending[0])
-                stream.write(mending[1])
-            stream.flush()
-        os.lseek(stream.fileno(), 0, os.SEEK_SET)
-        with _damage_reported():
-            file = stack.enter_context(Sequential(os.dup(stream.fileno())))
+    with open_sound(stream) as file:
         yield Recording(file)
-
-
-@contextmanager
-def _damage_reported() -> Iterator[None]:
-    import soundfile
-
-    try:
-        yield
-    except soundfile.LibsndfileError as error:
-        known = ", ".join(FORMATS)
-        raise InputError(f"{_DAMAGED}, or has an unusual encoding ({error.error_string}); save it as {known}") from None
-
-
-def _mending(stream: IO[bytes]) -> tuple[int, bytes] | None:
-    """Where a WAV file's size belongs, and its bytes, if a program that wrote to a pipe could not go back to state it.
-
-    libsndfile reads no samples from such a file, and reads a truncated one without a word.
-    """
-    end = stream.seek(0, os.SEEK_END)
-    stream.seek(0)
-    head = stream.read(36).ljust(36, b"\0")
-    if head.startswith(b"FORM") and end + 1 < 8 + int.from_bytes(head[4:8]) < 0x7F000000:
-        raise InputError(_DAMAGED)
-    at = 12
-    while head[8:12] == b"WAVE" and at + 8 <= end:
-        stream.seek(at)
-        name, size = struct.unpack("<4sI", stream.read(8))
-        at += 8
-        if name == b"data":
-            place, width = (28, 8) if head[12:16] == b"ds64" else (at - 4, 4)
-            size = int.from_bytes(head[28:36], "little") if width == 8 else size
-            is_huge = 0x7FFF0000 <= size <= 0x80000000 or size >= (1 << 8 * width) - 0x10000
-            if not (is_huge or (size == 0 and stream.read(4) != b"LIST")):
-                if size > end - at:
-                    raise InputError(f"{_DAMAGED}: it has {end - at:,} of the {size:,} bytes that its header states")
-                return None
-            if (end - at) >> 8 * width:
-                raise InputError(
-                    "it is a WAV file of over 4 GiB, which its header cannot state; save it as RF64 or FLAC"
-                )
-            return None if width == 4 and size >= end - at else (place, (end - at).to_bytes(width, "little"))
-        if not name.isascii() or name[0] < 32:
-            break
-        at += size + size % 2
-    return None
