@@ -116,7 +116,7 @@ def test_an_archive_cannot_unpack_without_bound(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "m.tflite", "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros", bytes(1 << 21))
     with pytest.raises(ModelError, match="unpacks past the limit"):
-        formats.load(tmp_path / "m.tflite")
+        formats.load(tmp_path / "m.tflite").files["zeros"]
 
 
 @pytest.mark.parametrize("path", [None, add_model(), "a\0.tflite"], ids=["none", "model", "null"])

@@ -10,7 +10,6 @@ from nnkiln.graph import (
     ModelError,
     Operator,
     Quantization,
-    Signature,
     SparseLevel,
     Subgraph,
     Tensor,
@@ -80,8 +79,6 @@ FAULTS = {
     "without end: 1 -> 2 -> 1": calls((1,), (2,), (1,)),
     "nested past the limit": calls(*((n + 1,) for n in range(2000)), ()),
     "are nested past": calls((), *((n,) for n in range(MAX_SUBGRAPH_NESTING + 1))),
-    "is for subgraph 1": add_model(signatures=(Signature("s", 1, {}, {}),)),
-    "'x' is tensor 1, which is no input": add_model(signatures=(Signature("s", 0, {"x": 1}, {}),)),
 }
 
 

@@ -37,6 +37,8 @@ def with_a_list(count, *slots):
         items, count = builder.CreateNumpyVector(offsets), 1
         builder.StartObject(slot + 1)
         builder.PrependUOffsetTRelativeSlot(slot, items, 0)
+        if slot == slots[-1]:
+            builder.PrependUint32Slot(0, 3, 0)  # the version
         table = builder.EndObject()
     builder.Finish(table, b"TFL3")
     return bytes(builder.Output())
@@ -75,7 +77,6 @@ REFUSED = {
     "calls unfold past the limit": lambda: nested(branch, 60),
     "call each other without end": lambda: nested(lambda g, x, _: composite(g, x, 0), 2),
     "read before anything gives it a value": cycle,
-    "unpacks past the limit of 1 GiB": lambda: with_a_file_of(limits.MAX_EMBEDDED_BYTES + 1),
     "still running after 0.05 s": lambda: endless_loop(at_start=True),
     "not enough memory .* `ulimit -v` leaves": lambda: single_op("RANGE", [const(0), const(1 << 30), const(1)], i32()),
 }
@@ -100,6 +101,12 @@ def test_a_model_past_a_limit_is_refused_by_name(message, monkeypatch):
 
     nnkiln.compile(add_model(), threads=1)  # so that the child has no compiler to import
     under_caps(action)
+
+
+def test_an_embedded_file_past_the_limit_is_not_unpacked():
+    files = nnkiln.load(with_a_file_of(limits.MAX_EMBEDDED_BYTES + 1)).files
+    with pytest.raises(nnkiln.ModelError, match="unpacks past the limit of 1 GiB"):
+        files["labels.txt"]
 
 
 @pytest.mark.parametrize("side", [12_000, 60_000])

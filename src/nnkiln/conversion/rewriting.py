@@ -23,6 +23,7 @@ from nnkiln.graph import (
     Tensor,
     UnsupportedError,
 )
+from nnkiln.graph.model import problem_with
 from nnkiln.ops.values import Argument, Value, ValueBuilder
 
 Target: TypeAlias = Literal["tflite", "circle", "nnapi"]  # the last is for a graph fresh from NNAPI
@@ -129,6 +130,8 @@ def rewrite(model: Model, target: Target) -> tuple[Model, Log]:
             subgraphs[number], names = _rewrite_once(subgraphs[number], subgraphs, target, log)
     if not log.replaced:
         return model, log
+    if stale := next(filter(None, (problem_with(signature, model) for signature in model.signatures)), ""):
+        raise ModelError(f"{stale}, and rewriting {', '.join(log.replaced)} would give that number to another")
     signatures = tuple(_moved(s, model.subgraphs[s.subgraph], subgraphs[s.subgraph]) for s in model.signatures)
     metadata = {name: data for name, data in model.metadata.items() if name not in _METADATA_BY_INDEX}
     return replace(model, subgraphs=tuple(subgraphs), signatures=signatures, metadata=metadata), log
@@ -163,7 +166,8 @@ def _rewrite_once(
             taken.add(successors[number])
     if not replaced:
         return subgraph, replaced
-    return builder.pruned([Value(builder, successors.get(number, number)) for number in subgraph.outputs]), replaced
+    pruned = builder.pruned([Value(builder, successors.get(number, number)) for number in subgraph.outputs])
+    return replace(pruned, extras=subgraph.extras), replaced
 
 
 def _has_shape(tensor: Tensor) -> bool:

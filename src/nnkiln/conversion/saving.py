@@ -10,6 +10,7 @@ from nnkiln.conversion.litert_gaps import exceeded_rank, lacking_type
 from nnkiln.conversion.versions import has_unknown_version, version_of
 from nnkiln.formats.schemas.dialects import Format, dialect
 from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
+from nnkiln.graph.model import require_whole
 
 _CUSTOM_IN_LITERT = {"AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess"}
 
@@ -36,6 +37,7 @@ def convert(model: Model, format: Format = "tflite") -> Conversion:
     if not isinstance(model, Model):
         origins = "nnkiln.load gives one, and so does an NNAPI model's to_graph()"
         raise InputError(f"only a Model can be saved, not {model!r:.60}; {origins}")
+    require_whole(model)
     validate(model)
     model, log = rewrite(model, format)
     if log.replaced or (format == "tflite" and has_unknown_version(model)):

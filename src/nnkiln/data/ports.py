@@ -7,7 +7,10 @@ from nnkiln.data import implied
 from nnkiln.data.scaling import PIXEL_RANGES, Scaling
 from nnkiln.formats.metadata import Metadata, TensorMetadata, read_metadata
 from nnkiln.graph import Model, ModelError, Tensor
-from nnkiln.graph.model import signature_named
+from nnkiln.graph.entries import readable
+from nnkiln.graph.model import flaws_of, signature_named
+
+_MOST_FLAWS = 10  # that are named
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def ports_of(model: Model, signature: str | None = None, sample_rate: int | None
     """
     stated = stated_ports(model, signature, sample_rate)
     graph = model.subgraphs[stated.subgraph]
-    yolo_file, task = implied.ultralytics_file(model.files)
+    yolo_file, task = implied.ultralytics_file(readable(model.files))
     classifies = any(port.tensor.rank == 2 for port in stated.outputs)
 
     def as_input(port: Port, number: int) -> Port:
@@ -59,8 +62,10 @@ def ports_of(model: Model, signature: str | None = None, sample_rate: int | None
         holds_classes = bool(metadata.value_labels) or (port.tensor.rank <= 2 and implied.holds_classes(graph, number))
         return replace(port, metadata=metadata, holds_classes=holds_classes)
 
+    flaws = flaws_of(model)
+    flaws[_MOST_FLAWS:] = [f"and {len(flaws) - _MOST_FLAWS} more flaws"] * (len(flaws) > _MOST_FLAWS)
     inputs, outputs = map(as_input, stated.inputs, graph.inputs), map(as_output, stated.outputs, graph.outputs)
-    return replace(stated, inputs=tuple(inputs), outputs=tuple(outputs))
+    return replace(stated, inputs=tuple(inputs), outputs=tuple(outputs), notes=(*stated.notes, *flaws))
 
 
 def stated_ports(model: Model, signature: str | None, sample_rate: int | None) -> Ports:

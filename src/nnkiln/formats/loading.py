@@ -1,6 +1,7 @@
 """Finds out by content what a path or some bytes hold, and reads the model in them."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,15 +11,16 @@ import numpy as np
 
 from nnkiln.formats import foreign
 from nnkiln.formats.files import read_file, read_within
-from nnkiln.formats.reader import ReadSibling, read_model
+from nnkiln.formats.reader import Configs, Opened, ReadSibling, read_model
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, dialect
 from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, UnsupportedError
+from nnkiln.graph.entries import entries
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _FORMATS = {identifier: name for name, identifier in IDENTIFIERS.items()}
 _ZIP_END = b"PK\5\6"
-_ZIP_END_BYTES = 22
+_ZIP_END_BYTES, _LONGEST_COMMENT = 22, 65535
 
 
 def load(source: Source) -> Model:
@@ -37,7 +39,7 @@ def load(source: Source) -> Model:
         raise ModelError(f"cannot load {subject}: it does not fit in memory") from None
 
 
-def _open_path(source: str | os.PathLike[str]) -> tuple[Array, ReadSibling]:
+def _open_path(source: str | os.PathLike[str]) -> Opened:
     if "\0" in os.fspath(source):
         raise ModelError("a path cannot hold a null character; pass a model's contents as bytes")
     path = Path(source)
@@ -48,7 +50,7 @@ def _open_path(source: str | os.PathLike[str]) -> tuple[Array, ReadSibling]:
     return _unzipped(read_file(path), partial(read_within, path.parent))
 
 
-def _open_bytes(source: bytes | bytearray | memoryview) -> tuple[Array, ReadSibling]:
+def _open_bytes(source: bytes | bytearray | memoryview) -> Opened:
     def no_sibling(name: str) -> NoReturn:
         raise ModelError(f"its weights are in the file {name!r}; load the model by its path")
 
@@ -62,28 +64,41 @@ def _open_bytes(source: bytes | bytearray | memoryview) -> tuple[Array, ReadSibl
     return _unzipped(np.frombuffer(contents, np.uint8), no_sibling)
 
 
-def _unzipped(data: Array, read_sibling: ReadSibling) -> tuple[Array, ReadSibling]:
+def _unzipped(data: Array, read_sibling: ReadSibling) -> Opened:
     if data[:4].tobytes() not in (b"PK\3\4", _ZIP_END):
-        return data, read_sibling
+        return data, read_sibling, {}
     from nnkiln.formats import nnpackage
 
     return nnpackage.open_zip(data)
 
 
-def _read(data: Array, read_sibling: ReadSibling) -> Model:
+def _read(data: Array, read_sibling: ReadSibling, configs: Configs) -> Model:
     name = _FORMATS.get(data[4:8].tobytes())
     if name is None:
         kind = foreign.describe(data[: foreign.HEAD_BYTES].tobytes())
         raise ModelError(f"it is {kind or 'not a TFLite or Circle model, nor an nnpackage'}")
     model = read_model(data, dialect(name), cache(read_sibling))
-    return replace(model, files=_embedded_files(data))
+    extras = {**model._extras, "configs": configs} if configs else model._extras
+    return replace(model, files=_embedded_files(data), _extras=extras)
 
 
-def _embedded_files(data: Array) -> dict[str, bytes]:
+def _embedded_files(data: Array) -> Mapping[str, bytes]:
     """The members of the zip archive that metadata tools append to a model."""
-    if data[-_ZIP_END_BYTES:][:4].tobytes() != _ZIP_END:
+    tail = data[-_ZIP_END_BYTES - _LONGEST_COMMENT :].tobytes()
+    record = tail[max(tail.rfind(_ZIP_END), 0) :]
+    if not record.startswith(_ZIP_END) or len(record) < _ZIP_END_BYTES:
         return {}
     from nnkiln.formats.archives import Archive
 
-    archive = Archive(data)
-    return {name: archive.read(name) for name in archive.names}
+    try:
+        archive = Archive(data)
+    except ModelError as error:
+        is_at_the_end = len(record) == _ZIP_END_BYTES + int.from_bytes(record[_ZIP_END_BYTES - 2 :][:2], "little")
+        return entries({}, {}, f"the embedded files cannot be read: {error}" * is_at_the_end)  # else it is chance
+    readable, problems = {}, {}
+    for name in archive.names:
+        try:
+            readable[name] = archive.read(name)
+        except (ModelError, OutOfMemory) as error:
+            problems[name] = f"the embedded file {name!r} cannot be read: {error}"
+    return entries(readable, problems)

@@ -9,6 +9,7 @@ from nnkiln.formats.flatbuffer import reader as flatbuffer
 from nnkiln.formats.flatbuffer.reader import Table
 from nnkiln.formats.flatbuffer.schema import Schema
 from nnkiln.graph import Model, ModelError
+from nnkiln.graph.entries import readable
 
 METADATA_KEY = "TFLITE_METADATA"
 
@@ -54,7 +55,7 @@ class Metadata:
 
 def read_metadata(model: Model, subgraph: int = 0) -> Metadata:
     """The metadata of one subgraph; empty if there is none."""
-    if METADATA_KEY not in model.metadata:
+    if METADATA_KEY not in readable(model.metadata):
         return Metadata({}, {}, {})
     data = model.metadata[METADATA_KEY]
     try:
@@ -83,7 +84,7 @@ def _by_tensor(numbers: tuple[int, ...], tables: tuple[Table, ...], model: Model
 def _tensor(table: Table, model: Model) -> TensorMetadata:
     def first_file(kind: int) -> str:  # any further ones are translations
         names = (file["name"] for file in table["associated_files"] if file["type"] == kind)
-        return next((name for name in names if name in model.files), "")
+        return next((name for name in names if name in readable(model.files)), "")
 
     units = dict(unit["options"] for unit in table["process_units"] if unit["options"])
     scaling = units.get("NormalizationOptions", {"mean": (), "std": ()})

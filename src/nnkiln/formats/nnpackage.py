@@ -2,7 +2,9 @@
 
 import json
 import posixpath
+import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,14 +12,14 @@ import numpy as np
 
 from nnkiln.formats.archives import Archive
 from nnkiln.formats.files import read_within
-from nnkiln.formats.reader import ReadSibling
+from nnkiln.formats.reader import Configs, Opened
 from nnkiln.graph import Array, ModelError, UnsupportedError
 
 MANIFEST = "metadata/MANIFEST"
 MODEL_FILE = "model.circle"
 
 
-def open_folder(folder: Path) -> tuple[Array, ReadSibling]:
+def open_folder(folder: Path) -> Opened:
     """The bytes of the package's model, and a way to the files beside it."""
     if not (folder / MANIFEST).exists():
         if (folder / "saved_model.pb").exists():
@@ -26,7 +28,7 @@ def open_folder(folder: Path) -> tuple[Array, ReadSibling]:
     return _open(partial(read_within, folder))
 
 
-def open_zip(data: Array) -> tuple[Array, ReadSibling]:
+def open_zip(data: Array) -> Opened:
     archive = Archive(data)
     manifests = [name for name in archive.names if f"/{name}".endswith(f"/{MANIFEST}")]
     if not manifests:
@@ -42,14 +44,15 @@ def open_zip(data: Array) -> tuple[Array, ReadSibling]:
     return _open(read)
 
 
-def package_files(circle: bytes) -> dict[str, bytes]:
+def package_files(circle: bytes, configs: Configs | None = None) -> dict[str, bytes]:
     """The files of a package around one Circle model, the manifest last."""
     version = {"major-version": "1", "minor-version": "2", "patch-version": "0"}
-    manifest = {**version, "configs": [], "models": [MODEL_FILE], "model-types": ["circle"]}
-    return {MODEL_FILE: circle, MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"}
+    manifest = {**version, "configs": list(configs or ()), "models": [MODEL_FILE], "model-types": ["circle"]}
+    beside = {f"metadata/{name}": contents for name, contents in (configs or {}).items()}
+    return {MODEL_FILE: circle, **beside, MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"}
 
 
-def _open(read: Callable[[str], Array]) -> tuple[Array, ReadSibling]:
+def _open(read: Callable[[str], Array]) -> Opened:
     text = read(MANIFEST).tobytes()
     try:
         manifest = json.loads(text)
@@ -60,7 +63,18 @@ def _open(read: Callable[[str], Array]) -> tuple[Array, ReadSibling]:
         raise ModelError(f'its {MANIFEST} has no list of "models"')
     if len(models) > 1:
         raise UnsupportedError(f"the package chains {len(models)} models; load them one by one: {models!r:.200}")
-    return read(models[0]), lambda name: read(posixpath.join(posixpath.dirname(models[0]), name))
+    folder = posixpath.dirname(models[0])
+    return read(models[0]), lambda name: read(posixpath.join(folder, name)), _configs(manifest.get("configs"), read)
+
+
+def _configs(names: object, read: Callable[[str], Array]) -> Configs:
+    """They tune Samsung's runtime, and are kept to be saved again. A name that leads nowhere has nothing to keep."""
+    configs = {}
+    for name in names if isinstance(names, list) else ():
+        if isinstance(name, str) and re.fullmatch(r"[^/\\:]+", name) and name.upper() != "MANIFEST":
+            with suppress(ModelError):
+                configs[name] = read(f"metadata/{name}").tobytes()
+    return configs
 
 
 def _describe_zip(names: Collection[str]) -> str:

@@ -1,6 +1,6 @@
-"""From the tables of a TFLite or Circle file to the graph."""
+"""From the tables of a TFLite or Circle file to the graph. What a run may do without can be broken, as in LiteRT."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,6 +14,7 @@ from nnkiln.graph import (
     UNKNOWN_PREFIX,
     Array,
     DType,
+    Error,
     Model,
     ModelError,
     Operator,
@@ -24,27 +25,36 @@ from nnkiln.graph import (
     Subgraph,
     Tensor,
     UnsupportedError,
-    validate,
 )
 from nnkiln.graph.encoding import stored_bytes
+from nnkiln.graph.entries import entries
 from nnkiln.graph.limits import MAX_RANK
-from nnkiln.graph.validation import check_tensor
+from nnkiln.graph.model import Flaws, subgraph_at, usable_signatures
+from nnkiln.graph.validation import check_counts, check_data_flow, check_tensor, with_bad_calls, within_subgraph
 
 ReadSibling: TypeAlias = Callable[[str], Array]  # the bytes of a file that the model names, by relative path
+Configs: TypeAlias = Mapping[str, bytes]  # the configuration files of an nnpackage
+Opened: TypeAlias = tuple[Array, ReadSibling, Configs]
 _T = TypeVar("_T")
 _NO_BYTES = np.frombuffer(b"", np.uint8)
 _NO_FLOATS = np.frombuffer(b"", np.float32)
+_OPTIONAL = ("Buffer", "Metadata", "OperatorCode", "SignatureDef", "SubGraph", "Tensor")
+_EMPTY = Subgraph((), (), (), ())
+_FLAWS = (ModelError, UnsupportedError)
 
 
 def read_model(data: Array, dialect: Dialect, read_sibling: ReadSibling) -> Model:
     """The checked graph in the bytes `data`. Its constants are views of them."""
     model = _Reader(data, dialect, read_sibling).model()
-    validate(model)
+    if not usable_signatures(model):
+        subgraph_at(model, 0)  # else nothing in it can run
     return model
 
 
 def _item(items: Sequence[_T], index: int, what: str) -> _T:
     if not 0 <= index < len(items):
+        if len(items) == 1 and isinstance(items[0], flatbuffer.Unreadable):  # it stands for the whole list
+            items[0].fail()
         raise ModelError(f"the file is damaged: it refers to {what} {index}, but has {len(items)}")
     return items[index]
 
@@ -62,25 +72,68 @@ class _Reader:
         self.data = data
         self.dialect = dialect
         self.read_sibling = read_sibling
-        self.root = flatbuffer.read(data, dialect.schema)
-        self.buffers = [self.buffer(table) for table in self.root["buffers"]]
+        self.root = flatbuffer.read(data, dialect.schema, _OPTIONAL)
         self.external = {table["id"]: table for table in self.root.get("external_buffers", ())}
-        self.codes = [(self.operator_name(table), table["version"]) for table in self.root["operator_codes"]]
+        self.codes: dict[int, tuple[str, int]] = {}
         self.copies: dict[tuple[int, int], bytes] = {}
         self.copied_bytes = 0
+        self.unread: list[str] = []
+        self.mended: list[str] = []
+        self.renamed: dict[int, dict[int, int]] = {}  # outputs, in each subgraph that was mended
 
     def model(self) -> Model:
         root = self.root
         if self.dialect.version == TFLITE_VERSION != root["version"]:
             raise ModelError(f"the file has schema version {root['version']}; TFLite models have {TFLITE_VERSION}")
+        subgraphs, broken = [], dict[int, Error]()
+        for number, table in enumerate(root["subgraphs"]):
+            try:
+                subgraphs.append(self.well_formed(self.subgraph(table, number), number))
+            except _FLAWS as error:
+                subgraphs.append(_EMPTY)
+                broken[number] = within_subgraph(number, error)
+        check_counts(subgraphs)
+        broken = with_bad_calls(subgraphs, broken)
         return Model(
-            tuple(map(self.subgraph, root["subgraphs"])),
-            tuple(map(_signature, root["signature_defs"])),
+            tuple(_EMPTY if number in broken else subgraph for number, subgraph in enumerate(subgraphs)),
+            self.signatures(),
             root["description"],
-            {table["name"]: self.copy(_item(self.buffers, table["buffer"], "buffer")) for table in root["metadata"]},
+            self.metadata(),
+            _extras=self.unnamed_metadata(),
+            _flaws=Flaws(broken, tuple(self.unread), tuple(self.mended)),
         )
 
-    def buffer(self, table: Table) -> Array:
+    def signatures(self) -> tuple[Signature, ...]:
+        signatures = []
+        for table in self.root["signature_defs"]:
+            try:
+                signatures.append(_signature(table, self.renamed.get(table["subgraph_index"], {})))
+            except ModelError as error:
+                self.unread.append(f"a signature cannot be read: {error}")
+        return tuple(signatures)
+
+    def metadata(self) -> Mapping[str, bytes]:
+        readable, problems, unlisted = {}, {}, ""
+        for table in self.root["metadata"]:
+            try:
+                readable[table["name"]] = self.copy(self.buffer(table["buffer"]))
+            except ModelError as error:
+                if "name" in table:
+                    problems[table["name"]] = f"the metadata entry {table['name']!r} cannot be read: {error}"
+                else:
+                    unlisted = f"a metadata entry cannot be read: {error}"
+        return entries(readable, problems, unlisted)
+
+    def unnamed_metadata(self) -> dict[str, Any]:
+        try:
+            contents = tuple(self.copy(self.buffer(number)) for number in self.root["metadata_buffer"])
+        except ModelError as error:
+            self.unread.append(f"an unnamed metadata entry cannot be read: {error}")
+            return {}
+        return {"metadata_buffer": contents} if contents else {}
+
+    def buffer(self, number: int) -> Array:
+        table = _item(self.root["buffers"], number, "buffer")
         if table["offset"] > 1:  # 1 is what converters leave in a buffer that turned out empty
             return _span(self.data, table["offset"], table["size"])
         data: Array | None = table["data"]
@@ -99,35 +152,74 @@ class _Reader:
     def operator_name(self, table: Table) -> str:
         # Old files have only the one-byte code, and some new ones only the wide code. Circle's own are negative.
         codes = table["deprecated_builtin_code"], table["builtin_code"]
-        code = min(codes) if min(codes) < 0 else max(codes)
-        name = self.dialect.schema.enums["BuiltinOperator"].names.get(code, f"{UNKNOWN_PREFIX}{code}")
+        names = self.dialect.schema.enums["BuiltinOperator"].names
+        code = min(codes) if min(codes) < 0 and self.dialect.version != TFLITE_VERSION else max(codes)
+        name = names.get(code, f"{UNKNOWN_PREFIX}{code}")
         return f"{CUSTOM_PREFIX}{table['custom_code']}" if name == "CUSTOM" else name
 
-    def subgraph(self, table: Table) -> Subgraph:
-        operators = tuple(map(self.operator, table["operators"]))
-        computed = set(table["inputs"]).union(*(operator.outputs for operator in operators))
+    def subgraph(self, table: Table, index: int) -> Subgraph:
+        operators, listed = tuple(map(self.operator, table["operators"])), table["tensors"]
+        results = {number for operator in operators for number in operator.outputs}
+        computed = results.union(table["inputs"])
         described = {number for operator in operators for number in operator.intermediates}
-        tensors = []
-        for number, entry in enumerate(table["tensors"]):
+        used = computed.union(table["outputs"], described, *(operator.inputs for operator in operators))
+
+        def plain(number: int) -> Tensor:
+            entry = _item(listed, number, "tensor")
             if number in computed and not entry["is_variable"]:
-                tensors.append(_tensor(entry, None))  # any data is a sample, and must not pass for a constant
-                continue
+                return _tensor(entry, None)  # any data is a sample, and must not pass for a constant
             data = self.tensor_data(entry)
             # Files cannot tell an empty constant from a tensor without data.
             empty = 0 in entry["shape"] or entry["sparsity"] is not None
             constant = data.size or (empty and not entry["is_variable"] and number not in described)
-            tensors.append(_tensor(entry, data if constant else None))
-        for number, entry in enumerate(table["tensors"]):
-            if entry["quantization"] and entry["quantization"]["details"]:
-                kind, details = entry["quantization"]["details"]
-                tensors[number] = _with_blocks(tensors[number], kind, details, tensors)
-        return Subgraph(tuple(tensors), operators, table["inputs"], table["outputs"], table["name"])
+            return _tensor(entry, data if constant else None)
+
+        def checked(number: int) -> Tensor:
+            tensor, details = plain(number), (listed[number]["quantization"] or {}).get("details")
+            if details and details[0] == "CustomQuantization":  # LiteRT goes by the scales alone
+                self.unread.append(f"tensor {tensor} has a custom quantisation, which is ignored")
+            elif details:
+                tensor = _with_blocks(tensor, *details, plain)
+            try:
+                check_tensor(tensor, number)
+            except ModelError as error:  # the shape of a result is only a note: its operator works it out
+                if number not in results or number in given or tensor.is_variable or min((0, *tensor.shape)) < 0:
+                    raise
+                try:
+                    check_tensor(tensor := replace(tensor, shape=(), shape_signature=None), number)
+                except ModelError:
+                    raise error from None
+                self.mended.append(f"{within_subgraph(index, error)}, but that shape is not needed")
+            return tensor
+
+        tensors, given = [], set(table["inputs"])
+        for number in range(len(listed)):
+            try:
+                tensors.append(checked(number))
+            except _FLAWS as error:
+                if number in used:
+                    raise
+                tensors.append(Tensor("", DType.FLOAT32, ()))
+                self.unread.append(f"{within_subgraph(index, error)}, but nothing uses that tensor")
+        return Subgraph(tuple(tensors), operators, table["inputs"], table["outputs"], table["name"], _extras(table))
+
+    def well_formed(self, subgraph: Subgraph, index: int) -> Subgraph:
+        try:
+            check_data_flow(subgraph)
+        except ModelError:
+            from nnkiln.graph.mending import Mending
+
+            mending = Mending(subgraph)
+            check_data_flow(subgraph := mending.subgraph)
+            self.mended += (f"subgraph {index}: {note}" for note in mending.notes)
+            self.renamed[index] = mending.renamed
+        return subgraph
 
     def tensor_data(self, table: Table) -> Array:
         if table.get("compression_type", "NONE") != "NONE":
             raise UnsupportedError(f"tensor {table['name']!r} is compressed; export the model without compression")
         if not table.get("external_buffer"):
-            return _item(self.buffers, table["buffer"], "buffer") if table["buffer"] else _NO_BYTES
+            return self.buffer(table["buffer"]) if table["buffer"] else _NO_BYTES
         external = self.external.get(table["external_buffer"])
         if external is None:
             raise ModelError(
@@ -139,14 +231,18 @@ class _Reader:
         return _span(self.read_sibling(group["name"]), external["offset"], external["length"])
 
     def operator(self, table: Table) -> Operator:
-        name, version = _item(self.codes, table["opcode_index"], "operator code")
+        if (number := table["opcode_index"]) not in self.codes:
+            code = _item(self.root["operator_codes"], number, "operator code")
+            self.codes[number] = self.operator_name(code), code["version"]
+        name, version = self.codes[number]
         custom = table["custom_options"]
         if table["large_custom_options_offset"] > 1:
             custom = self.copy(
                 _span(self.data, table["large_custom_options_offset"], table["large_custom_options_size"])
             )
         options = self.options(name, table)
-        return Operator(name, table["inputs"], table["outputs"], options, custom, table["intermediates"], version)
+        wiring = table["inputs"], table["outputs"]
+        return Operator(name, *wiring, options, custom, table["intermediates"], version, _extras(table))
 
     def options(self, name: str, table: Table) -> dict[str, Any]:
         if name.startswith(UNKNOWN_PREFIX):  # recorded so that the writer refuses to drop them
@@ -159,8 +255,14 @@ class _Reader:
         return {key: _dtype(value) if fields[key].type == "TensorType" else value for key, value in options.items()}
 
 
-def _signature(table: Table) -> Signature:
+def _extras(table: Table) -> dict[str, Any]:
+    fields = ("debug_metadata_index", "mutating_variable_inputs")
+    return {field: table[field] for field in fields if table.get(field) not in (None, -1, ())}
+
+
+def _signature(table: Table, renamed: Mapping[int, int]) -> Signature:
     inputs, outputs = ({item["name"]: item["tensor_index"] for item in table[key]} for key in ("inputs", "outputs"))
+    outputs = {name: renamed.get(number, number) for name, number in outputs.items()}
     return Signature(table["signature_key"], table["subgraph_index"], inputs, outputs)
 
 
@@ -182,7 +284,7 @@ def _tensor(table: Table, data: Array | None) -> Tensor:
         shape,
         _quantization(parameters, len(shape)) if parameters else None,
         data,
-        signature if signature and len(signature) == len(shape) else None,
+        signature if signature and len(signature) == len(shape) and min(signature) >= -1 else None,
         table["is_variable"],
         _sparsity(table["sparsity"]) if table["sparsity"] else None,
         _calibration(parameters) if parameters else None,
@@ -213,14 +315,14 @@ def _calibration(table: Table) -> tuple[Array, Array] | None:
     return (least, greatest) if least.size or greatest.size else None
 
 
-def _with_blocks(tensor: Tensor, kind: str, table: Table, tensors: Sequence[Tensor]) -> Tensor:
+def _with_blocks(tensor: Tensor, kind: str, table: Table, tensor_at: Callable[[int], Tensor]) -> Tensor:
     """`tensor` with its blockwise quantisation, whose scales and zero points the file keeps in other tensors."""
     *outer, block_size = table.get("block_shape") or [table.get("block_size", 0)]
     if kind != "BlockwiseQuantization" or any(size != 1 for size in outer):
         raise UnsupportedError(f"tensor {tensor} has {kind}; nnkiln takes blocks along the last axis only")
 
     def elements(index: int, kinds: str) -> Array:
-        source = _item(tensors, index, "tensor")
+        source = tensor_at(index)
         check_tensor(source, index)
         if source.sparsity or source.dtype.numpy.kind not in kinds or source.value is None:
             raise ModelError(f"tensor {tensor}: {source} cannot hold its blocks' scales or zero points")

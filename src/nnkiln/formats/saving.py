@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from nnkiln.formats.files import replacing
+from nnkiln.formats.reader import Configs
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, Format, dialect
 from nnkiln.graph import InputError, Model, ModelError
 
@@ -37,7 +38,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     suffix = target.suffix.lower()
     try:
         if suffix in _PACKAGE_SUFFIXES:
-            _save_package(serialize(model, format), target, zipped=suffix == ".zip")
+            _save_package(serialize(model, format), model._extras.get("configs", {}), target, zipped=suffix == ".zip")
         else:
             with replacing(target) as stream:
                 _write(model, format, stream)
@@ -56,11 +57,11 @@ def _write(model: Model, format: Format, stream: IO[bytes]) -> None:
         write_archive(model.files, stream)
 
 
-def _save_package(circle: bytes, target: Path, zipped: bool) -> None:
+def _save_package(circle: bytes, configs: Configs, target: Path, zipped: bool) -> None:
     from nnkiln.formats.archives import write_archive
     from nnkiln.formats.nnpackage import package_files
 
-    files = package_files(circle)
+    files = package_files(circle, configs)
     if zipped:
         with replacing(target) as stream:
             write_archive({f"{target.stem}/{name}": data for name, data in files.items()}, stream)

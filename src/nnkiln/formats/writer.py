@@ -25,6 +25,7 @@ from nnkiln.graph import (
     UnsupportedError,
     validate,
 )
+from nnkiln.graph.model import require_whole
 from nnkiln.ops.registry import definitions
 
 # A flatbuffer holds 2 GiB, tables included. Past this much data, the data follows the flatbuffer instead.
@@ -33,6 +34,7 @@ _INDEX_VECTORS = {"uint8": "Uint8Vector", "uint16": "Uint16Vector"}
 
 
 def write_model(model: Model, dialect: Dialect, stream: IO[bytes]) -> None:
+    require_whole(model)
     validate(model)
     writer = _Writer(dialect)
     root = writer.model(model)
@@ -71,6 +73,7 @@ class _Writer:
             {"name": name, "buffer": self.buffer(np.frombuffer(data, np.uint8))}
             for name, data in model.metadata.items()
         ]
+        unnamed = [self.buffer(np.frombuffer(data, np.uint8)) for data in model._extras.get("metadata_buffer", ())]
         builtins = self.dialect.schema.enums["BuiltinOperator"].codes
         foreign = {name for name, _ in self.codes if name not in builtins}
         if foreign := {name for name in foreign if not name.startswith((CUSTOM_PREFIX, UNKNOWN_PREFIX))}:
@@ -81,6 +84,7 @@ class _Writer:
             "subgraphs": subgraphs,
             "description": model.description,
             "buffers": self.buffers,
+            "metadata_buffer": unnamed or None,
             "metadata": metadata or None,
             "signature_defs": [_signature(signature) for signature in model.signatures] or None,
         }
@@ -104,7 +108,11 @@ class _Writer:
             "outputs": subgraph.outputs,
             "operators": [self.operator(operator) for operator in subgraph.operators],
             "name": subgraph.name,
+            **self.extras(subgraph.extras, "SubGraph"),
         }
+
+    def extras(self, extras: Mapping[str, Any], kind: str) -> Table:
+        return {field: value for field, value in extras.items() if field in self.dialect.schema.fields(kind)}
 
     def type_name(self, dtype: DType) -> str:
         if dtype.name not in self.dialect.schema.enums["TensorType"].codes:
@@ -138,6 +146,7 @@ class _Writer:
             "inputs": operator.inputs,
             "outputs": operator.outputs,
             "intermediates": operator.intermediates or None,
+            **self.extras(operator.extras, "Operator"),
         }
         if operator.custom_options:
             self.payloads.append((table, "custom_options", np.frombuffer(operator.custom_options, np.uint8)))

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from nnkiln.graph.errors import InputError
+from nnkiln.graph.entries import problems_of
+from nnkiln.graph.errors import Error, InputError, ModelError
 from nnkiln.graph.tensor import Tensor
 
 OMITTED = -1  # stands for an optional input that is left out
@@ -23,6 +24,7 @@ class Operator:
     custom_options: bytes = b""
     intermediates: tuple[int, ...] = ()
     version: int = 1
+    extras: Mapping[str, Any] = field(default_factory=dict)  # fields of the file that are only saved again
 
     @property
     def called_subgraphs(self) -> tuple[int, ...]:
@@ -43,6 +45,7 @@ class Subgraph:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     name: str = ""
+    extras: Mapping[str, Any] = field(default_factory=dict)  # fields of the file that are only saved again
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,15 @@ class Signature:
     outputs: Mapping[str, int]
 
 
+@dataclass(frozen=True, eq=False)
+class Flaws:
+    """What is wrong with a file, but need not keep it from running."""
+
+    subgraphs: Mapping[int, Error] = field(default_factory=dict)  # an empty one stands in for each
+    unread: tuple[str, ...] = ()  # other parts
+    mended: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """A neural network, as `nnkiln.load` returns it. Subgraph 0 is the main one."""
@@ -64,6 +76,8 @@ class Model:
     description: str = ""
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)  # embedded in the model file: labels, vocabularies
+    _extras: Mapping[str, Any] = field(default_factory=dict)  # fields of the file that are only saved again
+    _flaws: Flaws = Flaws()
 
     def _reachable_from(self, index: int) -> list[int]:
         """That subgraph, and all that it calls, however indirectly."""
@@ -80,9 +94,52 @@ class Model:
         return f"<nnkiln.Model: {operators} operator(s) in {len(self.subgraphs)} subgraph(s)>"
 
 
+def subgraph_at(model: Model, index: int) -> Subgraph:
+    if error := model._flaws.subgraphs.get(index):
+        raise type(error)(str(error))
+    return model.subgraphs[index]
+
+
 def signature_named(model: Model, key: str) -> Signature:
+    """Raises ModelError for one that is stale or damaged."""
     for signature in model.signatures:
         if signature.key == key:
+            if problem := problem_with(signature, model):
+                raise ModelError(problem)
+            subgraph_at(model, signature.subgraph)
             return signature
     known = ", ".join(repr(signature.key) for signature in model.signatures) or "none"
-    raise InputError(f"the model has no signature {key!r}; it has {known}")
+    raise InputError("; ".join([f"the model has no signature {key!r}; it has {known}", *model._flaws.unread[:1]]))
+
+
+def usable_signatures(model: Model) -> list[Signature]:
+    return [s for s in model.signatures if not (s.subgraph in model._flaws.subgraphs or problem_with(s, model))]
+
+
+def problem_with(signature: Signature, model: Model) -> str:
+    """Editing a graph tends to leave its signatures as they were."""
+    if not 0 <= signature.subgraph < len(model.subgraphs):
+        return f"signature {signature.key!r} is for subgraph {signature.subgraph}, which is missing"
+    subgraph = model.subgraphs[signature.subgraph]
+    roles = ("input", signature.inputs, {*subgraph.inputs}), ("output", signature.outputs, {*subgraph.outputs})
+    for role, named, listed in () if signature.subgraph in model._flaws.subgraphs else roles:
+        for name, number in named.items():
+            if number not in listed:
+                return f"signature {signature.key!r} is stale: {name!r} is tensor {number}, which is no {role}"
+    return ""
+
+
+def damage_of(model: Model) -> list[str]:
+    """The parts of its file that `model` lacks."""
+    broken = map(str, model._flaws.subgraphs.values())
+    return [*broken, *model._flaws.unread, *problems_of(model.metadata), *problems_of(model.files)]
+
+
+def flaws_of(model: Model) -> list[str]:
+    stale = filter(None, (problem_with(signature, model) for signature in model.signatures))
+    return [*damage_of(model), *stale, *model._flaws.mended]
+
+
+def require_whole(model: Model) -> None:
+    if damage := damage_of(model):
+        raise ModelError(f"the model cannot be saved without loss, as a part of its file was not read: {damage[0]}")

@@ -1,30 +1,39 @@
 """Checks that a model is a well-formed graph, whatever its operators mean. All later layers count on this."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 
 from nnkiln.graph import encoding, ggml
-from nnkiln.graph.errors import ModelError
+from nnkiln.graph.errors import Error, ModelError
 from nnkiln.graph.limits import MAX_OPERATORS, MAX_RANK, MAX_SUBGRAPH_NESTING, MAX_TENSOR_BYTES
 from nnkiln.graph.model import OMITTED, Model, Operator, Subgraph
 from nnkiln.graph.tensor import Quantization, Tensor
 
 
 def validate(model: Model) -> None:
-    """Raise ModelError at the first contradiction in `model`."""
-    if not model.subgraphs:
-        raise ModelError("the model has no subgraph")
-    if (count := sum(len(subgraph.operators) for subgraph in model.subgraphs)) > MAX_OPERATORS:
-        raise ModelError(f"it has {count:,} operators, which is past the limit of {MAX_OPERATORS:,}")
+    """Raise ModelError at the first contradiction in `model`. A signature is checked when it is asked for."""
+    check_counts(model.subgraphs)
     for number, subgraph in enumerate(model.subgraphs):
         try:
             for index, tensor in enumerate(subgraph.tensors):
                 check_tensor(tensor, index)
-            _check_data_flow(subgraph)
+            check_data_flow(subgraph)
         except ModelError as error:
-            raise ModelError(f"subgraph {number}, {error}" if number else str(error)) from None
-    _check_calls(model)
-    _check_signatures(model)
+            raise within_subgraph(number, error) from None
+    if broken := with_bad_calls(model.subgraphs, {}):
+        raise broken[min(broken)]
+
+
+def within_subgraph(number: int, error: Error) -> Error:
+    return type(error)(f"subgraph {number}, {error}" if number else str(error))
+
+
+def check_counts(subgraphs: Sequence[Subgraph]) -> None:
+    if not subgraphs:
+        raise ModelError("the model has no subgraph")
+    if (count := sum(len(subgraph.operators) for subgraph in subgraphs)) > MAX_OPERATORS:
+        raise ModelError(f"it has {count:,} operators, which is past the limit of {MAX_OPERATORS:,}")
 
 
 def check_tensor(tensor: Tensor, index: int) -> None:
@@ -72,7 +81,7 @@ def _check_quantization(tensor: Tensor, quantization: Quantization) -> None:
             raise ModelError(f"it has {count} scales for the {tensor.shape[axis]} channel(s) of axis {axis}")
 
 
-def _check_data_flow(subgraph: Subgraph) -> None:
+def check_data_flow(subgraph: Subgraph) -> None:
     """Each tensor gets its value once, and before it is read. That also rules out cycles."""
     tensors = subgraph.tensors
     ready = {index for index, tensor in enumerate(tensors) if tensor.data is not None or tensor.is_variable}
@@ -110,46 +119,40 @@ def _check_data_flow(subgraph: Subgraph) -> None:
         raise ModelError(f"{where}: {error}") from None
 
 
-def _check_calls(model: Model) -> None:
-    depths: dict[int, int] = {}
+def with_bad_calls(subgraphs: Sequence[Subgraph], known: Mapping[int, Error]) -> dict[int, Error]:
+    """The `known` broken subgraphs, and those that call one, or call without end or past a limit."""
+    broken, depths = dict(known), dict[int, int]()
     sizes: dict[int, int] = {}  # a few subgraphs that each call the next one twice would unfold without bound
 
     def depth(number: int, callers: tuple[int, ...]) -> int:
+        if number in broken:
+            raise broken[number].with_traceback(None)
         if number in callers:
             cycle = (*callers[callers.index(number) :], number)
             raise ModelError(f"subgraphs call each other without end: {' -> '.join(map(str, cycle))}")
         if len(callers) + depths.get(number, 0) > MAX_SUBGRAPH_NESTING:
             raise ModelError(f"subgraphs are nested past the limit of {MAX_SUBGRAPH_NESTING}")
         if number not in depths:
-            deepest, size = 0, len(model.subgraphs[number].operators)
-            for index, operator in enumerate(model.subgraphs[number].operators):
-                for called in operator.called_subgraphs:
-                    if not 0 <= called < len(model.subgraphs):
-                        raise ModelError(
-                            f"{operator.name} (operator {index}) calls subgraph {called}, which is missing"
-                        )
-                    deepest = max(deepest, 1 + depth(called, (*callers, number)))
-                    size += sizes[called]
-            if size > MAX_OPERATORS:
-                raise ModelError(
-                    f"subgraph {number} and its calls unfold past the limit of {MAX_OPERATORS:,} operators"
-                )
-            depths[number], sizes[number] = deepest, size
+            try:
+                measure(number, (*callers, number))
+            except Error as error:
+                broken[number] = error
+                raise
         return depths[number]
 
-    for number in range(len(model.subgraphs)):
-        depth(number, ())
+    def measure(number: int, path: tuple[int, ...]) -> None:
+        deepest, size = 0, len(subgraphs[number].operators)
+        for index, operator in enumerate(subgraphs[number].operators):
+            for called in operator.called_subgraphs:
+                if not 0 <= called < len(subgraphs):
+                    raise ModelError(f"{operator.name} (operator {index}) calls subgraph {called}, which is missing")
+                deepest = max(deepest, 1 + depth(called, path))
+                size += sizes[called]
+        if size > MAX_OPERATORS:
+            raise ModelError(f"subgraph {number} and its calls unfold past the limit of {MAX_OPERATORS:,} operators")
+        depths[number], sizes[number] = deepest, size
 
-
-def _check_signatures(model: Model) -> None:
-    for signature in model.signatures:
-        if not 0 <= signature.subgraph < len(model.subgraphs):
-            raise ModelError(f"signature {signature.key!r} is for subgraph {signature.subgraph}, which is missing")
-        subgraph = model.subgraphs[signature.subgraph]
-        for role, named, listed in (
-            ("input", signature.inputs, set(subgraph.inputs)),
-            ("output", signature.outputs, set(subgraph.outputs)),
-        ):
-            for name, number in named.items():
-                if number not in listed:
-                    raise ModelError(f"signature {signature.key!r}: {name!r} is tensor {number}, which is no {role}")
+    for number in range(len(subgraphs)):
+        with suppress(Error):
+            depth(number, ())
+    return {number: error.with_traceback(None) for number, error in broken.items()}

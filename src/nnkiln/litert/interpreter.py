@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.formats import load
 from nnkiln.graph import Array, ExecutionError, InputError, Model, ModelError, Signature, Subgraph, UnsupportedError
+from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.litert.details import Details, operator_details
 from nnkiln.litert.tensors import Tensors
 from nnkiln.runtime.network import Network, stages_for
@@ -75,7 +76,7 @@ class Interpreter:
         if experimental_preserve_all_tensors:
             model = _with_all_outputs(model)
         stages = stages_for(model, "reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1)
-        keys = {signature.subgraph: signature.key for signature in model.signatures}
+        keys = {signature.subgraph: signature.key for signature in usable_signatures(model)}
         networks: list[Network] = []
 
         def make_network(index: int) -> Network:
@@ -164,6 +165,7 @@ class Interpreter:
     def _tensors_of(self, index: int) -> Tensors:
         if not 0 <= index < len(self._subgraphs):
             raise InputError(f"subgraph_index is out of range: {index}, where the model has {len(self._subgraphs)}")
+        subgraph_at(self._model, index)
         return self._subgraphs[index]
 
     def _ensure_safe(self) -> None:
@@ -192,7 +194,7 @@ class SignatureRunner:
         signatures = {signature.key: signature for signature in interpreter._model.signatures}
         if signature_key not in signatures:
             raise InputError(f'Invalid signature_key provided: "{signature_key}". The model has {sorted(signatures)}.')
-        self._signature: Signature = signatures[signature_key]
+        self._signature: Signature = signature_named(interpreter._model, signature_key)
         self._tensors = interpreter._subgraphs[self._signature.subgraph]
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:

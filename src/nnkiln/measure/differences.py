@@ -7,6 +7,7 @@ import numpy as np
 
 from nnkiln import runtime
 from nnkiln.graph import Array, DType, Model, Tensor
+from nnkiln.graph.model import usable_signatures
 from nnkiln.measure.gaps import FLOAT_TOLERANCE, largest_gap, magnitude
 from nnkiln.measure.samples import sample_inputs
 
@@ -27,7 +28,7 @@ class Difference:
 
 def differences(original: Model, other: Model) -> list[Difference]:
     """One for each output of the main subgraph, and of each other that has a signature."""
-    entries = {0: None} | {entry.subgraph: entry.key for entry in original.signatures}
+    entries = {0: None} | {entry.subgraph: entry.key for entry in usable_signatures(original)}
     return [each for subgraph, key in entries.items() for each in _compare(original, other, subgraph, key)]
 
 

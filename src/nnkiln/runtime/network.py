@@ -30,7 +30,7 @@ from nnkiln.graph import (
     validate,
 )
 from nnkiln.graph.deadlines import holding, time_limit
-from nnkiln.graph.model import signature_named
+from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.ops import bind
 from nnkiln.ops.state import State
 from nnkiln.runtime import footprint
@@ -149,10 +149,11 @@ class Network:
 
     def __init__(self, stages: Stages, key: str | None, sibling: "Network | None" = None) -> None:
         model = stages.model
-        main = next((signature for signature in model.signatures if signature.subgraph == 0), None)
+        main = next((signature for signature in usable_signatures(model) if signature.subgraph == 0), None)
         signature = main if key is None else signature_named(model, key)
         self._stages, self._key = stages, key
         self._subgraph = signature.subgraph if signature else 0
+        subgraph = subgraph_at(model, self._subgraph)
         self._state: State = sibling._state if sibling else State()
         self._turns: Turns | None = sibling._turns if sibling else None
         self._direct: Direct = decline
@@ -169,7 +170,6 @@ class Network:
         stages.fallbacks.warn()
         stages.by_value(self._subgraph).update(self._survey.by_value)
 
-        subgraph = model.subgraphs[self._subgraph]
         input_names, output_names = (signature.inputs, signature.outputs) if signature else ({}, {})
 
         def infos(numbers: Sequence[int], shapes: Sequence[Shape], names: Mapping[str, int]) -> tuple[TensorInfo, ...]:

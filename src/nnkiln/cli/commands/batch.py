@@ -13,6 +13,7 @@ import typer
 from nnkiln.cli import INTERRUPTED, display, options
 from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import InputError
+from nnkiln.graph.entries import readable
 
 _MOST_LISTED = 100  # notes on single inputs in the JSON; standard error gets them all
 
@@ -67,7 +68,9 @@ def batch(
     ports = ports_of(model, compiling.signature, rate)
     threads = compiling.threads or 1  # the workers fill the cores
     network = replace(compiling, threads=threads).compile(model)
-    task = Task(network, ports, scaling, dict(model.files), LabelFile.read(labels) if labels else None, top, raw)
+    task = Task(
+        network, ports, scaling, dict(readable(model.files)), LabelFile.read(labels) if labels else None, top, raw
+    )
     job, notes = planning.plan(task, source, output)
     notes = [*ports.notes, *notes, *display.fallback_notes(network, compiling.backend)]
     if not as_json:

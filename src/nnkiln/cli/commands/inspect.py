@@ -9,6 +9,7 @@ import typer
 import nnkiln
 from nnkiln.cli import display, options
 from nnkiln.graph import Model, ModelError, Subgraph, UnsupportedError
+from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
     from nnkiln.data.ports import Port
@@ -36,7 +37,7 @@ def inspect(
     report: dict[str, Any] = {
         "description": model.description,
         "metadata": dict(ports.about),
-        "files": {name: len(contents) for name, contents in model.files.items()},
+        "files": {name: len(contents) for name, contents in readable(model.files).items()},
         "signatures": [entry.key for entry in model.signatures],
         "subgraphs": len(model.subgraphs),
         "inputs": [_port(port) for port in ports.inputs],

@@ -11,6 +11,7 @@ import typer
 from nnkiln.cli import display, options
 from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import Array
+from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
     from nnkiln.data.outputs import Reading
@@ -60,7 +61,7 @@ def run(
     notes = list(ports.notes)
     given = read_inputs(input_files or [], ports, scaling, notes)
     windows = [Window(network.run(*window.arrays), window.seconds) for window in given]
-    read = partial(read_outputs, ports=ports.outputs, files=model.files, labels=label_file, top=top)
+    read = partial(read_outputs, ports=ports.outputs, files=readable(model.files), labels=label_file, top=top)
     each = [read(window.arrays)[0] for window in windows]
     timed = [(window.seconds, readings) for window, readings in zip(windows, each, strict=True) if window.seconds]
     readings = read_whole(windows, lambda means: read(means)[0], each) if timed else each[0]

@@ -5,6 +5,7 @@ into a huge tree; so everything that is decoded is charged to a budget in propor
 """
 
 import struct
+from collections.abc import Collection
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -19,20 +20,38 @@ _Layout: TypeAlias = tuple[Table, list[tuple[Field, int, int]]]  # defaults; eac
 _UNSIGNED = SCALARS["uint32"].unpack_from
 _SIGNED = SCALARS["int32"].unpack_from
 _SHORT = SCALARS["uint16"].unpack_from
+_PAST_THE_END = "an offset points past the end"
 _UNFOLDING = 8  # how many times its own size a file may decode to, for writers that share strings and vectors
 
 
-def read(data: Array, schema: Schema) -> Table:
-    """The root table of the bytes `data`, with every field of every table filled in."""
-    reader = _Reader(data, schema)
+class Unreadable(Table):
+    """A table that fails only if it is looked at."""
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+
+    def __missing__(self, _: str) -> NoReturn:
+        self.fail()
+
+    def fail(self) -> NoReturn:
+        raise ModelError(self._problem)
+
+
+def read(data: Array, schema: Schema, optional: Collection[str] = ()) -> Table:
+    """The root table of the bytes `data`, with every field of every table filled in.
+
+    A damaged table of an `optional` type raises its error when one of its fields is read.
+    """
+    reader = _Reader(data, schema, optional)
     try:
         return reader.table(reader.follow(0), schema.root)
     except struct.error:  # positions are never negative, so `struct` itself catches each read past the end
-        reader.damaged("an offset points past the end")
+        reader.damaged(_PAST_THE_END)
 
 
 class _Reader:
-    def __init__(self, data: Array, schema: Schema) -> None:
+    def __init__(self, data: Array, schema: Schema, optional: Collection[str]) -> None:
+        self.optional = optional
         self.data = data
         self.view = data.data
         self.schema = schema
@@ -40,7 +59,20 @@ class _Reader:
         self.layouts: dict[tuple[str, int], _Layout] = {}
 
     def damaged(self, problem: str) -> NoReturn:
-        raise ModelError(f"the file is truncated or damaged: {problem} (it has {self.data.size:,} bytes)")
+        raise ModelError(self.description(problem))
+
+    def description(self, problem: str) -> str:
+        return f"the file is truncated or damaged: {problem} (it has {self.data.size:,} bytes)"
+
+    def optional_table(self, at: int, name: str) -> Table:
+        try:
+            return self.table(self.follow(at), name)
+        except (ModelError, struct.error) as error:
+            return self.unreadable(error)
+
+    def unreadable(self, error: Exception) -> Table:
+        self.charge(16)
+        return Unreadable(str(error) if isinstance(error, ModelError) else self.description(_PAST_THE_END))
 
     def charge(self, size: int) -> None:
         self.budget -= size
@@ -87,7 +119,12 @@ class _Reader:
                 tag = SCALARS["uint8"].unpack_from(view, position + tag_offset)[0] if tag_offset else 0
                 table[field.name] = self.union(at, field, tag) if tag else None
             else:
-                table[field.name] = self.sequence(self.follow(at), field)
+                try:
+                    table[field.name] = self.sequence(self.follow(at), field)
+                except (ModelError, struct.error) as error:
+                    if field.type not in self.optional or name != self.schema.root:
+                        raise
+                    table[field.name] = (self.unreadable(error),)
         return table
 
     def member(self, field: Field, code: int) -> str:
@@ -117,6 +154,8 @@ class _Reader:
         if kind is Kind.TABLES:
             if count > (limit := MAX_OPERATORS if field.type == "Operator" else MAX_LIST_ITEMS):
                 raise ModelError(f"it has {count:,} {field.name}, which is past the limit of {limit:,}")
+            if field.type in self.optional:
+                return tuple([self.optional_table(at, field.type) for at in range(start, end, 4)])
             return tuple([self.table(self.follow(at), field.type) for at in range(start, end, 4)])
         if kind is Kind.STRING:
             return str(self.view[start:end], "utf-8", "replace")

@@ -1,0 +1,43 @@
+"""A model's metadata or embedded files, some of which may be damaged. Only asking for such a one fails."""
+
+from collections.abc import Iterator, Mapping
+
+from nnkiln.graph.errors import ModelError
+
+
+class DamagedEntries(Mapping[str, bytes]):
+    def __init__(self, readable: Mapping[str, bytes], problems: Mapping[str, str], unlisted: str = "") -> None:
+        """`unlisted` says why there may be further entries, whose names cannot be read."""
+        self.readable, self._problems, self._unlisted = readable, problems, unlisted
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self._problems.values(), *filter(None, [self._unlisted])]
+
+    def __getitem__(self, name: str) -> bytes:
+        if name not in self.readable and (problem := self._problems.get(name, self._unlisted)):
+            raise ModelError(problem)
+        return self.readable[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.readable or name in self._problems or super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        if self._unlisted:
+            raise ModelError(self._unlisted)
+        return iter({**self.readable, **self._problems})
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def entries(readable: Mapping[str, bytes], problems: Mapping[str, str], unlisted: str = "") -> Mapping[str, bytes]:
+    return DamagedEntries(readable, problems, unlisted) if problems or unlisted else readable
+
+
+def readable(named: Mapping[str, bytes]) -> Mapping[str, bytes]:
+    return named.readable if isinstance(named, DamagedEntries) else named
+
+
+def problems_of(named: Mapping[str, bytes]) -> list[str]:
+    return named.problems if isinstance(named, DamagedEntries) else []
