@@ -119,9 +119,12 @@ def test_quantized_division(dtype):
 @pytest.mark.parametrize("kind", [i8, i16])
 @pytest.mark.parametrize("output_scale", [1, 10, 5000])
 def test_tiny_quantized_quotients(kind, output_scale):
-    """LiteRT shifts these by more than 31 bits."""
+    """LiteRT shifts these by more than 31 bits, and gives any code. Its reciprocal may miss a tie by a step."""
     a, b = np.meshgrid(np.arange(-128, 128), [-128, -37, -1, 1, 5, 64, 127])
-    check(binary("DIV", [given(a, kind(scale=0.1)), given(b, kind(scale=0.1))], kind(scale=output_scale)))
+    model = binary("DIV", [given(a, kind(scale=0.1)), given(b, kind(scale=0.1))], kind(scale=output_scale))
+    exact = np.clip(a / b / output_scale, *kind().dtype.limits)
+    (quotients,) = check(model, expected=np.rint(exact), litert_steps=1)
+    assert np.abs(quotients - exact).max() < 0.5001
 
 
 @pytest.mark.parametrize("name", ["FLOOR_MOD", "MAXIMUM", "MINIMUM", "POW", "ATAN2", "PRELU", "SQUARED_DIFFERENCE"])
@@ -129,13 +132,10 @@ def test_special_floats(name):
     check(binary(name, SPECIAL_PAIRS, f32()))
 
 
-@pytest.mark.parametrize(
-    ("name", "function"), list(zip(FUSED, [np.add, np.subtract, np.multiply, np.divide], strict=True))
-)
-def test_infinity_follows_ieee(name, function):
-    """LiteRT's reference kernels clamp it to the largest float, though its default ones do not."""
-    with np.errstate(all="ignore"):
-        check(binary(name, SPECIAL_PAIRS, f32()), expected=function)
+@pytest.mark.parametrize("activation", ["NONE", "RELU"])
+@pytest.mark.parametrize("name", FUSED)
+def test_arithmetic_stops_at_the_largest_float(name, activation):
+    check(binary(name, SPECIAL_PAIRS, f32(), activation))
 
 
 def test_floor_division_is_of_the_exact_quotient():
@@ -156,10 +156,7 @@ def test_the_quotient_that_overflows_does_not_trap(name):
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, 4, -1, 0.5, -0.5, 0.75, -0.75, 1.7, -3])
 def test_constant_exponents(exponent):
-    """LiteRT multiplies for whole exponents, and so clamps infinity."""
-    model = binary("POW", [given([*SPECIAL_FLOATS, 3.0, 7.25]), const(float(exponent))], f32())
-    with np.errstate(all="ignore"):
-        check(model, expected=(lambda x: x**exponent) if exponent in (2, 3, 4) else None)
+    check(binary("POW", [given([*SPECIAL_FLOATS, 3.0, 7.25]), const(float(exponent))], f32()))
 
 
 def test_whole_powers_are_exact():
@@ -204,7 +201,6 @@ def test_quantized_division_by_zero_fails_the_run():
         (binary("ADD", [f32(2), f32(2)], f32(), "TANH"), "fused activation"),
         (binary("ADD", [i8(2, scale=1), i8(2)], i8(scale=1)), "positive scale"),
         (binary("MUL", [i8(2, scale=[1, 2]), i8(2, scale=1)], i8(scale=1)), "one positive scale"),
-        (binary("MUL", [i8(2, scale=1e20), i8(2, scale=1e20)], i8(scale=1)), "factor"),
         (single_op("ADD_N", [f32(2), f32(1)], f32()), "one shape"),
     ],
 )

@@ -89,14 +89,6 @@ def test_without_bias(scheme):
     check(single_op("CONV_2D", [x, w, None], y, **window()), inputs, expected=zeros)
 
 
-@pytest.mark.parametrize("scheme", ["int8 per channel", "uint8"])
-def test_sums_that_wrap(scheme):
-    x, w, bias, y = layer(scheme, (1, 6, 6, 16), (16, 3, 3, 16))
-    extremes = bias.with_value(np.resize(np.array([2**31 - 1, -(2**31), 2**31 - 9999, 2**30], np.int32), 16))
-    check(single_op("CONV_2D", [x, w, extremes], y, **window()))
-    check(conv(scheme, x, w.shape, gain=1e9))  # the left shift overflows
-
-
 @pytest.mark.parametrize(("scheme", "fill"), [("float", 0), ("float", 1), ("int8", -7), ("int8", 0)])
 def test_a_border_of_zeros_is_not_copied(scheme, fill, builds):
     x, w, bias, y = layer(scheme, (1, 6, 7, 8), (8, 3, 3, 8))
@@ -167,7 +159,6 @@ def quantized(tensor, *arguments):
         ([X, quantized(W, 1, 300), BIAS], Y, {}, "out of range"),
         ([X, quantized(W, [1, 2, 3], 0, 1), BIAS], Y, {}, "each output channel"),
         ([quantized(X), W, BIAS], Y, {}, "one positive scale"),
-        ([X, W, BIAS], quantized(Y, 1e-30), {}, "too small"),
         ([X, W, BIAS], f32(), {}, "must be int8"),
         ([X, W, BIAS], Y, {"stride_w": 0}, "stride is 0"),
         ([X, W, BIAS], Y, {"dilation_h_factor": -1}, "dilation is -1"),

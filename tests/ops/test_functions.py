@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import c64, check, check_fails, check_refused, f16, f32, f64, given, i8, i16, i32, i64, single_op, u8
+from support import c64, check, check_fails, check_refused, f16, f32, f64, given, i8, i16, i32, i64, single_op
 from support.models import tensor
 from support.quantized import BYTES, NARROW, SPECIAL_FLOATS, all_codes, random_quantized
 
@@ -105,9 +105,7 @@ def test_the_root_of_a_negative_code_fails_the_run(name, kind):
         ("RELU", f32(2), i8(scale=1), "must be float32"),
         ("FLOOR", i32(2), i32(), "must be float32"),
         ("TANH", i16(2, scale=1e-3), i16(scale=1e-3), "scale 1/32768"),
-        ("LOGISTIC", i16(2, scale=9), i16(scale=2**-15), "below 5"),
         ("EXP", i16(2, scale=1e-3, zero_point=1), i16(scale=1e-3), "zero point 0"),
-        ("HARD_SWISH", u8(2, scale=1), u8(scale=1e-3), "128 times"),
         ("REAL", c64(2), f64(), "must be float32"),
     ],
 )

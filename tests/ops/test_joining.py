@@ -62,7 +62,6 @@ def test_pack(shape, axis):
         ("CONCATENATION", [f32(2), i32(2)], f32(), {"axis": 0}, "must be"),
         ("CONCATENATION", [f32(2)], f32(), {"fused_activation_function": "TANH"}, "TANH"),
         ("CONCATENATION", [u8(2, scale=1)], u8(), {"axis": 0}, "positive scale"),
-        ("CONCATENATION", [u8(2, scale=1e9)], u8(scale=1e-9), {"axis": 0}, "too far apart"),
         ("PACK", [f32(2), f32(3)], f32(), {"values_count": 2}, "same shape"),
         ("PACK", [f32(2)], f32(), {"values_count": 2}, "options say 2"),
         ("PACK", [i8(2, scale=1)], i8(scale=2), {"values_count": 1}, "same quantisation"),

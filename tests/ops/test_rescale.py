@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir.rescaling import expand_rescale
+from nnkiln.compiler.ir.rescaling import expand_rescale, unguarded_rescale
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.ops.numerics.rescale import Rescale, Rounding, quantize_multiplier, round_half_away
 
@@ -56,7 +56,7 @@ def test_apply(rounding):
 @pytest.mark.parametrize("rounding", [Rounding.TWICE, Rounding.ONCE, Rounding.Q15])  # floats do not fold
 def test_expansion(rounding):
     x, channel = ir.variable(ir.Type.I32), ir.loop_index(len(FACTORS))
-    expanded = expand_rescale(ir.rescale(x, Rescale.of(FACTORS, rounding), channel))
+    expanded = expand_rescale(unguarded_rescale(x, Rescale.of(FACTORS, rounding), channel))
     for number, factor in enumerate(FACTORS):
         folded = [substitute(expanded, {x: ir.const(value), channel: ir.const(number)}).attr for value in VALUES]
         assert folded == [defined(value, factor, rounding) for value in VALUES]

@@ -28,6 +28,11 @@ def _in_float64(function: Callable[..., Any], *operands: Number) -> Number:
     return np.asarray(function(*(np.asarray(x, np.float64) for x in operands)), operands[0].dtype)
 
 
+def summed_in(x: Array) -> np.dtype[Any]:
+    """The type of the reference's running totals, in which no sum of float32 drifts."""
+    return np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype
+
+
 class Algebra:
     """Operands broadcast to `shape`. Axes are counted from the end, as negative numbers."""
 
@@ -51,6 +56,10 @@ class Algebra:
 
     def cast(self, x: Number, dtype: DType) -> Number:
         return np.asarray(x).astype(dtype.working_type.numpy, copy=False)
+
+    def is_narrow(self, x: Number) -> bool:
+        """Whether an integer is an int32."""
+        return bool(x.dtype.itemsize <= 4)
 
     def bitcast(self, x: Number, dtype: DType) -> Number:
         return np.asarray(x).view(dtype.numpy)
@@ -165,7 +174,7 @@ class Algebra:
             least, greatest = DType.of(x.dtype).limits
         combine: Any = {"sum": np.add, "product": np.multiply, "max": np.fmax, "min": np.fmin}[how]
         identity = {"sum": 0, "product": 1, "max": least, "min": greatest}[how]
-        wide = np.float64 if x.dtype.kind == "f" and how == "sum" else x.dtype
+        wide = summed_in(x) if how == "sum" else x.dtype
         return np.asarray(combine.reduce(x, tuple(axes), wide, keepdims=True, initial=identity), x.dtype)
 
     def fold(self, step: Callable[[Number, Number], Number], x: Number, axes: Sequence[int]) -> Number:

@@ -24,6 +24,7 @@ Product: TypeAlias = Callable[[Array, Array], Array]
 ACTIVATION_TYPES = (*FLOATS, *NARROW)
 _SIGNED_WEIGHTS = (DType.INT8, DType.INT4, DType.INT2)
 _INTEGER_WEIGHTS = (*_SIGNED_WEIGHTS, DType.UINT8, DType.UINT4, DType.INT16)
+_DEEPEST_IN_FLOAT32 = 2048  # BLAS may keep one running total, which drifts
 _UNSCALED = Quantization.of(1)
 
 
@@ -68,7 +69,9 @@ class Real:
     limits: tuple[float, float]
 
     def apply(self, product: Product, x: Array, w: Array, bias: Array | None) -> Array:
-        return clamp(_biased(product(np.asarray(x, np.float32), self.weights.dequantized(w)), bias), self.limits)
+        summed_in = np.promote_types(x.dtype, np.float64 if self.weights.depth > _DEEPEST_IN_FLOAT32 else np.float32)
+        w = np.asarray(self.weights.dequantized(w), summed_in)
+        return clamp(_biased(product(np.asarray(x, summed_in), w), bias), self.limits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +98,7 @@ class Fixed:
     input_zero_point: int
     output_zero_point: int
     rescale: Rescale | None
-    wide: bool  # sums have 64 bits; else they wrap at 32
+    wide: bool  # the model asks for sums of 64 bits. Others get them too wherever 32 could overflow.
 
     @staticmethod
     def raw(weights: Weights) -> "Fixed":
@@ -107,9 +110,9 @@ class Fixed:
         largest = _reach(x, np.array(self.input_zero_point)) * _reach(w, self.weights.quantization.zero_points)
         exact = _exact_type(largest * self.weights.depth)
         sums = product(x.astype(exact) - self.input_zero_point, self.weights.centred(w, exact)).astype(np.int64)
-        total: Array = _biased(sums, bias).astype(np.int64 if self.wide else np.int32)
+        total = _biased(sums, bias)
         scaled = self.rescale.apply(total) if self.rescale else total
-        return clamp(scaled + np.int32(self.output_zero_point), self.limits)
+        return clamp(scaled.astype(np.int64) + self.output_zero_point, self.limits)
 
 
 Arithmetic: TypeAlias = Real | Hybrid | Fixed
@@ -146,9 +149,6 @@ def fixed_arithmetic(
         node.refuse(f"{weights.tensor} needs int16 input, not {x}")
     node.require((quantization.scales >= 0).all(), f"{weights.tensor} has a negative scale")
     factors = x.scale * quantization.scales.astype(np.float64) / output.scale
-    limit = 2.0 ** (14 if rounding is Rounding.Q15 else 30) * (1 - 2.0**-32)  # the multiplier rounds up from there
-    if rounding is not Rounding.FLOAT64 and factors.max() >= limit:
-        node.refuse(f"the scale of {output} is too small: sums would be multiplied by {factors.max():.3g}")
     return Fixed(weights, activation_range(node), x.zero_point, output.zero_point, Rescale(factors, rounding), wide)
 
 

@@ -12,6 +12,18 @@ from nnkiln.ops.numerics.rescale import Rescale, Rounding
 def rescale(x: Expr, factors: Rescale, channel: Value = 0) -> Expr:
     """`factors.apply` for one element, as an I32. `channel` picks the factor where there are several."""
     channel = const(channel if factors.factors.size > 1 else 0, Type.I32)
+    usual = unguarded_rescale(x, factors, channel)
+    if factors.rounding is Rounding.FLOAT64:
+        return usual
+    least, greatest = (np.clip(end, *x.type.limits) for end in factors.safe_inputs)
+    if x.within(int(least.max()), int(greatest.min())):
+        return usual
+    is_safe = (per_channel(least, channel, x.type) <= x) & (x <= per_channel(greatest, channel, x.type))
+    return select(is_safe, usual, unguarded_rescale(x, factors.in_float64, channel))
+
+
+def unguarded_rescale(x: Expr, factors: Rescale, channel: Expr) -> Expr:
+    """The RESCALE node. In fixed point it gives any integer where `x` is not among `factors.safe_inputs`."""
     assert x.type.is_integer and channel.within(0, factors.factors.size - 1)
     if x.op is channel.op is Op.CONST:
         return const(Rescale.of(factors.factors[channel.attr], factors.rounding).apply(np.array(x.attr)).item())

@@ -7,7 +7,7 @@ import numpy as np
 from nnkiln.compiler.ir import expr, functions
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op
-from nnkiln.compiler.ir.rescaling import rescale
+from nnkiln.compiler.ir.rescaling import unguarded_rescale
 from nnkiln.graph import Array
 
 
@@ -113,7 +113,7 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
         case Op.ABS:
             return abs(args[0])
         case Op.RESCALE:
-            return rescale(args[0], node.attr, args[1])
+            return unguarded_rescale(args[0], node.attr, args[1])
         case Op.REDUCE:
             return functions.reduction(node.attr[0], node.attr[1], args[0])
         case Op.REQUIRE:

@@ -72,6 +72,9 @@ class Symbolic(Algebra):
     def cast(self, x: Value, dtype: DType) -> Expr:
         return ir.const(x).cast(Type.of(dtype))
 
+    def is_narrow(self, x: Expr) -> bool:
+        return x.type is Type.I32
+
     def bitcast(self, x: Expr, dtype: DType) -> Expr:
         return x.bitcast(Type.of(dtype))
 

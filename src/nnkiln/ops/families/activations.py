@@ -10,7 +10,17 @@ from nnkiln.ops.formula import BYTES, FLOATS, NARROW, formula
 from nnkiln.ops.fused_activation import activation_range
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.logistic16 import logistic16, tanh16
-from nnkiln.ops.numerics.quantized import applied, centred, factor_of, scale_of, scale_ratio, scaled, stored, tabulated
+from nnkiln.ops.numerics.quantized import (
+    applied,
+    centred,
+    centred_product,
+    factor_of,
+    scale_of,
+    scale_ratio,
+    scaled,
+    stored,
+    tabulated,
+)
 from nnkiln.ops.numerics.rescale import Rescale, Rounding, rounding_right_shift
 
 _TYPES = (*FLOATS, *NARROW)
@@ -53,8 +63,8 @@ def _prelu_types(node: Node) -> None:
 def _prelu(node: Node, m: Algebra, x: Number, alpha: Number) -> Number:
     if node.output.dtype.is_float:
         return m.select(x >= 0, x, x * alpha)
-    x = centred(m, x)
-    return stored(m, m.select(x >= 0, scaled(m, x, scale_ratio(node)), _sloped(m, x, alpha)))
+    steps = centred(m, x)
+    return stored(m, m.select(steps >= 0, scaled(m, steps, scale_ratio(node)), _sloped(m, x, alpha)))
 
 
 def _sloped(m: Algebra, x: Number, alpha: Number) -> Number:
@@ -62,11 +72,13 @@ def _sloped(m: Algebra, x: Number, alpha: Number) -> Number:
     node, slopes = m.node, m.node.input(1)
     source, output, quantization = scale_of(node, node.input(0)), scale_of(node, node.output), slopes.quantization
     if quantization is None or not quantization.per_channel:
-        return scaled(m, x * centred(m, alpha, 1), source * scale_of(node, slopes) / output)
+        return scaled(m, centred_product(m, x, alpha), source * scale_of(node, slopes) / output)
     node.require(quantization.axis == slopes.rank - 1, f"the scales of {slopes} must lie along its last axis")
     node.require((abs(quantization.zero_points) <= 255).all(), f"a zero point of {slopes} is too large")
     factors = [factor_of(node, source * float(scale) / output).factors for scale in quantization.scales]
-    return m.rescale(x * (alpha - m.constant(quantization.zero_points.astype(np.int32))), Rescale.of(factors))
+    return m.rescale(
+        centred(m, x) * (alpha - m.constant(quantization.zero_points.astype(np.int32))), Rescale.of(factors)
+    )
 
 
 @formula("LOGISTIC", types=_TYPES)
@@ -91,7 +103,8 @@ def _gelu(node: Node, m: Algebra, x: Number) -> Number:
 
 @formula("HARD_SWISH", types=_TYPES)
 def _hard_swish(node: Node, m: Algebra, x: Number) -> Number:
-    if node.output.dtype in BYTES:
+    # Past these scales, LiteRT's 16 bits do not hold the multipliers.
+    if node.output.dtype in BYTES and scale_ratio(node) < 128 and node.input(0).scale < 128:
         return tabulated(m, x, _hard_swish_in_16_bits)
     return applied(m, x, lambda m, x: x * m.clamp(m.mul_add(x, 1 / 6, 0.5), 0, 1))
 
@@ -102,8 +115,6 @@ def _hard_swish_in_16_bits(m: Algebra, codes: Array) -> Number:
     fine_scale = np.float32(scale_of(node, node.input(0))) / 128
     multiplier, shift = factor_of(node, float(fine_scale / scale_of(node, node.output)), Rounding.Q15).fixed_point
     gate_multiplier, gate_shift = factor_of(node, float(fine_scale / (3 / 32768)), Rounding.Q15).fixed_point
-    if shift > 0:
-        node.refuse("the input's scale must be less than 128 times the output's")
 
     def times(x: Array, q15: Array) -> Array:
         return np.asarray(x * q15 + (1 << 14) >> 15)

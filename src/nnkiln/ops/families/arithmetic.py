@@ -1,4 +1,8 @@
-"""Arithmetic on two broadcast operands. Floats follow IEEE 754, and integers without a scale wrap."""
+"""Arithmetic on two broadcast operands. Integers without a scale wrap.
+
+As in LiteRT, a float sum, product or quotient stops at the largest finite value. Converted models count on that:
+softplus is LOG(EXP(x) + 1), and a masked row is a softmax of −∞ + x.
+"""
 
 from nnkiln.graph import DType
 from nnkiln.ops.algebra import Algebra, Number
@@ -6,7 +10,8 @@ from nnkiln.ops.formula import BYTES, FLOATS, NARROW, WIDE, formula, operands_of
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics import fixed_point
-from nnkiln.ops.numerics.quantized import centred, exact_log2, factor_of, is_quantized, scale_of, scaled, stored
+from nnkiln.ops.numerics.quantized import centred, centred_product, exact_log2, is_quantized, scale_of, scaled, stored
+from nnkiln.ops.numerics.rescale import quantize_multiplier
 from nnkiln.ops.registry import MANY
 
 _TERMS_IN_A_KERNEL = 32  # code generators recurse over an expression, so its depth needs a bound
@@ -31,8 +36,11 @@ def _activated(m: Algebra, x: Number) -> Number:
         x = (x - least & (1 << dtype.bits) - 1) + least
     elif dtype is DType.UINT32:
         x = x & dtype.limits[1]
-    limits = activation_range(m.node)
-    return x if m.node.options["fused_activation_function"] == "NONE" else m.clamp(x, *limits)
+    low, high = activation_range(m.node)
+    if dtype.is_float:
+        largest = dtype.finite_limits[1]
+        return m.clamp(x, max(low, -largest), min(high, largest))
+    return x if m.node.options["fused_activation_function"] == "NONE" else m.clamp(x, low, high)
 
 
 def _on_common_scale(m: Algebra, a: Number, b: Number, headroom: int) -> tuple[Number, Number, float]:
@@ -85,7 +93,7 @@ def _add_n(node: Node, m: Algebra, *terms: Number) -> Number:
     total = terms[0]
     for count, term in enumerate(terms[1:], 1):
         total = (total if count % _TERMS_IN_A_KERNEL else m.keep(total)) + term
-    return total
+    return _activated(m, total) if node.output.dtype.is_float else total
 
 
 def _product_types(node: Node) -> None:
@@ -108,11 +116,11 @@ def _mul(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     if not _is_quantized(node):
         return _activated(m, a * b)
     first, second, output = _scales(node)
-    product, factor = centred(m, a) * centred(m, b, 1), first * second / output
+    product, factor = centred_product(m, a, b), first * second / output
     if node.output.dtype is node.input(0).dtype:
         steps = scaled(m, product, factor)
     elif exact_log2(factor) == -23:
-        steps = fixed_point.shift_right(m, m.minimum(product + (1 << 14) >> 15, 0x7FFF), 8)
+        steps = fixed_point.shift_right(m, m.cast(m.minimum(product + (1 << 14) >> 15, 0x7FFF), DType.INT32), 8)
     else:
         node.refuse("an int16 product has an 8-bit output only from Q15 inputs to a Q7 output")
     return stored(m, steps, activation_range(node))
@@ -125,17 +133,14 @@ def _div(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     if not _is_quantized(node):
         return _activated(m, m.divide_toward_zero(a, _nonzero(m, b)))
     first, second, output = _scales(node)
-    multiplier, shift = (int(part[0]) for part in factor_of(node, first / (second * output)).fixed_point)
+    multiplier, shift = map(int, quantize_multiplier(first / (second * output)))
     a, b = centred(m, a), _nonzero(m, centred(m, b, 1))
     a = m.select(b < 0, -a, a)
     inverse, exponent = fixed_point.reciprocal(m, m.maximum(abs(b), 1), 31)
     headroom = m.leading_zeros(m.select(a < 0, -1 - a, a)) - 1
     quotient = fixed_point.multiply(m, fixed_point.multiply(m, a << headroom, inverse), multiplier)
     # Where the shift would be to the left, the quotient is out of range already.
-    amount = m.maximum(exponent + headroom - shift, 0)
-    # Past 31, LiteRT on x86-64 shifts by the amount's low five bits, and rounds up whatever is not negative.
-    wrapped = (quotient >> (amount & 31)) + m.cast(quotient >= 0, DType.INT32)
-    steps = m.select(amount > 31, wrapped, fixed_point.shift_right(m, quotient, m.minimum(amount, 31)))
+    steps = fixed_point.shift_right_far(m, quotient, m.maximum(exponent + headroom - shift, 0))
     return stored(m, steps, activation_range(node))
 
 
@@ -163,7 +168,11 @@ def _floor_mod(node: Node, m: Algebra, a: Number, b: Number) -> Number:
 @formula("POW", types=(*FLOATS, DType.INT32), operands=2)
 def _pow(node: Node, m: Algebra, base: Number, exponent: Number) -> Number:
     if node.output.dtype.is_float:
-        return m.power(base, exponent)
+        power = m.power(base, exponent)
+        if node.input(1).size > 1:
+            return power
+        # LiteRT takes one whole exponent for a run of multiplications, which stop as any product does.
+        return m.select(m.equal(m.floor(exponent), exponent) & (exponent >= 2), _activated(m, power), power)
     # Past 32 only an exponent's parity matters. Magnitudes stop at 2^31, and overflow gives the least int32.
     exponent = m.require(exponent >= 0, exponent, "an integer has a negative exponent")
     exponent = m.select(exponent > 32, 32 + (exponent & 1), exponent)

@@ -31,7 +31,7 @@ def requantization(node: Node, position: int) -> Requantization | None:
     lift = -source.dtype.limits[0]
     with np.errstate(all="ignore"):
         scale = np.float32(source.scale) * (np.float32(1) / np.float32(output.scale))
-    node.require(scale < 2**23, f"the scales of {source} and {output} are too far apart")
+    scale = min(scale, np.float32(256))  # from there on, one step saturates
     return Requantization(lift, scale, np.float32(-(source.zero_point + lift)) * scale)
 
 

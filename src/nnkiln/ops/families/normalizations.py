@@ -13,6 +13,7 @@ from nnkiln.ops.numerics import fixed_point
 from nnkiln.ops.numerics.quantized import (
     centred,
     interpolated,
+    reach_of,
     require_fixed_output,
     require_symmetric,
     scale_of,
@@ -22,6 +23,7 @@ from nnkiln.ops.numerics.quantized import (
 from nnkiln.ops.numerics.rescale import quantize_multiplier
 
 _ROW = (-1,)
+_NEGATIVE_BETA = "a quantised input needs a beta that is not negative"
 _SUM_BITS = 12  # before the point, in a row's sum of exponentials
 
 
@@ -37,7 +39,7 @@ class _Exponentials:
     def __init__(self, node: Node, beta: float) -> None:
         factor = beta * scale_of(node, node.input(0)) * 2**26
         if not factor >= 0:
-            node.refuse("a quantised input needs a beta that is not negative")
+            node.refuse(_NEGATIVE_BETA)
         self.multiplier, self.shift = map(int, quantize_multiplier(min(factor, 2**31 - 1)))
         self.widest_gap = min(math.floor(31 * 2.0 ** (26 - self.shift)), 255)  # that Q5 can hold
         gaps, m = np.arange(256, dtype=np.int32), Algebra(node)
@@ -49,13 +51,19 @@ def _gap(m: Algebra, x: Number) -> Number:
     return m.clamp(m.reduce("max", x, _ROW) - x, 0, 255)
 
 
-def _row_sum(m: Algebra, exponentials: Number) -> Number:
-    """Of Q0 terms. It saturates at 4096, where LiteRT's overflows."""
-    terms = (exponentials >> _SUM_BITS - 1) + 1 >> 1
-    if m.shape[-1] < 1 << _SUM_BITS:
-        return m.keep(m.reduce("sum", terms, _ROW))
-    total = m.reduce("sum", m.cast(terms, DType.INT64), _ROW)
-    return m.keep(m.cast(m.minimum(total, DType.INT32.limits[1]), DType.INT32))
+def _row_sum(m: Algebra, terms: Number, largest_term: int) -> tuple[Number, Number]:
+    """The sum as an int32, and how often it was quartered to fit. That is never, unless LiteRT's sum overflows."""
+    most = DType.INT32.limits[1]
+    if m.shape[-1] * largest_term <= most:
+        return m.keep(m.reduce("sum", terms, _ROW)), 0
+    total = m.keep(m.reduce("sum", m.cast(terms, DType.INT64), _ROW))
+    quarterings = 33 - m.leading_zeros(m.cast(total >> 31, DType.INT32)) >> 1
+    return m.keep(m.cast(total >> m.cast(2 * quarterings, DType.INT64), DType.INT32)), quarterings
+
+
+def _sum_of_exponentials(m: Algebra, exponentials: Number) -> tuple[Number, Number]:
+    """From Q0 terms to a `_row_sum` with `_SUM_BITS` before the point."""
+    return _row_sum(m, (exponentials >> _SUM_BITS - 1) + 1 >> 1, 1 << 31 - _SUM_BITS)
 
 
 @formula("SOFTMAX", types=(*FLOATS, *NARROW), check_types=_has_rows, defaults={"beta": 0.0})
@@ -70,10 +78,11 @@ def _softmax(node: Node, m: Algebra, x: Number) -> Number:
     if dtype is DType.INT8:  # LiteRT takes the other types' scales on trust, and old converters wrote 1/255
         require_fixed_output(node, 1 / 256, least)
     exponentials = m.keep(m.lookup(_Exponentials(node, float(beta)).values, _gap(m, x)))
-    inverse, exponent = fixed_point.reciprocal(m, _row_sum(m, exponentials), _SUM_BITS)
+    total, quarterings = _sum_of_exponentials(m, exponentials)
+    inverse, exponent = fixed_point.reciprocal(m, total, _SUM_BITS)
     share = fixed_point.multiply(m, exponentials, m.keep(inverse))
     # The share is not negative, so rounding is two shifts, which also reach the 32 bits that a flat row needs.
-    steps = (share >> m.keep(m.clamp(exponent + 30 - dtype.bits, 0, 31))) + 1 >> 1
+    steps = (share >> m.keep(m.clamp(exponent + 2 * quarterings + 30 - dtype.bits, 0, 31))) + 1 >> 1
     return m.clamp(steps + least, least, greatest)
 
 
@@ -83,8 +92,8 @@ def _softmax16(m: Algebra, x: Number, beta: np.float32) -> Number:
     require_symmetric(node, node.input(0))
     require_fixed_output(node, 2**-15, 0)
     factor = scale_of(node, node.input(0)) * float(beta) / (10 / 65535)
-    if not 0 <= factor < 2**14:
-        node.refuse("beta times the input's scale must be between 0 and 2.5")
+    if not factor >= 0:
+        node.refuse(_NEGATIVE_BETA)
     argument = m.clamp(scaled(m, x - m.reduce("max", x, _ROW), factor) + greatest, least, greatest)
     exponentials = m.keep(interpolated(m, argument, table16(np.exp, np.float64(10 / 65535), greatest, 2 * step)))
     total = m.reduce("sum", m.cast(exponentials, DType.INT64), _ROW)
@@ -103,7 +112,8 @@ def _log_softmax(node: Node, m: Algebra, x: Number) -> Number:
     least, greatest = node.output.dtype.limits
     require_fixed_output(node, 1 / 16, greatest)
     table, gap = _Exponentials(node, 1.0), m.keep(_gap(m, x))
-    logarithm = m.keep(fixed_point.log(m, _row_sum(m, m.lookup(table.values, gap)), _SUM_BITS))
+    total, quarterings = _sum_of_exponentials(m, m.lookup(table.values, gap))
+    logarithm = m.keep(fixed_point.log(m, total, _SUM_BITS) + quarterings * round(math.log(4) * 2**26))
     # Gaps from `limit` on would take the difference below out of Q5.
     limit = -scaled(m, logarithm + DType.INT32.limits[0], 2.0 ** (31 - table.shift) / max(table.multiplier, 1))
     steps = fixed_point.shift_right(m, m.lookup(table.arguments, gap) - logarithm, 22)
@@ -119,7 +129,9 @@ def _l2_normalization(node: Node, m: Algebra, x: Number) -> Number:
     least, greatest = node.output.dtype.limits
     require_fixed_output(node, 1 / 128, least + 128)
     x = centred(m, x)
-    multiplier, shift = map(m.keep, fixed_point.inverse_sqrt(m, m.keep(m.reduce("sum", x * x, _ROW))))
+    total, quarterings = _row_sum(m, x * x, reach_of(node.input(0)) ** 2)
+    multiplier, shift = fixed_point.inverse_sqrt(m, total)
+    multiplier, shift = m.keep(multiplier), m.keep(shift - quarterings)
     if node.output.dtype is DType.UINT8:
         steps = fixed_point.rescale(m, 128 * x, multiplier, shift)
     else:

@@ -9,8 +9,18 @@ from nnkiln.ops.algebra import Algebra, Combination, Number
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, Body, formula
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics import fixed_point
-from nnkiln.ops.numerics.quantized import centred, factor_of, is_quantized, scale_of, scale_ratio, scaled, stored
-from nnkiln.ops.numerics.rescale import Rounding
+from nnkiln.ops.numerics.quantized import (
+    centred,
+    factor_of,
+    is_quantized,
+    reach_of,
+    scale_of,
+    scale_ratio,
+    scaled,
+    stored,
+    widened,
+)
+from nnkiln.ops.numerics.rescale import Rounding, quantize_multiplier
 
 _REAL = (*FLOATS, *NARROW, *WIDE)
 
@@ -38,11 +48,16 @@ def _reduction(name: str, types: Sequence[DType], **others: Any) -> Callable[[Bo
     return formula(name, types=types, parameters=1, reduced_shape=_reduced_shape, **others)
 
 
+def _sum_reach(node: Node) -> int:
+    return _count(node) * reach_of(node.input(0))
+
+
 def _centred_sum(m: Algebra, x: Number) -> Number:
+    """The sum of the codes may wrap on the way, as long as the result fits."""
     node = m.node
     node.require_quantized(node.input(0))
-    offset = (_count(node) * node.input(0).zero_point + 2**31) % 2**32 - 2**31
-    return m.reduce("sum", x, _axes(node)) - offset
+    x, offset = widened(m, x, _sum_reach(node)), _count(node) * node.input(0).zero_point
+    return m.reduce("sum", x, _axes(node)) - ((offset + 2**31) % 2**32 - 2**31 if m.is_narrow(x) else offset)
 
 
 @_reduction("SUM", (*_REAL, DType.BOOL))
@@ -60,10 +75,16 @@ def _mean(node: Node, m: Algebra, x: Number) -> Number:
     if not is_quantized(node.input(0), node.output) or not count:
         total = m.reduce("sum", m.cast(x, DType.INT64), _axes(node))
         return m.cast(m.divide_toward_zero(total, max(count, 1)), dtype)
+    total, ratio = _centred_sum(m, x), scale_ratio(node)
     # The division joins the multiplier, which is not normalised again.
-    multiplier, shift = (int(part[0]) for part in factor_of(node, scale_ratio(node)).fixed_point)
+    multiplier, shift = map(int, quantize_multiplier(ratio))
     extra = min(count.bit_length() - 1, 31 + shift)
-    return stored(m, fixed_point.rescale(m, _centred_sum(m, x), (multiplier << extra) // count, shift - extra))
+    multiplier, shift = (multiplier << extra) // count, shift - extra
+    most = DType.INT32.limits[1] >> max(shift, 0)  # past this, LiteRT's sum overflows
+    steps = fixed_point.rescale(m, m.cast(total, DType.INT32), multiplier, min(shift, 30))
+    if _sum_reach(node) > most:
+        steps = m.select(abs(total) <= most, steps, m.rescale(total, factor_of(node, ratio / count, Rounding.FLOAT64)))
+    return stored(m, steps)
 
 
 @_reduction("REDUCE_PROD", (*_REAL, DType.BOOL))

@@ -43,8 +43,8 @@ def _on_table_scale(m: Algebra, x: Number, exact_exponents: tuple[int, ...]) -> 
     if exponent is not None and exponent in exact_exponents:
         return x * (3 << exponent + 12)
     multiplier, shift = source.scale * 3 * 4096, 0
-    if multiplier >= 65536:
-        node.refuse(f"the scale of {source} must be below 5")
+    if multiplier >= 65536:  # the product would overflow, and two steps are past the table's end
+        x, multiplier = m.clamp(x, -2, 2), min(multiplier, 2.0**20)
     while multiplier <= 32767 / 2 and shift <= 30:
         multiplier, shift = 2 * multiplier, shift + 1
     return x * int(multiplier) + (1 << shift >> 1) >> shift

@@ -32,15 +32,13 @@ def scale_ratio(node: Node) -> float:
 
 
 def factor_of(node: Node, factor: float, rounding: Rounding = Rounding.TWICE) -> Rescale:
-    limit = 2.0**14 if rounding is Rounding.Q15 else 2.0**29
-    if not 0 <= factor < limit:
-        node.refuse(f"its scales ask for a factor of {factor:.3g}, and integer arithmetic needs one below {limit:.3g}")
+    node.require(0 <= factor < math.inf, f"its scales ask for a factor of {factor:.3g}")
     return Rescale.of(factor, rounding)
 
 
 def scaled(m: Algebra, x: Number, factor: float) -> Number:
     """x × factor, as LiteRT's MultiplyByQuantizedMultiplier rounds it."""
-    if factor == 1:
+    if factor == 1 and m.is_narrow(x):
         return x
     return m.rescale(-x if factor < 0 else x, factor_of(m.node, abs(factor)))
 
@@ -49,7 +47,25 @@ def centred(m: Algebra, x: Number, position: int = 0) -> Number:
     """An input less its zero point."""
     tensor = m.node.input(position)
     m.node.require_quantized(tensor)
+    if tensor.dtype is DType.INT32 and tensor.zero_point:
+        x = m.cast(x, DType.INT64)
     return x - tensor.zero_point
+
+
+def reach_of(tensor: Tensor) -> int:
+    """No code is farther than this from the zero point."""
+    return max(abs(end - tensor.zero_point) for end in tensor.dtype.limits)
+
+
+def widened(m: Algebra, x: Number, reach: int) -> Number:
+    """`x` in a type that holds magnitudes up to `reach`, which a sum or a product of it may come to."""
+    return m.cast(x, DType.INT64) if reach > DType.INT32.limits[1] else x
+
+
+def centred_product(m: Algebra, a: Number, b: Number) -> Number:
+    """Of the first two inputs."""
+    reach = reach_of(m.node.input(0)) * reach_of(m.node.input(1))
+    return widened(m, centred(m, a), reach) * widened(m, centred(m, b, 1), reach)
 
 
 def stored(m: Algebra, steps: Number, limits: tuple[float, float] | None = None) -> Number:
@@ -57,9 +73,7 @@ def stored(m: Algebra, steps: Number, limits: tuple[float, float] | None = None)
     output = m.node.output
     m.node.require_quantized(output)
     low, high = (int(limit) - output.zero_point for limit in limits or output.dtype.limits)
-    if output.dtype is DType.INT32:
-        return steps + output.zero_point
-    return m.clamp(steps, low, high) + output.zero_point
+    return m.clamp(steps, max(low, DType.INT32.limits[0]), min(high, DType.INT32.limits[1])) + output.zero_point
 
 
 def rounded(m: Algebra, steps: Number, zero_point: Number, dtype: DType) -> Number:

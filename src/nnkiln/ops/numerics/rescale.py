@@ -1,6 +1,7 @@
 """Multiplying an integer by a real factor, rounded in each of the ways that LiteRT's reference kernels round.
 
-A factor is held as `multiplier` × 2^(`shift` − 31), the multiplier being a Q31 fraction in [0.5, 1).
+A factor is held as `multiplier` × 2^(`shift` − 31), the multiplier being a Q31 fraction in [0.5, 1). Where LiteRT's
+fixed point would overflow, the product is rounded as FLOAT64 instead. So every result is right, or saturates at int32.
 """
 
 from dataclasses import dataclass
@@ -59,22 +60,50 @@ class Rescale:
 
     @cached_property
     def fixed_point(self) -> tuple[Array, Array]:
-        """The multipliers and the shifts."""
-        multiplier, shift = quantize_multiplier(self.factors)
+        """The multipliers and the shifts. Both are zero for a factor that is too large for this rounding."""
+        multiplier, shift = (np.where(self._is_too_large, 0, part) for part in quantize_multiplier(self.factors))
         if self.rounding is Rounding.Q15:
             multiplier = np.minimum((multiplier + (1 << 15)) >> 16, 0x7FFF)
         return multiplier, shift
 
-    def apply(self, x: Array) -> Array:
+    @cached_property
+    def _is_too_large(self) -> Array:
+        return quantize_multiplier(self.factors)[1] > (14 if self.rounding is Rounding.Q15 else 30)
+
+    @cached_property
+    def safe_inputs(self) -> tuple[Array, Array]:
+        """For each factor, the least and the greatest input at which its fixed point does not overflow."""
         multiplier, shift = self.fixed_point
+        if self.rounding is Rounding.TWICE:
+            reach = 1 << 31 - np.maximum(shift, 0)
+        else:  # the product has 64 bits, and the result 32
+            product_bits = np.minimum(31 + self._point - shift, 62)
+            reach = ((1 << product_bits) - (1 << product_bits - 31)) // np.maximum(np.abs(multiplier), 1)
+        return np.where(self._is_too_large, 0, -reach), np.where(self._is_too_large, 0, reach - 1)
+
+    @property
+    def in_float64(self) -> "Rescale":
+        return Rescale(self.factors, Rounding.FLOAT64)
+
+    @property
+    def _point(self) -> int:
+        """The multiplier's bits after the point."""
+        return 15 if self.rounding is Rounding.Q15 else 31
+
+    def apply(self, x: Array) -> Array:
         wide = np.asarray(x).astype(np.int64)
-        match self.rounding:
-            case Rounding.TWICE:
-                scaled_up = (wide << np.maximum(shift, 0)).astype(np.int32)
-                result = rounding_right_shift(doubling_high_multiply(scaled_up, multiplier), np.maximum(-shift, 0))
-            case Rounding.ONCE | Rounding.Q15:
-                total_shift = (31 if self.rounding is Rounding.ONCE else 15) - shift
-                result = (wide * multiplier + ((1 << total_shift) >> 1)) >> total_shift
-            case Rounding.FLOAT64:
-                result = np.clip(round_half_away(wide * self.factors), -(2**31), 2**31 - 1)
+        if self.rounding is Rounding.FLOAT64:
+            result = np.clip(round_half_away(wide * self.factors), -(2**31), 2**31 - 1)
+        else:
+            result, (least, greatest) = self._in_fixed_point(wide), self.safe_inputs
+            if wide.size and (wide.min() < least.max() or wide.max() > greatest.min()):
+                result = np.where((least <= wide) & (wide <= greatest), result, self.in_float64.apply(wide))
         return np.asarray(result.astype(np.int32).reshape(wide.shape))
+
+    def _in_fixed_point(self, x: Array) -> Array:
+        multiplier, shift = self.fixed_point
+        if self.rounding is Rounding.TWICE:
+            high = doubling_high_multiply(x << np.maximum(shift, 0), multiplier)
+            return rounding_right_shift(high, np.maximum(-shift, 0))
+        total_shift = self._point - shift
+        return np.asarray((x * multiplier + ((1 << total_shift) >> 1)) >> total_shift)
