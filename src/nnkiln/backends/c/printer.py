@@ -13,6 +13,7 @@ from nnkiln.compiler.ir.expr import Bounds
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import walk
 from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write, statements_in
+from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
 from nnkiln.graph import DType
 
 
@@ -167,6 +168,8 @@ class Printer(ABC):
 
     def _reduce(self, node: Expr) -> str:
         (combine, indices), body = node.attr, node.args[0]
+        if is_long_sum(combine, indices, body):
+            return self.value(in_blocks(indices, body))
         total = self.declare(node.type, self.value(identity_of(combine, node.type)))
         with ExitStack() as loops:
             for index in indices:

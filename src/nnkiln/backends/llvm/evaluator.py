@@ -16,6 +16,7 @@ from nnkiln.backends.llvm.tables import is_table_lookup, look_up
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute
+from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
 from nnkiln.graph import DType
 
 _UNROLLED_REDUCTION = 9  # up to a 3 × 3 window
@@ -213,6 +214,8 @@ class Evaluator:
     def _accumulate(self, combine: Op, indices: Sequence[Expr], body: Expr, total: Value) -> Value:
         if not indices:
             return arithmetic.combine(self.b, combine, total, self.vector(body))
+        if is_long_sum(combine, indices, body):
+            return self.b.binary("fadd", total, self.vector(in_blocks(indices, body)))
         outer, inner = indices[0], indices[1:]
         self.hoist([body], [*indices, *([self.lanes.index] if self.lanes else [])])
         if outer.extent ** len(indices) <= _UNROLLED_REDUCTION and all(i.extent <= outer.extent for i in inner):

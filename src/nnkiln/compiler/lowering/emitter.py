@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Buffer, Expr, Origin, Step, Type, Value, View, Window
 from nnkiln.compiler.ir.kernels import accumulator_for
+from nnkiln.compiler.lowering.deep_filters import with_short_sums
 from nnkiln.graph import Array, DType
 
 Element: TypeAlias = Callable[..., Value]
@@ -141,20 +142,19 @@ class Emitter:
         reach = 0 if type.is_float else _weight_reach(weights_by_channel, zero_points[1])
         accumulator = accumulator_for(input, zero_points[0], reach, type)
         epilogue = ir.Map.of(output, lambda *at: ir.const(finish(accumulator, *at), output.type))
-        self.steps.append(
-            kind(
-                output=output,
-                indices=epilogue.indices,
-                value=epilogue.value,
-                origins=self.origins,
-                input=input,
-                weights=weights,
-                accumulator=accumulator,
-                window=window or Window(),
-                input_zero_point=zero_points[0],
-                weight_zero_points=zero_points[1],
-            )
+        kernel = kind(
+            output=output,
+            indices=epilogue.indices,
+            value=epilogue.value,
+            origins=self.origins,
+            input=input,
+            weights=weights,
+            accumulator=accumulator,
+            window=window or Window(),
+            input_zero_point=zero_points[0],
+            weight_zero_points=zero_points[1],
         )
+        self.steps.extend(with_short_sums(kernel))
         return output
 
     @contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.graph import Array
+from nnkiln.ops.algebra import summed_in
 from nnkiln.ops.formula import FLOATS, WIDE
 from nnkiln.ops.movement import integer
 from nnkiln.ops.node import Node
@@ -27,7 +28,7 @@ def _cumsum_shape(node: Node) -> Shapes:
 @define("CUMSUM", _cumsum_shape, types=_TYPES, inputs=2, defaults={"exclusive": False, "reverse": False})
 def _cumsum(node: Node, x: Array, _: Array) -> Array:
     axis, direction = cumsum_axis(node), -1 if node.options["reverse"] else 1
-    sums = np.cumsum(np.moveaxis(x, axis, 0)[::direction], 0, np.float32 if x.dtype.kind == "f" else x.dtype)
+    sums = np.cumsum(np.moveaxis(x, axis, 0)[::direction], 0, summed_in(x))
     if node.options["exclusive"]:
         sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
     return np.moveaxis(sums[::direction], 0, axis)
@@ -62,7 +63,9 @@ def empty_segment(node: Node) -> float:
 @define("UNSORTED_SEGMENT_MIN", _segments_shape, types=_TYPES, inputs=3)
 def _reduce_segments(node: Node, data: Array, segments: Array, _: Array | None = None) -> Array:
     """Rows with a negative number are dropped. The extremes ignore NaN."""
-    result = np.full(node.output.shape, empty_segment(node), data.dtype)
+    result = np.full(
+        node.output.shape, empty_segment(node), summed_in(data) if node.name.endswith("SUM") else data.dtype
+    )
     if result.size and (segments >= len(result)).any():
         node.fail(SEGMENT_OUT_OF_RANGE)
     combine: Any = {"SUM": np.add, "PROD": np.multiply, "MAX": np.fmax, "MIN": np.fmin}[node.name.rpartition("_")[2]]

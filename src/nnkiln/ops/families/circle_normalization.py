@@ -57,7 +57,7 @@ def _operand_shapes(node: Node) -> Sequence[Shape]:
 
 
 def _mean(m: Algebra, x: Number, dtype: DType) -> Number:
-    """Summing one axis at a time keeps a large image's float32 sum accurate."""
+    """One axis at a time, so that the rows of an image are shared among threads."""
     axes = _axes(m.node)[0]
     for axis in axes:
         x = m.keep(m.reduce("sum", x, [axis]))

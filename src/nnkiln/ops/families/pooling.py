@@ -45,13 +45,13 @@ def _counts(node: Node) -> Array:
 
 
 def _mean(node: Node, x: Array) -> Array:
-    return _pooled(node, x, np.add, 0) / _counts(node).astype(np.float32)
+    return np.asarray(_pooled(node, x.astype(np.float64), np.add, 0) / _counts(node))
 
 
 @define("AVERAGE_POOL_2D", pooled_shape, types=ACTIVATION_TYPES, defaults=_OPTIONS)
 def _average_pool_2d(node: Node, x: Array) -> Array:
     if node.output.dtype.is_float:
-        return clamp(_mean(node, x.astype(np.float32)), activation_range(node))
+        return clamp(_mean(node, x), activation_range(node))
     sums, counts = _pooled(node, x.astype(np.int64), np.add, 0), _counts(node)
     return clamp(np.sign(sums) * ((np.abs(sums) + counts // 2) // counts), activation_range(node))
 

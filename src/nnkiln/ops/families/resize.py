@@ -103,7 +103,7 @@ def _resize_nearest_neighbor(node: Node, x: Array, size: Array) -> Array:
 @define("RESIZE_BILINEAR", _bilinear_shape, types=_TYPES, inputs=2, defaults=_OPTIONS, workspace=_half_resized_bytes)
 def _resize_bilinear(node: Node, x: Array, size: Array) -> Array:
     rows, columns, dtype = blend(node, 1), blend(node, 2), node.output.dtype
-    x = x.astype(np.int64 if is_fixed_point(dtype) else np.float32)
+    x = x.astype(np.int64 if is_fixed_point(dtype) else np.promote_types(x.dtype, np.float32))
     above = x[:, rows.lower] * rows.lower_share[:, None, None]
     below = x[:, rows.upper] * rows.upper_share[:, None, None]
     total: Array = (  # for uint8, this order decides the last bit

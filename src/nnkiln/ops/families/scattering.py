@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.ops.algebra import summed_in
 from nnkiln.ops.families.gathering import flat_indices
 from nnkiln.ops.movement import INDICES, NUMBERS, moved, shape_from, single
 from nnkiln.ops.node import Node
@@ -25,8 +26,8 @@ def _scatter_nd_shapes(node: Node) -> Shapes:
 
 @define("SCATTER_ND", _scatter_nd_shapes, types=_SUMMABLE, inputs=3, typed_input=1)
 def _scatter_nd(node: Node, indices: Array, updates: Array, _: Array) -> Array:
-    """Updates of the same element are added up in their order."""
-    result = np.zeros(node.output.shape, updates.dtype)
+    """Updates of the same element are added up."""
+    result = np.zeros(node.output.shape, summed_in(updates))
     if updates.size:
         extents = result.shape[: indices.shape[-1]]
         rows = flat_indices(node, indices, extents)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.ops.algebra import summed_in
 from nnkiln.ops.families.stablehlo_arithmetic import combining_body
 from nnkiln.ops.movement import NUMBERS, integers, moved, single
 from nnkiln.ops.node import Node
@@ -146,7 +147,7 @@ def _reduce_window_shapes(node: Node) -> Shapes:
 )
 def _reduce_window(node: Node, x: Array, initial: Array, *_: Array) -> Array:
     shape, axes, combine = node.output.shape, sweeps(node), _REDUCTIONS[window_function(node)]
-    result = np.full(shape, initial.reshape(()), x.dtype)
+    result = np.full(shape, initial.reshape(()), summed_in(x) if combine is np.add else x.dtype)
     if not result.size:
         return result
     padded = _pad(node, x, initial)

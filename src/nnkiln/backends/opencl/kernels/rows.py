@@ -9,8 +9,9 @@ from contextlib import contextmanager
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
-from nnkiln.compiler.ir import Expr, Map, Op, Type, View, identity_of, minimum, unravel
-from nnkiln.compiler.ir.rewrite import loads, stride_along, walk
+from nnkiln.compiler.ir import Expr, Map, Op, Type, View, identity_of, loop_index, minimum, select, unravel
+from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
 
 _GROUP_ITEMS = 256
 _TERMS_EACH = 4  # the fewest that are worth a work-item
@@ -53,14 +54,25 @@ class Rows:
         row = writer.work_item("get_group_id", groups) * self.per_group + slot
         _bind(writer, self.outer, minimum(row, self.count - 1))  # spare rows repeat the last, to meet every barrier
         for node in self.reductions:
-            combine, indices = node.attr
-            total = writer.variable(node.type, writer.value(identity_of(combine, node.type)))
-            with self._shared(writer, indices, member):
-                writer.accumulate(writer.value(total), combine, node.args[0])
-            writer.known[node] = writer.value(self._combined(writer, combine, total, item, member))
+            total = self._own_share(writer, node, member)
+            writer.known[node] = writer.value(self._combined(writer, node.attr[0], total, item, member))
         with writer.when(row < self.count), self._shared(writer, self.inner, member):
             writer.store(kernel.output.buffer, kernel.offset, kernel.value)
         return writer.finish("rows", groups, items)
+
+    def _own_share(self, writer: KernelWriter, node: Expr, member: Expr) -> Expr:
+        """A variable that holds this member's part of a reduction."""
+        (combine, indices), body = node.attr, node.args[0]
+        step = loop_index(-(-_extent(indices) // self.team))
+        if is_long_sum(combine, [step], body):
+            flat = step * self.team + member
+            at = unravel(minimum(flat, _extent(indices) - 1), [index.extent for index in indices])
+            term = select(flat < _extent(indices), substitute(body, dict(zip(indices, at, strict=True))), 0)
+            return writer.variable(node.type, writer.value(in_blocks([step], term)))
+        total = writer.variable(node.type, writer.value(identity_of(combine, node.type)))
+        with self._shared(writer, indices, member):
+            writer.accumulate(writer.value(total), combine, body)
+        return total
 
     @contextmanager
     def _shared(self, writer: KernelWriter, indices: Sequence[Expr], member: Expr) -> Iterator[None]:

@@ -1,65 +1,91 @@
-"""A radix-2 FFT in which each stage is one Map.
+"""A radix-4 FFT in which each stage is one Map.
 
-Signals are held as [real or imaginary, position, lanes…]. The lanes are independent signals, so the innermost loop
-reads and writes consecutive elements.
+Signals are held as [block, real or imaginary, position, …, lane]. The lanes are independent signals, so the innermost
+loop reads and writes consecutive elements, and a block has as many as stay in the cache. It works in float64, as LiteRT
+does: a root or a logarithm usually follows, which would magnify float32's noise in the quiet frequencies.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Expr, View
+from nnkiln.compiler.ir import Expr, Type, Value, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.graph import Array, DType
+
+_BLOCK_ELEMENTS = 16 << 10
+_LANES = 16  # that fill the widest vectors
+
+
+@dataclass(frozen=True)
+class Spectra:
+    blocks: View  # [block, part, row, frequency, lane]
+
+    def parts(self, signal: Expr, row: Value, frequency: Expr) -> tuple[Expr, Expr]:
+        """The real and the imaginary one."""
+        lanes = self.blocks.shape[-1]
+        real, imaginary = (self.blocks[signal // lanes, part, row, frequency, signal % lanes] for part in range(2))
+        return real, imaginary
+
+
+def _factors(values: Array) -> View:
+    """Each complex number as the 2 × 2 matrix that multiplies by it: [part of the product, part of the other, …]."""
+    return View.constant(np.array([[values.real, -values.imag], [values.imag, values.real]]))
 
 
 def _roots(count: int, period: int) -> Array:
     return np.exp(-2j * np.pi * np.arange(count) / period)
 
 
-def _factors(values: Array, dtype: DType) -> View:
-    """Each complex number as the 2 × 2 matrix that multiplies by it: [part of the product, part of the other, …]."""
-    return View.constant(np.array([[values.real, -values.imag], [values.imag, values.real]], dtype.numpy))
+def _stage(lowering: Lowering, signals: View, length: int, radix: int) -> View:
+    """From transforms of `length`, each of every so many samples, to fewer of `radix` times that length."""
+    blocks, period = signals.shape[0], radix * length
+    run = signals.size // (blocks * 2 * period)
+    shorter = lowering.reshape(signals, (blocks, 2, length, radix, run))
+    twiddles = _factors(_roots(period, period))
+
+    def butterfly(block: Expr, part: Expr, side: Expr, k: Expr, j: Expr) -> Expr:
+        total = shorter[block, part, k, 0, j]
+        for branch in range(1, radix):
+            power = branch * (side * length + k) & period - 1
+            for other in range(2):
+                total = ir.mul_add(twiddles[part, other, power], shorter[block, other, k, branch, j], total)
+        return total
+
+    return lowering.compute(DType.FLOAT64, (blocks, 2, radix, length, run), butterfly)
 
 
-def _stage(lowering: Lowering, signals: View, length: int) -> View:
-    """From transforms of `length`, each of every so many samples, to half as many of twice that length."""
-    half = signals.size // (4 * length)
-    halves = lowering.reshape(signals, (2, length, 2, half))
-    twiddles = _factors(_roots(2 * length, 2 * length).reshape(2, length), signals.dtype)
-
-    def butterfly(part: Expr, side: Expr, k: Expr, j: Expr) -> Expr:
-        total = ir.mul_add(twiddles[part, 0, side, k], halves[0, k, 1, j], halves[part, k, 0, j])
-        return ir.mul_add(twiddles[part, 1, side, k], halves[1, k, 1, j], total)
-
-    return lowering.compute(signals.dtype, (2, 2, length, half), butterfly)
-
-
-def complex_fft(lowering: Lowering, signals: View) -> View:
-    """The transform along the second axis, whose size is a power of two."""
-    result = signals
-    for stage in range(signals.shape[1].bit_length() - 1):
-        result = _stage(lowering, result, 1 << stage)
+def _complex_fft(lowering: Lowering, signals: View) -> View:
+    """The transform along the third axis, whose size is a power of two."""
+    result, length = signals, 1
+    while length < signals.shape[2]:
+        radix = min(4, signals.shape[2] // length)
+        result, length = _stage(lowering, result, length, radix), length * radix
     return lowering.reshape(result, signals.shape)
 
 
-def real_fft(
-    lowering: Lowering, dtype: DType, length: int, lanes: tuple[int, int], sample: Callable[[Expr, Expr, Expr], Expr]
-) -> View:
-    """The transforms of the signals `sample(position, row, column)`, as [part, row, frequency, column].
+def real_fft(lowering: Lowering, count: int, rows: int, length: int, sample: Callable[..., Expr]) -> Spectra:
+    """The two-dimensional transforms of `count` signals `sample(signal, row, position)`.
 
     Even samples go in as real parts and odd ones as imaginary, which halves the work, and are parted afterwards.
     """
     period, roots = max(length // 2, 1), _roots(length // 2 + 1, length)
-    pairs = lowering.compute(
-        dtype, (2, period, *lanes), lambda part, x, *at: ir.select(part < length, sample(2 * x + part, *at), 0)
-    )
-    mixed = complex_fft(lowering, pairs)
-    direct, mirrored = _factors((1 - 1j * roots) / 2, dtype), _factors((1 + 1j * roots) / 2, dtype)
+    lanes = max(_BLOCK_ELEMENTS // (rows * length), _LANES)
+    lanes = count if count < 4 * lanes else lanes
+    blocks = -(-count // lanes)
 
-    def parted(part: Expr, row: Expr, k: Expr, column: Expr) -> Expr:
-        a, b, c, d = (mixed[side, at & period - 1, row, column] for at in (k, -k) for side in range(2))
+    def paired(block: Expr, part: Expr, x: Expr, row: Expr, lane: Expr) -> Expr:
+        value = sample(ir.minimum(block * lanes + lane, count - 1), row, 2 * x + part)
+        return ir.select(part < length, value, 0).cast(Type.F64)
+
+    mixed = _complex_fft(lowering, lowering.compute(DType.FLOAT64, (blocks, 2, period, rows, lanes), paired))
+    direct, mirrored = _factors((1 - 1j * roots) / 2), _factors((1 + 1j * roots) / 2)
+
+    def parted(block: Expr, part: Expr, row: Expr, k: Expr, lane: Expr) -> Expr:
+        a, b, c, d = (mixed[block, side, at & period - 1, row, lane] for at in (k, -k) for side in range(2))
         return direct[part, 0, k] * a + direct[part, 1, k] * b + mirrored[part, 0, k] * c - mirrored[part, 1, k] * d
 
-    return lowering.compute(dtype, (2, lanes[0], roots.size, lanes[1]), parted)
+    by_row = lowering.compute(DType.FLOAT64, (blocks, 2, rows, roots.size, lanes), parted)
+    return Spectra(_complex_fft(lowering, by_row))

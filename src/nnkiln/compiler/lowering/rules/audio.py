@@ -15,18 +15,18 @@ from nnkiln.ops.families.audio import LEAST_ENERGY, MFCC, SPECTROGRAM, Mfcc, Spe
 
 @lowers(SPECTROGRAM)
 def _spectrogram(node: Node, lowering: Lowering) -> None:
-    """In float64: a logarithm usually follows, which would magnify float32's noise in the quiet frequencies."""
     sound, options, (channels, frames, _) = lowering.input(0), flex_options(node, Spectrogram), node.output.shape
     window = View.constant(options.window)
 
-    def sample(position: Expr, channel: Expr, frame: Expr) -> Expr:
+    def sample(signal: Expr, _: Expr, position: Expr) -> Expr:
+        channel, frame = ir.unravel(signal, (channels, frames))
         value = sound[frame * options.stride + ir.minimum(position, window.size - 1), channel].cast(Type.F64)
         return value * window.get([position])
 
-    spectra = real_fft(lowering, DType.FLOAT64, options.fft_length, (channels, frames), sample)
+    spectra = real_fft(lowering, channels * frames, 1, options.fft_length, sample)
 
     def magnitude(channel: Expr, frame: Expr, k: Expr) -> Expr:
-        real, imaginary = (spectra[part, channel, k, frame] for part in range(2))
+        real, imaginary = spectra.parts(channel * frames + frame, 0, k)
         squared = (real * real + imaginary * imaginary).cast(Type.F32)
         return squared if options.magnitude_squared else ir.sqrt(squared)
 

@@ -2,9 +2,9 @@
 
 import math
 
-from nnkiln.compiler.ir import Type
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import checked_point, only_element
+from nnkiln.compiler.lowering.running_sums import Totals
 from nnkiln.ops import Node
 from nnkiln.ops.families.scattering import point_list_shape
 
@@ -19,11 +19,11 @@ def _scatter_nd(node: Node, lowering: Lowering) -> None:
         return
     indices = lowering.reshape(lowering.input(0), (points, coordinates))
     updates = lowering.reshape(lowering.input(1), (points, width))
+    totals = Totals(lowering, output, points)
     with lowering.routine() as routine, routine.loop(points) as point:
         row = [routine.local(index, index.bounds) for index in checked_point(indices, [point], extents)]
         with routine.loop(width) as column:
-            old, update = output[*row, column], updates[point, column]
-            routine.store(output, [*row, column], old | update if old.type is Type.BOOL else old + update)
+            totals.add(routine, [*row, column], updates[point, column])
 
 
 @lowers("SPARSE_TO_DENSE")

@@ -14,7 +14,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
-from nnkiln.compiler.lowering.weighted import Operands, prepare
+from nnkiln.compiler.lowering.weighted import Operands, prepare, reshape_weights
 from nnkiln.compiler.lowering.windows import convolve
 from nnkiln.ops import Node
 from nnkiln.ops.families.transposed_convolution import WITH_BIAS, transposed
@@ -99,6 +99,14 @@ def _filters_by_phase(lowering: Lowering, weights: View, strides: Sequence[int],
     return lowering.compute(weights.dtype, (math.prod(strides) * channels, *counts, depth), element)
 
 
+def _phase_groups(slide: Slide, is_float: bool) -> list[tuple[range, int]]:
+    """Phases that share a convolution, and how many filled taps they skip: NaN times a filled zero would spread."""
+    complete = slide.taps % slide.stride
+    if not (is_float and complete):
+        return [(range(slide.stride), 0)]
+    return [(range(complete), 0), (range(complete, slide.stride), 1)]
+
+
 def _phases_as_channels(lowering: Lowering, operands: Operands, window: Sequence[Slide]) -> None:
     """One convolution has a set of channels for each phase."""
     output, channels, strides = lowering.output(), operands.weights.shape[0], [slide.stride for slide in window]
@@ -107,14 +115,29 @@ def _phases_as_channels(lowering: Lowering, operands: Operands, window: Sequence
         taps, steps = -(-slide.taps // slide.stride), -(-(slide.pixels + slide.padding) // slide.stride)
         slides.append(Slide(slide.steps, steps, taps, padding=taps - 1))
     zero_point = np.ravel(operands.options.get("weight_zero_points", 0))[:1]
+    filters = _filters_by_phase(lowering, operands.weights, strides, int(zero_point[0]))
+    filters = reshape_weights(lowering, filters, (*strides, channels, *filters.shape[1:]))
     merged = replace(
         operands,
-        weights=_filters_by_phase(lowering, operands.weights, strides, int(zero_point[0])),
         finish=lambda total, at, channel: operands.finish(total, at, channel % channels),
         options={**operands.options, "weight_zero_points": zero_point},
     )
-    blocks = lowering.temporary(output.dtype, stepped_shape(output.shape[0], slides, merged.weights.shape[0]))
-    convolve(lowering, blocks, merged, slides)
+    blocks = lowering.temporary(output.dtype, stepped_shape(output.shape[0], slides, math.prod(strides) * channels))
+    rank, is_float = len(window), operands.input.type.is_float
+    for group in itertools.product(*(_phase_groups(slide, is_float) for slide in window)):
+        weights, part, forward = filters, lowering.reshape(blocks, (*blocks.shape[:-1], *strides, channels)), []
+        for axis, (slide, (phases, skipped)) in enumerate(zip(slides, group, strict=True)):
+            weights = weights.sliced(axis, phases.start, len(phases))
+            weights = weights.sliced(rank + 1 + axis, skipped, slide.taps - skipped)
+            part = part.sliced(rank + 1 + axis, phases.start, len(phases))
+            forward.append(replace(slide, taps=slide.taps - skipped, padding=slide.padding - skipped))
+        count = math.prod(weights.shape[: rank + 1])
+        weights = reshape_weights(lowering, weights, (count, *weights.shape[rank + 1 :]))
+        in_place = part.reshaped((*blocks.shape[:-1], count))
+        sums = in_place or lowering.temporary(output.dtype, (*blocks.shape[:-1], count))
+        convolve(lowering, sums, replace(merged, weights=weights), forward)
+        if not in_place:
+            lowering.copy(part, lowering.reshape(sums, part.shape))
 
     def element(n: Expr, *at: Expr) -> Expr:
         places = [(pixel + slide.padding, slide.stride) for pixel, slide in zip(at, window, strict=False)]
