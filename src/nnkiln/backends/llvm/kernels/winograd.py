@@ -1,6 +1,7 @@
 """A 3 × 3 convolution as three kernels: transform tiles of the input, multiply matrices, and transform back.
 
-That takes 2.25 or 4 times fewer multiplications. Quantised layers gain too, and stay exact.
+That takes 2.25 or 4 times fewer multiplications. Quantised layers gain too, and stay exact. Float ones have a guard
+against outliers (`winograd_guard.py`).
 """
 
 import math
@@ -9,10 +10,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.kernels.epilogue import channel_order
+from nnkiln.backends.llvm.kernels.epilogue import channel_order, split_bias
 from nnkiln.backends.llvm.kernels.operands import centred_weights, dot_for, weight_bounds
 from nnkiln.backends.llvm.kernels.packing import pack
 from nnkiln.backends.llvm.kernels.tiling import choose_tiling
+from nnkiln.backends.llvm.kernels.winograd_guard import MIDDLE_PIXELS, Guard
 from nnkiln.backends.llvm.kernels.winograd_math import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
 from nnkiln.backends.llvm.memory import ALIGNMENT
 from nnkiln.compiler.ir import (
@@ -46,6 +48,7 @@ class Stage(Contraction):
     transform: Transform
     planes: View  # [position in a tile, 1, tile, channel]
     block_rows: int  # of tiles that the planes hold, counted from an image's bottom; 0 if they hold the whole batch
+    guard: Guard | None  # for floats
 
     @property
     def tiles(self) -> Shape:
@@ -66,7 +69,7 @@ class InputStage(Stage):
         return [self.input.buffer]
 
     def writes(self) -> list[Buffer]:
-        return [self.planes.buffer]
+        return [self.planes.buffer, *([self.guard.margins.buffer] if self.guard else [])]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,7 +77,8 @@ class OutputStage(Stage):
     order: Array
 
     def reads(self) -> list[Buffer]:
-        return [self.planes.buffer, *self.loaded]
+        guarded = [self.guard.margins.buffer, self.input.buffer] if self.guard else []
+        return [self.planes.buffer, *guarded, *self.loaded]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -126,13 +130,22 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
         weight_zero_points=np.zeros(1, np.int64),
     )
     shared = fields_of(kernel, Contraction)
-    shared.update(transform=transform, block_rows=block_rows)
+    guard = _guard(kernel, order, isa, products, role) if sum_type.is_float else None
+    shared.update(transform=transform, block_rows=block_rows, guard=guard)
     stages = (
         InputStage(**shared, planes=inputs),
         pack(multiply, isa)[0],
         OutputStage(**shared, planes=products, order=order),
     )
     return [Blocks(**fields_of(kernel, Map), stages=stages)] if block_rows else list(stages)
+
+
+def _guard(kernel: Contraction, order: Array, isa: Isa, products: View, role: Role) -> Guard:
+    """In the scratch, its margins follow the products."""
+    start, tiles = products.buffer.size if role is Role.SCRATCH else 0, products.shape[2]
+    buffer = Buffer(DType.FLOAT32, start + tiles * MIDDLE_PIXELS, role)
+    margins = View(buffer, (tiles, MIDDLE_PIXELS), (MIDDLE_PIXELS, 1), start)
+    return Guard.of(centred_weights(kernel, channel_axis=1)[0], split_bias(kernel)[1], order, isa.lanes, margins)
 
 
 def _transformed_weights(kernel: Contraction, transform: Transform, order: Array) -> Array:

@@ -7,10 +7,11 @@ from nnkiln.backends.llvm.builder import Builder, Value, element_of
 from nnkiln.backends.llvm.evaluator import Evaluator
 from nnkiln.backends.llvm.function import KernelCode, KernelFunction
 from nnkiln.backends.llvm.isa.base import Isa
-from nnkiln.backends.llvm.kernels.epilogue import Epilogue, split_bias, strips_of
+from nnkiln.backends.llvm.kernels.epilogue import Epilogue, Pixel, split_bias, strips_of
 from nnkiln.backends.llvm.kernels.parts import Parts
 from nnkiln.backends.llvm.kernels.tiling import input_offset
 from nnkiln.backends.llvm.kernels.winograd import Blocks, InputStage, OutputStage, Stage, strip_channels
+from nnkiln.backends.llvm.kernels.winograd_guard import Energies, Guard, emit_directly
 from nnkiln.compiler.ir import (
     Buffer,
     Expr,
@@ -69,26 +70,32 @@ def generate_input_stage(kernel: InputStage, isa: Isa) -> KernelCode:
     b, strides, element = function.b, kernel.input.strides, element_of(planes.dtype.numpy)
     lanes = min(strip_channels(kernel, isa), 1 << kernel.depth.bit_length() - 1)
     vector, transform = loop_index(-(-kernel.depth // lanes)), partial(kernel.transform.data, partial(_combine, b))
-    channel = minimum(vector * lanes, kernel.depth - lanes)
+    channel, guard = minimum(vector * lanes, kernel.depth - lanes), kernel.guard
 
-    def emit_vector(scope: Evaluator, corner: tuple[Expr, ...], number: Expr) -> None:
+    def emit_vector(scope: Evaluator, corner: tuple[Expr, ...], number: Expr, totals: list[Value]) -> list[Value]:
         source = scope.address(kernel.input.buffer, input_offset(kernel, corner) + channel)
         target = scope.address(planes.buffer, planes.offset_of((0, 0, number, channel)))
-        rows = [
-            transform(
-                [
-                    b.load(b.advance(source, y * strides[1] + x * strides[2], element), element, lanes)
-                    for x in range(size)
-                ]
-            )
-            for y in range(size)
-        ]
+        energies = Energies(b, size)
+
+        def pixel(y: int, x: int) -> Value:
+            value = b.load(b.advance(source, y * strides[1] + x * strides[2], element), element, lanes)
+            return energies.noting(y, x, value) if guard else value
+
+        rows = [transform([pixel(y, x) for x in range(size)]) for y in range(size)]
+        if guard:
+            totals = energies.added_to(totals, b.load(scope.address(guard.importance, channel), element, lanes))
         for x, column in enumerate(zip(*rows, strict=True)):
             for y, value in enumerate(transform(column)):
                 b.store(b.advance(target, (y * size + x) * planes.strides[0], element), value)
+        return totals
 
     def emit_tile(scope: Evaluator, corner: tuple[Expr, ...], number: Expr) -> None:
-        b.for_each(0, vector.extent, lambda at: emit_vector(scope.scope({vector: at}), corner, number))
+        def iterate(at: Value, totals: list[Value]) -> list[Value]:
+            return emit_vector(scope.scope({vector: at}), corner, number, totals)
+
+        totals = b.loop(0, vector.extent, iterate, guard.no_energies(lanes) if guard else [])
+        if guard:
+            guard.record(scope, number, totals)
 
     return _emit_tiles(kernel, function, emit_tile)
 
@@ -104,12 +111,15 @@ def generate_output_stage(kernel: OutputStage, isa: Isa) -> KernelCode:
         inverse = Type.I32.wrap(pow(kernel.transform.odd_factor, -1, 1 << 32))
         return b.binary("ashr", b.binary("mul", total, inverse), kernel.transform.shift)
 
+    def bias_at(scope: Evaluator, lane: Expr) -> Value:
+        return b.load(scope.address(ordered_biases, lane), element, isa.lanes)
+
     def register_sums(scope: Evaluator, number: Expr, lane: Expr) -> list[Value]:
         source = scope.address(planes.buffer, planes.offset_of((0, 0, number, lane)))
         addresses = (b.advance(source, position * planes.strides[0], element) for position in range(size * size))
         rows = [transform([b.load(next(addresses), element, isa.lanes) for _ in range(size)]) for _ in range(size)]
         sums = [value for column in zip(*rows, strict=True) for value in transform(column)]
-        bias = b.load(scope.address(ordered_biases, lane), element, isa.lanes)
+        bias = bias_at(scope, lane)
         return [_combine(b, [(1, total if total.is_float else without_gain(total)), (1, bias)]) for total in sums]
 
     def emit_strip(scope: Evaluator, corner: tuple[Expr, ...], number: Expr, first: Expr, channels: int) -> None:
@@ -118,13 +128,40 @@ def generate_output_stage(kernel: OutputStage, isa: Isa) -> KernelCode:
         pixels = [(corner[0], corner[1] + y, corner[2] + x) for x in steps for y in steps]
         epilogue.emit(scope, pixels, list(zip(*registers, strict=True)), strips, first, first)
 
-    def emit_tile(scope: Evaluator, corner: tuple[Expr, ...], number: Expr) -> None:
+    def emit_direct_strip(guard: Guard, scope: Evaluator, corner: tuple[Expr, ...], first: Expr, channels: int) -> None:
+        """Two rows at a time, whose sums fit any set of registers."""
+        step, strips = kernel.transform.outputs, strips_of(channels, isa, in_pack_order=True)
+        pair = loop_index(step // 2)
+
+        def pixel_at(k: Expr) -> Pixel:
+            return corner[0], corner[1] + 2 * pair + k // step, corner[2] + k % step
+
+        def emit_pair(at: Value) -> None:
+            inner, pixels = scope.scope({pair: at}), [pixel_at(const(k)) for k in range(2 * step)]
+            sums = emit_directly(inner, kernel, guard, pixels, first, bias_at(inner, first))
+            epilogue.emit_in_a_loop(inner, pixel_at, [[total] for total in sums], strips, first, first)
+
+        b.for_each(0, pair.extent, emit_pair)
+
+    def for_each_strip(scope: Evaluator, emit: Callable[[Evaluator, Expr, int], None]) -> None:
         whole, rest = divmod(kernel.output.shape[3], width)
         if whole:
             strip = loop_index(whole)
-            b.for_each(0, whole, lambda at: emit_strip(scope.scope({strip: at}), corner, number, strip * width, width))
+            b.for_each(0, whole, lambda at: emit(scope.scope({strip: at}), strip * width, width))
         if rest:
-            emit_strip(scope, corner, number, const(whole * width), rest)
+            emit(scope.scope(), const(whole * width), rest)
+
+    def emit_tile(scope: Evaluator, corner: tuple[Expr, ...], number: Expr) -> None:
+        def transformed() -> None:
+            for_each_strip(scope, lambda inner, *strip: emit_strip(inner, corner, number, *strip))
+
+        def directly(guard: Guard) -> None:
+            for_each_strip(scope, lambda inner, *strip: emit_direct_strip(guard, inner, corner, *strip))
+
+        if kernel.guard:
+            b.when(kernel.guard.is_even(scope, number), transformed, partial(directly, kernel.guard))
+        else:
+            transformed()
 
     return _emit_tiles(kernel, function, emit_tile)
 
@@ -146,4 +183,4 @@ def generate_blocks(kernel: Blocks, isa: Isa, generate: Callable[[Kernel], Kerne
     function.b.for_each(function.begin, function.end, emit_block)
     name = f"winograd_{first.transform.outputs}x{first.transform.outputs}"
     cycles = sum(code.cycles for code in parts.codes) * item.extent
-    return parts.finish(name, item.extent, cycles, last.planes.buffer.nbytes)
+    return parts.finish(name, item.extent, cycles, (last.guard.margins if last.guard else last.planes).buffer.nbytes)
