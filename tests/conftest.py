@@ -30,6 +30,7 @@ def opencl_under_test():
         patch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", math.inf)
         patch.setattr(driver, "build", opencl.quick_build)
         patch.setattr(backend, "choose_device", lambda wanted: opencl.require() or choose_device(wanted))
+        patch.setattr(backend, "_miscompiled_operator", lambda index: "")  # tests count builds, and spoil drivers
         if opencl.MODE == "gpu":
             opencl.pretend(patch, opencl.as_gpu)
         yield

@@ -2,11 +2,15 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import IntEnum
 
 from nnkiln.graph import InputError
 from nnkiln.graph.text import spelled_out
+
+_is_silenced = ContextVar("is_silenced", default=False)
 
 
 class Level(IntEnum):
@@ -24,8 +28,18 @@ def level() -> int:
     return int(setting)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For compiling what is not the user's model."""
+    token = _is_silenced.set(True)
+    try:
+        yield
+    finally:
+        _is_silenced.reset(token)
+
+
 def show(stage: Level, text: Callable[[], str]) -> None:
     """`text` is called only if the dial reaches `stage`."""
-    if level() >= stage:
+    if level() >= stage and not _is_silenced.get():
         lines = (spelled_out(line.expandtabs()) for line in text().rstrip().split("\n"))
         print(f"==== nnkiln {stage.name.lower()}", *lines, sep="\n", file=sys.stderr, flush=True)

@@ -1,13 +1,15 @@
-"""Runs the tests of this folder again on two more drivers.
+"""Runs the tests of this folder again on three more drivers.
 
 Oclgrind finds races and stray accesses. Intel's CPU runtime has half precision and Khronos's dot product, which PoCL
-lacks: `.ci/run` shows how to install it.
+lacks: `.ci/run` shows how to install it. Mesa's rusticl is of the family that small boards have.
 """
 
 import os
 import platform
+import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,8 @@ pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 INTEL_RUNTIME = Path(sys.prefix, "intel/lib/libintelocl.so")
+RUSTICL = Path("/etc/OpenCL/vendors/rusticl.icd")
+SAMPLE = "int8 and not hybrid and not exports"
 
 
 def run(*command, **variables):
@@ -49,6 +53,7 @@ def test_oclgrind_would_notice(spoiled, finding, tmp_path):
         import numpy, nnkiln
         from support import f32, single_op
         from nnkiln.backends.opencl.writer import KernelWriter
+        nnkiln.compile(single_op("NEG", [f32(1)], f32()), "opencl")  # past the known answers
         KernelWriter.{spoiled}
         model = single_op("SOFTMAX", [f32(1, 200)], f32(), beta=1.0)
         nnkiln.compile(model, "opencl").run(numpy.ones((1, 200), numpy.float32))
@@ -69,3 +74,38 @@ def test_half_precision_and_dot_products_on_intels_runtime(tmp_path):
     files = [HERE / f"test_{name}.py" for name in ("half_precision", "dot_products", "float_arithmetic")]
     printed = run(sys.executable, "-c", script, "-q", *files, "-k", "not cl_arm", OCL_ICD_VENDORS=str(tmp_path))
     assert "skipped" not in printed
+
+
+def on_rusticl(script, *arguments, **variables):
+    require(RUSTICL.exists(), f"Mesa's OpenCL (mesa-opencl-icd) is not at {RUSTICL}")
+    settings = {"RUSTICL_ENABLE": "llvmpipe", "LP_CL": "1", "OCL_ICD_VENDORS": str(RUSTICL), "PYOPENCL_NO_CACHE": "1"}
+    check = "from nnkiln.backends.opencl import devices; assert devices()[0].platform == 'rusticl', devices()\n"
+    return run(sys.executable, "-c", check + textwrap.dedent(script), *arguments, **settings, **variables)
+
+
+def test_quantized_layers_are_exact_on_rusticl():
+    files = [HERE.parent / f"ops/test_{name}.py" for name in ("fully_connected", "overflow")]
+    printed = on_rusticl("import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))", "-q", *files, "-k", SAMPLE)
+    assert "passed" in printed
+
+
+def test_a_driver_that_miscompiles_is_refused_and_asked_once(tmp_path):
+    script = """
+        import nnkiln
+        from nnkiln.backends.c import arithmetic
+        from nnkiln.backends.opencl import driver
+        from support import f32, single_op
+
+        apply, build, builds = arithmetic.apply, driver.build, []
+        arithmetic.apply = lambda dialect, node, args: args[0] if node.op.name == "ABS" else apply(dialect, node, args)
+        driver.build = lambda *given: builds.append(given) or build(*given)
+        for _ in range(2):
+            try:
+                nnkiln.compile(single_op("NEG", [f32(3)], f32()), "opencl")
+            except nnkiln.BackendError as error:
+                refusal = error
+        print(len(builds), refusal)
+    """
+    first, second = (on_rusticl(script, NNKILN_CACHE_MB="10", NNKILN_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    assert re.match(r'1 .*rusticl.*wrong result for \w+ in a known-answer check.*backend="cpu"', first)
+    assert second == f"0{first[1:]}"

@@ -49,8 +49,9 @@ def apply(dialect: Dialect, node: Expr, args: Sequence[str]) -> str:
             return dialect.bitcast(first, node.args[0].type, type)
         case Op.NEG:
             return f"-{first}"
-        case Op.ABS if type.is_integer:
-            return f"{first} < 0 ? ({dialect.type_name(type)})-({dialect.unsigned_name(type)}){first} : {first}"
+        case Op.ABS if type.is_integer:  # Mesa miscompiles the usual `x < 0 ? -x : x` for a widened int
+            sign = f"({dialect.unsigned_name(type)})({first} >> {type.bits - 1})"
+            return f"({dialect.type_name(type)})((({dialect.unsigned_name(type)}){first} ^ {sign}) - {sign})"
     if op in _OPERATORS or op in (Op.MIN, Op.MAX, Op.DIV):
         return combine(dialect, op, node.args[0].type, *args)
     return dialect.function(op, type, *args)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import astuple, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from nnkiln import debug
@@ -9,6 +10,7 @@ from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import KHRONOS_DOT, choose_device
 from nnkiln.backends.opencl.executable import OpenClExecutable
 from nnkiln.backends.opencl.image import KINDS, Image, Launch, launches_in
+from nnkiln.cache import DiskCache
 from nnkiln.graph import BackendError
 
 if TYPE_CHECKING:
@@ -35,6 +37,14 @@ class OpenClBackend:
         return obstacle(node, self.device)
 
     def compile(self, program: "Program") -> Image:
+        if wrong := _miscompiled_operator(self.device.index):
+            raise BackendError(
+                f"the OpenCL driver of {self.device} ({self.device.version}) gave a wrong result for {wrong} in a "
+                'known-answer check. Update the driver, or use another `device` or backend="cpu".'
+            )
+        return self._compiled(program)
+
+    def _compiled(self, program: "Program") -> Image:
         from nnkiln.backends.opencl.codegen import generate_program, prepare
 
         program, device = prepare(program, self.half), self.device
@@ -86,6 +96,21 @@ class OpenClBackend:
                 f"for {sizes[0]:,} bytes of weights and {sizes[1]:,} of activations: {device} has "
                 f"{device.memory_bytes:,}, and gives at most {device.buffer_bytes:,} at a time"
             )
+
+
+@cache
+def _miscompiled_operator(index: int) -> str:
+    """The verdict on a device and its driver. An image from the disk cache needs none: they passed when it was made."""
+    plain = OpenClBackend(index)
+
+    def check() -> str:
+        from nnkiln.backends.opencl.known_answers import first_wrong_operator
+
+        with debug.silenced():
+            return first_wrong_operator(lambda program: plain.load(plain._compiled(program)))
+
+    verdicts = DiskCache(plain.name, plain.identity)
+    return verdicts.remember(verdicts.name("known answers"), check)
 
 
 def _assembly(binary: bytes) -> str:
