@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from support import BACKENDS, COMPILED, corpus
+from support import BACKENDS, COMPILED, corpus, signals, wide
 from support.oracle import invoke, litert_interpreter
 
 import nnkiln
@@ -108,6 +108,30 @@ def test_compiled_code_agrees_with_the_reference(name, backend):
     fallen = {place.op for place in network.placement if place.backend != backend}
     assert fallen == FALLS_BACK.get(name, set())
     assert fallen or network._prepare().whole
+
+
+# A hybrid model's steps and a codebook's near ties leave no tolerance to test against.
+CONTINUOUS = corpus.cases(
+    name
+    for name, entry in corpus.MANIFEST.items()
+    if entry["litert"]["runs"] and entry["kind"] != "hybrid" and name != "lyra_quantizer_f32"
+)
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_silence_flat_pictures_tones_and_outliers(name):
+    model, rng, entry = nnkiln.load(corpus.path(name)), np.random.default_rng(0), corpus.MANIFEST[name]
+    reference, network = compiled(model, "reference"), compiled(model, "cpu")
+    has_float64 = entry["kind"] in ("float32", "float16") and not entry["stateful"]
+    for kind in signals.KINDS:
+        inputs = inputs_for(name, network, 0)
+        inputs[0] = signals.signal(kind, network.inputs[0], rng)
+        results, expected = network.run(*inputs), reference.run(*inputs)
+        if not has_float64:
+            assert_within_contract(results, expected)
+            continue
+        for result, wanted, exact in zip(results, expected, wide.run_in_float64(model, inputs), strict=True):
+            assert wide.excess(result, wanted, exact) <= 1, kind
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

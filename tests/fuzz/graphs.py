@@ -1,6 +1,7 @@
 """Valid graphs of random operators, with branches that part and meet, in LiteRT and on every back end.
 
-Quantised graphs must give the same bytes everywhere, and float graphs must keep within 1e-4 of their largest output.
+Quantised graphs must give the same bytes everywhere, and float graphs must keep to the numeric contract, for which they
+are also computed in float64. Each runs on noise and on one of the `signals` that noise hides faults behind.
 """
 
 import os
@@ -9,7 +10,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from support import i32, model_of, opencl, random_inputs, run_litert, tensor, weights
+from support import i32, model_of, opencl, random_inputs, run_litert, signals, tensor, weights, wide
 from support.chains import Chain, Steps
 from support.flow import ints
 from support.guard import guarded, guarded_garbage, hostile_arena
@@ -29,6 +30,7 @@ OPENCL_EVERY = 200  # its compiler takes seconds
 EXPORT_EVERY = 50
 _EXPORTS = ("cortex-m4", "cortex-m55", "cortex-m4", "cortex-m55", "cortex-m0plus", "rv32f", "c", "aarch64")
 _MOST_ELEMENTS = 20_000
+_MOST_ON_A_BOARD = 100_000  # elements of a tensor
 _ISAS = runnable_isas()
 _MOVES = [name for name in vars(Steps) if not name.startswith("_") and name not in ("convolve", "add")]
 
@@ -39,8 +41,10 @@ class RandomGraph(Chain):
     def __init__(self, rng):
         super().__init__(lambda *choices: rng.choice(choices), (1, 0.5, 3))
         self.rng, self.steps = rng, Steps(self.builder, np.random.default_rng(rng.getrandbits(32)))
-        if rng.random() < 0.1:
+        if (start := rng.random()) < 0.1:
             self._start_with_a_large_layer()
+        elif start < 0.16:
+            self._start_with_a_long_axis()
         self.values = [self.last]
         kinds = [self.conv, self.depthwise, self.fully_connected, self.pool, self.pad, self.residual, self.reduce]
         kinds += [self.transposed_conv, self.resize, self.softmax, self.matmul, self.split, self.concatenate]
@@ -64,6 +68,17 @@ class RandomGraph(Chain):
         shape = 1, pick(4, 7, 8, 11, 14), pick(8, 33, 40) if taps > 1 else pick(2, 5, 9), depth
         self.builder.tensors[number] = self.x.with_shape(shape)
         self.weighted("CONV_2D", (pick(16, 33, 64), taps, taps, depth), 0, window(activation=pick(*ACTIVATIONS)))
+
+    def _start_with_a_long_axis(self):
+        """Long enough for a float sum to drift, and for an int16 one to pass 32 bits."""
+        pick, (number,), axis = self.pick, self.builder.inputs, self.pick(1, 2, 3)
+        shape = [1, pick(1, 2), pick(1, 3), pick(1, 3, 16)]
+        shape[axis] = pick(600, 5003, 20_000, 70_001) // (4 if shape[3] == 16 and axis < 3 else 1)
+        self.builder.tensors[number] = self.x.with_shape(tuple(shape))
+        if axis == 3 and pick(True, False):
+            self.weighted("FULLY_CONNECTED", (pick(1, 5, 17), shape[3]), 0, {"keep_num_dims": True})
+        else:
+            self.apply("MEAN", ints(self.builder, [axis]), like=self._result(), keep_dims=True)
 
     def add_chosen_row(self):
         """Of a constant table, by an index that is known only at run time."""
@@ -172,9 +187,13 @@ def target(number):
     rng = random.Random(number)
     os.environ["NNKILN_ISA"] = rng.choice(_ISAS) if rng.random() < 0.3 else _ISAS[0]
     model = RandomGraph(rng).model()
-    contents, inputs = serialize(model), random_inputs(model, np.random.default_rng(number))
-    expected = nnkiln.compile(contents, "reference").run(*inputs)
-    _compare(model, expected, run_litert(contents, inputs), "the reference against LiteRT")
+    contents, data = serialize(model), np.random.default_rng(number)
+    reference, main, kind = nnkiln.compile(contents, "reference"), model.subgraphs[0], rng.choice(signals.KINDS)
+    noise, other = random_inputs(model, data), random_inputs(model, data)
+    other[0] = signals.signal(kind, main.tensors[main.inputs[0]], data, reach=2)
+    cases = [Case(model, name, inputs, reference.run(*inputs)) for name, inputs in (("noise", noise), (kind, other))]
+    for case in cases:
+        case.compare_with_litert(run_litert(contents, case.inputs))
 
     def run_on(backend):
         with (
@@ -183,38 +202,60 @@ def target(number):
             mock.patch.object(sharing, "_CYCLES_WORTH_WAKING", 0),
         ):
             network = nnkiln.compile(contents, backend, rng.choice((1, 1, 2, 2, 3, 4, 8)), strict=True)
-            results = network.run(*map(guarded, inputs), out=list(map(guarded_garbage, expected)))
-        _compare(model, results, expected, f"{backend} against the reference")
+            for case in cases:
+                case.compare(
+                    network.run(*map(guarded, case.inputs), out=list(map(guarded_garbage, case.expected))), backend
+                )
 
     run_on("cpu")
     if number % OPENCL_EVERY == OPENCL_EVERY - 1 and opencl.works():
         run_on("opencl")
         return "agreed, also on OpenCL"
-    if number % EXPORT_EVERY == EXPORT_EVERY // 2 and _run_exported(model, rng.choice(_EXPORTS), inputs, expected):
+    if number % EXPORT_EVERY == EXPORT_EVERY // 2 and _run_exported(model, rng.choice(_EXPORTS), cases):
         return "agreed, also as an export"
     return "agreed"
 
 
-def _run_exported(model, name, inputs, expected):
-    """False if the target's compiler or its emulator is missing."""
+def _run_exported(model, name, cases):
+    """False if the target's compiler or its emulator is missing, or the board is too small."""
     package = export_model(model, name)
     board = board_for(package.target)
-    if board.missing_tools():
+    if board.missing_tools() or max(tensor.size for tensor in model.subgraphs[0].tensors) > _MOST_ON_A_BOARD:
         return False
-    for (run,) in emulate(package, board, [inputs]):
-        assert run.status == 0
-        _compare(model, run.outputs, expected, f"{name} against the reference")
+    for runs in emulate(package, board, [case.inputs for case in cases]):
+        for run, case in zip(runs, cases, strict=True):
+            assert run.status == 0
+            case.compare(run.outputs, name)
     return True
 
 
-def _compare(model, results, expected, what):
-    for position, (result, wanted) in enumerate(zip(results, expected, strict=True)):
-        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), what
-        # An output may be near zero as a whole, yet carry the rounding errors of terms near one.
-        allowed = 1e-4 * max(np.abs(wanted).max(), 0.1) if wanted.dtype.kind == "f" else 0
-        distance = np.abs(result.astype(np.float64) - wanted).max()
-        if not distance <= allowed:
-            names = " ".join(operator.name for operator in model.subgraphs[0].operators)
-            error = AssertionError(f"{wanted.dtype} output {position} is off by {distance:g} after {names}")
-            error.add_note(f"({what})")
-            raise error
+class Case:
+    """Inputs, with what the reference gives for them."""
+
+    def __init__(self, model, kind, inputs, expected):
+        self.model, self.kind, self.inputs, self.expected = model, kind, inputs, expected
+        self.exact = wide.run_in_float64(model, inputs) if expected[0].dtype.kind == "f" else expected
+
+    def compare(self, results, who):
+        self._compare(results, self.expected, f"{who} against the reference")
+
+    def compare_with_litert(self, results):
+        """Its int16 MEAN overflows over a long axis, which `tests/ops/test_overflow.py` covers."""
+        main = self.model.subgraphs[0]
+        first, source = main.operators[0], main.tensors[main.inputs[0]]
+        if first.name != "MEAN" or source.dtype is not DType.INT16 or max(source.shape) < 1 << 16:
+            self._compare(self.expected, results, "the reference against LiteRT")
+
+    def _compare(self, results, yardsticks, what):
+        for position, (result, wanted, exact) in enumerate(zip(results, yardsticks, self.exact, strict=True)):
+            assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), what
+            # An output may be near zero as a whole, yet carry the rounding errors of terms near one.
+            holds = (
+                wide.excess(result, wanted, exact, 0.1) <= 1 if wanted.dtype.kind == "f" else (result == wanted).all()
+            )
+            if not holds:
+                names = " ".join(operator.name for operator in self.model.subgraphs[0].operators)
+                distance = wide.distance(result, wanted)
+                error = AssertionError(f"{wanted.dtype} output {position} is off by {distance:g} after {names}")
+                error.add_note(f"({what}, on {self.kind})")
+                raise error
