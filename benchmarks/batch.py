@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from cases import DEFAULT_CORPUS
 from PIL import Image
 
 from nnkiln.backends.llvm.cores import usable_cores
@@ -89,7 +88,7 @@ def measure(model: Path, count: int, scratch: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, default=DEFAULT_CORPUS / "mobilenet_v2_224_int8.tflite")
+    parser.add_argument("model", type=Path, help="such as mobilenet_v2_224_int8.tflite of docs/models.md")
     parser.add_argument("--images", type=int, nargs=2, default=[1000, 10_000], metavar=("FEW", "MANY"))
     arguments = parser.parse_args()
     if not arguments.model.exists():

@@ -1,7 +1,7 @@
 """Times MobileNetV2 through libneuralnetworks.so against `net.run`, taking turns.
 
     pip install -e ".[nnapi]"
-    python benchmarks/c_library.py [MODEL]
+    python benchmarks/c_library.py MODEL
 
 The model's operators are handed to the library one by one, as a client would. Each timed call creates an execution,
 sets its buffers, computes and frees it; a reusable execution is timed too.
@@ -17,7 +17,6 @@ from typing import Any
 
 import cffi
 import numpy as np
-from cases import DEFAULT_CORPUS
 
 import nnkiln
 from nnkiln.graph import Array, DType, Operator, Subgraph, Tensor
@@ -134,7 +133,7 @@ class Client:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time a model through the C library against net.run.")
-    parser.add_argument("model", nargs="?", type=Path, default=DEFAULT_CORPUS / "mobilenet_v2_224_uint8.tflite")
+    parser.add_argument("model", type=Path, help="such as mobilenet_v2_224_uint8.tflite of docs/models.md")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=3.0, help="about how long to time each way")
     arguments = parser.parse_args()

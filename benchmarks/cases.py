@@ -14,9 +14,10 @@ import nnkiln
 from nnkiln.graph import Array, Model, Tensor
 from nnkiln.measure.samples import sample_inputs
 
-DEFAULT_CORPUS = Path(__file__).resolve().parents[2] / "shared" / "models"
+CORPUS_HELP = "a folder with the public models that docs/models.md lists"
 FLOAT_KINDS = ("float32", "float16")
 BYTE_KINDS = ("int8", "uint8")
+_KINDS = {"f32": "float32", "f16": "float16"} | {kind: kind for kind in (*BYTE_KINDS, "int16x8", "hybrid")}
 # The length of the error, over that of the reference's output. The bound for quantised models is wide: peers round in
 # their own ways, and only one that computes something else should be left out.
 _FLOAT_ERROR, _QUANTIZED_ERROR = 1e-3, 0.3
@@ -76,17 +77,25 @@ def _is_known(answer: dict[str, Any], outputs: Sequence[Array]) -> bool:
     return answer["expect"] in best
 
 
-def find_cases(corpus: Path, made: Path) -> tuple[list[Case], list[str]]:
+def find_cases(corpus: Path | None, made: Path) -> tuple[list[Case], list[str]]:
     """The cases, and a note for whatever is missing."""
-    cases, notes = [], []
-    try:
-        entries = json.loads((corpus / "manifest.json").read_text())
-        cases += [Case(corpus / e["file"], e["kind"], e.get("known_answers", ())) for e in entries if e["bench"]]
-    except OSError:
-        notes.append(f"there is no corpus in {corpus}; name its folder with --corpus")
+    cases = _public_cases(corpus) if corpus else []
+    notes = [] if cases else [f"there are no public models; --corpus takes {CORPUS_HELP}"]
     for name in (name for converter in CONVERTERS for name in converter.models):
         if (path := made / f"{name}.tflite").exists():
-            cases.append(Case(path, "int8" if name.endswith("int8") else "float32"))
+            cases.append(Case(path, _kind_of(path)))
         else:
             notes.append(f"{name} is not in {made}; make_models.py makes it")
     return cases, notes
+
+
+def _public_cases(corpus: Path) -> list[Case]:
+    """Those that a manifest marks, with its known answers; without one, each file whose name ends in a kind."""
+    if (manifest := corpus / "manifest.json").exists():
+        entries = json.loads(manifest.read_text())
+        return [Case(corpus / e["file"], e["kind"], e.get("known_answers", ())) for e in entries if e["bench"]]
+    return [Case(path, _kind_of(path)) for path in sorted(corpus.glob("*.tflite")) if _kind_of(path)]
+
+
+def _kind_of(path: Path) -> str:
+    return _KINDS.get(path.stem.rpartition("_")[2], "")

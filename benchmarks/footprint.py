@@ -1,6 +1,6 @@
 """Measures what nnkiln costs besides its run time: start-up, memory, and how they grow. Needs Linux.
 
-    python benchmarks/footprint.py [start] [peak] [leaks] [growth] --json footprint.json
+    python benchmarks/footprint.py [start] [peak] [leaks] [growth] --corpus FOLDER --json footprint.json
 
 It prints Markdown. Each figure but run time comes from a new process with a disk cache of its own.
 """
@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cases import DEFAULT_CORPUS
+from cases import CORPUS_HELP
 from make_models import DEFAULT_FOLDER
 from probes import zeros_for
 from report import table
@@ -68,7 +68,7 @@ class Bench:
         return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
     def start(self) -> Iterator[Row]:
-        folders = {"int8": self._arguments.corpus, "f32": self._arguments.made}
+        folders = {"int8": self._arguments.corpus or self._arguments.made, "f32": self._arguments.made}
         for path in _existing(*(folder / f"mobilenet_v2_224_{kind}.tflite" for kind, folder in folders.items())):
             for threads in (1, 2):
                 cold = self.medians(["nnkiln_compile", "openvino_compile"], [path, threads], "seconds")
@@ -139,7 +139,7 @@ SECTIONS = {"start": Bench.start, "peak": Bench.peak, "leaks": Bench.leaks, "gro
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
-    parser.add_argument("--corpus", type=Path, default=DEFAULT_CORPUS, help="the folder with manifest.json")
+    parser.add_argument("--corpus", type=Path, help=CORPUS_HELP)
     parser.add_argument("--made", type=Path, default=DEFAULT_FOLDER, help="the folder that make_models.py filled")
     parser.add_argument("--repeats", type=int, default=5, help="of each start-up and compile")
     parser.add_argument("--rounds", type=int, default=1000, help="of compiling and dropping")

@@ -2,7 +2,7 @@
 
     pip install -e ".[bench]"
     python benchmarks/make_models.py
-    python benchmarks/speed.py --json speed.json --chart speed.svg
+    python benchmarks/speed.py --corpus FOLDER --json speed.json --chart speed.svg
 
 It prints Markdown. A runtime counts on a model if it runs it and gives the known answers, or agrees with the reference
 where there are none. The exit status is 1 if nnkiln itself does not.
@@ -16,7 +16,7 @@ from typing import Any
 
 import contenders
 import report
-from cases import BYTE_KINDS, DEFAULT_CORPUS, FLOAT_KINDS, Case, find_cases
+from cases import BYTE_KINDS, CORPUS_HELP, FLOAT_KINDS, Case, find_cases
 from contenders import OURS, PEERS
 from make_models import DEFAULT_FOLDER
 
@@ -71,7 +71,7 @@ def measure(cases: list[Case], arguments: argparse.Namespace) -> dict[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="*", metavar="WORD", help="time only the models with one in their name or kind")
-    parser.add_argument("--corpus", type=Path, default=DEFAULT_CORPUS, help="the folder with manifest.json")
+    parser.add_argument("--corpus", type=Path, help=CORPUS_HELP)
     parser.add_argument("--made", type=Path, default=DEFAULT_FOLDER, help="the folder that make_models.py filled")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)

@@ -54,6 +54,13 @@ def test_a_runtime_that_computes_something_else_does_not_count(script, corpus):
     assert case.objection(lambda: [y[:, ::-1]], case.inputs()) == "disagrees with the reference"
 
 
+def test_a_folder_needs_no_manifest(script, tmp_path):
+    for name in ("a_f16.tflite", "b_int16x8.tflite", "other.tflite"):
+        (tmp_path / name).touch()
+    cases, _ = script("cases").find_cases(tmp_path, tmp_path)
+    assert [(case.name, case.kind) for case in cases] == [("a_f16", "float16"), ("b_int16x8", "int16x8")]
+
+
 def test_means_take_the_faster_peer_model_by_model(script):
     def row(**ratios):
         return {"threads": 1, "kind": "uint8", "speedup": {name: {"median": ratio} for name, ratio in ratios.items()}}
