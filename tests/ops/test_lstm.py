@@ -287,7 +287,6 @@ def test_empty_input(steps, batch):
         ("float", 21, weights(f32(5)), "only some of its layer normalisation"),
         ("int8", 2, weights(i8(5, 3, scale=[1, 2, 3, 4, 5])), "one positive scale"),
         ("integer", 0, i16(2, 3, scale=1), "must be float32 or int8 or uint8"),
-        ("integer", 2, weights(i8(5, 3, scale=1e30)), "too large"),
         ("integer", 13, const([0.0] * 5), "must be int32"),
         ("integer", 19, variable(i16(2, 5, scale=0.001)), "a power of two"),
         ("integer", 19, variable(i16(2, 5, scale=2**-8)), "a power of two"),

@@ -13,6 +13,7 @@ from support import (
     i8,
     i16,
     i32,
+    model_of,
     random_inputs,
     run_litert,
     single_op,
@@ -120,6 +121,17 @@ def test_svdf(kind, asymmetric, filters, memory, rank, bias):
     check(
         svdf(cell, svdf_inputs(cell, filters, memory, rank, bias), rank, asymmetric_quantize_inputs=asymmetric), runs=6
     )
+
+
+def test_svdf_saturates_at_a_collapsed_scale():
+    cell = Cell("integer")
+    model = svdf(cell, svdf_inputs(cell))
+    main = model.subgraphs[0]
+    (output,), inputs = main.outputs, random_inputs(model, np.random.default_rng(0))
+    usual = check(model, inputs)[0].astype(int) - main.tensors[output].zero_point
+    tensors = changed(list(main.tensors), output, i8(*usual.shape, scale=3e-35, zero_point=9))
+    assert usual.all()
+    check(model_of(replace(main, tensors=tuple(tensors))), inputs, expected=np.where(usual > 0, 127, -128))
 
 
 def test_svdf_with_run_time_weights():

@@ -15,6 +15,7 @@ from nnkiln.ops.algebra import Algebra
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.hybrid import quantize_rows
 from nnkiln.ops.numerics.products import matmul
+from nnkiln.ops.numerics.rescale import Rescale
 
 Rows: TypeAlias = Any  # a single row or column broadcasts
 
@@ -85,6 +86,10 @@ class CellAlgebra(Algebra):
         if tensor.dtype is not DType.UINT8:
             return tensor.dtype, 0
         return (DType.INT8, 0) if self.node.input(0).dtype.is_float else (DType.UINT8, tensor.zero_point)
+
+    def scaled(self, x: Rows, factor: Rescale) -> Rows:
+        """`rescale`, which saturates early enough that adding to the result cannot wrap."""
+        return self.clamp(self.rescale(x, factor), -(1 << 29), 1 << 29)
 
     def saturate(self, x: Rows, dtype: DType) -> Rows:
         return self.clamp(x, *dtype.limits)

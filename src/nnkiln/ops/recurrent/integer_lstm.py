@@ -82,7 +82,7 @@ class IntegerLstm(Lstm):
         ]
 
     def finish_projection(self, m: CellAlgebra, sums: Rows, factor: Rescale) -> Rows:
-        hidden = m.rescale(sums, factor) + self.hidden_zero_point
+        hidden = m.scaled(sums, factor) + self.hidden_zero_point
         return m.clip(m.saturate(hidden, DType.INT8), self.projection_limit)
 
 
@@ -112,19 +112,19 @@ class Lstm8x8x16(IntegerLstm):
         sums = self.by_gate(m, inputs[0], self.input_weights[0], self.input.zero_point)
         if not self.norms:
             sums = {gate: x + m.vector(self.biases[gate]) for gate, x in sums.items()}
-        return [m.saturate(m.rescale(x, self.input_factors[g]), DType.INT16) for g, x in sums.items()]
+        return [m.saturate(m.scaled(x, self.input_factors[g]), DType.INT16) for g, x in sums.items()]
 
     def gate(self, m: CellAlgebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
-        x = m.saturate(projected + m.rescale(recurrent, self.recurrent_factors[name]), DType.INT16)
+        x = m.saturate(projected + m.scaled(recurrent, self.recurrent_factors[name]), DType.INT16)
         if name in self.peepholes:
-            seen = m.rescale(self._peephole(m, name) * cell, self.peephole_factors[name])
+            seen = m.scaled(self._peephole(m, name) * cell, self.peephole_factors[name])
             x = m.saturate(x + seen, DType.INT16)
         if self.norms:
             x = self._normalise(m, name, m.store(x, self.cells, DType.INT16))
         return q15.tanh(m, x, 3) if name is Gate.CELL else q15.logistic(m, x)
 
     def hidden(self, m: CellAlgebra, output_gate: Rows, cell: Rows) -> Rows:
-        gated = m.rescale(output_gate * q15.tanh(m, cell, 15 + self.cell_exponent), self.gated_factor)
+        gated = m.scaled(output_gate * q15.tanh(m, cell, 15 + self.cell_exponent), self.gated_factor)
         if not self.is_given(self.projection):
             return m.saturate(gated + self.gated.zero_point, DType.INT8)
         # Before a projection LiteRT negates the zero point, which moves the range that saturates.
@@ -153,7 +153,7 @@ class Lstm8x8x16(IntegerLstm):
         normal = fixed_point.rescale(m, x * 1024 - m.cast(mean, DType.INT32), *fixed_point.inverse_sqrt(m, variance))
         weighted = normal * m.vector(self.norms[name]) + m.vector(self.biases[name])
         rounded = (weighted >> 10) + ((weighted & 1023) + 512 + (weighted >> 31) >> 10)  # away from 0, with no overflow
-        return m.saturate(m.rescale(rounded, self.norm_factors[name]), DType.INT16)
+        return m.saturate(m.scaled(rounded, self.norm_factors[name]), DType.INT16)
 
 
 class Lstm8x8x8(IntegerLstm):
@@ -207,8 +207,8 @@ class Lstm8x8x8(IntegerLstm):
         to_total = self.factor(np.float32(part.scale) / np.float32(total.scale))
 
         def requantise(m: CellAlgebra, sums: Rows) -> Rows:
-            stored = m.saturate(m.rescale(sums, to_part) + part.zero_point, DType.INT8)
-            return m.rescale(stored - part.zero_point, to_total)
+            stored = m.saturate(m.scaled(sums, to_part) + part.zero_point, DType.INT8)
+            return m.scaled(stored - part.zero_point, to_total)
 
         return requantise
 

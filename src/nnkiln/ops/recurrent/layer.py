@@ -13,6 +13,7 @@ import numpy as np
 
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.ops.node import Node
+from nnkiln.ops.numerics.quantized import factor_of
 from nnkiln.ops.numerics.rescale import Rescale, Rounding
 from nnkiln.ops.recurrent.algebra import ACTIVATIONS, CellAlgebra, Rows
 
@@ -108,10 +109,7 @@ class Layer(ABC):
         return tensor
 
     def factor(self, real: float | np.floating, rounding: Rounding = Rounding.TWICE) -> Rescale:
-        """A rescale that fixed point can do."""
-        limit = 2**7 if rounding is Rounding.Q15 else 2**30
-        self.node.require(0 <= real < limit, f"its scales give the factor {real}, which is too large")
-        return Rescale.of(real, rounding)
+        return factor_of(self.node, float(real), rounding)
 
     def power_of_two(self, tensor: Tensor, least: int, greatest: int) -> int:
         """The exponent of a scale that must be close to a power of two."""

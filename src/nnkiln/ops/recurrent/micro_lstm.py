@@ -33,18 +33,18 @@ class MicroLstm(IntegerLstm):
     def project(self, m: CellAlgebra, *inputs: Rows) -> list[Rows]:
         sums = self.by_gate(m, inputs[0], self.input_weights[0], self.input.zero_point)
         biased = {gate: x + m.vector(self.biases[gate]) for gate, x in sums.items()}
-        return [m.saturate(m.rescale(x, self.input_factors[gate]), DType.INT16) for gate, x in biased.items()]
+        return [m.saturate(m.scaled(x, self.input_factors[gate]), DType.INT16) for gate, x in biased.items()]
 
     def gate(self, m: CellAlgebra, name: Gate, projected: Rows, recurrent: Rows, cell: Rows) -> Rows:
-        x = projected + m.saturate(m.rescale(recurrent, self.recurrent_factors[name]), DType.INT16)
+        x = projected + m.saturate(m.scaled(recurrent, self.recurrent_factors[name]), DType.INT16)
         return (tanh_from_table if name is Gate.CELL else logistic_from_table)(m, m.saturate(x, DType.INT16) * 3)
 
     def next_cell(self, m: CellAlgebra, kept: Rows, added: Rows) -> Rows:
-        kept, added = m.rescale(kept, self.kept_factor), m.rescale(added, self.added_factor)
+        kept, added = m.scaled(kept, self.kept_factor), m.scaled(added, self.added_factor)
         return m.saturate(kept, DType.INT16) + m.saturate(added, DType.INT16)
 
     def hidden(self, m: CellAlgebra, output_gate: Rows, cell: Rows) -> Rows:
         shift = self.cell_exponent + 12
         x = cell * (3 << shift) if shift >= 0 else cell * 3 + (1 << -shift - 1) >> -shift
-        gated = m.rescale(output_gate * tanh_from_table(m, x), self.hidden_factor)
+        gated = m.scaled(output_gate * tanh_from_table(m, x), self.hidden_factor)
         return m.saturate(gated + self.hidden_zero_point, DType.INT8)

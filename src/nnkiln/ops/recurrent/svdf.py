@@ -46,7 +46,7 @@ class Svdf(Layer):
         if not self.is_integer:
             return m.products(inputs[0], [_FEATURE_WEIGHTS])
         (sums,) = m.products(inputs[0], [_FEATURE_WEIGHTS], self.input.zero_point)
-        newest = m.saturate(m.rescale(sums, self.feature_factor), DType.INT16)
+        newest = m.saturate(m.scaled(sums, self.feature_factor), DType.INT16)
         return [m.store(newest, self.filters, DType.INT16)]
 
     def step(self, m: CellAlgebra, projected: Sequence[Rows]) -> list[Rows]:
@@ -62,4 +62,4 @@ class Svdf(Layer):
             sums = sums + m.vector(_BIAS)
         if not self.is_integer:
             return [self.activate(m, sums)]
-        return [m.saturate(m.rescale(sums, self.time_factor) + self.node.output.zero_point, DType.INT8)]
+        return [m.saturate(m.scaled(sums, self.time_factor) + self.node.output.zero_point, DType.INT8)]
