@@ -151,7 +151,7 @@ def _constant_power(base: Expr, exponent: float) -> Expr | None:
     if exponent == -1:
         return 1 / base
     if abs(exponent) in (0.5, 0.75):
-        root = ir.sqrt(ir.select(base.equals(-math.inf), math.inf, base + 0.0))  # adding zero makes −0 positive
+        root = ir.sqrt(ir.select(base.equals(-math.inf) | base.equals(0), abs(base), base))
         root = root if abs(exponent) == 0.5 else root * ir.sqrt(root)
         return root if exponent > 0 else 1 / root
     return None
