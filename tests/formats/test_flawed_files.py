@@ -76,6 +76,8 @@ MENDED = {
     "a shape operand without data": without_shape,
     "a tensor written twice": written_twice,
     "an unused buffer past the end": unused_buffer,
+    "a stray offset beside data": lambda f: f.root["buffers"][1].update(offset=1 << 40, size=12),
+    "a builtin's stray custom options": lambda f: f.operators[0].update(large_custom_options_offset=1 << 40),
     "missing intermediates": lambda f: f.operators[0].update(intermediates=[99]),
     "a stale shape": lambda f: f.tensors[SUM].update(shape=[1 << 30, 300]),
     "an odd shape signature": lambda f: f.tensors[SUM].update(shape_signature=[-2, 3]),
@@ -90,7 +92,12 @@ DAMAGED = {
     "entry 'm' cannot be read: .* buffer 99": lambda f: f.root.update(metadata=[{"name": "m", "buffer": 99}]),
     "'labels.txt' cannot be read": lambda f: f.append_zip(lambda z: z.replace(b"cat", b"bat")),
     "embedded files cannot be read": lambda f: f.append_zip(lambda z: z.replace(b"PK\1\2", b"PK\0\0")),
-    "custom quantisation": lambda f: f.tensors[SUM].update(quantization={"details": ("CustomQuantization", {})}),
+    "a BlockwiseQuantization that says nothing": lambda f: f.tensors[SUM].update(
+        quantization={"scale": [1], "zero_point": [0], "details": ("BlockwiseQuantization", {})}
+    ),
+    "a CustomQuantization that says nothing": lambda f: f.tensors[SUM].update(
+        quantization={"details": ("CustomQuantization", {})}
+    ),
 }
 
 

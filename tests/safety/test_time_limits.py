@@ -109,6 +109,14 @@ def test_kernels_that_poll_give_the_same_bytes(scheme, threads, monkeypatch):
     np.testing.assert_array_equal(network.run(*inputs), expected)
 
 
+def test_a_system_without_a_clock_for_generated_code_polls_by_count(monkeypatch):
+    model, long = pooling(1500)
+    network = nnkiln.compile(model, threads=1)
+    monkeypatch.delattr(time, "CLOCK_MONOTONIC")
+    with ended_by(TimeoutError) as timeout:
+        network.run(*long, timeout=timeout)
+
+
 def test_a_short_kernel_has_no_code_for_polling(builds):
     nnkiln.compile(conv("float", (1, 56, 56, 64), (64, 3, 3, 64)), threads=1)
     isa = cpu.CpuBackend(1).isa

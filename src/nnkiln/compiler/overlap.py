@@ -11,7 +11,7 @@ import numpy as np
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map
 from nnkiln.compiler.ir.expr import linear_sum
 from nnkiln.compiler.ir.rewrite import loads
-from nnkiln.graph import Array
+from nnkiln.graph import Array, memory
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ def overlaps_of(kernel: Kernel) -> list[Overlap]:
         return []
     output, found = kernel.output.buffer, []
     reads = loads(kernel.value)
+    places = kernel.output.size // (kernel.output.shape[3] if isinstance(kernel, Filter) else 1)
+    memory.require(places * 8 * (12 + 2 * len(reads)), "planning where a layer's output may lie over its input")
     for source in kernel.reads():
         if source is output or source.data is not None:
             continue

@@ -12,9 +12,11 @@ from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
 from nnkiln.compiler.specialize import Walk, is_constant
 from nnkiln.graph import Array, Model, Tensor, UnsupportedError
 from nnkiln.ops import Node
+from nnkiln.runtime import footprint
 from nnkiln.runtime.network import Network, stages_for
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
 
+_COPIES_AS_TEXT = 12  # of its weights, at the peak of writing a model out as source
 _SMALLEST_WEIGHTS = 256  # elements
 
 
@@ -57,6 +59,7 @@ def lower_model(model: Model, signature: str | None) -> Lowered:
     given = [info._tensor for info in network.inputs]
     walk = stages.specializer.walk(network._subgraph, given, network._state.layout)
     nodes, subgraph = _compilable_nodes(walk, network), walk.graph.subgraph
+    footprint.check_compiling(nodes, copies=_COPIES_AS_TEXT)
     lowering = Lowering(spares_memory=True)
     inputs = {n: View.dense(buffer_for(t, Role.INPUT), t.shape) for n, t in zip(subgraph.inputs, given, strict=True)}
     views = lowering.lower(nodes, inputs, walk.graph.index)

@@ -134,10 +134,10 @@ class _Reader:
 
     def buffer(self, number: int) -> Array:
         table = _item(self.root["buffers"], number, "buffer")
-        if table["offset"] > 1:  # 1 is what converters leave in a buffer that turned out empty
+        data: Array = _NO_BYTES if table["data"] is None else table["data"]
+        if not data.size and table["offset"] > 1:  # 1 is what converters leave in a buffer that turned out empty
             return _span(self.data, table["offset"], table["size"])
-        data: Array | None = table["data"]
-        return _NO_BYTES if data is None else data
+        return data
 
     def copy(self, data: Array) -> bytes:
         """A part of the file as `bytes`. Parts that overlap could add up to any size."""
@@ -176,10 +176,11 @@ class _Reader:
 
         def checked(number: int) -> Tensor:
             tensor, details = plain(number), (listed[number]["quantization"] or {}).get("details")
-            if details and details[0] == "CustomQuantization":  # LiteRT goes by the scales alone
-                self.unread.append(f"tensor {tensor} has a custom quantisation, which is ignored")
+            is_void = details and tensor.quantization and not any(details[1].values())
+            if details and (is_void or details[0] == "CustomQuantization"):  # LiteRT goes by the scales alone
+                self.unread.append(f"tensor {tensor} has a {details[0]} that says nothing to nnkiln")
             elif details:
-                tensor = _with_blocks(tensor, *details, plain)
+                tensor = _with_blocks(tensor, details[0], details[1], plain)
             try:
                 check_tensor(tensor, number)
             except ModelError as error:  # the shape of a result is only a note: its operator works it out
@@ -236,7 +237,7 @@ class _Reader:
             self.codes[number] = self.operator_name(code), code["version"]
         name, version = self.codes[number]
         custom = table["custom_options"]
-        if table["large_custom_options_offset"] > 1:
+        if not custom and name.startswith(CUSTOM_PREFIX) and table["large_custom_options_offset"] > 1:
             custom = self.copy(
                 _span(self.data, table["large_custom_options_offset"], table["large_custom_options_size"])
             )

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Tensor
+from nnkiln.graph import Array, DType, Tensor, memory
 
 
 def sample_inputs(tensors: Iterable[Tensor], seed: int = 0) -> list[Array]:
@@ -16,6 +16,7 @@ def sample_inputs(tensors: Iterable[Tensor], seed: int = 0) -> list[Array]:
 
     def sample(tensor: Tensor) -> Array:
         dtype = tensor.dtype
+        memory.require(tensor.nbytes + 8 * tensor.size * dtype.is_float, f"a sample of {tensor}")
         if dtype.is_float:
             return random.uniform(-1, 1, tensor.shape).astype(dtype.numpy)
         if dtype.is_integer and dtype.bits <= 16:

@@ -21,16 +21,17 @@ def check_decoding(model: Model, index: int) -> None:
     memory.require(sum(tensor.bytes_to_decode for tensor in read), "the model's weights, once they are unpacked")
 
 
-def check_compiling(nodes: Sequence[Node]) -> None:
+def check_compiling(nodes: Sequence[Node], copies: int = 1) -> None:
     from nnkiln.ops.formula import FORMULAS
 
     nodes = list(_with_callees(nodes))
     constants = {tensor for node in nodes for tensor in node.inputs if tensor is not None and tensor.data is not None}
-    # Operators that only move elements read a constant where it lies.
-    kept = {tensor for node in nodes if not only_moves(definition_of(node.name)) for tensor in node.inputs}
+    # An operator that only moves elements reads a constant where it lies.
+    packed = {tensor for node in nodes if not only_moves(definition_of(node.name)) for tensor in node.inputs}
     tabled = (node for node in nodes if not (node.name in FORMULAS or only_moves(definition_of(node.name))))
     longest = max((size for node in tabled for t in node.outputs if t.size for size in t.shape), default=0)
-    memory.require(_bytes(constants & kept) + _TABLE_BYTES * longest, "the compiled model's weights and tables")
+    weights = _bytes(constants & packed) + (copies - 1) * _bytes(constants)
+    memory.require(weights + _TABLE_BYTES * longest, "the compiled model's weights and tables")
 
 
 def transient_bytes(stage: "Stage") -> tuple[int, str]:

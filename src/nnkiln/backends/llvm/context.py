@@ -11,7 +11,7 @@ class Slot(IntEnum):
     POOL = auto()  # null for one thread
     SHARE = auto()  # the pool's function that runs a kernel
     PROFILE = auto()  # null, or two counters for each kernel: nanoseconds and calls
-    CLOCK = auto()  # clock_gettime
+    CLOCK = auto()  # null, or clock_gettime
     CLOCK_ID = auto()
     POLL = auto()  # a Python function, which ends the run by returning nonzero
     NEXT_POLL = auto()  # by the clock

@@ -4,6 +4,7 @@ import ctypes
 import os
 import time
 import weakref
+from functools import cache
 
 import numpy as np
 
@@ -27,7 +28,11 @@ def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
 
 
 _python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))(_read_clock)
-_clock = ctypes.CDLL(None).clock_gettime if hasattr(time, "CLOCK_MONOTONIC") else _python_clock
+
+
+@cache
+def _system_clock() -> int:
+    return ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
 
 class _Context:
@@ -53,8 +58,8 @@ class _Context:
         self.slots[Slot.POLL] = self.interrupts.address
         if threads > 1:
             self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
-        self.slots[Slot.CLOCK] = ctypes.cast(_clock, ctypes.c_void_p).value or 0
-        self.slots[Slot.CLOCK_ID] = getattr(time, "CLOCK_MONOTONIC", 0)
+        if hasattr(time, "CLOCK_MONOTONIC"):
+            self.slots[Slot.CLOCK], self.slots[Slot.CLOCK_ID] = _system_clock(), time.CLOCK_MONOTONIC
         self.address = self.slots.ctypes.data
         for start in range(ALIGNMENT, ALIGNMENT + threads * scratch_stride, scratch_stride):
             words = self._scratch[:start].view(np.uintp)
@@ -92,6 +97,8 @@ class CpuExecutable:
 
     def timer(self) -> Timer:
         context, totals = self._new_context(), np.zeros((len(self.image.kernels), 2), np.int64)
+        if not context.slots[Slot.CLOCK]:
+            context.slots[Slot.CLOCK] = ctypes.cast(_python_clock, ctypes.c_void_p).value or 0
         context.slots[Slot.PROFILE] = totals.ctypes.data
 
         def timed(arguments: tuple[Array, ...]) -> Array:

@@ -57,7 +57,14 @@ def check_function() -> str:
     stopped, due = (b.advance(context, int(slot), "ptr") for slot in (Slot.STOPPED, Slot.NEXT_POLL))
     b.return_if(b.compare("ne", b.load(stopped, "i32", afresh=True), 0), 1)
     b.return_if(b.compare("ne", _SCRATCH, slot_of(b, context, Slot.SCRATCH)), 0)
-    now = clock(b, context)
+    moment = b.local("i64")
+    b.store(moment, constant("i64", 0))
+    b.when(  # without a clock, the next poll comes nearer with each check
+        b.compare("ne", slot_of(b, context, Slot.CLOCK), Value("ptr", 1, "null")),
+        lambda: b.store(moment, clock(b, context)),
+        lambda: b.store(due, b.binary("sub", b.load(due, "i64"), _INSTRUCTIONS_BETWEEN_CHECKS // 2)),
+    )
+    now = b.load(moment, "i64")
     b.return_if(b.compare("slt", now, b.load(due, "i64")), 0)
     b.store(due, b.binary("add", now, _NANOSECONDS_BETWEEN_POLLS))
     answer = b.call_pointer(slot_of(b, context, Slot.POLL).text, "i32", 1)

@@ -8,7 +8,7 @@ import typer
 
 import nnkiln
 from nnkiln.cli import display, options
-from nnkiln.graph import Model, ModelError, Subgraph, UnsupportedError
+from nnkiln.graph import Model, ModelError, OutOfMemory, Subgraph, UnsupportedError
 from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def inspect(
     try:
         network = compiling.compile(model)
         report |= _compiled(network)
-    except (ModelError, UnsupportedError) as error:
+    except (ModelError, OutOfMemory, UnsupportedError) as error:
         report |= _uncompiled(model.subgraphs[ports.subgraph])
         refusal = error
     report |= {"notes": list(ports.notes), "error": refusal and str(refusal)}
