@@ -4,12 +4,12 @@ net = nnkiln.compile("model.tflite")
 outputs = net.run(x)
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
 from nnkiln._version import VERSION as __version__
 
+TYPE_CHECKING = False  # the command can catch Ctrl-C only once this module has loaded, so it leaves `typing` out
 if TYPE_CHECKING:
+    from typing import Any
+
     from nnkiln.conversion import ConversionWarning, save
     from nnkiln.formats import load
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
@@ -34,8 +34,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     """Each layer loads when one of its names is first used, so that importing nnkiln costs nothing."""
+    import importlib
+
     if name in __all__:
         for layer in ("conversion",) if name in ("ConversionWarning", "save") else ("graph", "formats", "runtime"):
             module = importlib.import_module(f"nnkiln.{layer}")

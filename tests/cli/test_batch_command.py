@@ -203,6 +203,20 @@ def test_a_huge_file_is_its_own_error_and_is_not_read(batch, head, problem):
     assert "already" in batch(MODEL, "in", "-o", "out.jsonl").out
 
 
+def test_a_folder_that_cannot_be_listed_is_one_error(batch, monkeypatch):
+    folder_of(1), Path("in/locked").mkdir(), Path("in/loop").symlink_to("loop")
+    scandir = os.scandir  # permissions do not stop root
+
+    def refusing(path):
+        if path == "in/locked":
+            raise PermissionError
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert "1 of 3 input(s) done" in batch(MODEL, "in", "-o", "out.jsonl").out
+    assert "cannot be listed" in lines()[1]["error"] and "symbolic links" in lines()[2]["error"]
+
+
 def alive(process_id):
     with suppress(OSError):
         return Path(f"/proc/{process_id}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

@@ -11,7 +11,7 @@ class Finder:
         if name == module:
             try:
                 signal.raise_signal(signal.SIGINT)
-            except KeyboardInterrupt as error:
+            except KeyboardInterrupt:
                 if wrapped == "True":  # as an extension module does
                     raise ImportError(name) from None
                 raise

@@ -214,6 +214,15 @@ def test_unusable_scaling_is_refused(read, scaling):
         read(saved(COLOUR), port(DType.FLOAT32), scaling)
 
 
+def test_a_pictures_scaling_leaves_the_array_beside_it(tmp_path):
+    for name, item in (("image", Image.fromarray(COLOUR)), ("pixels", COLOUR), ("matrix", MATRIX)):
+        (tmp_path / name).write_bytes(saved(item))
+    ports = [port(DType.FLOAT32), port(DType.FLOAT32, (1, 2, 3), name="y")]
+    for name in ("image", "pixels"):
+        (picture, matrix), _ = read_once([f"{tmp_path}/{name}", f"{tmp_path}/matrix"], ports, Scaling((0,), (255,), ""))
+        assert picture.max() == 1 and matrix.tolist() == MATRIX.tolist()
+
+
 def test_several_inputs_go_by_order_by_name_or_in_one_archive(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("1.npy", np.int32(1))

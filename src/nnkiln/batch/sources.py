@@ -43,7 +43,8 @@ class Item:
             return
         try:
             if not stat.S_ISREG((status := Path(self.content).stat()).st_mode):  # a pipe would block for good
-                raise InputError("it is not a regular file")
+                kind = "a folder that cannot be listed" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+                raise InputError(f"it is {kind}")
             with Path(self.content).open("rb") as stream:
                 check_kind(head := head_of(stream))
                 if status.st_size > _MOST_BYTES and (whole or not is_sound(head)):
@@ -114,9 +115,19 @@ def _files_in(folder: str, visited: set[Path]) -> Iterator[str]:
         return
     visited.add(real)
     with os.scandir(folder) as entries:
-        found = sorted((entry.path, entry.is_dir()) for entry in entries if not entry.name.startswith("."))
+        found = sorted((entry.path, _is_folder(entry)) for entry in entries if not entry.name.startswith("."))
     for path, is_folder in found:
-        yield from _files_in(path, visited) if is_folder else [path]
+        try:
+            yield from _files_in(path, visited) if is_folder else [path]
+        except OSError:  # such as lost+found: it is an input that fails
+            yield path
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # links in a loop
+        return False
 
 
 def _size_and_time(path: str | Path) -> tuple[int, int]:

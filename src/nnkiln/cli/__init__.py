@@ -2,14 +2,13 @@
 
 import signal
 import sys
-from collections.abc import Sequence
 
 __all__ = ["main"]
 
 INTERRUPTED = 128 + signal.SIGINT
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 on refused input, with 2 on bad usage, or with 130 after Ctrl-C."""
     is_interrupted = False
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -20,6 +20,8 @@ from nnkiln.formats import foreign
 from nnkiln.graph import Array, DType, InputError
 from nnkiln.runtime.arguments import takes_any_rank
 
+_Content: TypeAlias = Array | Image.Image | tuple[sounds.Recording, sounds.Layout]
+
 
 def read_inputs(arguments: Sequence[str], ports: Ports, scaling: Scaling | None, notes: list[str]) -> Iterator[Window]:
     """The inputs of each run. After the last, `notes` gets one for each file that had to be changed to fit.
@@ -27,16 +29,17 @@ def read_inputs(arguments: Sequence[str], ports: Ports, scaling: Scaling | None,
     An argument is a path, or NAME=PATH. Those without a name fill the other inputs in order, unless there is only one
     and it is an .npz file: that may hold them all.
     """
-    sources, feeds = _sources(arguments, ports.inputs), []
+    sources, contents, blames = _sources(arguments, ports.inputs), [], list[Blame]()
     with ExitStack() as stack:
         for position, port in enumerate(ports.inputs):
             path = sources[position]
-            blame = partial(blaming, f"cannot use {str(path)!r} as input {port}")
-            with blame():
+            blames.append(partial(blaming, f"cannot use {str(path)!r} as input {port}"))
+            with blames[-1]():
                 stream = stack.enter_context(path.open("rb"))
                 stream_or_copy = stream if stream.seekable() else io.BytesIO(stream.read())
                 is_alone = list(sources.values()).count(path) == 1
-                feeds.append(_read(stream_or_copy, port, position, scaling, is_alone, stack, blame))
+                contents.append(_read(stream_or_copy, port, position, scaling, is_alone, stack))
+        feeds = _feeds(contents, ports.inputs, scaling, blames)
         yield from windows_of(feeds, ports)
     notes += [f"{sources[at].name}: {'; '.join(feed.steps)}" for at, feed in enumerate(feeds) if feed.steps]
 
@@ -48,13 +51,14 @@ def decode_inputs(
     count = len(ports.inputs)
     if count != 1 and (isinstance(content, np.ndarray) or not head_of(content).startswith(arrays.ZIP_MAGIC)):
         raise InputError(f"the model has {count} inputs, so each item must be an .npz file that holds them all")
+    if isinstance(content, np.ndarray):
+        fixed = _fit(content, ports.inputs[0], scaling)
+        steps += fixed.steps
+        yield Window([fixed.array])
+        return
     with ExitStack() as stack:
-        feeds = [
-            _fit(content, port, scaling)
-            if isinstance(content, np.ndarray)
-            else _read(content, port, position, scaling, count == 1, stack, nullcontext)
-            for position, port in enumerate(ports.inputs)
-        ]
+        contents = [_read(content, port, at, scaling, count == 1, stack) for at, port in enumerate(ports.inputs)]
+        feeds = _feeds(contents, ports.inputs, scaling, [nullcontext] * count)
         yield from windows_of(feeds, ports)
     steps += [step for feed in feeds for step in feed.steps]
 
@@ -118,23 +122,46 @@ def _split(arguments: Sequence[str], ports: Sequence[Port]) -> tuple[dict[int, P
 
 
 def _read(
-    stream: IO[bytes], port: Port, position: int, scaling: Scaling | None, alone: bool, stack: ExitStack, blame: Blame
-) -> Fixed | Playing:
+    stream: IO[bytes], port: Port, position: int, scaling: Scaling | None, alone: bool, stack: ExitStack
+) -> _Content:
     """`stack` closes a recording."""
     check_kind(head := head_of(stream))
     if head.startswith(arrays.NPY_MAGIC):
-        return _fit(arrays.parse_npy(stream.read()), port, scaling)
+        return arrays.parse_npy(stream.read())
     if head.startswith(arrays.ZIP_MAGIC):
         members = arrays.parse_npz(stream.read())
         keys = [port.name, f"input_{position}", f"arr_{position}", *(members if alone and len(members) == 1 else ())]
         if (key := next((key for key in keys if key in members), None)) is None:
             raise InputError(f"it has no array {port.name!r}, only {', '.join(map(repr, members))}")
-        return _fit(members[key], port, scaling)
+        return members[key]
     if sound_files.is_sound(head):
-        if (samples := sounds.layout_of(port.tensor)) is None or (scaling is None and takes_features(port.tensor)):
+        if (layout := sounds.layout_of(port.tensor)) is None or (scaling is None and takes_features(port.tensor)):
             raise InputError("it is a sound, and this input does not look like raw samples; give features as .npy")
-        return Playing(stack.enter_context(sounds.open_recording(stream)), samples, port, scaling, blame)
-    image = images.open_image(stream)
+        return stack.enter_context(sounds.open_recording(stream)), layout
+    return images.open_image(stream)
+
+
+def _feeds(
+    contents: Sequence[_Content], ports: Sequence[Port], scaling: Scaling | None, blames: Sequence[Blame]
+) -> list[Fixed | Playing]:
+    """`scaling` is for the pictures and the sounds. Only where there are none is it for the other arrays."""
+    are_media = [
+        not isinstance(content, np.ndarray) or (content.dtype == np.uint8 and bool(images.layout_of(port.tensor)))
+        for content, port in zip(contents, ports, strict=True)
+    ]
+    feeds: list[Fixed | Playing] = []
+    for content, port, blame, is_media in zip(contents, ports, blames, are_media, strict=True):
+        with blame():
+            if isinstance(content, np.ndarray):
+                feeds.append(_fit(content, port, scaling if is_media or not any(are_media) else None))
+            elif isinstance(content, tuple):
+                feeds.append(Playing(*content, port, scaling, blame))
+            else:
+                feeds.append(_fit_image(content, port, scaling))
+    return feeds
+
+
+def _fit_image(image: Image.Image, port: Port, scaling: Scaling | None) -> Fixed:
     if (layout := images.layout_of(port.tensor)) is None or port.tensor.dtype.numpy.kind not in "iuf":
         raise InputError("it is an image, which this input does not look like; give an .npy file")
     pixels, shaping = images.pixels_for(image, layout)
