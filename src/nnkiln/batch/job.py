@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from nnkiln.batch.encodings import Encoding, Parts, Result
+from nnkiln.batch.encodings import Encoding, Npy, Parts, Result
 from nnkiln.batch.sources import Item, Stamp
 from nnkiln.data import sound_files, sounds
 from nnkiln.data.feeding import Window
@@ -52,10 +52,14 @@ class Task:
     def read(self, arrays: Sequence[Array]) -> tuple[list[Reading], list[str]]:
         return read_outputs(arrays, self.ports.outputs, self.files, self.labels, self.top, self.raw)
 
-    def result(self, windows: Sequence[Window], steps: Sequence[str]) -> Result:
+    def result(self, windows: Sequence[Window], steps: Sequence[str], as_given: bool) -> Result:
+        """With `as_given`, the outputs are neither dequantised nor ranked."""
+        remarks = [str(step) for step in steps if isinstance(step, Remark)]
+        if as_given:
+            return Result(windows, [], [], remarks)
         each = [self.read(window.arrays)[0] for window in windows]
         whole = read_whole(windows, lambda means: self.read(means)[0], each) if len(windows) > 1 else each[0]
-        return Result(windows, each, whole, [str(step) for step in steps if isinstance(step, Remark)])
+        return Result(windows, each, whole, remarks)
 
     def fitting(self, path: str) -> Literal["as it is", "resampled", "in windows"]:
         """How the file serves the model, going by its header."""
@@ -102,7 +106,7 @@ class Job:
             assert item.stamp
             done.stamps.append(item.stamp)
             try:
-                result = self.task.result(*self.task.infer(item))
+                result = self.task.result(*self.task.infer(item), as_given=isinstance(self.encoding, Npy))
                 encoded.append(self.encoding.success(item.name, result))
                 done.remarks += [(item.name, "; ".join(result.remarks))] if result.remarks else []
             except InputError as error:
