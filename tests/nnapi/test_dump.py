@@ -14,6 +14,7 @@ from support.conversions import RESOLVERS, check_converted, operator_names
 from support.extras import folder_of
 
 import nnkiln
+from nnkiln.formats import serialize
 from nnkiln.nnapi import OperandCode, OperandType
 
 needs_cases = pytest.mark.skipif(not conformance.CASES.exists(), reason="the conformance cases are not in ../shared")
@@ -54,6 +55,29 @@ def test_an_omitted_input_is_dropped_and_a_frozen_one_is_named(dumped, capsys):
     net = Net()
     compiled(net.finish(net.op("SQUEEZE", [net.input(F32, 1, 3), net.input(I32, 1)], F32))).run(floats(1, 3), [0])
     assert "only for this execution's value of operand 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "settings"),
+    [
+        ("SQUEEZE", I32, ([0], [2])),
+        ("SOFTMAX", OperandCode.FLOAT32, (1.0, 2.0)),
+        ("SPACE_TO_DEPTH", OperandCode.BOOL, (False, True)),
+    ],
+)
+def test_a_file_refuses_another_value_of_what_it_has_fixed(dumped, name, code, settings):
+    net, x = Net(), floats(1, 2, 1, 2)
+    inputs = [net.input(F32, *x.shape), *[1][: name == "SPACE_TO_DEPTH"], net.input(code, *np.shape(settings[0]))]
+    model = net.finish(net.op(name, inputs, F32))
+    same, other = (np.array(setting, OperandType(code).dtype) for setting in settings)
+    (expected,) = compiled(model).run(x, same)
+    for contents in (dumped()[0].read_bytes(), serialize(model.to_graph([x, same]))):
+        runtimes = [nnkiln.compile(contents, backend).run for backend in ("reference", "cpu")]
+        runtimes += [lambda *xs, how=how, contents=contents: run_litert(contents, xs, how) for how in RESOLVERS]
+        for run in runtimes:
+            assert_matches(run(x, same)[0], expected)
+            with pytest.raises((nnkiln.ExecutionError, RuntimeError), match="GATHER"):
+                run(x, other)
 
 
 def test_a_folder_that_cannot_be_written_does_not_stop_the_program(tmp_path, monkeypatch, capsys):
@@ -144,46 +168,6 @@ def test_what_pytorch_compiles_matches_pytorch(nn, tmp_path, dumped):
         for resolver in RESOLVERS:
             for pair in zip(run_litert(path.read_bytes(), [x], resolver), expected, strict=True):
                 assert_matches(*pair)
-
-
-def detector(head):
-    """Proposes regions, as many as the scores and the least size allow, and applies `head` to their features."""
-    net, images, lists = Net(), OperandType(F32, [0, 2, 2, 4]), [OperandType(F32, [0]), OperandType(F32, [0, 4])]
-    maps = [net.input(F32, 1, 3, 3, depth) for depth in (1, 4)]
-    settings = [[[0.0, 0.0, 2.0, 2.0]], [[6.0, 6.0]], 2.0, 2.0, -1, -1, 0.3, 1.0, False]
-    _, boxes, batches = net.op("GENERATE_PROPOSALS", [*maps, *settings], *lists, OperandType(I32, [0]))
-    features = net.op("ROI_ALIGN", [floats(1, 6, 6, 4), boxes, batches, 2, 2, 1.0, 1.0, 2, 2, False], images)
-    name, *others = head
-    return net.finish(net.op(name, [features, *(features if x is ... else x for x in others)], F32))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "head",
-    [
-        ("AVERAGE_POOL_2D", 2, 1, 1, 2, 2, 0),
-        ("MAX_POOL_2D", 1, 1, 1, 2, 2, 0),
-        ("CONV_2D", floats(3, 2, 2, 4), floats(3), 1, 1, 1, 1),
-        ("DEPTHWISE_CONV_2D", floats(1, 2, 2, 4), floats(4), 1, 1, 1, 1, 0),
-        ("FULLY_CONNECTED", floats(3, 16), floats(3), 0),
-        ("RESIZE_BILINEAR", 3, 3),
-        ("SOFTMAX", 1.0),
-        ("MEAN", [1, 2], 0),
-        ("MUL", ..., 0),
-        ("CONCATENATION", ..., 3),
-        ("RESHAPE", [-1, 16]),
-        ("LOGISTIC",),
-    ],
-    ids=lambda head: head[0],
-)
-def test_a_detector_that_finds_many_regions_or_none(head):
-    growths = iter([0, -9, 0.3, -9])
-
-    def inputs(rng):
-        deltas = rng.uniform(-0.2, 0.2, (1, 3, 3, 4)) + np.array([0, 0, 1, 1]) * next(growths)
-        return [rng.random((1, 3, 3, 1), np.float32), deltas.astype(np.float32)]
-
-    check_converted(detector(head).to_graph(), inputs, runs=4)
 
 
 def test_the_basic_lstm_leaves_its_first_state_alone():

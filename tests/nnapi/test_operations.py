@@ -337,3 +337,13 @@ def test_select_does_not_broadcast():
     model = net.finish(net.op("SELECT", [[True], net.input(F32, 2), [1.0, 2.0]], F32))
     with fails("OP_FAILED", "one shape"):
         compiled(model).run(floats(2))
+
+
+def test_what_is_not_finite_reaches_only_the_bins_of_roi_align_that_sample_it(device):
+    net, x = Net(), floats(2, 8, 8, 4)
+    regions = [[0.0, 0.0, 2.0, 2.0], [4.0, 4.0, 7.0, 7.0], [0.0, 0.0, 2.0, 2.0]], [0, 0, 1]
+    model = net.finish(net.op("ROI_ALIGN", [net.input(F32, *x.shape), *regions, 1, 1, 1.0, 1.0, 2, 2, False], F32))
+    (expected,) = compiled(model, device).run(x)
+    x[0, 1, 1], x[0, 0, 0, 3] = (np.inf, -np.inf, np.nan, np.inf), -np.inf
+    expected[0, 0, 0] = np.inf, -np.inf, np.nan, np.nan
+    np.testing.assert_array_equal(compiled(model, device).run(x)[0], expected)

@@ -37,6 +37,9 @@ def check_converted(model, inputs=None, *, runs=1, seed=0, xnnpack_steps=0, **to
     for _ in range(runs):
         arrays = inputs(rng) if callable(inputs) else inputs or random_inputs(model, rng)
         results = {"nnkiln": ours.run(*arrays)} | {name: invoke(each, arrays) for name, each in interpreters.items()}
+        for each in interpreters.values():  # as a user would, even an empty output
+            for detail in each.get_output_details():
+                each.get_tensor(detail["index"])
         expected = original.run(*arrays)
         for name, outputs in results.items():
             steps = tolerance.get("steps", 0) + (xnnpack_steps if name == "AUTO" else 0)

@@ -59,6 +59,7 @@ class Site:
     builder: ValueBuilder
     subgraphs: list[Subgraph]  # the model's; a rule that makes a loop adds to them
     target: Target
+    is_last: bool  # whether it writes an output of its subgraph
 
     @property
     def name(self) -> str:
@@ -148,7 +149,8 @@ def _rewrite_once(
     taken = set(range(len(subgraph.tensors)))  # these have a name and a role already
     for index, operator in enumerate(subgraph.operators):
         operator = replace(operator, inputs=tuple(successors.get(number, number) for number in operator.inputs))
-        site, results = Site(operator, index, builder, subgraphs, target), None
+        is_last = not set(operator.outputs).isdisjoint(subgraph.outputs)
+        site, results = Site(operator, index, builder, subgraphs, target, is_last), None
         try:
             results = _replacement(site)
         except (ModelError, UnsupportedError) as error:

@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakSet
 
@@ -23,8 +23,8 @@ _dumped: WeakSet[Definition] = WeakSet()
 _numbers = itertools.count(1)
 
 
-def dump(model: Definition, graph: Model, fixed: Sequence[Operand] = ()) -> None:
-    """`fixed` are the operands whose values in this execution became constants of the graph."""
+def dump(model: Definition, graph: Callable[[], Model], fixed: Sequence[Operand]) -> None:
+    """`fixed` are the operands whose values or sizes in this execution became constants of the graph."""
     folder = os.environ.get("NNKILN_NNAPI_DUMP")
     if not folder:
         return
@@ -34,7 +34,7 @@ def dump(model: Definition, graph: Model, fixed: Sequence[Operand] = ()) -> None
         _dumped.add(model)
         number = next(_numbers)
     try:
-        converted = conversion.convert(conversion.from_nnapi(graph))
+        converted = conversion.convert(conversion.from_nnapi(graph()))
         contents = formats.serialize(converted.model)
         # With the digest in its name, no file is replaced by another model's, even from another process.
         path = Path(folder, f"model_{number:03}_{hashlib.sha256(contents).hexdigest()[:8]}.tflite")
@@ -44,5 +44,6 @@ def dump(model: Definition, graph: Model, fixed: Sequence[Operand] = ()) -> None
     except (Error, OSError) as error:
         print(f"nnkiln: cannot write model {number} to {folder!r}: {error}", file=sys.stderr, flush=True)
         return
-    frozen = f"it holds only for this execution's value of {', '.join(map(str, fixed))}" if fixed else ""
+    names = ", ".join(map(str, dict.fromkeys(fixed)))
+    frozen = f"it runs only for this execution's value of {names}" if fixed else ""
     print("; ".join(filter(None, [f"nnkiln: wrote {path}", frozen, converted.problem])), file=sys.stderr, flush=True)

@@ -147,16 +147,15 @@ class Model:
         """The model as `nnkiln.compile` and `nnkiln.save` take it.
 
         `inputs` are examples, as `Compilation.run` takes them. They fix the shapes that the model leaves open and the
-        values of inputs that the graph needs as constants, such as a stride. An input that is None is dropped.
+        values of inputs that the graph needs as constants, such as a stride; a run with another fails. An input
+        that is None is dropped.
         """
         self._require_finished()
         definition = self._definition
         with with_result_codes():
             if inputs is not None:
-                variant = Plan(definition, reference.NAME).variant_for(
-                    input_arrays(definition, listed(inputs, "examples"))
-                )
-                return from_nnapi(variant.translation.graph)
+                examples = input_arrays(definition, listed(inputs, "examples"))
+                return from_nnapi(Plan(definition, reference.NAME).graph_for(examples))
             try:
                 return from_nnapi(translate(definition).graph)
             except Question as question:

@@ -10,13 +10,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnkiln import runtime
-from nnkiln.graph import Array, ExecutionError, InputError, Shape
+from nnkiln.graph import Array, ExecutionError, InputError, Model, Shape
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
 from nnkiln.nnapi.device import has_half_precision
 from nnkiln.nnapi.dump import dump
@@ -33,6 +34,7 @@ DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64
 _OPERATOR = re.compile(r"(\S+) \(operator (\d+)")
 Inputs: TypeAlias = Sequence[Array | None]  # None where one is omitted
+_Shapes: TypeAlias = tuple[Shape | None, ...]
 
 
 def _threads() -> int | None:
@@ -124,8 +126,9 @@ class Plan:
         """The variant for the inputs as they are declared, if the declarations tell enough."""
         if not all(operand.type.nbytes for operand in self.model.inputs):
             return None
-        entry = self._entry(tuple(operand.type.dimensions for operand in self.model.inputs), {})
-        return self._dumped(entry, {}) if isinstance(entry, Variant) else None
+        shapes = tuple(operand.type.dimensions for operand in self.model.inputs)
+        entry = self._entry(shapes, {})
+        return self._dumped(entry, shapes, {}) if isinstance(entry, Variant) else None
 
     def fallbacks(self) -> list[Operation]:
         """The operations that any variant so far has left to the reference."""
@@ -134,6 +137,17 @@ class Plan:
         return list(dict.fromkeys(operation for variant in variants for operation in variant.fallbacks()))
 
     def variant_for(self, inputs: Inputs, loop_timeout: float = DEFAULT_LOOP_TIMEOUT) -> Variant:
+        return self._dumped(*self._resolve(inputs, loop_timeout))
+
+    def graph_for(self, inputs: Inputs) -> Model:
+        """What the variant for `inputs` runs, made to stand alone."""
+        _, shapes, answers = self._resolve(inputs, DEFAULT_LOOP_TIMEOUT)
+        return self._standalone(shapes, answers)
+
+    def _standalone(self, shapes: _Shapes, answers: Answers) -> Model:
+        return translate(self.model, shapes, answers, is_guarded=True).graph
+
+    def _resolve(self, inputs: Inputs, loop_timeout: float) -> tuple[Variant, _Shapes, Answers]:
         shapes = tuple([None if x is None else x.shape for x in inputs])
         answers: dict[Any, Any] = {}
         while isinstance(entry := self._entry(shapes, answers), _Fork):
@@ -146,15 +160,15 @@ class Plan:
         for check in entry.translation.checks:
             if problem := check.problem_with(dict(zip(self.model.inputs, inputs, strict=True))):
                 raise InputError(f"{check.operation}: {problem}")
-        return self._dumped(entry, answers)
+        return entry, shapes, answers
 
-    def _dumped(self, variant: Variant, answers: Answers) -> Variant:
+    def _dumped(self, variant: Variant, shapes: _Shapes, answers: Answers) -> Variant:
         if self._dumps:
             self._dumps = False
-            dump(self.model, variant.translation.graph, [operand for operand, topic in answers if topic == "value"])
+            dump(self.model, partial(self._standalone, shapes, answers), [operand for operand, _ in answers])
         return variant
 
-    def _entry(self, shapes: tuple[Shape | None, ...], answers: dict[Any, Any]) -> Variant | _Fork:
+    def _entry(self, shapes: _Shapes, answers: dict[Any, Any]) -> Variant | _Fork:
         key = (shapes, *answers.values())  # the questions follow from the earlier answers
         with self._lock:
             entry = self._entries.get(key)

@@ -11,7 +11,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nnkiln.graph import OMITTED, Array, DType, ExecutionError, ModelError, Operator, Quantization, Subgraph, Tensor
+from nnkiln.graph import (
+    OMITTED,
+    Array,
+    DType,
+    ExecutionError,
+    ModelError,
+    Operator,
+    Quantization,
+    Shape,
+    Subgraph,
+    Tensor,
+)
+from nnkiln.graph.limits import MAX_RANK
 from nnkiln.ops.builder import GraphBuilder
 from nnkiln.ops.node import Node, ValueNeeded
 from nnkiln.ops.registry import bind, definition_of, evaluate, output_shapes
@@ -20,6 +32,7 @@ Sizes: TypeAlias = tuple[int | None, ...] | None  # None for a size, or for the 
 Argument: TypeAlias = "Value | ArrayLike | None"
 
 TO_NHWC, TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
+_SHAPE_POSITIONS = {"RESHAPE": 1, "BROADCAST_TO": 1, "FILL": 0, "TRANSPOSE_CONV": 0}  # of the output's shape
 _ELEMENTWISE = frozenset(
     {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "PRELU", "RELU", "RELU6", "RELU_N1_TO_1", "LOGISTIC", "TANH"}
     | {"HARD_SWISH", "ELU", "ABS", "NEG", "EXP", "SQRT", "RSQRT", "CAST", "QUANTIZE", "DEQUANTIZE"}
@@ -174,6 +187,23 @@ class Value:
         return other if isinstance(other, Value) else self.builder.constant_value(np.array(other), self.tensor)
 
 
+def _guessed_shape(name: str, inputs: Sequence[Value]) -> Shape | None:
+    """A shape of the right rank for an output whose sizes only a run can tell.
+
+    To LiteRT a tensor without a rank is a scalar, and its SELECT_V2 keeps that shape if it selects a single element.
+    """
+    if name == "RANGE":
+        return (1,)
+    if name in ("TOPK_V2", "TILE", "SLICE", "PAD", "PADV2") and inputs[0].tensor.has_rank:
+        return inputs[0].tensor.shape
+    if name not in _SHAPE_POSITIONS or len(inputs) <= _SHAPE_POSITIONS[name]:
+        return None
+    wanted = inputs[_SHAPE_POSITIONS[name]].tensor
+    if wanted.value is not None:
+        return tuple(max(int(size), 1) for size in wanted.value.flat)
+    return (1,) * wanted.size if is_static(wanted) and wanted.size <= MAX_RANK else None
+
+
 class ValueBuilder(GraphBuilder):
     def __init__(self, name: str = "") -> None:
         super().__init__(name)
@@ -269,16 +299,17 @@ class ValueBuilder(GraphBuilder):
     def _infer(self, node: Node, inputs: Sequence[Value]) -> bool:
         """Check the operator and give its outputs what is known of their shapes. Returns whether that is all."""
         is_exact = all(is_static(x.tensor) for x in inputs)
-        if not all(x.tensor.has_rank for x in inputs):
-            return False
+        shapes = None
         try:
-            shapes = output_shapes(node)
+            if all(x.tensor.has_rank for x in inputs):
+                shapes = output_shapes(node)
         except ValueNeeded:
-            return False
+            pass
         except ModelError:
-            if is_exact:
+            if is_exact:  # a guessed size need not suit the operator
                 raise
-            return False  # a guessed size need not suit the operator
+        if shapes is None:
+            shapes, is_exact = [_guessed_shape(node.name, inputs)] * len(node.outputs), False
         for number, shape in zip(node.operator.outputs, shapes, strict=True):
             if shape is not None:
                 sizes = shape if is_exact or node.name == "SHAPE" else (None,) * len(shape)

@@ -4,6 +4,7 @@ The number of regions may be known only at run time, and may be zero, so it appe
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,6 +85,16 @@ def _interpolation(call: Call, span: _Span, samples: int) -> Value:
     return (nearness * ((count - sample).clamp(0, 1) / count)).reduce("SUM", 2)
 
 
+def _without_spreading(average: Callable[[Value], Value], x: Value) -> Value:
+    """`average(x)`, in which an infinity or NaN counts only where it has a weight. Times zero it would be NaN."""
+    is_below, is_above = x.compare("LESS", math.inf), x.compare("GREATER", -math.inf)  # NaN is neither
+    stays_below, stays_above = (
+        average((~flags).cast(DType.FLOAT32)).compare("LESS_EQUAL", 0) for flags in (is_below, is_above)
+    )
+    unless_rising = average(x.where(is_below & is_above, 0)).where(stays_above, -math.inf)
+    return unless_rising.where(stays_below, x.builder.constant_value(math.inf).where(stays_above, math.nan))
+
+
 @translates("ROI_ALIGN")
 def _roi_align(call: Call) -> Value:
     """Bilinear sampling is linear and separable: one matrix product along the height, and one along the width."""
@@ -94,8 +105,12 @@ def _roi_align(call: Call) -> Value:
         -1, 1, batch, 1
     )
     across = _interpolation(call, columns, call.integer(8)).reshape(-1, 1, columns.bins, width)
-    strips = down.reshape(-1, batch * height).apply("BATCH_MATMUL", x.reshape(batch * height, width * channels))
-    return layout.restored(across.apply("BATCH_MATMUL", strips.reshape(-1, rows.bins, width, channels)))
+
+    def sampled(maps: Value) -> Value:
+        strips = down.reshape(-1, batch * height).apply("BATCH_MATMUL", maps.reshape(batch * height, width * channels))
+        return across.apply("BATCH_MATMUL", strips.reshape(-1, rows.bins, width, channels))
+
+    return layout.restored(sampled(x) if call[0].is_quantized else _without_spreading(sampled, x))
 
 
 def _bin_pixels(span: _Span) -> tuple[Value, Value]:

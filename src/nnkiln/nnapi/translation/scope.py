@@ -26,7 +26,7 @@ from nnkiln.nnapi.operands import (
 )
 from nnkiln.nnapi.translation.builder import Builder, Source
 from nnkiln.nnapi.validation import slotted_inputs
-from nnkiln.ops.values import TO_NCHW, TO_NHWC, Sizes, Value, is_static, with_sizes
+from nnkiln.ops.values import BOOLEAN, TO_NCHW, TO_NHWC, Sizes, Value, is_static, with_sizes
 
 Topic: TypeAlias = str | int  # "value", "rank", or the axis whose size is wanted
 Answers: TypeAlias = Mapping[tuple[Operand, Topic], Any]
@@ -153,7 +153,29 @@ class Scope:
             raise Question(operand, topic, None if operand.lifetime is Lifetime.INPUT else self.finish([value]))
         return self.answers[operand, topic]
 
-    def run(self) -> list[Value]:
+    def guard_answers(self) -> None:
+        """Make the first output fail in a run that would answer otherwise. A file has nobody to translate it anew."""
+        agreements = []
+        for (operand, topic), answer in self.answers.items():
+            value = self.values[operand]
+            assert value is not None
+            if topic == "value":
+                found, answer = value.reshape(-1), np.frombuffer(answer, operand.type.dtype)
+                found = found.cast(DType.FLOAT32 if found.dtype.is_float else DType.INT32)
+            else:
+                found = value.shape().shape() if topic == "rank" else value.shape().take([topic])
+            agreements.append(found.compare("EQUAL", answer))
+        agrees = agreements[0].join(*agreements[1:], axis=0).reduce("REDUCE_ALL", 0)
+        name = "_and_".join(dict.fromkeys(f"operand_{operand.index}" for operand, _ in self.answers))
+        truth = Value(
+            self.builder, self.builder.add(replace(BOOLEAN, name=f"{name}_as_when_saved").with_value(np.ones(1, bool)))
+        )
+        zero = self.builder.constant_value(0)
+        output = self.values[self.model.outputs[0]]
+        assert output is not None
+        self.values[self.model.outputs[0]] = output.where(self.builder.guarded(zero, agrees, truth, ""), 0)
+
+    def run(self, is_guarded: bool = False) -> list[Value]:
         """Translate the operations. Returns the outputs, each of which an operator of its own writes."""
         for operation in self.model.operations:
             self.builder.source = Source(operation)
@@ -168,6 +190,8 @@ class Scope:
                     self.values[operand] = self._stored(result, operand)
             except (ModelError, UnsupportedError) as error:
                 raise type(error)(f"{operation}: {_OPERATOR_PREFIX.sub('', str(error), count=1)}") from None
+        if is_guarded and self.answers:
+            self.guard_answers()
         outputs: list[Value] = []
         for operand in self.model.outputs:
             value = self.values[operand]
@@ -312,11 +336,17 @@ class Layout:
 
 
 def translate(
-    model: Definition, shapes: Sequence[Shape | None] | None = None, answers: Answers | None = None
+    model: Definition,
+    shapes: Sequence[Shape | None] | None = None,
+    answers: Answers | None = None,
+    is_guarded: bool = False,
 ) -> Translation:
-    """The graph for inputs of `shapes`, where None is an omitted one; or for the inputs as they are declared."""
+    """The graph for inputs of `shapes`, where None is an omitted one; or for the inputs as they are declared.
+
+    One that `is_guarded` checks for itself that `answers` hold.
+    """
     scope = Scope(model, answers or {})
     for position, operand in enumerate(model.inputs):
         if shapes is None or shapes[position] is not None:
             scope.declare_input(operand, None if shapes is None else shapes[position])
-    return scope.finish(scope.run())
+    return scope.finish(scope.run(is_guarded))
