@@ -18,7 +18,7 @@ both-ends: $(VENV)/installed-dev
 	$(BIN)/python tools/both_ends.py
 
 conformance: $(VENV)/installed-dev
-	$(BIN)/python tests/nnapi/conformance.py
+	$(BIN)/python tests/nnapi/conformance.py $(if $(CASES),--cases $(CASES))
 
 # The first three go on from their counts in build/fuzz. Delete that folder to start over.
 fuzz: $(VENV)/installed-dev
@@ -29,7 +29,7 @@ fuzz: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.guided build/fuzz -runs=100000 -seed=1 -verbosity=0 -print_final_stats=1
 
 conversions: $(VENV)/installed-dev
-	$(BIN)/python tests/conversion/stock_litert.py
+	$(BIN)/python tests/conversion/stock_litert.py $(if $(CASES),--cases $(CASES))
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

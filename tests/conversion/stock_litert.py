@@ -1,11 +1,10 @@
 """Dumps Android's conformance cases as .tflite, and runs each file in stock LiteRT and in nnkiln.
 
-    python tests/conversion/stock_litert.py [--every N] [PATTERN]
+    python tests/conversion/stock_litert.py [--cases FOLDER] [--every N] [PATTERN]
 
 A run of all the cases also rewrites the figures in docs/convert.md.
 """
 
-import argparse
 import contextlib
 import io
 import multiprocessing
@@ -98,8 +97,8 @@ def _be_quiet():
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-def valid_cases(step=1):
-    return [case for case in conformance.load_cases(0, step) if not case["expect_failure"]]
+def valid_cases(step=1, path=conformance.CASES):
+    return [case for case in conformance.load_cases(0, step, path=path) if not case["expect_failure"]]
 
 
 def subject(case):
@@ -136,15 +135,12 @@ def _library(folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of the cases")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
+    parser = conformance.case_parser(__doc__)
     parser.add_argument("--backend", default="reference", help="of nnkiln, for the converted files")
     options = parser.parse_args()
-    if not conformance.CASES.exists():
-        sys.exit(f"the conformance cases are not in {conformance.CASES}")
     os.environ.setdefault("NNKILN_CACHE_MB", "0")  # thousands of small programs would push out the user's own
-    cases, failures = [case for case in valid_cases(options.every) if re.search(options.pattern, case["name"])], {}
+    cases = [case for case in valid_cases(options.every, options.cases) if re.search(options.pattern, case["name"])]
+    failures = {}
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.closing(Runner(_library(folder), options.backend)) as runner,

@@ -100,6 +100,7 @@ def test_a_whole_head(code, classes, threshold):
         ("MUL", ..., 0),
         ("CONCATENATION", ..., 3),
         ("RESHAPE", [-1, 16]),
+        ("SLICE", [0, 1, 0, 1], [-1, 1, 2, 2]),
         ("DEPTH_TO_SPACE", 2),
         ("SPACE_TO_DEPTH", 2),
         ("MIRROR_PAD", [[0, 0], [1, 1], [0, 1], [0, 0]], 0),

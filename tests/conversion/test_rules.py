@@ -86,6 +86,12 @@ def test_gru_with_the_input_s_matrix_first(features):
     check_converted(single_op("GRU", [f32(5, 1, features), *matrices, weights(f32(1, 4))], f32()))
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_the_smallest_gru(steps):
+    inputs = [f32(steps, 1, 1), weights(f32(3, 1)), None, weights(f32(3, 1), 1), None, weights(f32(1, 1))]
+    check_converted(single_op("GRU", inputs, f32(), return_sequences=True))
+
+
 def test_tensorflow_s_custom_operators_become_builtins():
     broadcast = single_op("CUSTOM:BroadcastTo", [f32(3, 1), const([2, 3, 4])], f32())
     product = single_op("CUSTOM:BatchMatMulV2", [f32(2, 3, 4), f32(2, 5, 4)], f32(), custom_options={"adj_y": True})

@@ -1,6 +1,6 @@
 """Runs Android's conformance cases through the C library. To run all of them, on the reference and on the CPU:
 
-python tests/nnapi/conformance.py [--device NAME] [PATTERN]
+python tests/nnapi/conformance.py [--cases FOLDER] [--device NAME] [PATTERN]
 """
 
 import argparse
@@ -40,13 +40,30 @@ _WAYS = ("compute", "background", "burst", "reuse", "fence", "device memory")
 _SHORT_LOOP_NS = 20_000_000
 
 
-def load_cases(start=0, step=1, stop=None):
-    return [json.loads(line) for line in _lines()[start:stop:step]]
+def load_cases(start=0, step=1, stop=None, path=CASES):
+    return [json.loads(line) for line in _lines(path)[start:stop:step]]
 
 
 @cache
-def _lines():
-    return lzma.decompress(CASES.read_bytes()).splitlines()
+def _lines(path):
+    return lzma.decompress(path.read_bytes()).splitlines()
+
+
+def case_parser(description):
+    """With the arguments that choose cases."""
+
+    def cases_in(folder):
+        if not (path := Path(folder, CASES.name)).exists():
+            raise argparse.ArgumentTypeError(f"there is no {path}")
+        return path
+
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of the cases")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
+    parser.add_argument(
+        "--cases", type=cases_in, default=str(CASES.parent), metavar="FOLDER", help=f"with {CASES.name}"
+    )
+    return parser
 
 
 def operations_of(case):
@@ -269,15 +286,13 @@ def failures(nn, cases, device_name):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of the cases")
+    parser = case_parser(__doc__)
     parser.add_argument("--device", choices=[REFERENCE, CPU, "nnkiln-opencl"])
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="run only every Nth case")
     options = parser.parse_args()
-    if not CASES.exists():
-        sys.exit(f"the conformance cases are not in {CASES}")
     os.environ.setdefault("NNKILN_CACHE_MB", "0")  # thousands of small programs would push out the user's own
-    cases = [case for case in load_cases() if re.search(options.pattern, case["name"])][:: options.every]
+    cases = [case for case in load_cases(path=options.cases) if re.search(options.pattern, case["name"])][
+        :: options.every
+    ]
     runs, status = [variant for case in cases for variant in variants(case)], 0
     with tempfile.TemporaryDirectory() as folder:
         nn = Library(build_library(Path(folder))[0])

@@ -11,7 +11,7 @@ from support import corpus
 from nnkiln import nnapi
 from nnkiln.nnapi.c.header import functions
 
-pytestmark = pytest.mark.skipif(not conformance.CASES.exists(), reason="the conformance cases are not in ../shared")
+pytestmark = pytest.mark.skipif(not conformance.CASES.exists(), reason="the conformance cases are absent")
 PARTS = 8
 
 

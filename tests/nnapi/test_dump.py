@@ -17,7 +17,7 @@ import nnkiln
 from nnkiln.formats import serialize
 from nnkiln.nnapi import OperandCode, OperandType
 
-needs_cases = pytest.mark.skipif(not conformance.CASES.exists(), reason="the conformance cases are not in ../shared")
+needs_cases = pytest.mark.skipif(not conformance.CASES.exists(), reason="the conformance cases are absent")
 
 
 @pytest.fixture

@@ -19,10 +19,11 @@ def _local_response_normalization(site: Site) -> Replacement:
     """LiteRT's reference kernel leaves the last channel out of each window."""
     x, radius = site[0], int(site.options["radius"])
     channels = (x.sizes or (None,))[-1]
-    if channels is None or radius >= channels:
+    if channels is not None and radius >= channels:
         return None
     span, spare = 2 * radius + 1, int(_may_be_empty(x))
-    squares = (x * x).reshape(1, -1, channels, 1).apply("PAD", [[0, 0], [0, spare], [radius, radius], [0, 0]])
+    rows = (x * x).apply("RESHAPE", x.shape().take([3]) * [0, 0, 1, 0] + [1, -1, 0, 1])
+    squares = rows.apply("PAD", [[0, 0], [0, spare], [radius, radius], [0, 0]])
     window: dict[str, Any] = {
         "padding": "VALID",
         "stride_h": 1,
@@ -89,7 +90,7 @@ def _empty_output(site: Site) -> Replacement:
 
 
 def _is_sized_by_data(site: Site) -> bool:
-    if site.name in ("IF", "WHILE"):
+    if site.name in ("IF", "WHILE") or any(map(_may_be_empty, site.given)):
         return True
     try:
         ops.output_shapes(site.node)

@@ -140,7 +140,9 @@ def _run_sequence(site: Site, layer: Layer) -> tuple[Value, dict[int, Value]]:
         output = values["output"].apply("DYNAMIC_UPDATE_SLICE", rows.apply("EXPAND_DIMS", 0), time * [1, 0, 0])
         return {"done": done + 1, "output": output, **m.states}  # type: ignore[dict-item]
 
-    end = loop(site, start, lambda values: values["done"].compare("LESS", values["steps"]), step)
+    end: Scope[_Key] = start
+    if layer.steps:
+        end = loop(site, start, lambda values: values["done"].compare("LESS", values["steps"]), step)
     return by_time(end["output"]), {at: end[at] for at in layer.states}
 
 
