@@ -92,13 +92,9 @@ def test_the_smallest_gru(steps):
     check_converted(single_op("GRU", inputs, f32(), return_sequences=True))
 
 
-def test_tensorflow_s_custom_operators_become_builtins():
-    broadcast = single_op("CUSTOM:BroadcastTo", [f32(3, 1), const([2, 3, 4])], f32())
-    product = single_op("CUSTOM:BatchMatMulV2", [f32(2, 3, 4), f32(2, 5, 4)], f32(), custom_options={"adj_y": True})
-    assert [operator_names(check_converted(model)) for model in (broadcast, product)] == [
-        ["BROADCAST_TO"],
-        ["BATCH_MATMUL"],
-    ]
+def test_the_custom_broadcast_becomes_the_builtin():
+    model = single_op("CUSTOM:BroadcastTo", [f32(3, 1), const([2, 3, 4])], f32())
+    assert operator_names(check_converted(model)) == ["BROADCAST_TO"]
 
 
 def passing_state(cell, steps=None, **options):

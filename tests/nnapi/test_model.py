@@ -237,7 +237,7 @@ def test_the_graph_takes_options_and_omissions_from_example_inputs():
     with fails("BAD_DATA", "the value of operand 3 .* example inputs"):
         model.to_graph()
     network = nnkiln.compile(model.to_graph([floats(2, 1), None, nnapi.FuseCode.FUSED_RELU]), "reference")
-    assert network.run(np.float32([[-1], [2]]), np.int32(0))[0].tolist() == [[0, 4]]
+    assert network.run(np.float32([[-1], [2]]), np.int32(1))[0].tolist() == [[0, 4]]
 
 
 def test_any_byte_but_zero_is_true():

@@ -1,12 +1,10 @@
-"""Circle's own operators, and TensorFlow's that its files carry as custom ones. GRU is among the recurrent ones."""
+"""Circle's own operators, and the custom one that onert-micro runs. GRU is among the recurrent ones."""
 
 import numpy as np
 
 from nnkiln.conversion.rewriting import Site, assign, rewrites
 from nnkiln.graph import DType
-from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.families.circle_attention import CACHES, Attention, context_length, pair_distance
-from nnkiln.ops.families.matmul import TENSORFLOW_MATMUL, Adjoints
 from nnkiln.ops.families.reshaping import TENSORFLOW_BROADCAST
 from nnkiln.ops.values import Value
 
@@ -14,11 +12,6 @@ from nnkiln.ops.values import Value
 @rewrites(TENSORFLOW_BROADCAST)
 def _broadcast_to(site: Site) -> Value:
     return site[0].apply("BROADCAST_TO", site[1], like=site.output)
-
-
-@rewrites(TENSORFLOW_MATMUL)
-def _batch_matmul(site: Site) -> Value:
-    return site[0].apply("BATCH_MATMUL", site[1], **vars(flex_options(site.node, Adjoints)))
 
 
 def _real_parameter(parameter: Value) -> Value:

@@ -210,11 +210,6 @@ class _Functions(Handles):
         fd[0] = -1
         fd[0] = self.get(event, Event).sync_fence_fd()
 
-    def Execution_free(self, execution: Pointer) -> None:
-        if execution:
-            require_state(not self.get(execution, Execution)._is_computing, "the execution is computing, and stays")
-            self.release(execution, Execution)
-
     def Event_free(self, event: Pointer) -> None:
         if freed := self.release(event, Event):
             freed._join()  # the client may free the buffers next

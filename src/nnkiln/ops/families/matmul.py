@@ -25,14 +25,14 @@ _OPTIONS = {"adj_x": False, "adj_y": False, "asymmetric_quantize_inputs": False}
 
 
 @dataclass(frozen=True)
-class Adjoints:
+class _Adjoints:
     adj_x: bool = False
     adj_y: bool = False
 
 
 def operand_axes(node: Node) -> tuple[Shape, Shape]:
     """For each input, the order of axes that puts the one that is summed over last."""
-    options = vars(flex_options(node, Adjoints)) if node.name == TENSORFLOW_MATMUL else node.options
+    options = vars(flex_options(node, _Adjoints)) if node.name == TENSORFLOW_MATMUL else node.options
 
     def axes(rank: int, swapped: object) -> Shape:
         node.require(rank >= 2, "both inputs must have at least two axes")
