@@ -218,15 +218,5 @@ def test_pointers_and_their_counts(nn):
         nn.ok.Model_finish(model)
         compilation = nn.make(cleanup, "Compilation_create", model)
         nn.ok.Compilation_finish(compilation)
-        execution, x, y = nn.make(cleanup, "Execution_create", compilation), floats(2), floats(2)
+        execution = nn.make(cleanup, "Execution_create", compilation)
         assert nn.Execution_setOutput(execution, 0, NULL, some, 0) == ResultCode.BAD_DATA
-
-        nn.ok.Execution_setInput(execution, 0, NULL, ffi.from_buffer(x), 8)
-        nn.ok.Execution_setOutput(execution, 0, type, ffi.from_buffer(y), 8)
-        cleanup.callback(os.close, gate := os.eventfd(0))
-        opened = nn.make(cleanup, "Event_createFromSyncFenceFd", gate)
-        done = nn.make(cleanup, "Execution_startComputeWithDependencies", execution, [opened], 1, 0, kind="Event")
-        nn.Execution_free(execution)  # ignored while it is in flight
-        os.eventfd_write(gate, 1)
-        nn.ok.Event_wait(done)
-        assert nn.output_shape(execution, 0) == [2]

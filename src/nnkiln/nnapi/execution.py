@@ -251,7 +251,7 @@ class Execution:
     def _start(self, check: Callable[[], None]) -> int:
         """Take the execution for a computation, which has failed if it cannot begin. Returns the time."""
         with self._lock:
-            if self._is_computing or not self._is_reusable:
+            if self._state is _State.COMPUTING or not self._is_reusable:
                 self._require_preparing()
             self._state = _State.COMPUTING
         try:
@@ -263,10 +263,6 @@ class Execution:
             self._end(_State.FAILED)
             raise
         return time.monotonic_ns()
-
-    @property
-    def _is_computing(self) -> bool:
-        return self._state is _State.COMPUTING
 
     def _require_written_inputs(self) -> None:
         for input in self._arguments["input"]:

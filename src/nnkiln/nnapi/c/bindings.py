@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from nnkiln.nnapi import Burst, Compilation, Device, Event, Execution, Memory, MemoryDesc, Model, devices
 from nnkiln.nnapi.c.handles import Handles, Pointer, given
 from nnkiln.nnapi.codes import BYTE_SIZE_OF_CACHE_TOKEN, ResultCode
-from nnkiln.nnapi.errors import Error, as_error, bad_data, require_data, require_state
+from nnkiln.nnapi.errors import Error, as_error, bad_data, require_data
 
 _NO_DURATION = 2**64 - 1
 
@@ -51,7 +51,7 @@ _FACTORIES: dict[str, tuple[type, Callable[..., object]]] = {
     "Execution_create": (Compilation, Execution),
     "Execution_startCompute": (Execution, Execution.start_compute),
 }
-_FREED = (Memory, MemoryDesc, Model, Compilation, Burst)
+_FREED = (Memory, MemoryDesc, Model, Compilation, Execution, Burst)
 
 
 class _Functions(Handles):
