@@ -237,6 +237,15 @@ def test_wiring_with_one_reading_is_mended(change):
     assert nnkiln.compile(edited(change), "reference").run(INPUT)[0].tolist() == RESULT
 
 
+def test_metadata_that_counts_operators_is_not_saved_with_a_mended_graph():
+    def change(file):
+        file.graph.update(inputs=[SUM])
+        file.root.update(metadata=[{"name": "ONE_op_table", "buffer": 1}])
+
+    with pytest.raises(nnkiln.ModelError, match="'ONE_op_table' describes the graph before"):
+        serialize(nnkiln.load(edited(change)))
+
+
 def test_a_zip_with_a_comment_is_found():
     assert nnkiln.load(edited(lambda f: f.append_zip(comment=b"by hand"))).files["notes.txt"] == b"sound"
 

@@ -23,7 +23,7 @@ from nnkiln.graph import (
     Tensor,
     UnsupportedError,
 )
-from nnkiln.graph.model import problem_with
+from nnkiln.graph.model import METADATA_BY_INDEX, problem_with
 from nnkiln.ops.values import Argument, Value, ValueBuilder
 
 Target: TypeAlias = Literal["tflite", "circle", "nnapi"]  # the last is for a graph fresh from NNAPI
@@ -32,8 +32,6 @@ Rule: TypeAlias = Callable[["Site"], Replacement]
 
 FILES: tuple[Target, ...] = ("tflite", "circle")
 ANY = "*"  # in place of a name: the rule is tried on each builtin that no other has rewritten
-# These name tensors or operators by their indices, which a rewrite changes.
-_METADATA_BY_INDEX = ("OfflineMemoryAllocation", "model_control_dependencies", "ONE_op_table")
 
 _RULES: dict[tuple[Target, str], list[Rule]] = {}
 
@@ -134,7 +132,7 @@ def rewrite(model: Model, target: Target) -> tuple[Model, Log]:
     if stale := next(filter(None, (problem_with(signature, model) for signature in model.signatures)), ""):
         raise ModelError(f"{stale}, and rewriting {', '.join(log.replaced)} would give that number to another")
     signatures = tuple(_moved(s, model.subgraphs[s.subgraph], subgraphs[s.subgraph]) for s in model.signatures)
-    metadata = {name: data for name, data in model.metadata.items() if name not in _METADATA_BY_INDEX}
+    metadata = {name: data for name, data in model.metadata.items() if name not in METADATA_BY_INDEX}
     return replace(model, subgraphs=tuple(subgraphs), signatures=signatures, metadata=metadata), log
 
 

@@ -29,7 +29,7 @@ from nnkiln.graph import (
 from nnkiln.graph.encoding import stored_bytes
 from nnkiln.graph.entries import entries
 from nnkiln.graph.limits import MAX_RANK
-from nnkiln.graph.model import Flaws, subgraph_at, usable_signatures
+from nnkiln.graph.model import METADATA_BY_INDEX, Flaws, subgraph_at, usable_signatures
 from nnkiln.graph.validation import check_counts, check_data_flow, check_tensor, with_bad_calls, within_subgraph
 
 ReadSibling: TypeAlias = Callable[[str], Array]  # the bytes of a file that the model names, by relative path
@@ -122,6 +122,9 @@ class _Reader:
                     problems[table["name"]] = f"the metadata entry {table['name']!r} cannot be read: {error}"
                 else:
                     unlisted = f"a metadata entry cannot be read: {error}"
+        if self.renamed:
+            stale = (name for name in METADATA_BY_INDEX if name in readable)
+            self.unread += (f"the metadata entry {name!r} describes the graph before it was mended" for name in stale)
         return entries(readable, problems, unlisted)
 
     def unnamed_metadata(self) -> dict[str, Any]:

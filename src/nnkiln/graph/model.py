@@ -11,6 +11,8 @@ from nnkiln.graph.tensor import Tensor
 OMITTED = -1  # stands for an optional input that is left out
 CUSTOM_PREFIX = "CUSTOM:"
 UNKNOWN_PREFIX = "BUILTIN_"  # and the code of a builtin that is newer than nnkiln
+# These name tensors or operators by their indices, which rewriting or mending a graph changes.
+METADATA_BY_INDEX = ("OfflineMemoryAllocation", "model_control_dependencies", "ONE_op_table")
 
 
 @dataclass(frozen=True, eq=False)
