@@ -147,6 +147,7 @@ def test_calls_and_compiles_gain_no_memory():
         net = network()
         print(kilobytes_gained(lambda: net.run(x), 100_000), kilobytes_gained(lambda: network().run(x), 300))
     """
-    by_calls, by_compiles = map(int, run_python(script).split())
+    # A compile has a thread of its own, to which glibc gives a further heap at some point. That is no leak.
+    by_calls, by_compiles = map(int, run_python(script, MALLOC_ARENA_MAX="1").split())
     assert by_calls < 400  # 8 bytes a call would be 800
     assert by_compiles < 800  # one page of code each would be 1,200

@@ -3,6 +3,7 @@
 import io
 import struct
 import zipfile
+from dataclasses import replace
 
 import flatbuffers
 import numpy as np
@@ -62,6 +63,12 @@ def cycle():
     return with_main(add_model(), operators=(Operator("ADD", (0, 2), (2,)),))
 
 
+def call_once_with_an_input():
+    model = endless_loop(at_start=True)
+    first, *rest = model.subgraphs[0].operators
+    return with_main(model, operators=(replace(first, inputs=(0,)), *rest))
+
+
 REFUSED = {
     "rank is past the limit of 16": lambda: single_op("NEG", [f32(*[1] * 17)], f32()),
     "size is past the limit of 16 GiB": lambda: single_op("NEG", [f32(*[1 << 16] * 4)], f32()),
@@ -77,6 +84,7 @@ REFUSED = {
     "calls unfold past the limit": lambda: nested(branch, 60),
     "call each other without end": lambda: nested(lambda g, x, _: composite(g, x, 0), 2),
     "read before anything gives it a value": cycle,
+    "1 input.s. but takes 0": call_once_with_an_input,
     "still running after 0.05 s": lambda: endless_loop(at_start=True),
     "not enough memory .* `ulimit -v` leaves": lambda: single_op("RANGE", [const(0), const(1 << 30), const(1)], i32()),
 }

@@ -31,7 +31,7 @@ from nnkiln.graph import (
 )
 from nnkiln.graph.deadlines import holding, time_limit
 from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
-from nnkiln.ops import bind
+from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import State
 from nnkiln.runtime import footprint
 from nnkiln.runtime.arguments import TensorInfo, arrange, check_targets, describe
@@ -341,6 +341,7 @@ class Network:
                     return
             elif not state.layout.called_once.issuperset(operator.called_subgraphs):
                 node = bind(operator, index, subgraph.tensors, specializer.model.subgraphs, self._subgraph)
+                output_shapes(node)  # refuses one with inputs, which have no values yet
                 seconds = limits.MAX_INITIALIZATION_SECONDS
                 with time_limit(seconds, f"{node} was still running after {seconds:g} s"):
                     reference.run_node(node, {}, Execution(self._stages.uncompiled, state))
