@@ -20,7 +20,6 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 INTEL_RUNTIME = Path(sys.prefix, "intel/lib/libintelocl.so")
 RUSTICL = Path("/etc/OpenCL/vendors/rusticl.icd")
-SAMPLE = "int8 and not hybrid and not exports"
 
 
 def run(*command, **variables):
@@ -83,10 +82,24 @@ def on_rusticl(script, *arguments, **variables):
     return run(sys.executable, "-c", check + textwrap.dedent(script), *arguments, **settings, **variables)
 
 
-def test_quantized_layers_are_exact_on_rusticl():
-    files = [HERE.parent / f"ops/test_{name}.py" for name in ("fully_connected", "overflow")]
-    printed = on_rusticl("import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))", "-q", *files, "-k", SAMPLE)
-    assert "passed" in printed
+def test_quantized_operators_are_exact_on_rusticl():
+    files = [HERE.parent / f"ops/test_{name}.py" for name in ("fully_connected", "functions", "overflow")]
+    sample = "without_bias and int or zero_point or ties_and_equal or product_saturates or end_of_int32"
+    assert "passed" in on_rusticl("import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))", "-q", *files, "-k", sample)
+
+
+def test_loops_that_llvmpipe_would_cut_short_run_on_the_cpu():
+    script = """
+        import warnings, numpy, nnkiln
+        from support import const, i8, single_op
+
+        warnings.simplefilter("ignore", nnkiln.FallbackWarning)
+        for side in (100, 4000):
+            picture = i8(1, 3000, side, 1, scale=1)
+            network = nnkiln.compile(single_op("MEAN", [picture, const([1, 2])], i8(scale=1)), "opencl")
+            print(network.placement[0].backend, network.run(numpy.full(picture.shape, 127, "int8"))[0].item())
+    """
+    assert on_rusticl(script).split() == ["opencl", "127", "cpu", "127"]
 
 
 def test_a_driver_that_miscompiles_is_refused_and_asked_once(tmp_path):
@@ -100,12 +113,12 @@ def test_a_driver_that_miscompiles_is_refused_and_asked_once(tmp_path):
         arithmetic.apply = lambda dialect, node, args: args[0] if node.op.name == "ABS" else apply(dialect, node, args)
         driver.build = lambda *given: builds.append(given) or build(*given)
         for _ in range(2):
+            builds.clear()
             try:
                 nnkiln.compile(single_op("NEG", [f32(3)], f32()), "opencl")
             except nnkiln.BackendError as error:
-                refusal = error
-        print(len(builds), refusal)
+                print("built" if builds else "known", error)
     """
-    first, second = (on_rusticl(script, NNKILN_CACHE_MB="10", NNKILN_CACHE_DIR=str(tmp_path)) for _ in range(2))
-    assert re.match(r'1 .*rusticl.*wrong result for \w+ in a known-answer check.*backend="cpu"', first)
-    assert second == f"0{first[1:]}"
+    printed = "".join(on_rusticl(script, NNKILN_CACHE_MB="10", NNKILN_CACHE_DIR=str(tmp_path)) for _ in range(2))
+    refusal = r'(\w+) .*rusticl.*wrong result for \w+ in a known-answer check.*backend="cpu"'
+    assert re.findall(refusal, printed) == ["built", "known", "known", "known"]

@@ -23,7 +23,7 @@ _FLOOR_MOD = """static inline {t} floor_mod{bits}({t} a, {t} b) {{
 def combine(dialect: Dialect, op: Op, type: Type, a: str, b: str) -> str:
     """A binary operation on any values of `type`."""
     if op in (Op.MIN, Op.MAX):
-        return f"{b} < {a} ? {b} : {a}" if op is Op.MIN else f"{a} < {b} ? {b} : {a}"
+        return dialect.extremum(op, type, a, b)
     if op is Op.DIV:
         return dialect.divide(type, a, b)
     if type.is_integer and op in (Op.ADD, Op.MUL, Op.SHL):
@@ -49,12 +49,20 @@ def apply(dialect: Dialect, node: Expr, args: Sequence[str]) -> str:
             return dialect.bitcast(first, node.args[0].type, type)
         case Op.NEG:
             return f"-{first}"
-        case Op.ABS if type.is_integer:  # Mesa miscompiles the usual `x < 0 ? -x : x` for a widened int
-            sign = f"({dialect.unsigned_name(type)})({first} >> {type.bits - 1})"
-            return f"({dialect.type_name(type)})((({dialect.unsigned_name(type)}){first} ^ {sign}) - {sign})"
+        case Op.ABS if type.is_integer:
+            negated = f"({dialect.type_name(type)})-({dialect.unsigned_name(type)}){first}"
+            return f"{_narrowed(dialect, node.args, args)[0]} < 0 ? {negated} : {first}"
+        case Op.LT | Op.LE:
+            args = _narrowed(dialect, node.args, args)
     if op in _OPERATORS or op in (Op.MIN, Op.MAX, Op.DIV):
         return combine(dialect, op, node.args[0].type, *args)
     return dialect.function(op, type, *args)
+
+
+def _narrowed(dialect: Dialect, nodes: Sequence[Expr], names: Sequence[str]) -> Sequence[str]:
+    """Operands to compare, in 32 bits where all fit. That is cheaper, and Mesa loses the sign of a widened int."""
+    fit = all(node.type is Type.I64 and node.within(*Type.I32.limits) for node in nodes)
+    return [f"({dialect.type_name(Type.I32)}){name}" for name in names] if fit else names
 
 
 def _linear(dialect: Dialect, node: Expr, args: Sequence[str]) -> str:

@@ -52,6 +52,10 @@ class Dialect(ABC):
     @abstractmethod
     def round_to_half(self, value: str) -> str: ...
 
+    def extremum(self, op: Op, type: Type, a: str, b: str) -> str:
+        """MIN or MAX. NaN in `a` passes, and NaN in `b` is ignored."""
+        return f"{b} < {a} ? {b} : {a}" if op is Op.MIN else f"{a} < {b} ? {b} : {a}"
+
     def divide(self, type: Type, a: str, b: str) -> str:
         """Of floats, correctly rounded."""
         return f"{a} / {b}"

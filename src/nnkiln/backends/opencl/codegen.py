@@ -28,7 +28,7 @@ from nnkiln.compiler.loops import merge_loops
 from nnkiln.compiler.planner import plan_arena
 from nnkiln.compiler.traffic import operations
 from nnkiln.compiler.usage import Usage, drop_dead_kernels
-from nnkiln.graph import Array
+from nnkiln.graph import Array, BackendError
 from nnkiln.graph.deadlines import check_time
 
 
@@ -53,6 +53,11 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
     launches = {}
     for number, (kernel, code) in enumerate(codes.items()):
         check_time()
+        if code.loop_rounds > device.most_loop_rounds:
+            raise BackendError(
+                f"a kernel's loops take {code.loop_rounds:,} rounds, and the driver of {device} ends them after "
+                f'{device.most_loop_rounds:,}. Use another `device`, or backend="cpu".'
+            )
         work = (
             code.groups * code.items * serial_statements(kernel) if isinstance(kernel, Routine) else operations(kernel)
         )

@@ -1,5 +1,6 @@
 """The OpenCL devices of this machine, as the plain facts that code generation needs."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -37,6 +38,11 @@ class Device:
     def busy_items(self) -> int:
         """About how many work-items a launch needs to use the whole device."""
         return self.compute_units * (_ITEMS_PER_UNIT if self.is_gpu else 1)
+
+    @property
+    def most_loop_rounds(self) -> float:
+        """Of all a work-item's loops together. Mesa's CPU renderer silently ends them there."""
+        return 65_535 if self.name.startswith("llvmpipe") else math.inf
 
     @property
     def has_half(self) -> bool:

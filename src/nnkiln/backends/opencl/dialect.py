@@ -78,6 +78,10 @@ class OpenClC(Dialect):
         name = "mad" if op is Op.MUL_ADD and not self.device.has_fma else _FUNCTIONS[op]
         return f"{name}({', '.join(args)})"
 
+    def extremum(self, op: Op, type: Type, a: str, b: str) -> str:
+        """Mesa miscompiles the `?:` form for a widened int, and crashes on it for a byte."""
+        return f"{op.name.lower()}({a}, {b})" if type.is_integer else super().extremum(op, type, a, b)
+
     def divide(self, type: Type, a: str, b: str) -> str:
         if type is Type.F32 and not self.device.divides_exactly:
             return self.helper("exact_divide", EXACT_DIVIDE, a, b)

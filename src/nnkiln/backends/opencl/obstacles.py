@@ -1,7 +1,12 @@
 """Which operators a device should leave to the CPU. Their kernels tell, so no operator is named here."""
 
+import math
+
+from nnkiln.backends.opencl.codegen import generate_kernel
 from nnkiln.backends.opencl.devices import Device
+from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.kernels.routine import serial_statements
+from nnkiln.backends.opencl.writer import KernelWriter
 from nnkiln.compiler.integer_rescale import without_double_rescales
 from nnkiln.compiler.ir import Routine, Type
 from nnkiln.compiler.ir.rewrite import walk
@@ -11,6 +16,7 @@ from nnkiln.ops import Node
 
 # One work-item of a GPU takes a few milliseconds for these, which is far more than a trip to the CPU and back.
 MOST_SERIAL_STATEMENTS = 20_000
+_MOST_FUSED_LOOPS = 4  # as in a layer norm
 
 
 def obstacle(node: Node, device: Device) -> str:
@@ -24,4 +30,8 @@ def obstacle(node: Node, device: Device) -> str:
                 return "it computes in float64, which the device lacks"
         if isinstance(kernel, Routine) and serial_statements(kernel) > MOST_SERIAL_STATEMENTS:
             return "it is a long run of steps that cannot be done in parallel"
+        if device.most_loop_rounds < math.inf:
+            code = generate_kernel(kernel, KernelWriter(OpenClC(device)), half=False)
+            if _MOST_FUSED_LOOPS * code.loop_rounds > device.most_loop_rounds:
+                return "its loops are longer than the driver runs"
     return ""

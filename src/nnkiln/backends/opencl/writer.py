@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from nnkiln.backends.c import Printer
@@ -26,6 +27,7 @@ class KernelCode:
     groups: int
     items: int  # in each group
     problems: tuple[str, ...]
+    loop_rounds: int  # of all the counted loops of one work-item
 
 
 class KernelWriter(Printer):
@@ -40,6 +42,7 @@ class KernelWriter(Printer):
         self._written: set[Buffer] = set()
         self._problems: dict[str, None] = {}
         self._vectors: dict[Expr, Sequence[Expr]] = {}
+        self._loop_rounds, self._repeats = 0, 1
 
     def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
         if writes:
@@ -49,6 +52,14 @@ class KernelWriter(Printer):
     def failure(self, problem: str) -> str:
         self._problems[problem] = None
         return f"atomic_cmpxchg({self.pointer(STATUS, writes=True)}, 0, number + 1);"
+
+    @contextmanager
+    def loop(self, index: Expr | int) -> Iterator[Expr]:
+        with super().loop(index) as counter:
+            self._repeats *= counter.extent
+            self._loop_rounds += self._repeats if counter.extent > 1 else 0
+            yield counter
+            self._repeats //= counter.extent
 
     def local_array(self, type: Type, shape: Shape) -> View:
         """Memory that the work-group shares."""
@@ -129,7 +140,7 @@ class KernelWriter(Printer):
         parameters += "__global uchar *restrict target, int number"
         parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
-        return KernelCode(name, definition, tuple(buffers), groups, items, tuple(self._problems))
+        return KernelCode(name, definition, tuple(buffers), groups, items, tuple(self._problems), self._loop_rounds)
 
     def _space(self, buffer: Buffer) -> str:
         return "__local" if buffer in self._locals else "__global"
