@@ -75,11 +75,16 @@ def ended_by(how):
 
 
 @pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
-@pytest.mark.parametrize("case", [pooling, convolution, product, suppression])
-@pytest.mark.parametrize(("name", "threads"), [("cpu", 1), ("cpu", 3), ("reference", 1), ("opencl", 1)])
+@pytest.mark.parametrize(
+    ("case", "name", "threads"),
+    [
+        (case, name, threads)
+        for case in (pooling, convolution, product, suppression)
+        for name, threads in (("cpu", 1), ("cpu", 3), ("reference", 1), ("opencl", 1))
+        if (case, name) != (suppression, "opencl")  # a user's device leaves that to the CPU
+    ],
+)
 def test_a_long_kernel_is_ended_and_the_network_still_works(case, name, threads, monkeypatch):
-    if (name, case) == ("opencl", suppression):
-        pytest.skip("a user's device leaves it to the CPU")
     monkeypatch.setattr(cpu, "allowed_cores", lambda: 64)
     (model, long), (_, short) = case(1500), case(4)
     network = nnkiln.compile(model, name, threads)
