@@ -45,10 +45,10 @@ def test_the_whole_is_the_time_that_a_run_took(monkeypatch):
 
 def test_fused_operators_share_a_row():
     def build(b, x):
-        return b.apply("TANH", b.apply("ADD", x, floats(b, np.ones(8))))
+        return b.apply("TANH", b.apply("ADD", x, floats(b, np.ones(64))))  # a shorter row is repeated to fill a vector
 
-    row, _ = profiled(model_of(graph([f32(4, 8)], build)))
-    assert (row.op, row.tensor, row.bytes_moved) == ("ADD 0 + TANH 1", "tanh_3", 4 * (32 + 8 + 32))
+    row, _ = profiled(model_of(graph([f32(4, 64)], build)))
+    assert (row.op, row.tensor, row.bytes_moved) == ("ADD 0 + TANH 1", "tanh_3", 4 * (256 + 64 + 256))
 
 
 @pytest.mark.parametrize("kind", [f32, partial(i8, scale=0.1), partial(i16, scale=0.1)], ids=["f32", "i8", "i16"])

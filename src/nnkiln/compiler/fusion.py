@@ -14,11 +14,13 @@ from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
 from nnkiln.compiler.ir.views import View
 from nnkiln.compiler.layout import follow_input_layouts
 from nnkiln.compiler.usage import Usage
+from nnkiln.graph import DType
 from nnkiln.graph.deadlines import check_time
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
 _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads
+_LARGEST_FLOAT = DType.FLOAT32.finite_limits[1]
 
 
 def fuse(program: Program) -> Program:
@@ -69,7 +71,12 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
 
 
 def _nodes(kernel: Map) -> list[Expr]:
-    return [node for node in walk(kernel.value) if node.args]
+    return [node for node in walk(kernel.value) if node.args and not _stops_at_largest_float(node)]
+
+
+def _stops_at_largest_float(node: Expr) -> bool:
+    """Every float sum and product ends so, and counts as one operation with it."""
+    return node.op in (Op.MIN, Op.MAX) and node.args[1].op is Op.CONST and abs(node.args[1].attr) == _LARGEST_FLOAT
 
 
 def _irregular_loads(value: Expr) -> int:
