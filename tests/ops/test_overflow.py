@@ -9,6 +9,8 @@ from support.firmware import check_exported
 from support.layers import bias_type, layer, real, stored, through_floats, window
 from support.quantized import all_codes, all_pairs
 
+from nnkiln.compiler import ir
+from nnkiln.compiler.ir.rewrite import walk
 from nnkiln.graph import Quantization
 
 COLLAPSED = 3e-35
@@ -128,6 +130,17 @@ def with_extreme_biases(name, x, w, scheme):
 def test_a_bias_at_the_end_of_int32_does_not_wrap(name, x, w, scheme):
     model = with_extreme_biases(name, x, w, scheme)
     check(model, expected=through_floats(model))
+
+
+@pytest.mark.parametrize(("steps", "width"), [(20.2, ir.Type.I32), (20.5, ir.Type.I64)])
+def test_a_dead_int8_channel_takes_64_bits_only_at_a_tie(steps, width, builds):
+    """Quantisers write such biases for channels whose weights are nearly zero."""
+    scales = [steps / 2**31, 0.01]
+    w, bias = const([[127], [127]], i8(scale=scales)), const([-(2**31), 5], i32(scale=scales))
+    model = layer_model("FULLY_CONNECTED", given([[-128], [127]], i8(scale=1)), w, bias, i8(scale=1))
+    check(model, expected=np.array([[-20 - (steps == 20.5), -128], [-20, 127]]))
+    (total,) = {node.args[0].type for node in walk(next(builds[0].kernels()).value) if node.op is ir.Op.RESCALE}
+    assert total is width
 
 
 def test_one_collapsed_int8_channel_leaves_the_others_alone():

@@ -110,7 +110,10 @@ class Fixed:
         largest = _reach(x, np.array(self.input_zero_point)) * _reach(w, self.weights.quantization.zero_points)
         exact = _exact_type(largest * self.weights.depth)
         sums = product(x.astype(exact) - self.input_zero_point, self.weights.centred(w, exact)).astype(np.int64)
-        total = _biased(sums, bias)
+        return self.finish(_biased(sums, bias))
+
+    def finish(self, total: Array) -> Array:
+        """From biased sums, with the channel last, to the output's codes."""
         scaled = self.rescale.apply(total) if self.rescale else total
         return clamp(scaled.astype(np.int64) + self.output_zero_point, self.limits)
 

@@ -11,6 +11,7 @@ from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.emitter import Element, Emitter
 from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
+from nnkiln.compiler.lowering.sum_widths import SumWidths
 from nnkiln.graph import Array, DType
 from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
 
@@ -88,7 +89,10 @@ def multiply(lowering: Lowering, output: View, left: View, right: View, finish: 
         return lowering.compute(dtype, right.shape, lambda *at: part(right[at]))
 
     high, low = byte(DType.INT8, lambda w: w >> 8), byte(DType.UINT8, lambda w: w & 255)
-    upper = lowering.matmul(lowering.temporary(DType.INT64, output.shape), left, high, lambda x, *_: x << 8, **options)
+    reach = left.shape[-1] << 31  # each product is at most 65,535 × 32,768
+    upper = lowering.matmul(
+        lowering.temporary(DType.INT64, output.shape, (-reach, reach)), left, high, lambda x, *_: x << 8, **options
+    )
     lowering.matmul(output, left, low, lambda total, *at: finish(total + upper[at], *at), **options)
 
 
@@ -137,37 +141,21 @@ def _hybrid(emitter: Emitter, arithmetic: Hybrid, x: View, weights: View, bias: 
 
 
 def _fixed(arithmetic: Fixed, x: View, weights: View, bias: View | None) -> Operands:
-    is_wide = arithmetic.wide or _may_overflow(arithmetic, x, weights, None)
-    total_type = Type.I64 if is_wide or (bias and _may_overflow(arithmetic, x, weights, bias)) else Type.I32
+    widths = SumWidths.of(arithmetic, x, weights, bias)
     zero_point, (low, high) = arithmetic.output_zero_point, map(int, arithmetic.limits)
 
     def finish(total: Expr, _: Sequence[Expr], channel: Expr) -> Expr:
-        total = total.cast(total_type) if bias is None else total.cast(total_type) + bias[channel].cast(total_type)
+        total = total.cast(widths.biased)
+        total = total if widths.bias is None else total + widths.bias[channel].cast(total.type)
         scaled = ir.rescale(total, arithmetic.rescale, channel) if arithmetic.rescale else total
         return ir.clamp(scaled, low - zero_point, high - zero_point).cast(Type.I32) + zero_point
 
     options = SumOptions(
         input_zero_point=arithmetic.input_zero_point,
         weight_zero_points=arithmetic.weights.quantization.zero_points,
-        accumulate=Type.I64 if is_wide else Type.I32,
+        accumulate=widths.products,
     )
     return Operands(x, weights, finish, options)
-
-
-def _may_overflow(arithmetic: Fixed, x: View, weights: View, bias: View | None) -> bool:
-    """Whether some input takes a channel's sum, with any bias, out of 32 bits."""
-    described, zero_points = arithmetic.weights, arithmetic.weights.quantization.zero_points
-    largest_input = max(abs(end - arithmetic.input_zero_point) for end in x.buffer.bounds)
-    largest_weight = int(np.abs(np.subtract.outer(weights.buffer.bounds, zero_points)).max())
-    biases = np.array(0) if bias is None else np.array(Type.I32.limits[1]) if bias.value is None else bias.value
-    room = (Type.I32.limits[1] - np.abs(biases.astype(np.int64))) // max(largest_input, 1)
-    if not weights.size or largest_weight * described.depth <= room.min():
-        return False
-    if weights.value is None:
-        return True
-    sizes = np.abs(described.centred(weights.value.reshape(described.tensor.shape), np.int32))
-    others = tuple(axis for axis in range(sizes.ndim) if axis != described.axis)
-    return bool((sizes.sum(others, np.int64) > room).any())
 
 
 def _biased_and_clamped(arithmetic: Arithmetic, total: Expr, bias: View | None, channel: Expr) -> Expr:
