@@ -19,6 +19,8 @@ PLAIN = "cat\ndog, hound\némeu\n"
         PLAIN.replace("\n", "\r").encode(),
         ("\n" + PLAIN.replace("\n", " \t\n\n")).encode(),
         "0 cat\n1 dog, hound\n2 émeu".encode(),
+        "1 cat\n2 dog, hound\n3 émeu".encode(),
+        "3 émeu\n1 cat\n2 dog, hound".encode(),
         " 1. cat\n 2. dog, hound\n 3. émeu".encode(),
         "2:émeu\n0:cat\n1: dog, hound".encode(),
         "0,cat\n\n1,dog, hound\n2,émeu".encode(),
@@ -38,7 +40,9 @@ def test_ways_to_save_the_same_labels(contents):
         pytest.param(b"a\n" * 1000, 1001, dict(enumerate(["background", *"a" * 1000])), "background", id="ImageNet"),
         (b"__background__\na\nb", 2, {0: "a", 1: "b"}, "no class for"),
         (b"0 background\n1 a\n2 b", 2, {0: "a", 1: "b"}, "no class for"),
-        (b"1 a\n2 b", 3, {1: "a", 2: "b"}, None),
+        (b"1 a\n2 b", 3, {1: "a", 2: "b"}, "no label for class 0"),
+        (b"a\n---\nb", 3, {0: "a", 1: "---", 2: "b"}, None),
+        (b"0 cats\n1 dogs", 2, {0: "cats", 1: "dogs"}, None),
         (b"0 a\n7 b", 9, {0: "a", 7: "b"}, None),
         (b"a\n\nb", 3, {0: "a", 1: "", 2: "b"}, None),
         (b"a\n\nb\n\n", None, {0: "a", 1: "", 2: "b"}, None),
@@ -92,6 +96,8 @@ def test_labels_that_cannot_be_trusted_are_refused(contents, message):
         "1 person|2 people|3 or more",
         "0 to 1|1 to 2|2 and up",
         "2 weeks|1 day",
+        "1 Stern|2 Sterne|3 Sterne",
+        "1 star (bad)|2 stars (fair)|3 stars (good)",
     ],
 )
 def test_a_number_that_is_part_of_the_name_stays(text):
@@ -130,12 +136,34 @@ def test_a_number_that_is_part_of_the_name_stays(text):
         ("a.csv", 'cat,"dog, hound",émeu'),
         ("a.csv", PLAIN),
         ("a.csv", PLAIN.replace("\n", ";;\n")),
+        ("a.csv", '0,cat,check this\n1,"dog, hound",\n2,émeu,rare'),
+        ("a.csv", "0,cat\n1,dog, hound,check this\n2,émeu"),
+        ("a.csv", "0, cat\n1, dog, hound\n2, émeu"),
+        ("a.csv", "cat;\ndog, hound;check this\némeu;"),
+        ("a.csv", '0,/m/01,cat\n1,/m/0bt,"dog, hound"\n2,/m/03,émeu'),
+        ("a.csv", 'n01,cat\nn02,"dog, hound"\nn03,émeu'),
+        ("a.csv", 'name,count\ncat,120\n"dog, hound",45\némeu,7'),
+        ("a.txt", "---\n- cat\n- dog, hound\n- émeu"),
         ("a.tsv", "id\tname\n0\tcat\n1\tdog, hound\n2\témeu"),
     ],
 )
 def test_json_yaml_and_tables(name, text):
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         assert parse_labels(text.encode(encoding), 3, name) == (PETS, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (",,\n,,", "empty"),
+        ("O,cat\n1,dog\n2,emu", "'O', which is no class number"),
+        ("0,cat,small\n1,dog,large\n2,emu,rare", "either 'cat' or 'small'"),
+        ("name,count\ncat,3\ndog,1\nemu,2", "'count' may hold class numbers"),
+    ],
+)
+def test_a_table_with_two_readings_or_none_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_labels(text.encode(), 3, "a.csv")
 
 
 def test_yaml_keeps_the_words_that_it_could_take_for_other_things():

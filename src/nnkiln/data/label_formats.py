@@ -16,9 +16,12 @@ from nnkiln.graph import InputError
 Names: TypeAlias = list[str] | dict[int, str]  # in order, or by the numbers that the file gives them
 
 _DATA = re.compile(r"""\s*(\{\s*(["'].*?["']|\d+)\s*:|\[\s*(\{\s*)?["'].)""")
-_YAML = re.compile(r"^(---\s*$|(names|labels|classes):\s*($|[\[{#]))|\A\s*- \S.*\n\s*- \S", re.MULTILINE)
+_YAML = re.compile(r"^(names|labels|classes):\s*($|[\[{#])|\A---\s*\n.*:|\A(---)?\s*- \S.*\n\s*- \S", re.MULTILINE)
 _PROTOBUF = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
+_CODE = re.compile(r"/\S+|[a-zA-Z]?[\d.]+")
+_PROSE_COMMA = re.compile(r'(?<=[^\d\s",]),(?= +[^\d\s"])')  # as in "dog, hound"
+_ADD_HEADINGS = "head the columns `index` and `name`"
 # Keys and headings, best first, as `_key` spells them.
 _LISTS = ("id2label", "names", "classnames", "labels", "classes", "categories", "label2id", "classtoidx")
 _NAMES = ("displayname", "classname", "labelname", "categoryname", "name", "label", "class", "category", *_LISTS)
@@ -47,14 +50,15 @@ def data_in(text: str) -> Any:
             raise InputError(f"it is not valid JSON ({error})") from None
 
 
-def read_names(contents: bytes, file_name: str) -> tuple[Names, bool]:
+def read_names(contents: bytes, file_name: str, classes: int | None) -> tuple[Names, bool]:
     """The names, and whether they are mere lines of text, which may still start with their numbers."""
     if (kind := foreign.describe(contents[: foreign.HEAD_BYTES])) not in (None, foreign.JSON):
         raise InputError(f"it is {kind}")
     text, suffix = re.sub(r"\r\n?", "\n", text_of(contents)), PurePath(file_name).suffix.lower()
     if "\0" in text:
         raise InputError("it is not text; save it as UTF-8")
-    if not text.strip():
+    is_table = suffix in (".csv", ".tsv")
+    if not (text.strip(f"{_SEPARATORS} \n") if is_table else text).strip():
         raise InputError("it is empty")
     if _PROTOBUF.search(text):
         raise InputError("it is a .pbtxt label map, whose ids need not be the model's classes; give one label a line")
@@ -64,9 +68,7 @@ def read_names(contents: bytes, file_name: str) -> tuple[Names, bool]:
         return _names_in(data_in(text)), False
     if _YAML.search(text):
         return _names_in(_yaml(text)), False
-    if is_table := suffix in (".csv", ".tsv"):
-        text = re.sub(r"(?<![,;\t])[,;\t]+$", "", text, flags=re.MULTILINE)  # empty last cells
-    if names := _table(text, is_table):
+    if names := _table(text, is_table, classes):
         return names, False
     return [line.strip() for line in text.rstrip().split("\n")], True
 
@@ -126,14 +128,10 @@ def _numbered(numbers: Iterable[Any], names: Iterable[object]) -> dict[int, str]
     return found
 
 
-def _table(text: str, is_declared: bool) -> Names | None:
-    """None for mere lines, whose names may hold commas. A table has headings, or the suffix and rows of one width."""
+def _table(text: str, is_declared: bool, classes: int | None) -> Names | None:
+    """None for mere lines, whose names may hold commas. A table has known headings, or the suffix of one."""
     for separator in sorted(_SEPARATORS, key=text.count, reverse=True):
-        try:
-            cells = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
-        except csv.Error:
-            continue
-        rows = [[cell.strip() for cell in row] for row in cells if "".join(row).strip() and row[0][:2] != "# "]
+        rows = _rows(text, separator)
         for at, headings in enumerate(rows[:_TITLE_ROWS]):
             keys = list(map(_key, headings))
             is_wide = sum(map(bool, keys)) > 1 or (len(keys) > 1 and not keys[0])
@@ -141,19 +139,39 @@ def _table(text: str, is_declared: bool) -> Names | None:
             is_heading = known >= (1 if is_declared else 2) and (is_wide or (at == 0 and keys[0] in _NAMES))
             if is_heading and not any(map(_NUMBER.fullmatch, headings)) and (body := rows[at + 1 :]):
                 return _columns(headings, body, separator)
-        if not is_declared or not rows or len(rows[0]) < 2 or len(set(map(len, rows))) > 1:
-            continue
-        if len(rows) == 1:
-            return [cell for cell in rows[0] if cell]
-        numeric = [at for at in range(len(rows[0])) if _are_numbers(row[at] for row in rows[1:])]
-        if numeric:
-            has_headings = not _are_numbers(rows[0][at] for at in numeric)
-            return _columns(["id" if at == numeric[0] else "-text" for at in range(len(rows[0]))], rows[has_headings:])
+        if is_declared and len(rows) == 1 and len(names := [cell for cell in rows[0] if cell]) > 1:
+            return names
+        if is_declared and (found := _headless(_rows(_PROSE_COMMA.sub("\0", text), separator), classes)):
+            return found
     return None
 
 
+def _rows(text: str, separator: str) -> list[list[str]]:
+    """A null character stands for a comma that parts no cells."""
+    try:
+        rows = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return []
+    filled = (row for row in rows if "".join(row).strip() and row[0][:2] != "# ")
+    return [[cell.strip().replace("\0", ",") for cell in row] for row in filled]
+
+
+def _headless(rows: Sequence[Sequence[str]], classes: int | None) -> Names | None:
+    """Rows with no heading that is known. They are a table if they have a column of numbers, or one width."""
+    widths = set(map(len, rows))
+    if len(rows) < 2 or min(widths) < 2:
+        return None
+    numeric = [at for at in range(min(widths)) if _are_numbers(row[at] for row in rows[1:])]
+    if not numeric and len(widths) > 1:
+        return None
+    if odd := [rows[0][at] for at in numeric if not _are_numbers([rows[0][at]])]:
+        if len(rows) == classes:
+            raise InputError(f"its first row holds {odd[0]!r}, which is no class number; mend it, or {_ADD_HEADINGS}")
+        rows = rows[1:]
+    return _columns(["id" if at in numeric[:1] else "" for at in range(max(widths))], rows)
+
+
 def _columns(headings: Sequence[object], rows: Sequence[Sequence[str]], separator: str = ",") -> Names | None:
-    """Without a known heading for the names, they are all the text of each row."""
     keys, width = list(map(_key, headings)), len(headings)
     # A last cell with a comma, and without quotes, comes in pieces.
     whole = [[*row[: width - 1], f"{separator} ".join(filter(None, row[width - 1 :])), *[""] * width] for row in rows]
@@ -161,15 +179,27 @@ def _columns(headings: Sequence[object], rows: Sequence[Sequence[str]], separato
     numeric = [at for at in range(width) if _are_numbers(columns[at])]
     index = next((at for key in _INDICES for at in numeric if keys[at] == key), None)
     others = [at for at in range(width) if at != index and any(columns[at])]
-    texts = [at for at in others if at not in numeric] or others
-    chosen = next(([at] for key in _NAMES for at in texts if keys[at] == key), texts)
-    if not chosen:
+    if not (texts := [at for at in others if at not in numeric] or others):
         return None if index is None else columns[index]
     if index is None and (stated := [at for at in others if keys[at] in _INDICES[:6]]):
         cell = next(cell for cell in columns[stated[0]] if not _are_numbers([cell]))
         raise InputError(f"its column {headings[stated[0]]!r} holds {cell!r}, which is no class number")
-    if index is None and len(numeric) == 1 and numeric != chosen:  # under a heading of the user's own
-        numbers = sorted(int(float(cell)) for cell in columns[numeric[0]])
-        index = numeric[0] if numbers in (list(range(len(rows))), list(range(1, len(rows) + 1))) else None
-    names = [", ".join(filter(None, (row[at] for at in chosen))) for row in whole]
+    chosen = next((at for key in _NAMES for at in texts if keys[at] == key), None)
+    names = _only_names([columns[at] for at in texts]) if chosen is None else columns[chosen]
+    for at in numeric if index is None else ():
+        numbers = [int(float(cell)) for cell in columns[at]]
+        if columns[at] is not names and sorted(numbers) in (list(range(len(rows))), list(range(1, len(rows) + 1))):
+            if numbers != sorted(numbers):
+                raise InputError(f"its column {headings[at]!r} may hold class numbers; head it `index`, or remove it")
+            index = at
     return names if index is None else _numbered(columns[index], names)
+
+
+def _only_names(columns: Sequence[list[str]]) -> list[str]:
+    """Remarks leave cells empty, and codes such as WordNet's n01440764 or Freebase's /m/09x0r are no words."""
+    most = max(sum(map(bool, column)) for column in columns)
+    full = [column for column in columns if sum(map(bool, column)) == most]
+    words = [column for column in full if not all(map(_CODE.fullmatch, column))] or full
+    if len(words) > 1:
+        raise InputError(f"either {words[0][0]!r} or {words[1][0]!r} may be a class's name; {_ADD_HEADINGS}")
+    return words[0]

@@ -7,28 +7,30 @@ from functools import lru_cache
 from nnkiln.data.label_formats import Names, read_names
 from nnkiln.graph import InputError
 
-_INDEXED = re.compile(r"(\d{1,9})(\s*[:,;]\s*|[.)]?\s+)(?!(?:to|or|and) \d|- ?\d|%)(.*)", re.ASCII)
+_INDEXED = re.compile(r"(\d{1,9})(\s*[:,;]\s*|[.)]?\s+)(?!(?:to|or|and) |- ?\d|%)(.*)", re.ASCII)
 _ROW = re.compile(r'(?:\d{1,9}|"\d{1,9}")([,;\t]).*|"(?:[^"]|"")+"', re.ASCII)  # as a spreadsheet saves one
 _BACKGROUND = re.compile(r"[_\W]*(background|dummy)[_\W]*|\?+", re.IGNORECASE)
+_PLURALS = ("s", "people", "children", "feet")
 _WITH_BACKGROUND = (91, 1001)  # TensorFlow's COCO and ImageNet; in other lists, any label may be the missing one
 
 
 @lru_cache(maxsize=8)  # a batch asks for each input
 def parse_labels(contents: bytes, classes: int | None, file_name: str = "") -> tuple[dict[int, str], list[str]]:
     """Each class's label, and a note for each adjustment. `classes` is None where the model does not tell it."""
-    names, are_lines = read_names(contents, file_name)
+    names, are_lines = read_names(contents, file_name, classes)
     if are_lines and isinstance(names, list):
         names = _without_numbers(list(map(_unquoted, names)), classes)
     if isinstance(names, list):
         return _in_order(names, classes, blanks_may_space=are_lines)
     first, last = min(names), max(names)
+    notes = ["it has no label for class 0"] if first else []
     if classes is None or (first, last, len(names)) == (1, classes - 1, classes - 1):
-        return names, []
+        return names, notes
     if first <= 1 and last - first + 1 == len(names):  # they may count from 1, or miss the background
         return _in_order([names[number] for number in sorted(names)], classes, blanks_may_space=False)
     if not classes // 2 <= last < classes:  # with gaps, nothing else tells that they are another model's
         raise InputError(f"it names classes {first} to {last}, but the model has {classes} classes")
-    return names, []
+    return names, notes
 
 
 def _in_order(names: list[str], classes: int | None, blanks_may_space: bool) -> tuple[dict[int, str], list[str]]:
@@ -63,9 +65,15 @@ def _without_numbers(lines: list[str], classes: int | None) -> Names:
     indexed = {int(match[1]): match[3] for match in matches}
     if not filled or len(indexed) < len(filled):
         return lines
-    is_unit = len({name.lower().removesuffix("s") for name in indexed.values()}) <= len(indexed) / 2
-    is_prose = all(match[2] == " " for match in matches)  # nothing sets the numbers apart
-    if is_prose and (is_unit or (len(indexed) == classes and 0 not in indexed)):
+    if all(match[2] == " " for match in matches) and _are_amounts(indexed):  # nothing else sets the numbers apart
         return lines
     is_numbering = classes is not None and sorted(indexed) in (list(range(1, classes + 1)), list(range(classes + 1)))
     return indexed if classes is None or max(indexed) < classes or is_numbering else lines
+
+
+def _are_amounts(indexed: dict[int, str]) -> bool:
+    """Whether the numbers count what follows: it repeats, or it is in the plural just where they are not 1."""
+    names = {number: name.lower() for number, name in indexed.items()}
+    repeats = len({name.removesuffix("s") for name in names.values()}) <= (len(names) + 1) / 2
+    agrees = all(name.partition(" ")[0].endswith(_PLURALS) == (number != 1) for number, name in names.items())
+    return len(names) > 1 and (repeats or agrees)
