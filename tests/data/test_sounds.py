@@ -176,6 +176,12 @@ def test_an_mp3_that_does_not_state_its_length_is_read_to_its_end(read, tag):
     assert 0 <= array.size - 8000 - TONE.size < 4000
 
 
+def test_an_mp3_that_ends_before_its_stated_length_is_named(read):
+    contents = encoded(TONE, "MP3")
+    assert "truncated" not in read(contents, f32(16000))[1]
+    assert "truncated" in read(contents[: len(contents) // 2], f32(16000))[1]
+
+
 def test_resampling_leaves_no_seam_between_windows(read):
     array, _ = read(encoded(TONE, "WAV"), f32(7350), 22050)
     expected = 0.4 * np.sin(np.arange(5 * 22050) * 16000 / 22050 / 9)

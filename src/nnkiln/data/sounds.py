@@ -14,6 +14,7 @@ from nnkiln.graph import Array, InputError, Shape, Tensor
 _FEWEST_SAMPLES = 16
 _BLOCK_FRAMES = 1 << 15
 _MOST_SAMPLES = 1 << 28  # for an input that takes a recording whole
+_MP3_SLACK = 4 * 1152  # samples, of four frames
 _UNKNOWN_FRAMES = 1 << 62  # libsndfile states more where the header does not tell
 
 
@@ -59,6 +60,11 @@ class Recording:
         self.channels: int = file.channels
         self.frames: int = file.frames  # as the header states
         self.frames_read = 0
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Once it has been read. An MP3 is cut between any two frames, and still plays; its count is not exact."""
+        return self.frames_read + _MP3_SLACK < self.frames < _UNKNOWN_FRAMES
 
     def windows(self, layout: Layout, rate: int) -> Iterator[Array]:
         """Each is [time, channel], from −1 to 1. The last may be short."""
