@@ -80,7 +80,8 @@ def test_batches_maps_and_class_numbers(command):
     assert "dog, cat, ?" in command("run", detector, npy([[1, 0, 7]])).out
 
 
-def test_a_detectors_class_numbers_take_labels_without_metadata(command):
+@pytest.mark.parametrize("text", ["0  person\n2  car", "???\nperson\nbicycle\ncar", "1: person\n2: bicycle\n3: car"])
+def test_a_detectors_class_numbers_take_labels_without_metadata(command, text):
     boxes, scores, anchors = Tensor("b", DType.FLOAT32, (1, 1, 4)), [[[0, 0, 0, 0.9]]], [[0.5, 0.5, 0.2, 0.2]]
     found = [Tensor(name, DType.FLOAT32, ()) for name in ("boxes", "classes", "scores", "count")]
     settings = {"max_detections": 1, "max_classes_per_detection": 1, "num_classes": 3, "nms_iou_threshold": 0.5}
@@ -88,13 +89,9 @@ def test_a_detectors_class_numbers_take_labels_without_metadata(command):
     detect = Operator("CUSTOM:TFLite_Detection_PostProcess", (0, 1, 2), (3, 4, 5, 6), {}, bytes(Dumps(settings)))
     tensors = (boxes, const(np.float32(scores)), const(np.float32(anchors)), *found)
     model = Model((Subgraph(tensors, (detect,), (0,), (3, 4, 5, 6)),))
-    words = "run", model, npy(np.zeros((1, 1, 4))), labels("0  person\n2  car\n89  brush"), "--json"
-    assert [output["names"] for output in command(*words, "--backend", "reference").json["outputs"]] == [
-        [],
-        ["car"],
-        [],
-        [],
-    ]
+    words = "run", model, npy(np.zeros((1, 1, 4))), "--backend=reference", "--json"
+    assert [output["names"] for output in command(*words, labels(text)).json["outputs"]] == [[], ["car"], [], []]
+    assert "the model has 3 classes" in command(*words, labels(text + "\nbus\nvan"), status=1).err
 
 
 def test_an_ultralytics_classifier_has_its_names(command):

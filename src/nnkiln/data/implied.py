@@ -61,26 +61,32 @@ def sample_rate(graph: Subgraph, number: int) -> int | None:
                 value = _constant(graph, operator.inputs[1])
                 rates.add(0 if value is None or value.size != 1 else value.item())
             elif operator.name == f"{CUSTOM_PREFIX}AudioMicrofrontend":
-                from nnkiln.ops.custom_options import stated_options
-
-                rates.add((stated_options(operator, _Frontend) or _Frontend()).sample_rate)
+                rates.add(_options(operator).sample_rate)
     return int(rate) if len(rates) == 1 and 0 < (rate := rates.pop()) < np.inf else None
 
 
-def holds_classes(graph: Subgraph, number: int) -> bool:
-    """Whether the output `number` is a detector's class numbers."""
+def detected_classes(graph: Subgraph, number: int) -> int | None:
+    """How many classes a detector has, without its background, if the output `number` holds their numbers."""
     for operator in reversed(graph.operators):
         if number in operator.outputs:
             if operator.name not in _CARRIERS or not operator.inputs:
                 is_detector = operator.name == f"{CUSTOM_PREFIX}TFLite_Detection_PostProcess"
-                return is_detector and operator.outputs.index(number) == 1
+                holds_classes = is_detector and operator.outputs.index(number) == 1
+                return (_options(operator).num_classes or None) if holds_classes else None
             number = operator.inputs[0]
-    return False
+    return None
 
 
 @dataclass(frozen=True)
-class _Frontend:
+class _Options:
     sample_rate: int = 0
+    num_classes: int = 0
+
+
+def _options(operator: Operator) -> _Options:
+    from nnkiln.ops.custom_options import stated_options
+
+    return stated_options(operator, _Options) or _Options()
 
 
 def _chain(graph: Subgraph, number: int) -> Iterator[tuple[Operator, int]]:

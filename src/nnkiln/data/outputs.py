@@ -39,6 +39,7 @@ class Reading:
 class LabelFile:
     path: Path
     contents: bytes
+    is_embedded: bool = False
 
     @staticmethod
     def read(path: Path) -> "LabelFile":
@@ -81,8 +82,9 @@ def read_outputs(
         return readings, [f"{labels.path.name}: {note}" for note in notes]
     notes = []
     for position, name in embedded.items():
+        file = LabelFile(Path(name), files[name], is_embedded=True)
         try:
-            readings[position], remarks = _labelled(readings[position], LabelFile(Path(name), files[name]), top)
+            readings[position], remarks = _labelled(readings[position], file, top)
         except InputError as error:  # the user did not ask for them, and cannot mend them
             remarks = [f"not used, as {error}"]
         notes += [f"the model's {name}: {remark}" for remark in remarks]
@@ -131,7 +133,8 @@ def _first_fitting(
 
 def _labelled(reading: Reading, file: LabelFile, top: int | None) -> tuple[Reading, list[str]]:
     if reading.port.holds_classes and reading.values.dtype.kind in "iuf":
-        labels, notes = parse_labels(file.contents, None, file.path.name)
+        # A model's own file goes by the numbers, and may name fewer classes than the detector has room for.
+        labels, notes = parse_labels(file.contents, None if file.is_embedded else reading.port.classes, file.path.name)
         names = [labels.get(value, "") for value in reading.values.reshape(-1).tolist()]
         return Reading(reading.port, reading.values, names=names), notes
     if not (classes := _class_count(reading)):

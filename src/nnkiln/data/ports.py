@@ -20,6 +20,7 @@ class Port:
     metadata: TensorMetadata = field(default_factory=TensorMetadata)
     pixels: Scaling | None = None  # how an input takes a picture, if the model tells
     holds_classes: bool = False  # an output's elements are the numbers of classes, not their scores
+    classes: int | None = None  # how many of those there are, if the graph tells
 
     def __str__(self) -> str:
         return str(replace(self.tensor, name=self.name))
@@ -59,8 +60,8 @@ def ports_of(model: Model, signature: str | None = None, sample_rate: int | None
         metadata = port.metadata
         if yolo_file and metadata.axis_labels in ("", yolo_file):  # a detector's rows mix boxes with scores
             metadata = replace(metadata, axis_labels=yolo_file if port.tensor.rank == 2 else "")
-        holds_classes = bool(metadata.value_labels) or (port.tensor.rank <= 2 and implied.holds_classes(graph, number))
-        return replace(port, metadata=metadata, holds_classes=holds_classes)
+        classes = implied.detected_classes(graph, number) if port.tensor.rank <= 2 else None
+        return replace(port, metadata=metadata, holds_classes=bool(metadata.value_labels or classes), classes=classes)
 
     flaws = flaws_of(model)
     flaws[_MOST_FLAWS:] = [f"and {len(flaws) - _MOST_FLAWS} more flaws"] * (len(flaws) > _MOST_FLAWS)
