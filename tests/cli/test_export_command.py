@@ -125,6 +125,16 @@ def test_a_folder_that_is_built_whole_leaves_the_programs_main(command, model, p
     assert subprocess.run(build.format("-DOLD_EXAMPLE_MAIN"), shell=True).returncode == 0
 
 
+def test_an_export_replaces_only_a_library_of_its_own(command, model):
+    words = "export", model, "-t", "cortex-m4", "-o", ".", "--prefix", "m"
+    Path("libm.a").write_bytes(theirs := b"!<arch>\nsinf\0")
+    assert "libm.a was not written by nnkiln" in command(*words, status=1).err
+    assert Path("libm.a").read_bytes() == theirs and not Path("m.h").exists()
+    Path("libm.a").unlink()
+    command(*words)
+    command(*words)
+
+
 def test_an_export_keeps_what_the_user_wrote(command, model):
     words = "export", model, "-t", "c", "-o", ".", "--prefix", "old"
     for name in ("old.h", "old.c"):

@@ -24,8 +24,9 @@ def update(folder: Path, prefix: str, files: Mapping[str, bytes]) -> tuple[list[
     contents, notes = {folder / name: data for name, data in files.items()}, []
     with blaming(f"cannot write to the folder {str(folder)!r}"):
         folder.mkdir(parents=True, exist_ok=True)
-        for path in (source, header):
-            if path in contents and (text := _text(path)) and not text.startswith(_MARK):
+        for path in (library, source, header):
+            text = _text(path) if path in contents else ""
+            if text and not (f"{prefix}_run\0" in text if path == library else text.startswith(_MARK)):
                 raise InputError(f"its {path.name} was not written by nnkiln; choose another --prefix or folder")
         for path in sorted(folder.glob(f"*{example.SUFFIX}")):
             text, its_prefix = _text(path), path.name.removesuffix(example.SUFFIX)
