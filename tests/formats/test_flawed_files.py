@@ -129,6 +129,9 @@ def test_damage_is_named_by_inspect_and_never_saved_away(message, tmp_path, caps
         nnkiln.save(nnkiln.load(path), path)
     assert path.read_bytes() == contents
     np.save(tmp_path / "x.npy", INPUT)
+    with pytest.raises(SystemExit, match="0"):
+        main(["compare", str(path), "--backend=reference", "--against=litert", "--tolerance=1e-6"])
+    capsys.readouterr()
     for command in (["inspect", path], ["run", path, tmp_path / "x.npy"]):
         with pytest.raises(SystemExit, match="0"):
             main([*map(str, command), "--json"])

@@ -10,6 +10,8 @@ import numpy as np
 from nnkiln.conversion import convert
 from nnkiln.formats import serialize
 from nnkiln.graph import Array, BackendError, Model
+from nnkiln.graph.entries import readable
+from nnkiln.graph.model import usable_signatures
 
 
 def litert_title() -> str:
@@ -42,8 +44,8 @@ def _interpreter(model: Model, threads: int, resolver: str = "AUTO") -> Iterator
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
     except ImportError:
         raise BackendError("LiteRT is not installed; `pip install ai-edge-litert` to compare with it") from None
-    model = convert(model).model
-    contents = serialize(model, "tflite")
+    sound = Model(model.subgraphs, tuple(usable_signatures(model)), metadata=readable(model.metadata))
+    contents = serialize(convert(sound).model, "tflite")  # parts that no run needs may be damaged
     try:
         yield Interpreter(
             model_content=contents, num_threads=threads, experimental_op_resolver_type=OpResolverType[resolver]
