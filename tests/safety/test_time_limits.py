@@ -242,3 +242,22 @@ def test_no_ctrl_c_is_swallowed_by_a_destructor_and_the_process_ends_well():
             print("interrupted")
     """
     assert run_python(script) == "interrupted"
+
+
+def test_a_profiler_still_works_after_work_was_done_aside_or_given_up():
+    script = """
+        import cProfile, contextlib, faulthandler
+        import numpy as np
+        import nnkiln
+        from nnkiln.graph import deadlines
+        from support import f32, single_op
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        x = np.ones(1 << 12, np.float32)
+        network = nnkiln.compile(single_op("ABS", [f32(x.size)], f32()), "reference")
+        network.run(x, timeout=1000)
+        with contextlib.suppress(TimeoutError), deadlines.time_limit(0, ""):
+            deadlines.aside(lambda: [None for _ in iter(int, 1) if False], is_abrupt=True, must_end=True)
+        print(cProfile.Profile().runcall(lambda: "profiled"))
+    """
+    assert run_python(script) == "profiled"

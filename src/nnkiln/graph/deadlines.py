@@ -100,7 +100,7 @@ class _Errand(Generic[_T]):
         self._results: list[_T] = []
         self._errors: list[BaseException] = []
         self._thread = threading.Thread(None, copy_context().run, "nnkiln", (self._run, work), daemon=True)
-        self._guard, self._is_working = threading.Lock(), False
+        self._guard, self._may_be_stopped = threading.Lock(), False
         self._unfinished = threading.Lock()  # Ctrl-C in `Thread.join` may mark a running thread as ended
 
     def start(self) -> bool:
@@ -122,9 +122,12 @@ class _Errand(Generic[_T]):
 
     def abandon(self, grace: float) -> None:
         with self._guard:
-            if self._is_abrupt and self._is_working and not self._limit.is_abandoned:
-                self._raise_within(ctypes.py_object(_Stop))
             self._limit.end, self._limit.is_abandoned = time.monotonic() + grace, True
+            if self._may_be_stopped:
+                self._may_be_stopped = False
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Stop)
+                )
 
     def wait(self, *, at_exit: bool = False) -> None:
         if self._thread.is_alive():
@@ -137,21 +140,18 @@ class _Errand(Generic[_T]):
             try:
                 with self._guard:
                     check_time()
-                    self._is_working = True
+                    self._may_be_stopped = self._is_abrupt
                 self._results.append(work())
             finally:
+                # A stop that is on its way arrives here. Taking it back would hang Python 3.11 under any profiler.
                 with self._guard:
-                    self._is_working = False
-                    if self._is_abrupt:
-                        self._raise_within(None)  # takes back one that is still on its way
+                    self._may_be_stopped = False
         except BaseException as error:
             if not self._limit.is_abandoned:  # its traceback would keep the work's memory
                 self._errors.append(error)
-        _RUNNING.discard(self)
-        self._unfinished.release()
-
-    def _raise_within(self, exception: object) -> None:
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread.ident or 0), exception)
+        finally:
+            _RUNNING.discard(self)
+            self._unfinished.release()
 
 
 _RUNNING: set[_Errand] = set()  # type: ignore[type-arg]
