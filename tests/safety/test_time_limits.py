@@ -18,6 +18,7 @@ from support.processes import run_python
 import nnkiln
 from nnkiln.backends.llvm import backend as cpu
 from nnkiln.backends.llvm import codegen, machine, polling
+from nnkiln.backends.llvm.context import Slot
 from nnkiln.backends.locks import COMPILING
 from nnkiln.graph import deadlines
 from nnkiln.ops.numerics import products
@@ -114,6 +115,18 @@ def test_kernels_that_poll_give_the_same_bytes(scheme, threads, monkeypatch):
     np.testing.assert_array_equal(network.run(*inputs), expected)
 
 
+def test_a_stop_that_no_kernel_acts_on_is_neither_lost_nor_kept_for_the_next_run():
+    """As when the caller's thread polls while it waits for a worker."""
+    network = nnkiln.compile(add_model(), threads=1)
+    network.run(ones(1, 3))
+    (context,) = network._prepare().whole.executable._idle
+    context.slots[Slot.STOPPED] = 1
+    context.interrupts.raised.append(KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        network.run(ones(1, 3))
+    assert network.run(ones(1, 3))[0].tolist() == [[2, 3, 4]]
+
+
 def test_a_system_without_a_clock_for_generated_code_polls_by_count(monkeypatch):
     model, long = pooling(1500)
     network = nnkiln.compile(model, threads=1)
@@ -198,7 +211,6 @@ def test_a_timeout_covers_the_wait_for_a_stateful_networks_turn():
 
 
 def test_only_a_compile_waits_for_another_threads_compile(tmp_path, monkeypatch):
-
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("NNKILN_CACHE_MB")
     monkeypatch.setattr(cpu, "allowed_cores", lambda: 64)

@@ -90,6 +90,8 @@ def entry_points(
                 unchecked = 0
 
     emit_block(steps)
+    # The wait for a worker may learn of a stop in a kernel that does not poll, and that then ends well.
+    b.return_if(b.compare("ne", _slot(b, Slot.STOPPED, "i32"), 0), INTERRUPTED)
     b.statement("ret i32 0")
     # Nothing here gains from optimisation, and a long model would pay for it.
     run = f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}"
