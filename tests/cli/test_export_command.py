@@ -3,8 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import boolean, f32, i64, single_op, string
+from support import boolean, f32, i64, model_of, single_op, string
 from support.firmware import installed
+from support.flow import graph
 from support.layers import conv
 from support.needs import require_programs
 
@@ -74,6 +75,17 @@ def test_bad_arguments(command, model, words, status, message):
 def test_what_cannot_be_exported_is_refused_by_name(command, model, message, tmp_path):
     assert message in command("export", model, "--target", "cortex-m4", "-o", "out", status=1).err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("target", ["cortex-m4", "rv32"])
+@pytest.mark.parametrize("large", ["outputs", "inner tensors"])
+def test_what_32_bits_cannot_address_is_refused(command, target, large, tmp_path):
+    def build(g, x):
+        squares = [g.apply("FULLY_CONNECTED", x, x, None) for _ in range(2)]  # of 1 GiB each
+        return squares if large == "outputs" else g.apply("BATCH_MATMUL", g.apply("BATCH_MATMUL", *squares), x)
+
+    refusal = command("export", model_of(graph([f32(1 << 14, 1)], build)), "-t", target, "-o", "out", status=1).err
+    assert "32-bit addresses" in refusal and not (tmp_path / "out").exists()
 
 
 def test_verifying_says_what_to_install(command, model, monkeypatch):

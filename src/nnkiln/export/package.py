@@ -14,9 +14,11 @@ from nnkiln.export.example import example
 from nnkiln.export.folder import names_for, update
 from nnkiln.export.header import describe, header
 from nnkiln.export.lowering import End, Lowered, lower_model, stored_bits
-from nnkiln.graph import BackendError, InputError, Model
+from nnkiln.graph import BackendError, InputError, Model, UnsupportedError
+from nnkiln.graph.deadlines import holding
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_MOST_BYTES_IN_32_BITS = (1 << 31) - 1  # of one array, as offsets are signed
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,15 @@ def export_model(
         )
 
     def build() -> tuple[Lowered, Job, Firmware]:
-        with COMPILING:
+        with holding(COMPILING):
             lowered = lower_model(model, signature)
+            for ends in (lowered.program.inputs, lowered.program.outputs):  # planning takes time and memory to match
+                _check_addressable(sum(buffer.size * buffer.element_bytes for buffer in set(ends)), chosen)
             job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
             return lowered, job, _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
 
     lowered, job, firmware = prepared(build)
+    _check_addressable(firmware.arena_bytes, chosen)
     library_name, source_name, header_name, example_name = names_for(prefix)
     if chosen.triple:
         files = {library_name: static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}
@@ -86,6 +91,14 @@ def export_model(
     files[header_name] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
     files[example_name] = example(prefix, lowered.inputs, lowered.outputs).encode()
     return Package(chosen, prefix, keep_inputs, lowered.requantises, firmware, lowered.inputs, lowered.outputs, files)
+
+
+def _check_addressable(arena_bytes: int, target: Target) -> None:
+    if target.triple and not target.is_hosted and arena_bytes > _MOST_BYTES_IN_32_BITS:
+        raise UnsupportedError(
+            f"the model needs an arena of at least {arena_bytes:,} bytes, and on {target.name}, with 32-bit addresses, "
+            f"one can have {_MOST_BYTES_IN_32_BITS:,}. Make its tensors smaller, or export it for a 64-bit target."
+        )
 
 
 def _compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
