@@ -17,7 +17,7 @@ from support.processes import run_python
 
 import nnkiln
 from nnkiln.backends.llvm import backend as cpu
-from nnkiln.backends.llvm import codegen, machine, polling
+from nnkiln.backends.llvm import codegen, machine, parallel, polling
 from nnkiln.backends.llvm.context import Slot
 from nnkiln.backends.locks import COMPILING
 from nnkiln.graph import deadlines
@@ -273,3 +273,50 @@ def test_a_profiler_still_works_after_work_was_done_aside_or_given_up():
         print(cProfile.Profile().runcall(lambda: "profiled"))
     """
     assert run_python(script) == "profiled"
+
+
+LATE_COMPILE = """
+        import contextlib, faulthandler, os, signal, sys, threading, time
+        import nnkiln
+        from nnkiln.backends.llvm import backend, parallel
+        from nnkiln.graph import deadlines
+        from support.graphs import add_model
+
+        def finish(emitter, source, usual=parallel.ParallelEmitter.finish):
+            emitter._emit = lambda *a, emit=emitter._emit: (time.sleep(0.2), emit(*a))[1]
+            has_begun.set()
+            while not may_end.wait(0.02):
+                deadlines.check_time()
+                emitter._waiting or emitter.submit(source)
+            parallel.ParallelEmitter.finish = usual
+            return usual(emitter, source)[-1:]
+
+        faulthandler.dump_traceback_later(40, exit=True)
+        has_begun, may_end = threading.Event(), threading.Event()
+        backend.allowed_cores = lambda: 64
+        network = nnkiln.compile(add_model(), threads=2)
+        parallel.ParallelEmitter.finish = finish
+        with contextlib.suppress(TimeoutError):
+            network.run([[0, 0, 0]] * 2, timeout=0.3)
+        has_begun.wait()
+"""
+
+
+@pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="only Linux compiles on several threads")
+def test_the_process_does_not_stay_for_a_compile_that_timed_out():
+    assert run_python(LATE_COMPILE) == ""
+
+
+@pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="only Linux compiles on several threads")
+def test_ctrl_c_while_a_fork_waits_for_a_compile_leaves_no_lock_taken():
+    script = """
+        sys.unraisablehook = lambda unraisable: print(unraisable.exc_type.__name__, flush=True)
+        signal.signal(signal.SIGINT, lambda *_: (may_end.set(), signal.default_int_handler(*_)))
+        threading.Timer(0.5, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        child = os.fork()
+        output = network.run([[0, 0, 0]] * 3)[0]
+        if not child:
+            os._exit(int(output[2, 2]))
+        print(output[2], os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    """
+    assert run_python(LATE_COMPILE + script) == "KeyboardInterrupt\n[1. 2. 3.] 3"

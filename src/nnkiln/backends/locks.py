@@ -49,10 +49,20 @@ def prepared(make: Callable[[], _T]) -> _T:
 
 def _take() -> None:
     _CHANGE.acquire()
-    _CHANGE.wait_for(lambda: set(_PREPARING) <= {threading.get_ident()})
-    COMPILING.acquire()
-    for lock in TAKEN_AFTER_COMPILING:
-        lock.acquire()
+    try:
+        _wait_for_others()
+    finally:
+        COMPILING.acquire()
+        for lock in TAKEN_AFTER_COMPILING:
+            lock.acquire()
+
+
+def _wait_for_others() -> None:
+    try:
+        _CHANGE.wait_for(lambda: set(_PREPARING) <= {threading.get_ident()})
+    except BaseException:  # Python forks whatever a handler raises, so not even Ctrl-C may end the wait
+        _wait_for_others()
+        raise
 
 
 def _release() -> None:

@@ -17,7 +17,7 @@ from llvmlite.binding import ffi
 from nnkiln.backends.llvm import machine
 from nnkiln.backends.llvm.isa.base import Isa
 from nnkiln.graph import BackendError
-from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.deadlines import check_time, is_timed
 
 _MOST_HELPERS = 4  # Python writes modules no faster than these compile them
 IS_AVAILABLE = sys.platform == "linux"  # where llvmlite's LLVM is known to be built for threads
@@ -66,7 +66,8 @@ class ParallelEmitter:
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if len(self._helpers) < self._most_helpers:
             self._at_work.append(lock := threading.Lock())
-            self._helpers.append(threading.Thread(None, self._help, "nnkiln compiler", (lock,), daemon=False))
+            # A compile that is done aside is ended at exit, but only after the wait for all that are no daemons.
+            self._helpers.append(threading.Thread(None, self._help, "nnkiln compiler", (lock,), daemon=is_timed()))
             with suppress(RuntimeError):  # no thread may start, so the caller does the work
                 self._helpers[-1].start()
 
