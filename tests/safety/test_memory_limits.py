@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from nnapi.models import F32, Net, compiled, fails
-from support import boolean, c64, const, f32, i8, i32, i64, model_of, random_inputs, single_op, variable
+from support import boolean, c64, const, f16, f32, i8, i32, i64, model_of, random_inputs, single_op, variable
 from support.extremes import chain
 from support.flow import floats, graph, ints, loop
 from support.layers import conv
@@ -81,6 +81,26 @@ def test_compile_refuses_at_once_with_the_figures(case, name, cramped):
     assert cramped() < ROOM / 4
 
 
+def half_weights(g, x):
+    weights = g.apply("CAST", g.constant(np.ones((SIDE, SIDE // 3), np.float16)), like=f32())
+    return g.apply("GATHER", g.apply("MUL", weights, floats(g, 2)), x)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        (lambda: model_of(graph([i32(1)], half_weights)), "cpu"),
+        (lambda: single_op("ADD", [f32(SIDE, SIDE // 3), f32(1)], f32()), "reference"),
+        (lambda: single_op("FULLY_CONNECTED", [f32(1 << 23, 1), const([[2.0]]), None], f32()), "cpu"),
+    ],
+    ids=["folded weights", "arithmetic", "a long batch"],
+)
+def test_what_fits_well_is_not_refused(model, name, cramped):
+    network = nnkiln.compile(model(), name, threads=1)
+    assert (network.run(*(np.ones(info.shape, info.dtype) for info in network.inputs))[0] == 2).all()
+    assert cramped() < ROOM
+
+
 def test_a_new_size_is_refused_and_the_network_still_works(backend, request):
     network, cramped = nnkiln.compile(model_of(graph([f32(2, 1)], outer)), backend), request.getfixturevalue("cramped")
     with pytest.raises(nnkiln.ExecutionError, match="not enough memory"):
@@ -140,6 +160,9 @@ def test_the_other_interfaces_refuse_too(cramped, tmp_path, capsys):
         chain(lambda g, x: g.apply("GELU", x), 1, f32(300, 300)),
         single_op("SOFTMAX", [i8(300, 300, scale=0.1)], i8(scale=1 / 256, zero_point=-128), beta=1.0),
         single_op("DEQUANTIZE", [i8(300, 300, scale=0.1, zero_point=3)], f32()),
+        single_op("DIV", [f16(300, 300), f16(300, 300)], f16()),
+        single_op("CAST", [f16(300, 300)], i64()),
+        single_op("MEAN", [i8(45_000, 2), const([1])], i8()),
         single_op("TILE", [f32(3, 3), const([100, 100])], f32()),
         single_op("WHERE", [boolean(*[4] * 8)], i64()),
         single_op("RESIZE_BILINEAR", [f32(1, 1, 500, 1), const([500, 1])], f32()),

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 _LONG_CALL, _LONG_LOOP = 1 << 21, 1 << 11
 # Bytes of temporaries for each element read or written: about the most that tracemalloc shows for such an operator.
 _PLAIN, _QUANTIZED, _WEIGHT = 28, 48, 8
+# These take so many for each element of their largest tensor, unless quantised. Converters leave them on weights.
+_LIGHT_BYTES = 20
+_LIGHT = {"ADD", "SUB", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE", "NEG", "ABS", "SQUARE", "SQRT"}
+_LIGHT |= {"RSQRT", "RELU", "RELU6", "CAST", "SUM", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "ARG_MAX"}
 _MOVING = ("reshaping", "joining", "padding", "slicing", "rearranging", "filling", "gathering", "lookup", "resources")
 
 
@@ -32,6 +36,8 @@ def working_bytes(node: Node, definition: "Definition") -> int:
     if node.name == "DEQUANTIZE":  # it is folded on every back end, over the largest of weights
         return 3 * outputs
     each = _QUANTIZED if any(tensor.quantization for tensor in (*inputs, *node.outputs)) else _PLAIN
+    if each == _PLAIN and node.name in _LIGHT:
+        return outputs + _LIGHT_BYTES * max(tensor.size for tensor in (*inputs, *node.outputs))
     weights = sum(tensor.size for tensor in inputs[1:] if tensor.data is not None)
     computed = sum(tensor.size for tensor in (*inputs, *node.outputs)) - weights
     return outputs + hidden + each * computed + _WEIGHT * weights

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nnkiln.runtime.stages import Stage
 
 _TABLE_BYTES = 48  # for each index along an axis: scales of channels, positions of a resize, twiddles
+_LAYERS = ("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D")  # whose tables are for channels alone
 
 
 def check_decoding(model: Model, index: int) -> None:
@@ -29,7 +30,8 @@ def check_compiling(nodes: Sequence[Node], copies: int = 1) -> None:
     # An operator that only moves elements reads a constant where it lies.
     packed = {tensor for node in nodes if not only_moves(definition_of(node.name)) for tensor in node.inputs}
     tabled = (node for node in nodes if not (node.name in FORMULAS or only_moves(definition_of(node.name))))
-    longest = max((size for node in tabled for t in node.outputs if t.size for size in t.shape), default=0)
+    shapes = (t.shape[-1:] if node.name in _LAYERS else t.shape for node in tabled for t in node.outputs if t.size)
+    longest = max((size for shape in shapes for size in shape), default=0)
     weights = _bytes(constants & packed) + (copies - 1) * _bytes(constants)
     memory.require(weights + _TABLE_BYTES * longest, "the compiled model's weights and tables")
 
