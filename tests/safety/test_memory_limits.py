@@ -206,14 +206,36 @@ def test_the_reference_takes_no_more_than_it_asked_for(model, monkeypatch):
                 "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 100",
             },
         ),
+        (
+            "0::/a/b",
+            {
+                "meminfo": "MemAvailable: 9 kB\nSwapFree: 9 kB",
+                "a/b/memory.max": 900,
+                "a/b/memory.current": 900,
+                "a/b/memory.stat": "slab_reclaimable 100",
+                "a/memory.swap.max": 500,
+                "a/memory.swap.current": 300,
+            },
+        ),
+        (
+            "4:memory:/",
+            {
+                "meminfo": "MemAvailable: 9 kB\nSwapFree: 9 kB",
+                "memory/memory.limit_in_bytes": 900,
+                "memory/memory.usage_in_bytes": 900,
+                "memory/memory.memsw.limit_in_bytes": 1800,
+                "memory/memory.memsw.usage_in_bytes": 1500,
+            },
+        ),
     ],
 )
-def test_a_cgroup_leaves_its_limit_less_all_but_cached_files(membership, files, tmp_path, monkeypatch):
+def test_a_cgroup_leaves_its_limit_and_its_swap_less_all_but_caches(membership, files, tmp_path, monkeypatch):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(memory, "_MEMINFO", tmp_path / "meminfo")
     assert min(memory.room()) == (300, "the process's cgroup")
 
 

@@ -42,18 +42,30 @@ def room() -> Iterator[tuple[int, str]]:
     else:
         with suppress(AttributeError, ValueError, OSError):
             yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), "the machine"
-    for folder in cgroups.folders_of("memory"):
-        for limit, usage, prefix in (("max", "current", ""), ("limit_in_bytes", "usage_in_bytes", "total_")):
-            if (most := cgroups.read(folder / f"memory.{limit}").strip()).isdigit():
-                used, figures = int(cgroups.read(folder / f"memory.{usage}") or 0), _figures(folder / "memory.stat")
-                cached = sum(figures.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
-                yield int(most) - used + cached, "the process's cgroup"
+    folders = list(cgroups.folders_of("memory"))
+    swap = min([1024 * machine.get("SwapFree", 0), *_left_in(folders, "swap.max", "swap.current")])
+    for folder in folders:
+        figures = _figures(folder / "memory.stat")
+        for limit, usage, prefix, extra in (
+            ("max", "current", "", swap + figures.get("slab_reclaimable", 0)),
+            ("limit_in_bytes", "usage_in_bytes", "total_", swap),
+            ("memsw.limit_in_bytes", "memsw.usage_in_bytes", "total_", 0),  # version 1 limits the sum with swap
+        ):
+            cached = sum(figures.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+            for left in _left_in([folder], limit, usage):
+                yield left + cached + extra, "the process's cgroup"
     if sys.platform == "linux":
         import resource
 
         for kind, field, flag in ((resource.RLIMIT_AS, "VmSize", "v"), (resource.RLIMIT_DATA, "VmData", "d")):
             if (allowed := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
                 yield allowed - 1024 * _figures(_STATUS).get(field, 0), f"`ulimit -{flag}`"
+
+
+def _left_in(folders: list[Path], limit: str, usage: str) -> Iterator[int]:
+    for folder in folders:
+        if (most := cgroups.read(folder / f"memory.{limit}").strip()).isdigit():
+            yield int(most) - int(cgroups.read(folder / f"memory.{usage}") or 0)
 
 
 def _figures(path: Path) -> dict[str, int]:
