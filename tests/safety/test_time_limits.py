@@ -1,10 +1,13 @@
 """`timeout` and Ctrl-C end work that would take minutes or hours, and leave the network fit to run."""
 
 import _thread
+import itertools
 import pickle
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -210,6 +213,34 @@ def test_a_timeout_covers_the_wait_for_a_stateful_networks_turn():
     assert network.run(ones(2), timeout=1000)[0].tolist() == [2, 3]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # as a generator is closed
+@pytest.mark.parametrize(("name", "timeout"), [("reference", None), ("cpu", 1000)])
+def test_ctrl_c_at_any_moment_leaves_neither_the_turn_taken_nor_the_limit_set(name, timeout):
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(("nnkiln", "contextlib")):
+            moments.append(event)
+            if len(moments) == chosen:
+                raise KeyboardInterrupt
+
+    network, usual = nnkiln.compile(accumulator(), name), sys.getprofile()
+    network.run(ones(2), timeout=timeout)
+    with ThreadPoolExecutor(1) as other:
+        for chosen in itertools.count(1):
+            moments, kept = [], []
+            try:
+                sys.setprofile(interrupt)
+                network.run(ones(2), timeout=timeout)
+            except KeyboardInterrupt as error:
+                kept.append(error)  # as a notebook does
+            finally:
+                sys.setprofile(usual)
+            assert not deadlines.is_timed()
+            other.submit(network.run, ones(2), timeout=5).result()
+            if len(moments) < chosen:
+                break
+    assert chosen > 20
+
+
 def test_only_a_compile_waits_for_another_threads_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("NNKILN_CACHE_MB")
@@ -268,8 +299,9 @@ def test_a_profiler_still_works_after_work_was_done_aside_or_given_up():
         x = np.ones(1 << 12, np.float32)
         network = nnkiln.compile(single_op("ABS", [f32(x.size)], f32()), "reference")
         network.run(x, timeout=1000)
-        with contextlib.suppress(TimeoutError), deadlines.time_limit(0, ""):
-            deadlines.aside(lambda: [None for _ in iter(int, 1) if False], is_abrupt=True, must_end=True)
+        with contextlib.suppress(TimeoutError):
+            endless = lambda: [None for _ in iter(int, 1) if False]
+            deadlines.within(0, "", lambda: deadlines.aside(endless, is_abrupt=True, must_end=True))
         print(cProfile.Profile().runcall(lambda: "profiled"))
     """
     assert run_python(script) == "profiled"

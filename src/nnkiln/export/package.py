@@ -15,7 +15,7 @@ from nnkiln.export.folder import names_for, update
 from nnkiln.export.header import describe, header
 from nnkiln.export.lowering import End, Lowered, lower_model, stored_bits
 from nnkiln.graph import BackendError, InputError, Model, UnsupportedError
-from nnkiln.graph.deadlines import holding
+from nnkiln.graph.deadlines import Holding
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _MOST_BYTES_IN_32_BITS = (1 << 31) - 1  # of one array, as offsets are signed
@@ -74,7 +74,7 @@ def export_model(
         )
 
     def build() -> tuple[Lowered, Job, Firmware]:
-        with holding(COMPILING):
+        with Holding(COMPILING):
             lowered = lower_model(model, signature)
             for ends in (lowered.program.inputs, lowered.program.outputs):  # planning takes time and memory to match
                 _check_addressable(sum(buffer.size * buffer.element_bytes for buffer in set(ends)), chosen)

@@ -1,6 +1,6 @@
 """Ends work on time, and at Ctrl-C.
 
-A `time_limit` holds for all that its thread does within it, and long work calls `check_time` as it goes. Work that
+A limit on time holds for all that is done `within` it, and long work calls `check_time` as it goes. Work that
 cannot do so often enough, such as one call of LLVM or NumPy, is done `aside`: on a thread that the caller may walk away
 from. Python runs signal handlers on the main thread only, so no destructor or callback there can swallow a Ctrl-C.
 """
@@ -11,8 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -37,19 +36,16 @@ class _Limit:
 _LIMITS: ContextVar[tuple[_Limit, ...]] = ContextVar("limits", default=())
 
 
-@contextmanager
-def time_limit(seconds: float | None, problem: str) -> Iterator[None]:
-    """Raises Timeout, saying `problem`, if the block checks the time after so many seconds."""
-    limit = _Limit(time.monotonic() + (seconds or 0))
-    token = _LIMITS.set(_LIMITS.get() + (limit,) * (seconds is not None))
+def within(seconds: float, problem: str, work: Callable[[], _T]) -> _T:
+    """Do `work`, but raise Timeout, saying `problem`, if it checks the time after so many seconds."""
+    limit, context = _Limit(time.monotonic() + seconds), copy_context()  # a copy, so that no Ctrl-C leaves it set
+    context.run(_LIMITS.set, (*_LIMITS.get(), limit))
     try:
-        yield
+        return context.run(work)
     except _Stop as stop:
         if stop.args != (limit,):
             raise
         raise Timeout(problem) from None
-    finally:
-        _LIMITS.reset(token)
 
 
 def is_timed() -> bool:
@@ -62,17 +58,33 @@ def check_time() -> None:
             raise _Stop(limit)
 
 
-@contextmanager
-def holding(lock: "threading.RLock") -> Iterator[None]:
-    """`with lock`, but the wait for it ends on time."""
-    while not lock.acquire(timeout=_GLANCE_SECONDS):
-        check_time()
-        if any(limit.is_abandoned for limit in _LIMITS.get()):
-            raise _Stop
-    try:
-        yield
-    finally:
-        lock.release()
+class Holding:
+    """`with lock`, but the wait for it ends on time.
+
+    A signal's handler may raise after any call, and as any Python function begins. The lock must not stay taken then.
+    """
+
+    def __init__(self, lock: "threading.RLock") -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        taken: list[bool] = []
+        try:
+            while True:
+                taken += filter(None, map(self._lock.acquire, [True], [_GLANCE_SECONDS]))  # takes and notes in one step
+                if taken:
+                    return
+                check_time()
+                if any(limit.is_abandoned for limit in _LIMITS.get()):
+                    raise _Stop
+        except BaseException:
+            if taken:
+                self._lock.release()
+            raise
+
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self._lock.__exit__
 
 
 def aside(work: Callable[[], _T], *, grace: float = 0, is_abrupt: bool = False, must_end: bool = False) -> _T:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.graph import Array, Shape
-from nnkiln.graph.deadlines import time_limit
+from nnkiln.graph.deadlines import within
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS, MAXIMUM_LOOP_TIMEOUT_NS, DurationCode, ResultCode
 from nnkiln.nnapi.compilation import Compilation, with_dimensions
 from nnkiln.nnapi.errors import (
@@ -314,8 +314,8 @@ class Execution:
         if deadline == math.inf:
             results = variant.run(inputs, out, self._loop_seconds(deadline))
         else:  # the compile above is waited for: a C program may exit under one that was left running
-            with time_limit((deadline - before) / 1e9, _TOO_LATE):
-                results = variant.run(inputs, out, self._loop_seconds(deadline))
+            seconds = (deadline - before) / 1e9
+            results = within(seconds, _TOO_LATE, lambda: variant.run(inputs, out, self._loop_seconds(deadline)))
         busy = time.monotonic_ns() - before
         self._loop_seconds(deadline)
         if variant.recording:

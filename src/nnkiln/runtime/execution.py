@@ -1,8 +1,9 @@
 """One run of a network: goes from stage to stage, calling compiled regions and the reference between them."""
 
 import time
-from collections.abc import Mapping, MutableMapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from nnkiln.backends import reference
 from nnkiln.backends.interface import Call
 from nnkiln.compiler.specialize import is_constant
 from nnkiln.graph import Array, ExecutionError, ModelError, memory
-from nnkiln.graph.deadlines import check_time, time_limit
+from nnkiln.graph.deadlines import check_time, within
 from nnkiln.ops import Node
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import is_dense
 from nnkiln.runtime.stages import Region, Stage, Stages
+
+_T = TypeVar("_T")
 
 
 def state_arguments(region: Region, state: State) -> tuple[Array, ...]:
@@ -35,9 +38,12 @@ class Execution:
         stage = self._stages.called(subgraph, arguments, constants, self.state.layout)
         if self._loop_deadline is not None:
             self._loop_deadline += time.monotonic() - started
-        with self._in_a_loop():
+
+        def run_body() -> list[Array]:
             check_time()  # a body may have no steps
             return self.run(stage, arguments)[0]
+
+        return self._in_a_loop(run_body)
 
     def run(self, stage: Stage, arguments: Sequence[Array]) -> tuple[list[Array], set[int]]:
         """The subgraph's outputs, and the ids of those arrays that are new and that nothing else refers to."""
@@ -82,14 +88,17 @@ class Execution:
     def _call(self, region: Region, values: Mapping[int, Array]) -> dict[int, Array]:
         inputs = [values[n] if is_dense(values[n]) else values[n].copy() for n in region.inputs]
         outputs = {number: np.empty(tensor.shape, tensor.dtype.numpy) for number, tensor in region.outputs.items()}
-        with self._in_a_loop() if region.calls_subgraphs else nullcontext():
-            self._executable(region)((*inputs, *outputs.values(), *state_arguments(region, self.state)))
+        call = partial(self._executable(region), (*inputs, *outputs.values(), *state_arguments(region, self.state)))
+        if region.calls_subgraphs:
+            self._in_a_loop(call)
+        else:
+            call()
         return outputs
 
-    def _in_a_loop(self) -> AbstractContextManager[None]:
+    def _in_a_loop(self, work: Callable[[], _T]) -> _T:
         if self._loop_timeout is None:
-            return nullcontext()
+            return work()
         if self._loop_deadline is None:
             self._loop_deadline = time.monotonic() + self._loop_timeout
         problem = f"a loop was still running after {self._loop_timeout:g} s"
-        return time_limit(self._loop_deadline - time.monotonic(), problem)
+        return within(self._loop_deadline - time.monotonic(), problem, work)

@@ -29,7 +29,7 @@ from nnkiln.graph import (
     memory,
     validate,
 )
-from nnkiln.graph.deadlines import holding, time_limit
+from nnkiln.graph.deadlines import Holding, within
 from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import State
@@ -201,8 +201,8 @@ class Network:
             if not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
                 raise InputError(f"`timeout` must be a number of seconds or None, not {timeout!r}")
             seconds = float(min(timeout, threading.TIMEOUT_MAX))
-            with time_limit(seconds, f"the run was not done after its timeout of {seconds:g} s"):
-                return self._run(arrange(self.inputs, self._positions, inputs, named), out)
+            work = partial(self._run, arrange(self.inputs, self._positions, inputs, named), out)
+            return within(seconds, f"the run was not done after its timeout of {seconds:g} s", work)
         if not named:
             outputs = self._direct(inputs, out)
             if outputs is not None:
@@ -343,11 +343,11 @@ class Network:
                 node = bind(operator, index, subgraph.tensors, specializer.model.subgraphs, self._subgraph)
                 output_shapes(node)  # refuses one with inputs, which have no values yet
                 seconds = limits.MAX_INITIALIZATION_SECONDS
-                with time_limit(seconds, f"{node} was still running after {seconds:g} s"):
-                    reference.run_node(node, {}, Execution(self._stages.uncompiled, state))
+                work = partial(reference.run_node, node, {}, Execution(self._stages.uncompiled, state))
+                within(seconds, f"{node} was still running after {seconds:g} s", work)
 
     def _turn(self) -> Any:
-        return nullcontext() if self._turns is None else holding(self._turns.lock)
+        return nullcontext() if self._turns is None else Holding(self._turns.lock)
 
     def _summary(self) -> Summary:
         stage = self._prepare()

@@ -19,7 +19,7 @@ from nnkiln.backends.interface import Accelerator, Backend, Executable
 from nnkiln.backends.locks import COMPILING, prepared
 from nnkiln.compiler.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
-from nnkiln.graph.deadlines import holding
+from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
@@ -210,7 +210,7 @@ class Stages:
 
     def _prepared(self, make: Callable[[], _T]) -> _T:
         def make_in_turn() -> _T:
-            with holding(self._making.lock):
+            with Holding(self._making.lock):
                 return make()
 
         made = prepared(make_in_turn)
@@ -218,7 +218,7 @@ class Stages:
         return made
 
     def _compiling(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.backend is None else holding(COMPILING)
+        return nullcontext() if self.backend is None else Holding(COMPILING)
 
     def _find(self, key: Hashable) -> Stage | None:
         with self._turns.lock:
