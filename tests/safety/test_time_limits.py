@@ -22,7 +22,7 @@ import nnkiln
 from nnkiln.backends.llvm import backend as cpu
 from nnkiln.backends.llvm import codegen, machine, parallel, polling
 from nnkiln.backends.llvm.context import Slot
-from nnkiln.backends.locks import COMPILING
+from nnkiln.backends.locks import COMPILING, before_any_fork
 from nnkiln.graph import deadlines
 from nnkiln.ops.numerics import products
 
@@ -213,32 +213,53 @@ def test_a_timeout_covers_the_wait_for_a_stateful_networks_turn():
     assert network.run(ones(2), timeout=1000)[0].tolist() == [2, 3]
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # as a generator is closed
-@pytest.mark.parametrize(("name", "timeout"), [("reference", None), ("cpu", 1000)])
-def test_ctrl_c_at_any_moment_leaves_neither_the_turn_taken_nor_the_limit_set(name, timeout):
+def interrupted_at_each_moment(work):
+    """Yields after each try. A handler may run as a function begins, and after a call of C."""
+
     def interrupt(frame, event, _):
-        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(("nnkiln", "contextlib")):
+        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith(
+            ("nnkiln", "contextlib", "threading")
+        ):
             moments.append(event)
             if len(moments) == chosen:
                 raise KeyboardInterrupt
 
-    network, usual = nnkiln.compile(accumulator(), name), sys.getprofile()
+    usual = sys.getprofile()
+    for chosen in itertools.count(1):
+        moments, kept = [], []
+        try:
+            sys.setprofile(interrupt)
+            work()
+        except KeyboardInterrupt as error:
+            kept.append(error)  # as a notebook does
+        finally:
+            sys.setprofile(usual)
+        yield
+        if len(moments) < chosen:
+            break
+    assert chosen > 10
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # as a generator is closed
+@pytest.mark.parametrize(("name", "timeout"), [("reference", None), ("cpu", 1000)])
+def test_no_ctrl_c_leaves_the_turn_taken_or_the_limit_set(name, timeout):
+    network = nnkiln.compile(accumulator(), name)
     network.run(ones(2), timeout=timeout)
     with ThreadPoolExecutor(1) as other:
-        for chosen in itertools.count(1):
-            moments, kept = [], []
-            try:
-                sys.setprofile(interrupt)
-                network.run(ones(2), timeout=timeout)
-            except KeyboardInterrupt as error:
-                kept.append(error)  # as a notebook does
-            finally:
-                sys.setprofile(usual)
+        for _ in interrupted_at_each_moment(lambda: network.run(ones(2), timeout=timeout)):
             assert not deadlines.is_timed()
-            other.submit(network.run, ones(2), timeout=5).result()
-            if len(moments) < chosen:
-                break
-    assert chosen > 20
+            other.submit(network.run, ones(2), timeout=PATIENCE).result()
+
+
+def test_no_ctrl_c_while_loading_keeps_other_threads_from_compiling():
+    def visit():
+        with before_any_fork():
+            pass
+
+    for _ in interrupted_at_each_moment(visit):
+        (other := threading.Thread(target=visit, daemon=True)).start()
+        other.join(PATIENCE)
+        assert not other.is_alive()
 
 
 def test_only_a_compile_waits_for_another_threads_compile(tmp_path, monkeypatch):

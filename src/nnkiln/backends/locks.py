@@ -18,20 +18,22 @@ COMPILING = threading.RLock()
 TAKEN_AFTER_COMPILING: "list[threading.RLock]" = []  # by a fork; add to it only while holding COMPILING
 
 _T = TypeVar("_T")
-_PREPARING: list[int] = []  # threads
-_CHANGE = threading.Condition()
+_PREPARING: dict[object, int] = {}  # the thread of each visit
+_GUARD = threading.RLock()  # taken directly: Ctrl-C within a Condition's own `with` may leave it taken
+_CHANGE = threading.Condition(_GUARD)
 
 
 @contextmanager
 def before_any_fork() -> Iterator[None]:
     """Any number of threads may be in this at once."""
-    with _CHANGE:
-        _PREPARING.append(threading.get_ident())
+    visit = object()
     try:
+        with _GUARD:
+            _PREPARING[visit] = threading.get_ident()
         yield
     finally:
-        with _CHANGE:
-            _PREPARING.remove(threading.get_ident())
+        with _GUARD:
+            _PREPARING.pop(visit, None)
             _CHANGE.notify_all()
 
 
@@ -42,13 +44,13 @@ def prepared(make: Callable[[], _T]) -> _T:
         with before_any_fork():
             return make()
 
-    if threading.get_ident() in _PREPARING:
+    if threading.get_ident() in list(_PREPARING.values()):
         return make()
     return aside(make_before_any_fork, grace=MAX_LATE_COMPILE_SECONDS)
 
 
 def _take() -> None:
-    _CHANGE.acquire()
+    _GUARD.acquire()
     try:
         _wait_for_others()
     finally:
@@ -59,7 +61,7 @@ def _take() -> None:
 
 def _wait_for_others() -> None:
     try:
-        _CHANGE.wait_for(lambda: set(_PREPARING) <= {threading.get_ident()})
+        _CHANGE.wait_for(lambda: set(_PREPARING.values()) <= {threading.get_ident()})
     except BaseException:  # Python forks whatever a handler raises, so not even Ctrl-C may end the wait
         _wait_for_others()
         raise
@@ -68,7 +70,7 @@ def _wait_for_others() -> None:
 def _release() -> None:
     for lock in (*TAKEN_AFTER_COMPILING, COMPILING):
         lock.release()
-    _CHANGE.release()
+    _GUARD.release()
 
 
 if hasattr(os, "register_at_fork"):
