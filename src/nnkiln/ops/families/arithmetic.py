@@ -148,7 +148,7 @@ def _nonzero(m: Algebra, divisor: Number) -> Number:
     return m.require(~m.equal(divisor, 0), divisor, _BY_ZERO)
 
 
-@formula("FLOOR_DIV", types=_REAL, operands=2, note="ignores scales")
+@formula("FLOOR_DIV", types=_REAL, operands=2, note="on the stored codes")
 def _floor_div(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     b = _nonzero(m, b)
     if node.output.dtype.is_integer:
@@ -157,7 +157,7 @@ def _floor_div(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     return m.cast(m.floor(m.cast(a, DType.FLOAT64) / m.cast(b, DType.FLOAT64)), DType.FLOAT32)
 
 
-@formula("FLOOR_MOD", types=_REAL, operands=2, note="ignores scales")
+@formula("FLOOR_MOD", types=_REAL, operands=2, note="on the stored codes")
 def _floor_mod(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     if node.output.dtype.is_integer:
         return a % _nonzero(m, b)
@@ -185,12 +185,12 @@ def _pow(node: Node, m: Algebra, base: Number, exponent: Number) -> Number:
     return m.cast(m.select(result < limit, result, least), DType.INT32)
 
 
-@formula("MAXIMUM", types=_REAL, operands=2, note="ignores scales")
+@formula("MAXIMUM", types=_REAL, operands=2, note="on the stored codes")
 def _maximum(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     return m.maximum(b, a)  # with a NaN on either side, LiteRT gives the second operand
 
 
-@formula("MINIMUM", types=_REAL, operands=2, note="ignores scales")
+@formula("MINIMUM", types=_REAL, operands=2, note="on the stored codes")
 def _minimum(node: Node, m: Algebra, a: Number, b: Number) -> Number:
     return m.minimum(b, a)
 

@@ -87,7 +87,7 @@ def _fake_quant(node: Node, m: Algebra, x: Number) -> Number:
     "CAST",
     types=(*_CASTABLE, *_DECODED_FLOATS[:2]),
     check_types=lambda node: node.require_type(node.output, *_CASTABLE),
-    note="ignores scales",
+    note="on the stored codes",
 )
 def _cast(node: Node, m: Algebra, x: Number) -> Number:
     source, target = node.input(0).dtype, node.output.dtype

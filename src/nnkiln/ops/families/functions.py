@@ -32,7 +32,7 @@ def _abs(node: Node, m: Algebra, x: Number) -> Number:
     return stored(m, scaled(m, abs(centred(m, x)), scale_ratio(node)))
 
 
-@formula("NEG", types=(*FLOATS, *NARROW, *WIDE), note="ignores scales")
+@formula("NEG", types=(*FLOATS, *NARROW, *WIDE), note="on the stored codes")
 def _neg(node: Node, m: Algebra, x: Number) -> Number:
     return -x
 
