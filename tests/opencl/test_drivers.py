@@ -83,7 +83,7 @@ def on_rusticl(script, *arguments, **variables):
 
 
 def test_quantized_operators_are_exact_on_rusticl():
-    files = [HERE.parent / f"ops/test_{name}.py" for name in ("fully_connected", "functions", "overflow")]
+    files = [HERE.parent / f"ops/test_{name}.py" for name in ("fully_connected", "functions", "overflow", "padding")]
     sample = "without_bias and int or zero_point or ties_and_equal or product_saturates or end_of_int32"
     assert "passed" in on_rusticl("import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))", "-q", *files, "-k", sample)
 

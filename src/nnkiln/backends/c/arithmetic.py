@@ -42,7 +42,7 @@ def apply(dialect: Dialect, node: Expr, args: Sequence[str]) -> str:
         case Op.FLOOR_DIV | Op.MOD:
             return _divide(dialect, node, *args)
         case Op.SELECT:
-            return f"{first} ? {args[1]} : {args[2]}"
+            return dialect.select(type, *args)
         case Op.CAST:
             return _cast(dialect, node, first)
         case Op.BITCAST:

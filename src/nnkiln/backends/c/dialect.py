@@ -52,6 +52,9 @@ class Dialect(ABC):
     @abstractmethod
     def round_to_half(self, value: str) -> str: ...
 
+    def select(self, type: Type, condition: str, if_true: str, if_false: str) -> str:
+        return f"{condition} ? {if_true} : {if_false}"
+
     def extremum(self, op: Op, type: Type, a: str, b: str) -> str:
         """MIN or MAX. NaN in `a` passes, and NaN in `b` is ignored."""
         return f"{b} < {a} ? {b} : {a}" if op is Op.MIN else f"{a} < {b} ? {b} : {a}"

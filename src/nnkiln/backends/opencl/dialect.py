@@ -78,8 +78,14 @@ class OpenClC(Dialect):
         name = "mad" if op is Op.MUL_ADD and not self.device.has_fma else _FUNCTIONS[op]
         return f"{name}({', '.join(args)})"
 
+    def select(self, type: Type, condition: str, if_true: str, if_false: str) -> str:
+        """Mesa crashes on the `?:` form between a constant and what was a byte."""
+        if type is Type.I32:
+            return f"select({if_false}, {if_true}, (int){condition})"
+        return super().select(type, condition, if_true, if_false)
+
     def extremum(self, op: Op, type: Type, a: str, b: str) -> str:
-        """Mesa miscompiles the `?:` form for a widened int, and crashes on it for a byte."""
+        """Mesa miscompiles the `?:` form for a widened int."""
         return f"{op.name.lower()}({a}, {b})" if type.is_integer else super().extremum(op, type, a, b)
 
     def divide(self, type: Type, a: str, b: str) -> str:
