@@ -29,7 +29,7 @@ fuzz: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz.guided build/fuzz -runs=100000 -seed=1 -verbosity=0 -print_final_stats=1
 
 conversions: $(VENV)/installed-dev
-	$(BIN)/python tests/conversion/stock_litert.py $(if $(CASES),--cases $(CASES))
+	$(BIN)/python tests/transform/stock_litert.py $(if $(CASES),--cases $(CASES))
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

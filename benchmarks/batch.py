@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from nnkiln.backends.llvm.cores import usable_cores
-from nnkiln.measure.machine import cpu_name
+from nnkiln.backends.cpu.host.cores import usable_cores
+from nnkiln.tools.bench.machine import cpu_name
 
 _DISTINCT_IMAGES = 100
 _SIZE = 500, 375  # the commonest in ImageNet

@@ -20,12 +20,12 @@ import numpy as np
 
 import nnkiln
 from nnkiln.graph import Array, DType, Operator, Subgraph, Tensor
-from nnkiln.measure.machine import cpu_name
-from nnkiln.measure.samples import sample_inputs
-from nnkiln.measure.timing import interleave
 from nnkiln.nnapi import FuseCode, OperandCode, OperationCode, PaddingCode, ResultCode
 from nnkiln.nnapi.c.build import build_library
 from nnkiln.nnapi.c.header import declarations
+from nnkiln.tools.bench.machine import cpu_name
+from nnkiln.tools.bench.samples import sample_inputs
+from nnkiln.tools.bench.timing import interleave
 
 ffi = cffi.FFI()
 ffi.cdef(declarations())

@@ -12,7 +12,7 @@ from make_models import CONVERTERS
 
 import nnkiln
 from nnkiln.graph import Array, Model, Tensor
-from nnkiln.measure.samples import sample_inputs
+from nnkiln.tools.bench.samples import sample_inputs
 
 CORPUS_HELP = "a folder with the public models that docs/models.md lists"
 FLOAT_KINDS = ("float32", "float16")

@@ -11,7 +11,7 @@ from cases import Case
 
 import nnkiln
 from nnkiln.graph import Array
-from nnkiln.measure.litert_peer import litert_call
+from nnkiln.tools.bench.litert_peer import litert_call
 
 Call = Callable[[], Sequence[Array]]
 OURS, LITERT, OPENVINO = "nnkiln", "LiteRT", "OpenVINO"

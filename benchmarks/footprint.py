@@ -26,9 +26,9 @@ from report import table
 from stacks import stack
 
 import nnkiln
-from nnkiln.measure.litert_peer import litert_call
-from nnkiln.measure.machine import cpu_name
-from nnkiln.measure.timing import interleave
+from nnkiln.tools.bench.litert_peer import litert_call
+from nnkiln.tools.bench.machine import cpu_name
+from nnkiln.tools.bench.timing import interleave
 
 Row = dict[str, Any]
 _BASE = {"side": 48, "channels": 64, "blocks": 4, "batch": 1}

@@ -20,13 +20,14 @@ from gpu_networks import ARCHITECTURES, Network
 
 import nnkiln
 from nnkiln.backends.opencl.devices import choose_device
-from nnkiln.measure.timing import interleave
+from nnkiln.tools.bench.timing import interleave
 
 TOLERANCE = 1e-4  # of the largest output
 _START = """
 import sys, time
 import numpy, nnkiln, nnkiln.runtime
-from nnkiln.backends.opencl import devices, driver
+from nnkiln.backends.opencl import devices
+from nnkiln.backends.opencl import driver
 started = time.perf_counter()
 driver.context(devices()[int(sys.argv[2])].index)
 opened = time.perf_counter()

@@ -33,8 +33,8 @@ from nnkiln.backends.opencl.kernels.operands import operands_of
 from nnkiln.backends.opencl.writer import KernelWriter
 from nnkiln.compiler.ir import Contraction
 from nnkiln.compiler.lowering import lower_region
-from nnkiln.compiler.specialize import Specializer
 from nnkiln.ops.state import State
+from nnkiln.transform.specialize import Specializer
 
 _TILES_AT_ONCE = 4
 _BUFFER_BYTES = 160 << 20  # holds any tensor of these networks

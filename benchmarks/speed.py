@@ -21,11 +21,11 @@ from contenders import OURS, PEERS
 from make_models import DEFAULT_FOLDER
 
 import nnkiln
-from nnkiln.backends.llvm.cores import usable_cores
-from nnkiln.backends.llvm.isa.choice import chosen_isa
-from nnkiln.measure.machine import cpu_name
-from nnkiln.measure.peak import peaks
-from nnkiln.measure.timing import interleave, wait_for_other_threads
+from nnkiln.backends.cpu.host.cores import usable_cores
+from nnkiln.backends.cpu.isa.choice import chosen_isa
+from nnkiln.tools.bench.machine import cpu_name
+from nnkiln.tools.bench.peak import peaks
+from nnkiln.tools.bench.timing import interleave, wait_for_other_threads
 
 
 def time_case(case: Case, names: list[str], threads: int, seconds: float, rounds: int) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pytest
 from support import BACKENDS, opencl, oracle, pocl
 from support.guard import hostile_arena
 
-from nnkiln.backends.llvm import executable
+from nnkiln.backends.cpu.host import executable
 
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
@@ -52,7 +52,7 @@ def backend(request):
 @pytest.fixture
 def builds(monkeypatch):
     """The programs that the compiled back end is asked to compile during the test."""
-    from nnkiln.backends.llvm import CpuBackend
+    from nnkiln.backends.cpu import CpuBackend
     from nnkiln.backends.opencl import OpenClBackend
 
     def record(kind):

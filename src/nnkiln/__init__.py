@@ -10,10 +10,10 @@ TYPE_CHECKING = False  # the command can catch Ctrl-C only once this module has 
 if TYPE_CHECKING:
     from typing import Any
 
-    from nnkiln.conversion import ConversionWarning, save
     from nnkiln.formats import load
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
     from nnkiln.runtime import FallbackWarning, Network, compile, custom_operator
+    from nnkiln.transform.litert import ConversionWarning, save
 
 __all__ = [
     "BackendError",
@@ -39,7 +39,9 @@ def __getattr__(name: str) -> "Any":
     import importlib
 
     if name in __all__:
-        for layer in ("conversion",) if name in ("ConversionWarning", "save") else ("graph", "formats", "runtime"):
+        for layer in (
+            ("transform.litert",) if name in ("ConversionWarning", "save") else ("graph", "formats", "runtime")
+        ):
             module = importlib.import_module(f"nnkiln.{layer}")
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))

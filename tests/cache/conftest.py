@@ -1,6 +1,6 @@
 import pytest
 
-from nnkiln.backends.llvm.host import host_identity
+from nnkiln.backends.cpu.host.processor import host_identity
 
 
 @pytest.fixture(autouse=True)

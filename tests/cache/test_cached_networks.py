@@ -13,8 +13,8 @@ from support.layers import conv, window
 from support.processes import run_python
 
 import nnkiln
-from nnkiln.backends.llvm import backend as cpu
-from nnkiln.backends.llvm import host
+from nnkiln.backends.cpu import backend as cpu
+from nnkiln.backends.cpu.host import processor as host
 from nnkiln.formats import serialize
 from nnkiln.graph import Quantization
 from nnkiln.litert import Interpreter
@@ -206,7 +206,7 @@ def test_a_new_process_with_a_warm_cache_loads_no_compiler(tmp_path):
     """
     (cold, *all_modules), (warm, *modules) = (run_python(script, tmp_path / "model.tflite").split() for _ in range(2))
     assert cold == warm
-    for heavy in ("ops.families.convolution", "compiler.lowering", "compiler.ir", "backends.llvm.kernels"):
+    for heavy in ("ops.families.convolution", "compiler.lowering", "compiler.ir", "backends.cpu.kernels"):
         assert f"nnkiln.{heavy}" in all_modules
         assert f"nnkiln.{heavy}" not in modules
     if (sys.platform, platform.machine()) == ("linux", "x86_64"):

@@ -16,7 +16,7 @@ from support.dense import WIDTH, dense_stack
 from support.flow import accumulator, graph
 
 import nnkiln
-from nnkiln.batch import job, journal, scheduler, sources
+from nnkiln.tools.batch import job, journal, scheduler, sources
 
 MODEL = dense_stack(2, quantized=True, names={1: "y"})
 
@@ -238,7 +238,9 @@ def test_a_killed_run_leaves_no_worker_and_resumes(batch):
     script = """if True:
         import sys, time
         from nnkiln import cli
-        from nnkiln.batch import job, journal, scheduler
+        from nnkiln.tools.batch import job
+        from nnkiln.tools.batch import journal
+        from nnkiln.tools.batch import scheduler
         journal._CHECKPOINT_SECONDS, scheduler._CHUNK_BYTES, infer = -1, 1, job.Task.infer
         job.Task.infer = lambda self, item: time.sleep(600 * item.name.endswith("[30]")) or infer(self, item)
         cli.main(["batch", "model.tflite", "rows.npy", "-o", "out.npy", "--backend", "reference", "--workers", "2"])

@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import nnkiln
 from nnkiln import cli
-from nnkiln.batch import cluster, scheduler
+from nnkiln.tools.batch import cluster
+from nnkiln.tools.batch import scheduler
 
 model, work, connect = sys.argv[1], cluster._work, cluster.connect
 

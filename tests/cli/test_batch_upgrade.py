@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nnkiln.batch import journal
+from nnkiln.tools.batch import journal
 
 
 @pytest.fixture

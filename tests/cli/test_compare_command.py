@@ -8,10 +8,10 @@ from support.dense import WIDTH, dense_stack
 from support.flow import accumulator, floats, graph
 
 import nnkiln
-from nnkiln.compare.differences import difference
-from nnkiln.compiler import fusion
+from nnkiln.compiler.passes import fusion
 from nnkiln.ops import definition_of
 from nnkiln.ops.registry import redefine
+from nnkiln.tools.compare.differences import difference
 
 
 def saved(model, name="other.tflite"):

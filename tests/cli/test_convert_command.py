@@ -8,7 +8,7 @@ from support.flow import accumulator
 from support.graphs import add_model, everything, plain
 
 import nnkiln
-from nnkiln import conversion
+from nnkiln.transform import litert as conversion
 
 NORM = single_op("RMS_NORM", [f32(2, 4), weights(f32(4))], f32(), epsilon=1e-3)
 

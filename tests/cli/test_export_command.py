@@ -9,7 +9,7 @@ from support.flow import graph
 from support.layers import conv
 from support.needs import require_programs
 
-from nnkiln.backends.embedded.targets import TARGETS
+from nnkiln.backends.firmware.targets import TARGETS
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from support.flow import graph
 from support.needs import require_programs
 
 import nnkiln
-from nnkiln.batch import journal, scheduler
 from nnkiln.graph import DType, Model, Operator, Subgraph, Tensor
+from nnkiln.tools.batch import journal, scheduler
 
 SOUND = np.concatenate([np.zeros(16), np.full(16, 0.5), np.full(8, 0.25)])
 WINDOWS = np.pad(SOUND, (0, 8)).reshape(3, 16)

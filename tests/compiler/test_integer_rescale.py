@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from support.opencl import elementwise
 
-from nnkiln.backends.llvm import CpuBackend
+from nnkiln.backends.cpu import CpuBackend
 from nnkiln.compiler import ir
-from nnkiln.compiler.integer_rescale import integer_rescale
 from nnkiln.compiler.ir.rewrite import walk
+from nnkiln.compiler.passes.integer_rescale import integer_rescale
 from nnkiln.ops.numerics.rescale import Rescale, Rounding
 
 COUNT = 20_000

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from support.programs import Sketch
 
-from nnkiln.compiler.fusion import fuse
-from nnkiln.compiler.loops import merge_loops
-from nnkiln.compiler.planner import lifetimes, plan_arena
-from nnkiln.compiler.usage import drop_dead_kernels
+from nnkiln.compiler.memory.planner import lifetimes, plan_arena
+from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.loops import merge_loops
+from nnkiln.compiler.passes.usage import drop_dead_kernels
 from nnkiln.graph import DType
 
 X = np.arange(-12, 12, dtype=np.int32).reshape(4, 6) * 30

@@ -8,7 +8,7 @@ from support.firmware import installed
 import nnkiln
 from nnkiln.export import export_model
 from nnkiln.export.verification import verify
-from nnkiln.measure.samples import sample_inputs
+from nnkiln.tools.bench.samples import sample_inputs
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from support.oracle import litert_interpreter, run_litert
 
 from nnkiln import formats
 from nnkiln.formats.metadata import read_metadata
-from nnkiln.measure.samples import sample_inputs
+from nnkiln.tools.bench.samples import sample_inputs
 
 CIRCLE_SAMPLES = sorted(path.stem for path in corpus.CIRCLE.glob("*.circle"))
 LITERT_REFUSES = {"person_detect_int8", "refuse_edgetpu"}

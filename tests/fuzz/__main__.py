@@ -18,7 +18,7 @@ from support.graphs import add_model
 
 import nnkiln
 from fuzz import runner, seeds
-from nnkiln.backends.llvm.cores import usable_cores
+from nnkiln.backends.cpu.host.cores import usable_cores
 from nnkiln.formats.files import replacing
 
 _BATCHES = {"models": 5000, "graphs": 500, "nnapi_calls": 1000}  # the cases of one child

@@ -17,8 +17,9 @@ from support.guard import guarded, guarded_garbage, hostile_arena
 from support.layers import ACTIVATIONS, activations, bias_type, layer, window
 
 import nnkiln
-from nnkiln.backends.llvm import backend as cpu
-from nnkiln.backends.llvm import executable, runnable_isas, sharing
+from nnkiln.backends.cpu import backend as cpu
+from nnkiln.backends.cpu import runnable_isas, sharing
+from nnkiln.backends.cpu.host import executable
 from nnkiln.export import export_model
 from nnkiln.export.boards import board_for
 from nnkiln.export.emulation import emulate

@@ -17,13 +17,14 @@ from support.guard import guarded, guarded_garbage, hostile_arena
 
 import nnkiln
 from fuzz import mutations, seeds
-from nnkiln import conversion
-from nnkiln.backends.embedded.targets import TARGETS
-from nnkiln.backends.llvm import CpuBackend, executable, machine, runnable_isas
+from nnkiln.backends.cpu import CpuBackend, machine, runnable_isas
+from nnkiln.backends.cpu.host import executable
+from nnkiln.backends.firmware.targets import TARGETS
 from nnkiln.export import export_model
 from nnkiln.formats import metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import OutOfMemory, limits
+from nnkiln.transform import litert as conversion
 
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.25

@@ -20,7 +20,7 @@ import typer
 
 import nnkiln
 from nnkiln.backends import BackendName, Precision
-from nnkiln.backends.embedded.targets import TARGETS
+from nnkiln.backends.firmware.targets import TARGETS
 from nnkiln.cli.app import app
 from nnkiln.nnapi.c import header
 

@@ -5,13 +5,13 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from conversion import stock_litert
 from nnapi import conformance
 from nnapi.clients import random_input, run_client, through_the_delegate
 from nnapi.models import F16, F32, I32, S8, U8, Net, compiled, counter, doubler, floats
 from support import assert_matches, corpus, run_litert
 from support.conversions import RESOLVERS, check_converted, operator_names
 from support.extras import folder_of
+from transform import stock_litert
 
 import nnkiln
 from nnkiln.formats import serialize

@@ -207,7 +207,7 @@ def test_a_condition_has_one_element():
 
 
 def test_calls_that_double_at_each_level_are_not_all_inlined(monkeypatch):
-    monkeypatch.setattr("nnkiln.compiler.specialize._MOST_INLINED", 20)
+    monkeypatch.setattr("nnkiln.transform.specialize._MOST_INLINED", 20)
 
     def level(callee):
         def choose(g, flag, x):

@@ -8,7 +8,7 @@ from hypothesis.strategies import data, sampled_from
 from support import check, const, model_of, single_op, tensor
 from support.chains import Chain
 
-from nnkiln.backends.llvm import runnable_isas
+from nnkiln.backends.cpu import runnable_isas
 from nnkiln.graph import DType
 
 pytestmark = pytest.mark.slow

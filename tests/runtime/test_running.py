@@ -221,7 +221,7 @@ def test_threads_share_a_network_across_sizes(backend):
 
 def test_importing_nnkiln_loads_no_dependency():
     program = "import sys, nnkiln; assert not {'numpy', 'llvmlite', 'flatbuffers'} & sys.modules.keys()"
-    program += "; nnkiln.load, nnkiln.compile; assert 'nnkiln.conversion' not in sys.modules"
+    program += "; nnkiln.load, nnkiln.compile; assert 'nnkiln.transform.litert' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
     assert all(getattr(nnkiln, name) for name in dir(nnkiln))
     assert not hasattr(nnkiln, "validate")

@@ -20,9 +20,9 @@ from support.processes import run_python
 
 import nnkiln
 from nnkiln import nnapi
-from nnkiln.data.images import open_image
 from nnkiln.formats import serialize
 from nnkiln.graph import Operator, limits, memory
+from nnkiln.tools.inputs.images import open_image
 
 HUGE = (1 << 31) - 1
 

@@ -19,10 +19,11 @@ from support.layers import conv, window
 from support.processes import run_python
 
 import nnkiln
-from nnkiln.backends.llvm import backend as cpu
-from nnkiln.backends.llvm import codegen, machine, parallel, polling
-from nnkiln.backends.llvm.context import Slot
+from nnkiln.backends.cpu import backend as cpu
+from nnkiln.backends.cpu import codegen, machine, parallel
 from nnkiln.backends.locks import COMPILING, before_any_fork
+from nnkiln.codegen.llvm import polling
+from nnkiln.codegen.llvm.context import Slot
 from nnkiln.graph import deadlines
 from nnkiln.ops.numerics import products
 
@@ -289,7 +290,7 @@ def test_no_ctrl_c_is_swallowed_by_a_destructor_and_the_process_ends_well():
     script = """
         import signal, time
         import nnkiln
-        from nnkiln.backends.llvm import machine
+        from nnkiln.backends.cpu import machine
         from support.graphs import add_model
 
         class Resource:
@@ -331,7 +332,8 @@ def test_a_profiler_still_works_after_work_was_done_aside_or_given_up():
 LATE_COMPILE = """
         import contextlib, faulthandler, os, signal, sys, threading, time
         import nnkiln
-        from nnkiln.backends.llvm import backend, parallel
+        from nnkiln.backends.cpu import backend
+        from nnkiln.backends.cpu import parallel
         from nnkiln.graph import deadlines
         from support.graphs import add_model
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 import nnkiln
-from nnkiln import conversion
 from nnkiln.formats import serialize
+from nnkiln.transform import litert as conversion
 from support.models import random_inputs
 from support.oracle import assert_matches, invoke, litert_interpreter
 

@@ -5,7 +5,7 @@ import mmap
 
 import numpy as np
 
-from nnkiln.backends.llvm.memory import ALIGNMENT, aligned_zeros
+from nnkiln.backends.cpu.memory import ALIGNMENT, aligned_zeros
 
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int

@@ -3,9 +3,9 @@
 import numpy as np
 
 import nnkiln
-from nnkiln.backends.llvm import codegen
-from nnkiln.backends.llvm.executable import CpuExecutable
-from nnkiln.backends.llvm.isa.choice import chosen_isa
+from nnkiln.backends.cpu import codegen
+from nnkiln.backends.cpu.host.executable import CpuExecutable
+from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.compiler.ir import Buffer, Program, Role, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType

@@ -5,7 +5,14 @@ That is every test of the code nearest to those, and a fixed share of the rest.
 
 import zlib
 
-WHOLE = ("tests/data/", "tests/graph/", "tests/litert/", "tests/measure/", "tests/runtime/", "tests/cli/test_run_")
+WHOLE = (
+    "tests/tools/inputs/",
+    "tests/graph/",
+    "tests/litert/",
+    "tests/tools/bench/",
+    "tests/runtime/",
+    "tests/cli/test_run_",
+)
 ONE_IN = 12
 
 

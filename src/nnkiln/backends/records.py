@@ -22,7 +22,7 @@ class KernelRecord:
 
     @staticmethod
     def of(kernel: "Kernel", name: str, problems: tuple[str, ...]) -> "KernelRecord":
-        from nnkiln.compiler.traffic import bytes_moved, multiply_adds  # not for a cached run
+        from nnkiln.compiler.schedule.traffic import bytes_moved, multiply_adds  # not for a cached run
 
         origins = kernel.origins
         operators = tuple((origin.subgraph, origin.index, origin.name) for origin in origins)

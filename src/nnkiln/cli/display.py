@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 from nnkiln.backends import NO_LLVM
-from nnkiln.data.plain import finite
 from nnkiln.graph.text import spelled_out
+from nnkiln.tools.inputs.plain import finite
 
 if TYPE_CHECKING:
     from nnkiln.runtime import Network

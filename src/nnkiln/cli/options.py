@@ -15,9 +15,9 @@ from nnkiln.backends import BackendName, Precision
 from nnkiln.graph import Array, Model
 
 if TYPE_CHECKING:
-    from nnkiln.data.feeding import Window
-    from nnkiln.data.ports import Ports
-    from nnkiln.data.scaling import Scaling
+    from nnkiln.tools.inputs.feeding import Window
+    from nnkiln.tools.inputs.ports import Ports
+    from nnkiln.tools.inputs.scaling import Scaling
 
 _Command: TypeAlias = Callable[..., None]
 
@@ -88,7 +88,7 @@ def with_compiling(*left_out: str) -> Callable[[_Command], _Command]:
 
 
 def scaling(mean: str | None, std: str | None) -> "Scaling | None":
-    from nnkiln.data.scaling import Scaling
+    from nnkiln.tools.inputs.scaling import Scaling
 
     if mean is None and std is None:
         return None
@@ -99,9 +99,9 @@ def given_or_sampled(
     files: list[str] | None, ports: "Ports", mean: str | None, std: str | None, notes: list[str]
 ) -> Iterator["Window"]:
     """The inputs in `files`, or else seeded random ones. `notes` gets what was done to the files."""
-    from nnkiln.data.feeding import Window
-    from nnkiln.data.inputs import read_inputs
-    from nnkiln.measure.samples import sample_inputs
+    from nnkiln.tools.bench.samples import sample_inputs
+    from nnkiln.tools.inputs.feeding import Window
+    from nnkiln.tools.inputs.inputs import read_inputs
 
     if files:
         return read_inputs(files, ports, scaling(mean, std), notes)

@@ -4,7 +4,7 @@ import platform
 import shutil
 from dataclasses import dataclass, field
 
-from nnkiln.backends.embedded.targets import Target
+from nnkiln.backends.firmware.targets import Target
 from nnkiln.graph import BackendError
 
 _LINKER_SCRIPT = """

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from nnkiln.data.files import blaming
 from nnkiln.export import example
 from nnkiln.formats.files import replacing
 from nnkiln.graph import InputError
+from nnkiln.tools.inputs.files import blaming
 
 _MARK = "/* Written by nnkiln"
 _TARGET = re.compile(rf"{re.escape(_MARK)} \S+ for the target (\S+)\. ")

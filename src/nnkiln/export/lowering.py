@@ -9,12 +9,12 @@ from nnkiln.compiler.ir import Buffer, Kernel, Map, Program, Role, View, const
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.lowering.context import Lowering, buffer_for
 from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
-from nnkiln.compiler.specialize import Walk, is_constant
 from nnkiln.graph import Array, Model, Tensor, UnsupportedError
 from nnkiln.ops import Node
 from nnkiln.runtime import footprint
 from nnkiln.runtime.network import Network, stages_for
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
+from nnkiln.transform.specialize import Walk, is_constant
 
 _COPIES_AS_TEXT = 12  # of its weights, at the peak of writing a model out as source
 _SMALLEST_WEIGHTS = 256  # elements

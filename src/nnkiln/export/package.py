@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnkiln.backends import NO_LLVM, has_llvm
-from nnkiln.backends.embedded.c_source import compile_source
-from nnkiln.backends.embedded.firmware import Firmware, Job
-from nnkiln.backends.embedded.targets import Target, find_target
+from nnkiln.backends.firmware.c_source import compile_source
+from nnkiln.backends.firmware.firmware import Firmware, Job
+from nnkiln.backends.firmware.targets import Target, find_target
 from nnkiln.backends.locks import COMPILING, prepared
 from nnkiln.export.archive import static_library
 from nnkiln.export.example import example
@@ -104,6 +104,6 @@ def _check_addressable(arena_bytes: int, target: Target) -> None:
 def _compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
     if not has_llvm():
         raise BackendError(f"cannot export for {target.name}: {NO_LLVM}. The target c does without it.")
-    from nnkiln.backends.embedded.codegen import compile_object
+    from nnkiln.backends.firmware.codegen import compile_object
 
     return compile_object(job, target, fpu)

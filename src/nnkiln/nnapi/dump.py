@@ -13,10 +13,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from weakref import WeakSet
 
-from nnkiln import conversion, formats
+from nnkiln import formats
 from nnkiln.formats.files import replacing
 from nnkiln.graph import Error, Model
 from nnkiln.nnapi.operands import Definition, Operand
+from nnkiln.transform import litert as conversion
 
 _lock = threading.Lock()
 _dumped: WeakSet[Definition] = WeakSet()

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nnkiln.data.files import write_text
 from nnkiln.graph import Array, Error
 from nnkiln.nnapi.translation import Translation
 from nnkiln.runtime import Network
 from nnkiln.runtime.profile import Operator, Profile
 from nnkiln.runtime.profiler import Profiler
+from nnkiln.tools.inputs.files import write_text
 
 _NUMBERS = itertools.count()
 
@@ -57,8 +57,8 @@ class Recording:
 
 
 def _write(stem: Path, profiler: Profiler, translation: Translation) -> None:
-    from nnkiln.report.page import html_page
-    from nnkiln.report.trace import chrome_trace
+    from nnkiln.tools.report.page import html_page
+    from nnkiln.tools.report.trace import chrome_trace
 
     if not profiler.samples:
         return

@@ -2,9 +2,9 @@
 
 import math
 
-from nnkiln.compiler.specialize import Call
 from nnkiln.graph import CUSTOM_PREFIX
 from nnkiln.ops import Node
+from nnkiln.transform.specialize import Call
 
 _RECURRENT = ("LSTM", "RNN", "GRU", "SVDF")
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Call
-from nnkiln.compiler.specialize import is_constant
 from nnkiln.graph import Array, ExecutionError, ModelError, memory
 from nnkiln.graph.deadlines import check_time, within
 from nnkiln.ops import Node
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import is_dense
 from nnkiln.runtime.stages import Region, Stage, Stages
+from nnkiln.transform.specialize import is_constant
 
 _T = TypeVar("_T")
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from nnkiln.compiler.specialize import Call
 from nnkiln.graph import Model, Tensor, memory
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import only_moves, working_bytes
+from nnkiln.transform.specialize import Call
 
 if TYPE_CHECKING:
     from nnkiln.runtime.stages import Stage

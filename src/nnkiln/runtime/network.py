@@ -14,8 +14,6 @@ import numpy as np
 from nnkiln.backends import NO_LLVM, BackendName, Precision, has_llvm, reference
 from nnkiln.backends.interface import Backend
 from nnkiln.backends.locks import before_any_fork, prepared
-from nnkiln.compiler.liveness import has_effect
-from nnkiln.compiler.specialize import Specializer
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
     Array,
@@ -41,6 +39,8 @@ from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.stages import Region, Stage, Stages
 from nnkiln.runtime.survey import OperatorSummary
+from nnkiln.transform.liveness import has_effect
+from nnkiln.transform.specialize import Specializer
 
 if TYPE_CHECKING:
     from nnkiln.runtime.profile import Profile
@@ -120,7 +120,7 @@ def stages_for(
 def _cpu(threads: int | None) -> Backend | None:
     if not has_llvm():
         return None
-    from nnkiln.backends.llvm import CpuBackend
+    from nnkiln.backends.cpu import CpuBackend
 
     return CpuBackend(threads)
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain, groupby
 
-from nnkiln.compiler.liveness import has_effect
 from nnkiln.graph import Subgraph
 from nnkiln.ops import Node
+from nnkiln.transform.liveness import has_effect
 
 
 def with_fewer_crossings(nodes: Sequence[Node], places: Mapping[Node, object], subgraph: Subgraph) -> list[Node]:

@@ -8,10 +8,10 @@ from pathlib import Path
 from sys import _getframe
 
 from nnkiln.backends import reference
-from nnkiln.compiler.specialize import Call
 from nnkiln.graph import Model, TooLargeToCompile, UnsupportedError
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, ValueNeeded, definition_of
+from nnkiln.transform.specialize import Call
 
 PYTHON_OPERATOR = "it is a Python function"
 _MOST_LISTED = 12

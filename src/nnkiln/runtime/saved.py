@@ -12,11 +12,11 @@ from pathlib import Path
 from nnkiln import debug
 from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
-from nnkiln.compiler.specialize import Call
 from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.custom import PYTHON_OPERATORS
+from nnkiln.transform.specialize import Call
 
 
 @dataclass(frozen=True)

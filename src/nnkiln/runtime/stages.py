@@ -17,7 +17,6 @@ from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend, Executable
 from nnkiln.backends.locks import COMPILING, prepared
-from nnkiln.compiler.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.text import spelled_out
@@ -31,6 +30,7 @@ from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, cache_for, entry_name, region_kinds
 from nnkiln.runtime.survey import OperatorSummary, Survey, survey
+from nnkiln.transform.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 
 MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes depend on data
 # Where data decides shapes, each run may bring new ones. After this many, compiling a small stage for yet another is

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nnkiln import ops
-from nnkiln.compiler.specialize import Specializer, Unresolved, Walk
 from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, Model, ModelError, Operator, Shape, Tensor, UnsupportedError
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.arguments import takes_any_rank
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for
+from nnkiln.transform.specialize import Specializer, Unresolved, Walk
 
 _LISTED_PLACES = 3
 

@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 
 import nnkiln
-from nnkiln.backends.llvm import CpuBackend
-from nnkiln.backends.llvm.codegen import compile_program
-from nnkiln.backends.llvm.context import Header, Slot
-from nnkiln.backends.llvm.isa.choice import ISAS
+from nnkiln.backends.cpu import CpuBackend
+from nnkiln.backends.cpu.codegen import compile_program
+from nnkiln.backends.cpu.isa.choice import ISAS
+from nnkiln.codegen.llvm.context import Header, Slot
 
 # Each is the oldest CPU with the instruction set, so that a newer instruction would trap.
 QEMU_CPUS = {"neon": "cortex-a53", "dotprod": "neoverse-n1", "i8mm": "max"}

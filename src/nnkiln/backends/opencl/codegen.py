@@ -20,14 +20,14 @@ from nnkiln.backends.opencl.kernels.tiling import best_tile
 from nnkiln.backends.opencl.schedule import schedule
 from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with_plain_rescales
 from nnkiln.backends.records import KernelRecord, allocations_of
-from nnkiln.compiler.fusion import fuse
-from nnkiln.compiler.integer_rescale import without_double_rescales
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
 from nnkiln.compiler.ir.printing import format_program
-from nnkiln.compiler.loops import merge_loops
-from nnkiln.compiler.planner import plan_arena
-from nnkiln.compiler.traffic import operations
-from nnkiln.compiler.usage import Usage, drop_dead_kernels
+from nnkiln.compiler.memory.planner import plan_arena
+from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.integer_rescale import without_double_rescales
+from nnkiln.compiler.passes.loops import merge_loops
+from nnkiln.compiler.passes.usage import Usage, drop_dead_kernels
+from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.graph import Array, BackendError
 from nnkiln.graph.deadlines import check_time
 

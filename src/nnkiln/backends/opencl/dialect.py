@@ -1,7 +1,7 @@
 """OpenCL C 1.2 as a dialect of C, with float arithmetic held to IEEE 754 where OpenCL would let it stray."""
 
-from nnkiln.backends.c import Dialect
 from nnkiln.backends.opencl.devices import ARM_DOT, KHRONOS_DOT, NVIDIA_DOT, Device
+from nnkiln.codegen.c import Dialect
 from nnkiln.compiler.ir import Op, Type
 from nnkiln.graph import DType
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnkiln.compiler.ir import Buffer, Filter, Program
 from nnkiln.compiler.ir.kernels import transform_kernels
-from nnkiln.compiler.usage import Usage
+from nnkiln.compiler.passes.usage import Usage
 from nnkiln.graph import DType
 
 _GREATEST = float(np.finfo(np.float16).max)

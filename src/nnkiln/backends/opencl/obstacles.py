@@ -7,11 +7,11 @@ from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.kernels.routine import serial_statements
 from nnkiln.backends.opencl.writer import KernelWriter
-from nnkiln.compiler.integer_rescale import without_double_rescales
 from nnkiln.compiler.ir import Routine, Type
 from nnkiln.compiler.ir.rewrite import walk
 from nnkiln.compiler.ir.statements import expressions_in
 from nnkiln.compiler.lowering import lower_region
+from nnkiln.compiler.passes.integer_rescale import without_double_rescales
 from nnkiln.ops import Node
 
 # One work-item of a GPU takes a few milliseconds for these, which is far more than a trip to the CPU and back.

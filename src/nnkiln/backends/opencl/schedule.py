@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from nnkiln.backends.opencl.image import Branch, Command, Launch, Loop, Repeat
 from nnkiln.compiler.ir import Buffer, If, Kernel, Map, Op, Step, While, const
-from nnkiln.compiler.usage import Usage
+from nnkiln.compiler.passes.usage import Usage
 
 
 def schedule(

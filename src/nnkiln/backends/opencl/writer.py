@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from nnkiln.backends.c import Printer
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.image import ALIGNMENT
+from nnkiln.codegen.c import Printer
 from nnkiln.compiler.ir import Buffer, Expr, Op, Role, Type, View, const
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, rewrite

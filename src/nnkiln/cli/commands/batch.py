@@ -43,18 +43,18 @@ def batch(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model over a data set, on all cores or on a Ray cluster."""
-    from nnkiln.backends.llvm.cores import usable_cores
-    from nnkiln.batch import planning, scheduler
-    from nnkiln.batch.cluster import RayWorkers, connect
-    from nnkiln.batch.encodings import Parts, files_for
-    from nnkiln.batch.job import Task
-    from nnkiln.batch.journal import checkpoint_path, open_journal
-    from nnkiln.batch.review import Kept, review
-    from nnkiln.batch.settings import Settings
-    from nnkiln.batch.sources import open_source
-    from nnkiln.batch.workers import LocalWorkers
-    from nnkiln.data.outputs import LabelFile
-    from nnkiln.data.ports import ports_of
+    from nnkiln.backends.cpu.host.cores import usable_cores
+    from nnkiln.tools.batch import planning, scheduler
+    from nnkiln.tools.batch.cluster import RayWorkers, connect
+    from nnkiln.tools.batch.encodings import Parts, files_for
+    from nnkiln.tools.batch.job import Task
+    from nnkiln.tools.batch.journal import checkpoint_path, open_journal
+    from nnkiln.tools.batch.review import Kept, review
+    from nnkiln.tools.batch.settings import Settings
+    from nnkiln.tools.batch.sources import open_source
+    from nnkiln.tools.batch.workers import LocalWorkers
+    from nnkiln.tools.inputs.outputs import LabelFile
+    from nnkiln.tools.inputs.ports import ports_of
 
     raw = values or output.suffix.lower() == ".npy"
     if raw and (labels or top):

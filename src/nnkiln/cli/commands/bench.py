@@ -30,10 +30,10 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model, on the given inputs or on seeded random ones."""
-    from nnkiln.data.ports import ports_of
-    from nnkiln.measure import litert_peer
-    from nnkiln.measure.machine import cpu_name
-    from nnkiln.measure.timing import interleave, wait_for_other_threads
+    from nnkiln.tools.bench import litert_peer
+    from nnkiln.tools.bench.machine import cpu_name
+    from nnkiln.tools.bench.timing import interleave, wait_for_other_threads
+    from nnkiln.tools.inputs.ports import ports_of
 
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")

@@ -16,8 +16,8 @@ from nnkiln.graph import Array, Model
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from nnkiln.compare.comparison import Comparison, Layer
-    from nnkiln.compare.differences import Difference
+    from nnkiln.tools.compare.comparison import Comparison, Layer
+    from nnkiln.tools.compare.differences import Difference
 
 _MODEL_SUFFIXES = (".tflite", ".lite", ".circle", ".nnpackage", ".zip")
 _LONGEST_NAME = 40
@@ -48,12 +48,12 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Find the first layer at which two back ends, or two models, differ."""
-    from nnkiln.compare import comparison
-    from nnkiln.compare.sides import Runner, Side
-    from nnkiln.data import arrays
-    from nnkiln.data.inputs import paths_in
-    from nnkiln.data.ports import ports_of
-    from nnkiln.measure.litert_peer import litert_outputs
+    from nnkiln.tools.bench.litert_peer import litert_outputs
+    from nnkiln.tools.compare import comparison
+    from nnkiln.tools.compare.sides import Runner, Side
+    from nnkiln.tools.inputs import arrays
+    from nnkiln.tools.inputs.inputs import paths_in
+    from nnkiln.tools.inputs.ports import ports_of
 
     if tolerance is not None and not tolerance >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--tolerance")

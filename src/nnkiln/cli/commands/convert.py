@@ -23,9 +23,10 @@ def convert(
     as_json: options.AsJson = False,
 ) -> None:
     """Convert between TFLite, Circle and nnpackage. Operators that stock LiteRT lacks become its builtins."""
-    from nnkiln import conversion, formats
+    from nnkiln import formats
     from nnkiln.formats.nnpackage import MANIFEST, MODEL_FILE
-    from nnkiln.measure.differences import differences
+    from nnkiln.tools.bench.differences import differences
+    from nnkiln.transform import litert as conversion
 
     format = formats.format_of(output_path)
     model, model_files = load_model(model_path)

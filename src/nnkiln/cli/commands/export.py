@@ -45,12 +45,12 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model for a microcontroller, or for any program without Python."""
-    from nnkiln.data.inputs import paths_in, read_inputs
-    from nnkiln.data.ports import ports_of
     from nnkiln.export import export_model, verification
     from nnkiln.export.folder import names_for
     from nnkiln.export.header import offset_of
-    from nnkiln.measure.samples import sample_inputs
+    from nnkiln.tools.bench.samples import sample_inputs
+    from nnkiln.tools.inputs.inputs import paths_in, read_inputs
+    from nnkiln.tools.inputs.ports import ports_of
 
     if input_files and not verify:
         raise typer.BadParameter("input files are only for --verify", param_hint="INPUT")

@@ -12,8 +12,8 @@ from nnkiln.graph import Model, ModelError, OutOfMemory, Subgraph, UnsupportedEr
 from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
-    from nnkiln.data.ports import Port
     from nnkiln.runtime import Network
+    from nnkiln.tools.inputs.ports import Port
 
 
 @options.with_compiling("strict")
@@ -25,7 +25,7 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Describe a model: its inputs, outputs and operators, what each costs and where it runs."""
-    from nnkiln.data.ports import ports_of
+    from nnkiln.tools.inputs.ports import ports_of
 
     if devices != (model_path is None):
         raise typer.BadParameter("give either a model or --devices", param_hint="MODEL")

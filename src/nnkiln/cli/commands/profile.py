@@ -28,12 +28,12 @@ def profile(
     as_json: options.AsJson = False,
 ) -> None:
     """Time each kernel of a model, on the given inputs or on seeded random ones."""
-    from nnkiln.data.files import write_text
-    from nnkiln.data.inputs import paths_in
-    from nnkiln.data.ports import ports_of
-    from nnkiln.report.page import html_page
-    from nnkiln.report.trace import chrome_trace
     from nnkiln.runtime.profile import HEADINGS, table_of
+    from nnkiln.tools.inputs.files import write_text
+    from nnkiln.tools.inputs.inputs import paths_in
+    from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.report.page import html_page
+    from nnkiln.tools.report.trace import chrome_trace
 
     for option, path, suffixes in (("--trace", trace, (".json",)), ("--html", html, (".html", ".htm"))):
         if path is not None and path.suffix.lower() not in suffixes:  # it may be an input, taken for the option's value

@@ -14,7 +14,7 @@ from nnkiln.graph import Array
 from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
-    from nnkiln.data.outputs import Reading
+    from nnkiln.tools.inputs.outputs import Reading
 
 _JSON_VALUES = 1 << 16  # larger outputs are for -o
 _SHOWN_VALUES = 64
@@ -42,11 +42,11 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model, and show its best classes or its outputs."""
-    from nnkiln.data import arrays, drawing
-    from nnkiln.data.feeding import Window
-    from nnkiln.data.inputs import first_picture, paths_in, read_inputs
-    from nnkiln.data.outputs import LabelFile, read_outputs, read_whole
-    from nnkiln.data.ports import ports_of
+    from nnkiln.tools.inputs import arrays, drawing
+    from nnkiln.tools.inputs.feeding import Window
+    from nnkiln.tools.inputs.inputs import first_picture, paths_in, read_inputs
+    from nnkiln.tools.inputs.outputs import LabelFile, read_outputs, read_whole
+    from nnkiln.tools.inputs.ports import ports_of
 
     scaling = options.scaling(mean, std)
     if draw is not None:
@@ -94,7 +94,7 @@ def run(
 
 
 def _show(reading: "Reading", alone: bool) -> None:
-    from nnkiln.data.scaling import is_quantized
+    from nnkiln.tools.inputs.scaling import is_quantized
 
     values, tensor = reading.values, reading.port.tensor
     indent = "" if alone and len(reading.top) == 1 else "  "
@@ -125,7 +125,7 @@ def _preview(values: Array) -> str:
 
 
 def _to_json(reading: "Reading") -> dict[str, Any]:
-    from nnkiln.data.outputs import plain_values
+    from nnkiln.tools.inputs.outputs import plain_values
 
     values = reading.values
     return {

@@ -1,6 +1,6 @@
 """Operators that run other subgraphs. Their output shapes are whatever those give, so the rules here only check types.
 
-`compiler.specialize` works the shapes out where they are fixed.
+`transform.specialize` works the shapes out where they are fixed.
 """
 
 from collections.abc import Sequence

@@ -8,10 +8,10 @@ from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.movement import first_element
 from nnkiln.compiler.lowering.registry import can_lower, lowers
-from nnkiln.compiler.specialize import Body, Call
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, COMPOSITE, LIST_SET_ITEM, LOOPS
+from nnkiln.transform.specialize import Body, Call
 
 
 def _bodies_lower(node: Node) -> bool:

@@ -1,0 +1,31 @@
+"""Joins the compiler's half of the back end to the half that runs its result."""
+
+from typing import TYPE_CHECKING
+
+from nnkiln.backends.cpu.host.cores import allowed_cores, usable_cores
+from nnkiln.backends.cpu.host.executable import CpuExecutable
+from nnkiln.backends.cpu.host.processor import host_identity
+from nnkiln.backends.cpu.image import Image
+from nnkiln.backends.cpu.isa.choice import chosen_isa
+from nnkiln.backends.records import Allocation, KernelRecord
+
+if TYPE_CHECKING:
+    from nnkiln.compiler.ir import Program
+
+
+class CpuBackend:
+    name = "cpu"
+    image_kinds = (Image, KernelRecord, Allocation)
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.isa = chosen_isa()
+        self.threads = min(threads, allowed_cores()) if threads else usable_cores()  # more could only take turns
+        self.identity = self.isa.name, self.threads, host_identity()
+
+    def compile(self, program: "Program") -> Image:
+        from nnkiln.backends.cpu.codegen import compile_program  # a run from the cache does without
+
+        return compile_program(program, self.isa, self.threads, in_pieces=True)
+
+    def load(self, image: Image) -> CpuExecutable:
+        return CpuExecutable(image, self.threads)

@@ -1,0 +1,170 @@
+"""From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from nnkiln import debug
+from nnkiln.backends.cpu import machine, parallel
+from nnkiln.backends.cpu.entry import Call, entry_points
+from nnkiln.backends.cpu.image import Image
+from nnkiln.backends.cpu.kernels import winograd, winograd_stages
+from nnkiln.backends.cpu.kernels.attention import generate_attention
+from nnkiln.backends.cpu.kernels.contraction import generate_contraction
+from nnkiln.backends.cpu.kernels.depthwise import as_suited, generate_depthwise
+from nnkiln.backends.cpu.kernels.elementwise import generate_map
+from nnkiln.backends.cpu.kernels.fill import generate_fill
+from nnkiln.backends.cpu.kernels.operands import input_format
+from nnkiln.backends.cpu.kernels.packing import PackedContraction, pack
+from nnkiln.backends.cpu.kernels.routine import generate_routine
+from nnkiln.backends.cpu.kernels.rows import generate_row_chain
+from nnkiln.backends.cpu.kernels.transposing import generate_transposing
+from nnkiln.backends.cpu.memory import ALIGNMENT, aligned
+from nnkiln.backends.cpu.pieces import Pieces
+from nnkiln.backends.cpu.sharing import sharing_of, threads_for
+from nnkiln.backends.records import KernelRecord, allocations_of
+from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
+from nnkiln.codegen.llvm.function import KernelCode
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Map, Program, Role, Routine
+from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler.ir.printing import format_program
+from nnkiln.compiler.memory.planner import plan_arena, plan_for_threads
+from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.loops import lengthen_short_rows
+from nnkiln.compiler.passes.storage import choose_storage
+from nnkiln.compiler.passes.usage import drop_dead_kernels
+from nnkiln.compiler.schedule.attention import Attention, fuse_attention
+from nnkiln.compiler.schedule.rows import RowChain, fuse_rows
+from nnkiln.compiler.target import InputFormat
+from nnkiln.graph.deadlines import check_time
+
+# A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
+_LONG_CYCLES = 1 << 25
+_LONG_BYTES = 1 << 26  # that it writes: their pages may be new
+_LINES_ALONE = 12_000  # in a piece, without threads. A compile cannot be given up within one.
+
+
+@dataclass(frozen=True)
+class _Target:
+    isa: Isa
+
+    def input_format(self, kernel: Filter) -> InputFormat | None:
+        return input_format(kernel, self.isa)
+
+
+def compile_program(program: Program, isa: Isa, threads: int = 1, *, in_pieces: bool = False) -> Image:
+    program = prepare(program, isa, threads)
+    in_pieces = in_pieces and not debug.level()
+    if in_pieces and threads > 1 and parallel.IS_AVAILABLE:
+        with parallel.ParallelEmitter(isa, threads) as emitter:
+            source, image = generate_module(program, isa, threads, emitter.submit)
+            *pieces, code = emitter.finish(source)
+        return replace(image, code=code, pieces=tuple(pieces))
+    pieces = []
+    send = (lambda piece: pieces.append(machine.emit_object(piece, isa))) if in_pieces else None
+    source, image = generate_module(program, isa, threads, send, _LINES_ALONE)
+    debug.show(debug.Level.IR, lambda: source)
+    debug.show(debug.Level.ASSEMBLY, lambda: machine.emit_assembly(source, isa))
+    return replace(image, code=machine.emit_object(source, isa), pieces=tuple(pieces))
+
+
+def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
+    program = transform_kernels(fuse(drop_dead_kernels(program)), as_suited)
+    program = fuse_attention(fuse_rows(choose_storage(program, _Target(isa)), threads), threads)
+
+    def finished(kernel: Kernel) -> list[Kernel]:
+        if isinstance(kernel, RowChain | Attention):
+            packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in kernel.stages]
+            stages: Any = tuple(kernels[-1] for kernels in packed)
+            return [*(packer for kernels in packed for packer in kernels[:-1]), replace(kernel, stages=stages)]
+        if isinstance(kernel, Contraction):
+            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
+        return [lengthen_short_rows(kernel, isa.lanes) if type(kernel) is Map else kernel]
+
+    return transform_kernels(program, finished)
+
+
+def generate_module(
+    program: Program, isa: Isa, threads: int = 1, send: Callable[[str], None] | None = None, lines: int | None = None
+) -> tuple[str, Image]:
+    """The LLVM IR of a prepared program, less any pieces that went to `send`; and its image but for the code."""
+    debug.show(debug.Level.KERNELS, lambda: format_program(program))
+    plan = (plan_for_threads if threads > 1 else plan_arena)(program.steps, ALIGNMENT)
+    bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
+
+    def place_of(buffer: Buffer) -> tuple[int, int]:
+        if buffer.role is Role.TEMPORARY:
+            return ARENA_BASE, plan.offsets[buffer]
+        return bases.setdefault(buffer, FIRST_ARGUMENT_BASE + len(bases)), 0
+
+    pieces = Pieces(machine.kernel_attributes(isa), send, lines)
+    calls: dict[Kernel, Call] = {}
+    places: list[int] = []
+    records, scratch_bytes = [], 0
+    for number, kernel in enumerate(program.kernels()):
+        check_time()
+        code, parameters, polls = _interruptible_code(kernel, isa)
+        symbol = pieces.symbol_of(code, f"{code.name}_{number}")
+        calls[kernel] = Call(number, symbol, len(places), code.items, bool(code.problems), code.cycles, polls)
+        places.extend(word for buffer in code.buffers for word in place_of(buffer))
+        places.extend(parameters)
+        records.append(KernelRecord.of(kernel, code.name, code.problems))
+        scratch_bytes = max(scratch_bytes, code.scratch_bytes)
+    threads = threads_for(sum(call.cycles for call in calls.values()), threads)
+    calls = {k: replace(call, sharing=sharing_of(call.items, call.cycles, threads)) for k, call in calls.items()}
+    elsewhere = [symbol for symbols in pieces.sent for symbol in symbols]
+    entries = entry_points(program.steps, calls, place_of, len(program.arguments), elsewhere)
+    image = Image(
+        code=b"",
+        pieces=(),
+        piece_symbols=tuple(pieces.sent),
+        constants=tuple(aligned(buffer.data) for buffer in bases if buffer.data is not None),
+        places=np.array(places, np.int64),
+        argument_count=len(program.arguments),
+        arena_bytes=plan.arena_bytes,
+        scratch_bytes=-(-scratch_bytes // ALIGNMENT) * ALIGNMENT,
+        uses_threads=any(call.sharing.threads > 1 for call in calls.values()),
+        kernels=tuple(records),
+        allocations=allocations_of(program.kernels(), plan.offsets),
+    )
+    return pieces.last(entries), image
+
+
+def _interruptible_code(kernel: Kernel, isa: Isa) -> tuple[KernelCode, list[int], bool]:
+    """The code, the words that follow its places, and whether it polls. Only its data tells how long a Routine is."""
+
+    def generated(isa: Isa) -> tuple[KernelCode, list[int], bool]:
+        return *(generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])), isa.polls
+
+    if not isinstance(kernel, Routine):
+        plain = generated(isa)
+        if plain[0].cycles < _LONG_CYCLES and kernel.output.size * kernel.output.buffer.element_bytes < _LONG_BYTES:
+            return plain
+    polling = copy.copy(isa)
+    polling.polls = True
+    return generated(polling)
+
+
+def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
+    match kernel:
+        case PackedContraction():
+            return generate_contraction(kernel, isa)
+        case winograd.InputStage():
+            return winograd_stages.generate_input_stage(kernel, isa)
+        case winograd.OutputStage():
+            return winograd_stages.generate_output_stage(kernel, isa)
+        case winograd.Blocks():
+            return winograd_stages.generate_blocks(kernel, isa, lambda stage: generate_kernel(stage, isa))
+        case Depthwise():
+            return generate_depthwise(kernel, isa)
+        case Attention():
+            return generate_attention(kernel, isa, lambda stage: generate_kernel(stage, isa))
+        case RowChain():
+            return generate_row_chain(kernel, isa, lambda stage: generate_kernel(stage, isa))
+        case Routine():
+            return generate_routine(kernel, isa)
+    return generate_transposing(kernel, isa) or generate_map(kernel, isa)

@@ -1,0 +1,154 @@
+"""The entry points, which call the kernels in order and run the program's loops and branches.
+
+i32 run(ptr context)
+i32 run_from_python(ptr context, ptr tuple_of_arrays)
+
+They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong or was interrupted.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nnkiln.backends.cpu.sharing import ALONE, Sharing
+from nnkiln.codegen.llvm import polling
+from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, index
+from nnkiln.codegen.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
+from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
+from nnkiln.compiler.ir.kernels import kernels_in
+
+_CONTEXT = Value("ptr", 1, "%context")
+_CYCLES_BETWEEN_CHECKS = 1 << 25  # of kernels that do not check for themselves
+_CYCLES_OF_A_CALL = 50
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    symbol: str
+    places: int  # where its buffers' places start in the table
+    items: int
+    can_fail: bool
+    cycles: float
+    polls: bool
+    sharing: Sharing = ALONE
+
+
+def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
+    return polling.slot_of(b, _CONTEXT, slot, element)
+
+
+def entry_points(
+    steps: Sequence[Step],
+    calls: Mapping[Kernel, Call],
+    place_of: Callable[[Buffer], tuple[int, int]],
+    arguments: int,
+    elsewhere: Sequence[str],
+) -> list[str]:
+    """`elsewhere` has the symbols of the kernels in the context's table."""
+    b, table = Builder(), {symbol: number for number, symbol in enumerate(elsewhere)}
+
+    def address_of(symbol: str) -> Value:
+        if symbol in table:
+            return b.load(b.advance(_slot(b, Slot.KERNELS), table[symbol], "ptr"), "ptr")
+        return Value("ptr", 1, f"@{symbol}")
+
+    def is_set(flag: Buffer) -> Value:
+        base, offset = place_of(flag)
+        address = b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
+        return b.compare("ne", b.load(address, "i8"), 0)
+
+    def cycles_of(step: Step) -> float:
+        return sum(calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
+
+    def emit_loop(step: While) -> None:
+        def test() -> Value:
+            polling.count(b, _slot(b, Slot.SCRATCH), int(cycles_of(step)))
+            emit_block(step.test)
+            return is_set(step.condition)
+
+        b.repeat_while(test, lambda: emit_block(step.body))
+
+    def emit_branch(step: If) -> None:
+        b.when(is_set(step.condition), lambda: emit_block(step.then), lambda: emit_block(step.otherwise))
+
+    def emit_block(block: Sequence[Step]) -> None:
+        unchecked = 0.0
+        for step in block:
+            unchecked += cycles_of(step)
+            if isinstance(step, While):
+                emit_loop(step)
+            elif isinstance(step, If):
+                emit_branch(step)
+            else:
+                call = calls[step]
+                numbers = map(index, (call.number, call.places, call.items, *call.sharing))
+                status = b.call_pointer("@step", "i32", 1, _CONTEXT, address_of(call.symbol), *numbers)
+                if call.can_fail or call.polls:  # the context tells if it was interrupted instead
+                    b.return_if(b.compare("ne", status, 0), call.number + 1)
+            if unchecked > _CYCLES_BETWEEN_CHECKS:
+                b.return_if(polling.must_stop(b, _slot(b, Slot.SCRATCH)), INTERRUPTED)
+                unchecked = 0
+
+    emit_block(steps)
+    # The wait for a worker may learn of a stop in a kernel that does not poll, and that then ends well.
+    b.return_if(b.compare("ne", _slot(b, Slot.STOPPED, "i32"), 0), INTERRUPTED)
+    b.statement("ret i32 0")
+    # Nothing here gains from optimisation, and a long model would pay for it.
+    run = f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}"
+    return [run, _step(), _from_python(arguments), polling.check_function()]
+
+
+def _step() -> str:
+    """Runs one kernel, here or on the pool, and times it if asked."""
+    b = Builder()
+    kernel = Value("ptr", 1, "%kernel")
+    numbers = [Value(INDEX, 1, f"%{name}") for name in ("number", "places", "items", *Sharing._fields)]
+    number, places, items, threads, _ = numbers
+    status, profile = b.local("i32"), _slot(b, Slot.PROFILE)
+    is_profiled = b.compare("ne", profile, Value("ptr", 1, "null"))
+
+    def add_clock(operation: str) -> None:
+        total = b.advance(profile, b.binary("mul", number, 2), "i64")
+        if operation == "sub":
+            calls = b.advance(total, 1, "i64")
+            b.store(calls, b.binary("add", b.load(calls, "i64"), 1))
+        now = polling.clock(b, _CONTEXT)
+        b.store(total, b.binary(operation, b.load(total, "i64"), now))
+
+    b.when(is_profiled, lambda: add_clock("sub"))
+    pool = _slot(b, Slot.POOL)
+    tables = _slot(b, Slot.BASES), b.advance(_slot(b, Slot.PLACES), places, INDEX), _slot(b, Slot.SCRATCH)
+
+    def share() -> None:
+        job = kernel, *tables, _slot(b, Slot.SCRATCH_BYTES, INDEX), *numbers[2:]
+        b.store(status, b.call_pointer(_slot(b, Slot.SHARE).text, "i32", 1, pool, *job))
+
+    b.when(
+        b.binary("and", b.compare("ne", threads, 1), b.compare("ne", pool, Value("ptr", 1, "null"))),
+        share,
+        lambda: b.store(status, b.call_pointer(kernel.text, "i32", 1, *tables, constant(INDEX, 0), items)),
+    )
+    b.when(is_profiled, lambda: add_clock("add"))
+    b.statement(f"ret {b.load(status, 'i32')}")
+    parameters = ", ".join(map(str, (_CONTEXT, kernel, *numbers)))
+    return f"define internal i32 @step({parameters}) noinline optnone {{\n{b.body()}\n}}"
+
+
+def _from_python(arguments: int) -> str:
+    """Takes the addresses out of the arrays itself: asking NumPy for them costs as much as a small model's run.
+
+    A tuple's items follow its header, and an array's data pointer is the first field after the object header. Both
+    are what the C macros PyTuple_GET_ITEM and PyArray_DATA compile to.
+    """
+    b = Builder()
+    items, bases = b.advance(Value("ptr", 1, "%arrays"), tuple.__basicsize__), _slot(b, Slot.BASES)
+
+    def copy_address(number: Value) -> None:
+        array = b.load(b.advance(items, number, "ptr"), "ptr")
+        base = b.advance(b.advance(bases, FIRST_ARGUMENT_BASE, "ptr"), number, "ptr")
+        b.store(base, b.load(b.advance(array, object.__basicsize__), "ptr"))
+
+    if arguments:
+        b.for_each(0, arguments, copy_address)
+    b.statement(f"ret {b.call_pointer('@run', 'i32', 1, _CONTEXT)}")
+    return f"define i32 @run_from_python(ptr %context, ptr %arrays) noinline optnone {{\n{b.body()}\n}}"

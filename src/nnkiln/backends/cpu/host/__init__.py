@@ -1,0 +1,1 @@
+"""What runs generated code in this process: the loader, the threads and their interruption."""

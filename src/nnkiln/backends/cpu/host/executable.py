@@ -1,0 +1,131 @@
+"""Runs an image in this process. Each call in progress has a context and an arena of its own."""
+
+import ctypes
+import os
+import time
+import weakref
+from functools import cache
+
+import numpy as np
+
+from nnkiln.backends.cpu.host.interrupts import Interrupts
+from nnkiln.backends.cpu.host.loader import LoadedCode
+from nnkiln.backends.cpu.host.pool import pool_code, pool_of
+from nnkiln.backends.cpu.image import Image
+from nnkiln.backends.cpu.memory import ALIGNMENT, aligned_zeros
+from nnkiln.backends.interface import Timer
+from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Header, Slot
+from nnkiln.graph import Array, OutOfMemory, memory
+
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
+_BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word and a header; no two cores prefetch one cache line
+
+
+def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
+    """In place of clock_gettime, which Windows lacks."""
+    moment[0], moment[1] = divmod(time.perf_counter_ns(), 10**9)
+    return 0
+
+
+_python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))(_read_clock)
+
+
+@cache
+def _system_clock() -> int:
+    return ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
+
+
+class _Context:
+    def __init__(self, image: Image, threads: int, kernels: Array, check: int) -> None:
+        scratch_stride = image.scratch_bytes + _BETWEEN_THREADS
+        memory.require(image.arena_bytes + threads * scratch_stride, "the arena of a run")
+        try:
+            self._arena = aligned_zeros([image.arena_bytes])
+            self._scratch = aligned_zeros([ALIGNMENT + threads * scratch_stride])
+        except MemoryError:
+            raise OutOfMemory(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
+        first_constant = FIRST_ARGUMENT_BASE + image.argument_count
+        self._bases = np.zeros(first_constant + len(image.constants), np.uintp)
+        self._bases[ARENA_BASE] = self._arena.ctypes.data
+        self._bases[first_constant:] = [constant.ctypes.data for constant in image.constants]
+        self.slots = np.zeros(len(Slot), np.uintp)
+        self.slots[Slot.BASES] = self._bases.ctypes.data
+        self.slots[Slot.PLACES] = image.places.ctypes.data
+        self.slots[Slot.SCRATCH] = self._scratch.ctypes.data + ALIGNMENT
+        self.slots[Slot.SCRATCH_BYTES] = scratch_stride
+        self.slots[Slot.KERNELS] = kernels.ctypes.data
+        self.interrupts = Interrupts()
+        self.slots[Slot.POLL] = self.interrupts.address
+        if threads > 1:
+            self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
+        if hasattr(time, "CLOCK_MONOTONIC"):
+            self.slots[Slot.CLOCK], self.slots[Slot.CLOCK_ID] = _system_clock(), time.CLOCK_MONOTONIC
+        self.address = self.slots.ctypes.data
+        for start in range(ALIGNMENT, ALIGNMENT + threads * scratch_stride, scratch_stride):
+            words = self._scratch[:start].view(np.uintp)
+            words[Header.SPENT], words[Header.CHECK], words[Header.CONTEXT] = 0, check, self.address
+
+
+class CpuExecutable:
+    backend_name = "cpu"
+
+    def __init__(self, image: Image, threads: int) -> None:
+        self.image = image
+        self._threads = threads if image.uses_threads else 1
+        self._code = LoadedCode(image.code)
+        self._pieces = [LoadedCode(piece) for piece in image.pieces]
+        by_piece = zip(self._pieces, image.piece_symbols, strict=True)
+        self._kernels = np.array([piece.address(name) for piece, names in by_piece for name in names], np.uintp)
+        self._entry = _Entry(self._code.address("run_from_python"))
+        self._idle: list[_Context] = []
+        if self._threads > 1:
+            _THREADED.add(self)
+            pool_code()  # so that a run has nothing left to compile
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.image.arena_bytes
+
+    def __call__(self, arguments: tuple[Array, ...], /) -> None:
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self._new_context()
+        if status := self._entry(context.address, arguments):
+            raise self._error(status, context)
+        self._idle.append(context)
+
+    def timer(self) -> Timer:
+        context, totals = self._new_context(), np.zeros((len(self.image.kernels), 2), np.int64)
+        if not context.slots[Slot.CLOCK]:
+            context.slots[Slot.CLOCK] = ctypes.cast(_python_clock, ctypes.c_void_p).value or 0
+        context.slots[Slot.PROFILE] = totals.ctypes.data
+
+        def timed(arguments: tuple[Array, ...]) -> Array:
+            totals.fill(0)
+            if status := self._entry(context.address, arguments):
+                raise self._error(status, context)
+            return totals.copy()
+
+        return timed
+
+    def _new_context(self) -> _Context:
+        return _Context(self.image, self._threads, self._kernels, self._code.address("check"))
+
+    def _error(self, status: int, context: _Context) -> BaseException:
+        if context.interrupts.raised:
+            return context.interrupts.raised.pop()
+        return self.image.kernels[status - 1].error()
+
+
+_THREADED: weakref.WeakSet[CpuExecutable] = weakref.WeakSet()
+
+
+def _drop_contexts() -> None:
+    """In a forked child, they point to a pool whose workers are gone."""
+    for executable in _THREADED:
+        executable._idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_drop_contexts)

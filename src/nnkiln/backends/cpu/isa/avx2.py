@@ -1,0 +1,63 @@
+"""AVX2 with FMA. Integer sums use `vpmaddwd` on int16, and `vpmaddubsw` only on inputs that cannot saturate it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nnkiln.codegen.llvm.builder import Builder, Value, constant, constant_vector
+from nnkiln.codegen.llvm.isa import Dot, Isa
+from nnkiln.graph import Array, DType
+
+_PREFIXES = {4: "llvm.x86.sse2.{}", 8: "llvm.x86.avx2.{}", 16: "llvm.x86.avx512.{}.512"}
+
+
+class MultiplyAddWords(Dot):
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        name = _PREFIXES[total.lanes].format("pmaddw.d" if total.lanes == 16 else "pmadd.wd")
+        return b.binary("add", total, b.call(name, "i32", total.lanes, inputs, weights))
+
+
+class MultiplyAddBytes(MultiplyAddWords):
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        name = _PREFIXES[total.lanes].format("pmaddubs.w" if total.lanes == 16 else "pmadd.ub.sw")
+        pairs = b.call(name, "i16", 2 * total.lanes, inputs, weights)
+        return super().accumulate(b, total, pairs, constant("i16", 1, pairs.lanes))
+
+
+class Avx2(Isa):
+    name = "avx2"
+    architecture = "x86_64"
+    features: tuple[str, ...] = ("avx2", "fma", "f16c", "bmi2")
+    lanes = 8
+    float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
+    word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
+    paired_dot: Dot | None = replace(word_dot, temporaries=2, pairs_steps=True)
+    small_pairs_dot: Dot | None = MultiplyAddBytes(
+        DType.UINT8, DType.INT8, depth=4, temporaries=3, latency=1, needs_small_pairs=True
+    )
+    converts_halves = True
+    has_byte_lookup = True
+    has_masked_loads = True
+    multiplies_even_lanes = True
+
+    def pack_order(self) -> Sequence[int]:
+        # Packing and unpacking work within each 128 bits.
+        return [lane // 4 * 8 + half * 4 + lane % 4 for half in range(2) for lane in range(self.lanes)]
+
+    def pack(self, b: Builder, low: Value, high: Value, *, signed: bool) -> Value:
+        name = _PREFIXES[self.lanes].format("packssdw" if signed else "packusdw")
+        return b.call(name, "i16", 2 * self.lanes, low, high)
+
+    def arrange_table(self, table: Array) -> Array:
+        """`vpshufb` picks among 16 bytes, and gives zero for a negative index. So each half of the table becomes the
+        differences of its eight rows, and a byte is the XOR of the rows up to its own."""
+        rows = table.reshape(2, 8, 16).copy()
+        rows[:, 1:] ^= table.reshape(2, 8, 16)[:, :-1]
+        return rows.transpose(1, 0, 2)
+
+    def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
+        both = b.binary("xor", b.concatenate([indices, indices]), constant_vector("i8", [0] * 16 + [-128] * 16))
+        found = constant("i8", 0, 32)
+        for row in range(8):
+            picked = b.call("llvm.x86.avx2.pshuf.b", "i8", 32, b.load(b.advance(table, 32 * row), "i8", 32), both)
+            found, both = b.binary("xor", found, picked), b.intrinsic("ssub.sat", both, 16)
+        return b.binary("or", *b.split(found, 16))

@@ -1,0 +1,42 @@
+"""Picks the instruction set: the best that the CPU has, or the one that NNKILN_ISA names."""
+
+import os
+
+from nnkiln.backends.cpu.host.processor import host_architecture, host_features
+from nnkiln.backends.cpu.isa.arm_features import arm_features
+from nnkiln.backends.cpu.isa.avx2 import Avx2
+from nnkiln.backends.cpu.isa.avx512 import Avx512
+from nnkiln.backends.cpu.isa.dotprod import DotProduct
+from nnkiln.backends.cpu.isa.i8mm import I8mm
+from nnkiln.backends.cpu.isa.neon import Neon
+from nnkiln.backends.cpu.isa.stand_in import StandIn
+from nnkiln.backends.cpu.isa.vnni import Avx512Vnni, AvxVnni
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.graph import BackendError
+
+_BEST_FIRST = (Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), I8mm(), DotProduct(), Neon(), Isa())
+ISAS = {isa.name: isa for isa in _BEST_FIRST}
+
+
+def _runs_here(isa: Isa) -> bool:
+    features = arm_features() if host_architecture() == "aarch64" else host_features()
+    return isa.architecture in ("", host_architecture()) and features.issuperset(isa.features)
+
+
+def _runnable() -> dict[str, Isa]:
+    native = [isa for isa in ISAS.values() if _runs_here(isa)]
+    missing = [isa for isa in ISAS.values() if isa.architecture == "x86_64" and not _runs_here(isa)]
+    return {isa.name: isa for isa in (*native, *map(StandIn, missing))}
+
+
+def runnable_isas() -> list[str]:
+    """The values that NNKILN_ISA may have on this CPU."""
+    return list(_runnable())
+
+
+def chosen_isa() -> Isa:
+    runnable, name = _runnable(), os.environ.get("NNKILN_ISA", "").strip().lower()
+    if name and name not in runnable:
+        reason = "this CPU lacks" if name in ISAS else "is no instruction set that nnkiln knows"
+        raise BackendError(f"NNKILN_ISA is {name!r}, which {reason}. Unset it, or use one of {', '.join(runnable)}.")
+    return runnable[name] if name else next(iter(runnable.values()))

@@ -1,0 +1,21 @@
+"""Runs another instruction set's tiles, layouts and lane orders on this CPU, with plain IR for its own instructions."""
+
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from nnkiln.codegen.llvm.isa import Dot, Isa
+
+
+class StandIn(Isa):
+    def __init__(self, original: Isa) -> None:
+        self._original = original
+        self.name = f"{original.name}-stand-in"
+        self.lanes, self.registers = original.lanes, original.registers
+        self.multiplies_even_lanes = original.multiplies_even_lanes
+        self.float_dot, self.word_dot = Dot(*astuple(original.float_dot)), Dot(*astuple(original.word_dot))
+        self.byte_dot, self.paired_dot, self.small_pairs_dot = (
+            dot and Dot(*astuple(dot)) for dot in (original.byte_dot, original.paired_dot, original.small_pairs_dot)
+        )
+
+    def pack_order(self) -> Sequence[int]:
+        return self._original.pack_order()

@@ -1,0 +1,191 @@
+"""Depthwise convolution: an item is one row of the output, a tile some pixels of it × one strip of channels.
+
+Each input is loaded once for all the pixels of the tile that use it. Where the multiply instruction sums pairs, two
+taps are interleaved: from two rows where possible, since neighbouring pixels then share the interleaved register.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+
+from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Strip, channel_order, initial_sums, strips_of
+from nnkiln.backends.cpu.kernels.operands import centred_weights, dot_for
+from nnkiln.codegen.llvm.builder import Value, element_of
+from nnkiln.codegen.llvm.evaluator import Evaluator
+from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.compiler.ir import (
+    Buffer,
+    Contraction,
+    Depthwise,
+    Expr,
+    Filter,
+    Kernel,
+    Map,
+    View,
+    const,
+    loop_index,
+    minimum,
+    unravel,
+)
+from nnkiln.compiler.ir.kernels import fields_of
+
+Tap: TypeAlias = tuple[int, int]
+_UNROLLED_TAPS = 9
+
+
+def as_suited(kernel: Kernel) -> list[Kernel]:
+    """Gives a filter to the kind of kernel that fills its lanes, and leaves no depth multiplier."""
+    if isinstance(kernel, Contraction) and kernel.depth == 1 and kernel.weights.shape[:2] == (1, kernel.groups):
+        weights = kernel.weights.at(4, 0).at(0, 0).transposed((1, 2, 0))
+        kernel = replace(Depthwise(**fields_of(kernel, Filter)), weights=weights)
+    if not isinstance(kernel, Depthwise):
+        return [kernel]
+    source = kernel.input
+    if source.shape[3] == 1:
+        weights = kernel.weights.broadcast_to((1, 1, *kernel.weights.shape)).transposed((0, 4, 2, 3, 1))
+        return [replace(Contraction(**fields_of(kernel, Filter)), weights=weights)]
+    if kernel.multiplier == 1:
+        return [kernel]
+    bounds = source.buffer.bounds if source.dtype.is_integer else None
+    repeated = Buffer(source.dtype, source.size * kernel.multiplier, promised_bounds=bounds)
+    repeat = Map.of(
+        View.dense(repeated, (*source.shape, kernel.multiplier)), lambda *at: source[at[:4]], kernel.origins
+    )
+    return [repeat, replace(kernel, input=View.dense(repeated, (*source.shape[:3], kernel.output.shape[3])))]
+
+
+def generate_depthwise(kernel: Depthwise, isa: Isa) -> KernelCode:
+    return _Generator(kernel, isa).generate()
+
+
+def _tap_groups(rows: int, columns: int, depth: int) -> list[tuple[Tap, ...]]:
+    """The taps that each multiply takes, for one or two rows. A tap that comes up again has a weight of zero."""
+    if depth == 1 or rows == 2:
+        return [tuple((row, column) for row in range(rows)) for column in range(columns)]
+    starts = (max(min(column, columns - 2), 0) for column in range(0, columns, 2))
+    return [((0, start), (0, min(start + 1, columns - 1))) for start in starts]
+
+
+class _Generator:
+    def __init__(self, kernel: Depthwise, isa: Isa) -> None:
+        self.isa, self.dot = isa, dot_for(kernel, isa)
+        self.function = KernelFunction(isa)
+        self.b = self.function.b
+        self.tile_channels = isa.lanes * (1 if self.dot.input.is_float else 2)
+        order = channel_order(kernel.output.shape[3], self.tile_channels, isa, in_pack_order=True)
+        weights = centred_weights(kernel, channel_axis=2)
+        kernel, initial = initial_sums(kernel, weights, summed_axes=(0, 1))
+        self.kernel, self.epilogue = kernel, Epilogue(kernel, isa, order)
+        self.initial_sums = Buffer.constant(initial[order])
+        rows, columns = kernel.taps
+        # Bands of as many rows as one multiply takes; an odd row at the end is a band of its own.
+        self.bands = [
+            (top, _tap_groups(min(self.dot.depth, rows - top), columns, self.dot.depth))
+            for top in range(0, rows, self.dot.depth)
+        ]
+        self.weights = self._pack(weights[:, :, order])
+        self.pixels = self._tile_pixels()
+
+    def _pack(self, weights: np.typing.NDArray[np.generic]) -> View:
+        """[tile, multiply, channel × depth]"""
+        unused = weights.astype(self.dot.weight.numpy)
+        taken = []
+        for top, groups in self.bands:
+            for row, column in (tap for group in groups for tap in group):
+                taken.append(unused[top + row, column].copy())
+                unused[top + row, column] = 0
+        packed = np.reshape(taken, (-1, self.dot.depth, weights.shape[2] // self.tile_channels, self.tile_channels))
+        return View.constant(packed.transpose(2, 0, 3, 1).reshape(packed.shape[2], packed.shape[0], -1))
+
+    def _tile_pixels(self) -> int:
+        width, vectors = self.kernel.output.shape[2], self.tile_channels // self.isa.lanes
+        most = min(width, self.isa.registers // 2 // vectors, 8)
+        return min(range(1, most + 1), key=lambda pixels: -(-width // pixels) * (pixels + 1.5))
+
+    def generate(self) -> KernelCode:
+        b, (batch, height, width, channels) = self.b, self.kernel.output.shape
+        whole, rest = divmod(channels, self.tile_channels)
+        row, tile = loop_index(batch * height), loop_index(-(-width // self.pixels))
+        start = minimum(tile * self.pixels, width - self.pixels)
+        pixels = [(*unravel(row, (batch, height)), start + k) for k in range(self.pixels)]
+
+        def emit_tiles(scope: Evaluator) -> None:
+            scope.hoist(pixels[0], [])
+            if whole:
+                strip = loop_index(whole)
+                b.for_each(0, whole, lambda at: self._tile(scope.scope({strip: at}), pixels, strip, self.tile_channels))
+            if rest:
+                self._tile(scope, pixels, const(whole), rest)
+
+        def emit_row(counter: Value) -> None:
+            scope = Evaluator(self.function).scope({row: counter})
+            b.for_each(0, tile.extent, lambda at: emit_tiles(scope.scope({tile: at})))
+
+        b.for_each(self.function.begin, self.function.end, emit_row)
+        name = f"depthwise_{self.dot.input}_{self.pixels}x{self.tile_channels}"
+        return self.function.finish(name, row.extent, self.kernel.multiply_adds / self.isa.lanes)
+
+    def _tile(self, scope: Evaluator, pixels: Sequence[Sequence[Expr]], number: Expr, width: int) -> None:
+        kernel, b, lanes, window = self.kernel, self.b, self.isa.lanes, self.kernel.window
+        (strip,) = strips_of(width, self.isa, in_pack_order=True)
+        vectors, first_channel = strip.lanes.count // lanes, number * self.tile_channels
+        batch, y, x = pixels[0]
+        top, left = y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1]
+        element = element_of(self.initial_sums.dtype.numpy)
+        addresses = (scope.address(self.initial_sums, first_channel + vector * lanes) for vector in range(vectors))
+        sums = [b.load(address, element, lanes) for address in addresses] * self.pixels
+
+        def add_band(scope: Evaluator, band: Expr, groups: Sequence[tuple[Tap, ...]], sums: list[Value]) -> list[Value]:
+            rows = (band * self.dot.depth + row for row in range(groups[0][-1][0] + 1))
+            starts = [
+                kernel.input.offset_of((batch, top + row * window.dilation[0], left, first_channel)) for row in rows
+            ]
+            weights = self.weights.offset_of((number, band * len(self.bands[0][1]), 0))
+            return self._add_band(scope, strip, starts, weights, groups, sums)
+
+        looped = kernel.taps[0] // self.dot.depth if kernel.taps[0] * kernel.taps[1] > _UNROLLED_TAPS else 0
+        if looped:
+            band = loop_index(looped)
+            sums = b.loop(0, looped, lambda at, s: add_band(scope.scope({band: at}), band, self.bands[0][1], s), sums)
+        for remaining in range(looped, len(self.bands)):
+            sums = add_band(scope, const(remaining), self.bands[remaining][1], sums)
+        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(self.pixels)]
+        self.epilogue.emit(scope, pixels, by_pixel, [strip], first_channel, first_channel)
+
+    def _add_band(
+        self,
+        scope: Evaluator,
+        strip: Strip,
+        row_starts: Sequence[Expr],
+        weights: Expr,
+        groups: Sequence[tuple[Tap, ...]],
+        sums: list[Value],
+    ) -> list[Value]:
+        b, dot, lanes, count = self.b, self.dot, self.isa.lanes, strip.lanes.count
+        window, source = self.kernel.window, self.kernel.input
+        element, vectors = element_of(dot.input.numpy), count // lanes
+        uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}  # the pixels and multiplies that take each input
+        for pixel in range(self.pixels):
+            for multiply, group in enumerate(groups):
+                taken = tuple((row, pixel * window.stride[1] + column * window.dilation[1]) for row, column in group)
+                uses.setdefault(taken, []).append((pixel, multiply))
+
+        @cache
+        def load(buffer: Buffer, start: Expr, offset: int, count: int) -> Value:
+            return b.load(scope.address(buffer, start, offset), element, count)
+
+        sums = list(sums)
+        for taken in sorted(uses):
+            first, *second = (load(source.buffer, row_starts[row], x * source.strides[2], count) for row, x in taken)
+            for vector in range(vectors):
+                order = strip.lanes.order[vector * lanes : (vector + 1) * lanes]
+                inputs = b.shuffle(first, [lane + tap * count for lane in order for tap in range(dot.depth)], *second)
+                for pixel, multiply in uses[taken]:
+                    offset = multiply * self.weights.strides[1] + vector * lanes * dot.depth
+                    factors = load(self.weights.buffer, weights, offset, lanes * dot.depth)
+                    sums[pixel * vectors + vector] = dot.accumulate(b, sums[pixel * vectors + vector], inputs, factors)
+        return sums

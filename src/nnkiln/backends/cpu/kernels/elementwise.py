@@ -1,0 +1,103 @@
+"""A Map: loops over the outer axes, and vectors along the innermost."""
+
+import math
+
+from nnkiln.codegen.llvm.builder import Value
+from nnkiln.codegen.llvm.evaluator import Evaluator, contiguous_index
+from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.codegen.llvm.lanes import Lanes
+from nnkiln.codegen.llvm.stores import store
+from nnkiln.codegen.llvm.tables import is_table_lookup
+from nnkiln.compiler.ir import Expr, Map, Op, loop_index, unravel
+from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.passes.loops import merge_loops
+from nnkiln.compiler.schedule.traffic import operations
+
+_ENOUGH_ITEMS = 32  # to share among threads
+
+
+def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> KernelCode:
+    kernel = merge_loops(kernel)
+    function = KernelFunction(isa)
+    scope, width = Evaluator(function), _vector_width(kernel, isa)
+    outer = kernel.indices[:-1] if width > 1 else kernel.indices
+    if width > 1 and not outer:
+        items = _emit_row(scope, kernel, width, (function.begin, function.end))
+    else:
+        shared = next((n for n in range(len(outer)) if math.prod(kernel.output.shape[:n]) >= fewest_items), len(outer))
+        items = math.prod(kernel.output.shape[:shared])
+        item = loop_index(items)
+
+        def emit_item(counter: Value) -> None:
+            position = scope.scope({item: counter})
+            coordinates = map(position.index, unravel(item, kernel.output.shape[:shared]))
+            _emit_nest(scope.scope(dict(zip(outer, coordinates, strict=False))), kernel, shared, width)
+
+        scope.hoist([kernel.value], kernel.indices)
+        function.b.for_each(function.begin, function.end, emit_item)
+    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, operations(kernel) / width / 2)
+
+
+def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int) -> None:
+    remaining = kernel.indices[axis:]
+    if not remaining:
+        store(scope, kernel.output.buffer, kernel.offset, kernel.value)
+    elif len(remaining) == 1 and width > 1:
+        _emit_row(scope, kernel, width, None)
+    else:
+        scope.hoist([kernel.value], remaining)
+        scope.b.for_each(
+            0, remaining[0].extent, lambda at: _emit_nest(scope.scope({remaining[0]: at}), kernel, axis + 1, width)
+        )
+
+
+def _emit_row(scope: Evaluator, kernel: Map, width: int, share: tuple[Value, Value] | None) -> int:
+    """The innermost loop, or the steps `share` of it. Returns how many steps it has."""
+    b, along = scope.b, kernel.indices[-1]
+    whole_steps, rest = divmod(along.extent, width)
+    scope.hoist([kernel.value], [along])
+
+    def emit_step(start: Value, active: int) -> None:
+        first, lanes = loop_index(along.extent - active + 1), Lanes.natural(active) if active > 1 else None
+        position = {along: first + lanes.index if lanes else first}
+        inner = scope.scope({first: start}, lanes)
+        store(inner, kernel.output.buffer, substitute(kernel.offset, position), substitute(kernel.value, position))
+
+    # A last step that overlaps the one before it needs no code of its own, but must not read what it writes.
+    overlaps = rest and whole_steps and kernel.output.buffer not in kernel.reads()
+
+    def emit_any_step(step: Value) -> None:
+        start = b.binary("mul nuw nsw", step, width)
+        if overlaps:
+            emit_step(b.intrinsic("umin", start, along.extent - width), width)
+        elif rest and whole_steps:
+            b.when(b.compare("ult", step, whole_steps), lambda: emit_step(start, width), lambda: emit_step(start, rest))
+        else:
+            emit_step(start, rest or width)
+
+    steps = whole_steps + bool(rest)
+    b.for_each(share[0] if share else 0, share[1] if share else steps, emit_any_step)
+    return steps
+
+
+def _vector_width(kernel: Map, isa: Isa) -> int:
+    """How many elements a step of the innermost loop takes: 1 if its reductions make better use of the lanes."""
+    if not kernel.indices or isa.lanes == 1:
+        return 1
+    along = kernel.indices[-1]
+    nodes = [node for node in walk(kernel.value) if along in node.variables and node.args]
+    reductions = [node for node in nodes if node.op is Op.REDUCE]
+    if any(
+        _gathers(node, along, isa) and contiguous_index(node.args[0], node.attr[1]) is not None for node in reductions
+    ):
+        return 1
+    registers = 1 if _gathers(kernel.value, along, isa) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
+    candidates = [isa.lanes * count for count in (4, 2, 1) if count <= registers]
+    # The widest that redoes little of the row in its last step.
+    return next((width for width in candidates if -along.extent % width * 8 <= along.extent), isa.lanes)
+
+
+def _gathers(value: Expr, along: Expr, isa: Isa) -> bool:
+    scattered = (load for load in loads(value) if stride_along(load.args[0], along) not in (0, 1))
+    return not all(is_table_lookup(load, isa) for load in scattered)

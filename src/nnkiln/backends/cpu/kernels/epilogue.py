@@ -1,0 +1,180 @@
+"""What contractions and depthwise kernels share: channels in strips of lanes, and the way from sums to the output."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from nnkiln.backends.cpu.memory import ALIGNMENT
+from nnkiln.codegen.llvm.builder import Value
+from nnkiln.codegen.llvm.evaluator import Evaluator
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.codegen.llvm.lanes import Lanes
+from nnkiln.codegen.llvm.rescaling import FixedPoint
+from nnkiln.codegen.llvm.stores import store
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index, variable
+from nnkiln.compiler.ir.rewrite import constants_along, loads, stride_along, substitute, walk
+from nnkiln.graph import Array, DType
+
+Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
+_FilterT = TypeVar("_FilterT", bound=Filter)
+
+_UNCACHED_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Neighbouring channels that are finished together: two registers of sums, or one at the end of a tile."""
+
+    start: int
+    lanes: Lanes
+
+
+def strips_of(channels: int, isa: Isa, *, in_pack_order: bool) -> list[Strip]:
+    strips = []
+    for start in range(0, channels, 2 * isa.lanes):
+        active = min(channels - start, 2 * isa.lanes)
+        order = range(isa.lanes) if active <= isa.lanes else isa.pack_order() if in_pack_order else range(2 * isa.lanes)
+        strips.append(Strip(start, Lanes(loop_index(active), tuple(order))))
+    return strips
+
+
+def channel_order(channels: int, tile: int, isa: Isa, *, in_pack_order: bool) -> Array:
+    """The channel in each lane of each tile in turn. An idle lane repeats the last channel."""
+    order = np.full(-(-channels // tile) * tile, channels - 1)
+    whole = channels // tile * tile
+    for starts, count in ((np.arange(0, whole, tile), tile), (np.array([whole]), channels - whole)):
+        for strip in strips_of(count, isa, in_pack_order=in_pack_order):
+            first = starts[:, None] + strip.start
+            order[first + np.arange(strip.lanes.count)] = np.minimum(first + strip.lanes.order, channels - 1)
+    return order
+
+
+def _only_user(value: Expr, node: Expr) -> Expr | None:
+    users = [other for other in walk(value) if node in other.args]
+    return users[0] if len(users) == 1 else None
+
+
+def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
+    """`kernel` with each channel's sum starting from its constant bias, which saves an add; and those biases."""
+    channel, total = kernel.indices[3], kernel.accumulator
+    biases = np.zeros(channel.extent, total.type.numpy)
+    biased = _only_user(kernel.value, total)
+    if biased is None or biased.op not in (Op.ADD, Op.LINEAR):
+        return kernel, biases
+    terms, offset = biased.linear() if biased.op is Op.LINEAR else (dict.fromkeys(biased.args, 1), 0)
+    if terms.pop(total) != 1 or list(terms.values()) not in ([], [1]) or not (terms or offset):
+        return kernel, biases
+    for term in terms:
+        if (row := constants_along(term, channel)) is None:
+            return kernel, biases
+        biases += row.astype(biases.dtype)
+    accumulator = variable(total.type, biased.bounds)
+    value = substitute(kernel.value, {biased: accumulator})
+    return replace(kernel, accumulator=accumulator, value=value), biases + offset
+
+
+def initial_sums(kernel: _FilterT, weights: Array | None, summed_axes: tuple[int, ...]) -> tuple[_FilterT, Array]:
+    """What each channel's sum starts from: its bias, less what the input's zero point will add; and `kernel` for that.
+
+    `weights` are centred. They are None if they come at run time, and the input is then stored centred.
+    """
+    initial = np.zeros(kernel.output.shape[3], np.int32)
+    if kernel.accumulator.type is not Type.I64:
+        kernel, initial = split_bias(kernel)
+    if kernel.input_zero_point and weights is not None:
+        initial = (initial - kernel.input_zero_point * weights.sum(axis=summed_axes, dtype=np.int64)).astype(np.int32)
+    return kernel, initial
+
+
+class Epilogue:
+    def __init__(self, kernel: Filter, isa: Isa, order: Array) -> None:
+        """`order` is the kernel's `channel_order`."""
+        self._kernel, self._isa = kernel, isa
+        self._fixed_point: FixedPoint | None = None
+        self._sum = kernel.accumulator  # the node that the registers hold when the stores begin
+        rescaled = _only_user(kernel.value, kernel.accumulator)
+        if rescaled is None or rescaled.op is not Op.RESCALE or rescaled.args[0] is not kernel.accumulator:
+            return
+        if rescaled.args[1] in (const(0), kernel.indices[3]) and FixedPoint.suits(rescaled, isa):
+            clamp = _only_user(kernel.value, rescaled)
+            clamped = clamp is not None and clamp.op is Op.MAX and clamp.args[1].bounds[0] >= 0
+            self._fixed_point, self._sum = (
+                FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order),
+                rescaled,
+            )
+
+    def prefetch(self, scope: Evaluator, pixels: Sequence[Pixel], first_channel: Expr, channels: int) -> None:
+        """The lines of large tensors that a tile will finish in. They lie too far apart for the CPU to guess."""
+        for buffer, offset in self._far_places if channels < self._kernel.output.shape[3] else ():
+            for pixel in pixels:
+                start = substitute(offset, dict(zip(self._kernel.indices, (*pixel, first_channel), strict=True)))
+                for further in range(0, channels, ALIGNMENT // buffer.element_bytes):
+                    scope.b.prefetch(scope.address(buffer, start, further), level=1)
+
+    @cached_property
+    def _far_places(self) -> list[tuple[Buffer, Expr]]:
+        kernel = self._kernel
+        reads = [(node.attr, node.args[0]) for node in loads(kernel.value) if len(node.args) == 1]
+        return [
+            (buffer, offset)
+            for buffer, offset in [(kernel.output.buffer, kernel.offset), *reads]
+            if buffer.nbytes >= _UNCACHED_BYTES and buffer.role is not Role.SCRATCH
+            if offset.variables <= set(kernel.indices) and not loads(offset)
+            if stride_along(offset, kernel.indices[3]) == 1
+        ]
+
+    def emit(
+        self,
+        scope: Evaluator,
+        pixels: Sequence[Pixel],
+        sums: Sequence[Sequence[Value]],
+        strips: Sequence[Strip],
+        first_channel: Expr,
+        first_lane: Expr,
+    ) -> None:
+        """Finish a tile. `sums` has the registers of each pixel; `first_lane` is the tile's place in the order."""
+        kernel, b = self._kernel, scope.b
+        # Loads from this buffer are never emitted: they only give each pixel's sums a node of their own.
+        registers = Buffer(DType.of(self._sum.type.numpy), 2**30, promised_bounds=self._sum.bounds)
+        for strip in strips:
+            lanes, first = strip.lanes, strip.start // self._isa.lanes
+            vectors = [b.concatenate(row[first : first + lanes.count // self._isa.lanes]) for row in sums]
+            if self._fixed_point:
+                vectors = self._fixed_point.apply(scope.function, vectors, scope.index(first_lane + strip.start))
+            if self._sum.type is Type.I64:
+                vectors = [b.convert("sext", vector, "i64") for vector in vectors]
+            for number, (pixel, vector) in enumerate(zip(pixels, vectors, strict=True)):
+                # A scope for each pixel reloads per-channel constants, which is cheaper than spilling them.
+                inner = scope.scope(lanes=lanes if lanes.active > 1 else None)
+                stand_in = load(registers, lanes.index + number * lanes.count)
+                inner.known[stand_in] = vector if lanes.active > 1 else b.extract(vector, 0)
+                at = (*pixel, first_channel + strip.start + lanes.index)
+                value = substitute(kernel.value, {**dict(zip(kernel.indices, at, strict=True)), self._sum: stand_in})
+                store(inner, kernel.output.buffer, kernel.output.offset_of(at), value)
+
+    def emit_in_a_loop(
+        self,
+        scope: Evaluator,
+        pixel_at: Callable[[Expr], Pixel],
+        sums: Sequence[Sequence[Value]],
+        strips: Sequence[Strip],
+        first_channel: Expr,
+        first_lane: Expr,
+    ) -> None:
+        """The same in much less code, with the sums on the stack. `pixel_at` takes a pixel's number in the tile."""
+        b, k, vectors = scope.b, loop_index(len(sums)), len(sums[0])
+        element, lanes = sums[0][0].element, self._isa.lanes
+        spilled = b.local(sums[0][0].type, len(sums) * vectors)
+        for number, total in enumerate(itertools.chain(*sums)):
+            b.store(b.advance(spilled, number * lanes, element), total)
+
+        def finish_pixel(at: Value) -> None:
+            own = b.advance(spilled, b.binary("mul", at, vectors * lanes), element)
+            registers = [b.load(b.advance(own, vector * lanes, element), element, lanes) for vector in range(vectors)]
+            self.emit(scope.scope({k: at}), [pixel_at(k)], [registers], strips, first_channel, first_lane)
+
+        b.for_each(0, len(sums), finish_pixel)

@@ -1,0 +1,86 @@
+"""Which multiply instruction serves a filter, and so how its input is stored and its weights are prepared."""
+
+import math
+
+import numpy as np
+
+from nnkiln.codegen.llvm.isa import Dot, Isa
+from nnkiln.compiler.ir import Contraction, Filter, Type
+from nnkiln.compiler.target import InputFormat
+from nnkiln.graph import Array, DType
+
+_SLACK_BYTES = 128  # a strip of the widest registers
+_FEWEST_PIXELS_TO_PACK = 5  # weights that arrive at run time
+_FEWEST_PRODUCTS = 16  # in an int32 partial sum, for a 64-bit sum to gain from vectors
+
+
+def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
+    is_contraction, has_constant_weights = isinstance(kernel, Contraction), kernel.weights.value is not None
+    if _is_better_as_map(kernel, isa) if isinstance(kernel, Contraction) else not has_constant_weights:
+        return None
+    if kernel.accumulator.type.is_float:
+        if kernel.accumulator.type is not Type.F32 or kernel.input.type is not Type.F32:
+            return None
+        reads_past_end = not is_contraction and kernel.input.shape[3] % isa.lanes
+        return InputFormat(DType.FLOAT32, halo=True, slack_bytes=_SLACK_BYTES if reads_past_end else 0)
+    if kernel.input.type is not Type.I32 or not within(weight_bounds(kernel), DType.INT16):
+        return None
+    if needs_wide_sums(kernel) and (not is_contraction or products_per_partial_sum(kernel) < _FEWEST_PRODUCTS):
+        return None
+    zero_point, (least, greatest) = kernel.input_zero_point, kernel.input.buffer.bounds
+    takes_bytes = is_contraction and has_constant_weights and kernel.input.dtype.bits == 8
+    if isa.byte_dot and takes_bytes and within(weight_bounds(kernel), DType.INT8) and not needs_wide_sums(kernel):
+        dtype, bias = isa.byte_dot.input, kernel.input.dtype.limits[0] - isa.byte_dot.input.limits[0]
+    else:
+        dtype, fits_centred = DType.INT16, within((least - zero_point, greatest - zero_point), DType.INT16)
+        bias = zero_point if fits_centred or not has_constant_weights or needs_wide_sums(kernel) else 0
+    if not within((min(least, zero_point) - bias, max(greatest, zero_point) - bias), dtype):
+        return None
+    return InputFormat(dtype, bias, halo=True, slack_bytes=_SLACK_BYTES)
+
+
+def _is_better_as_map(kernel: Contraction, isa: Isa) -> bool:
+    """A Map reads the weights where they lie, and spreads the input channels over the lanes."""
+    packing_costs_more = kernel.weights.value is None and pixel_count(kernel) < _FEWEST_PIXELS_TO_PACK
+    leaves_lanes_idle = 4 * kernel.output.shape[3] < isa.lanes and kernel.depth >= 2 * isa.lanes
+    return packing_costs_more or (leaves_lanes_idle and kernel.accumulator.type.is_float)
+
+
+def pixel_count(kernel: Contraction) -> int:
+    """That share one set of weights."""
+    return math.prod(kernel.output.shape[:3]) // kernel.weights.shape[0]
+
+
+def dot_for(kernel: Filter, isa: Isa) -> Dot:
+    """For a kernel whose input is stored as `input_format` asks."""
+    if kernel.accumulator.type.is_float:
+        return isa.float_dot
+    return isa.byte_dot if isa.byte_dot and kernel.input.dtype.bits == 8 else isa.word_dot
+
+
+def weight_bounds(kernel: Filter) -> tuple[int, int]:
+    """Of integer weights less their zero points."""
+    least, greatest = kernel.weights.buffer.bounds
+    return least - int(kernel.weight_zero_points.max()), greatest - int(kernel.weight_zero_points.min())
+
+
+def centred_weights(kernel: Filter, channel_axis: int) -> Array:
+    weights = kernel.weights.value
+    assert weights is not None
+    if not kernel.weight_zero_points.any() or weights.dtype.kind == "f":
+        return weights
+    shape = [-1 if axis == channel_axis else 1 for axis in range(weights.ndim)]
+    return np.asarray(weights.astype(np.int32) - kernel.weight_zero_points.astype(np.int32).reshape(shape))
+
+
+def needs_wide_sums(kernel: Filter) -> bool:
+    return kernel.accumulator.type is Type.I64 and not kernel.accumulator.within(*Type.I32.limits)
+
+
+def products_per_partial_sum(kernel: Filter) -> int:
+    largest_input = max(abs(end - kernel.input_zero_point) for end in kernel.input.buffer.bounds)
+    return Type.I32.limits[1] // max(largest_input * max(map(abs, weight_bounds(kernel))), 1)
+
+
+def within(bounds: tuple[int, int], dtype: DType) -> bool:
+    return dtype.limits[0] <= bounds[0] and bounds[1] <= dtype.limits[1]

@@ -1,0 +1,148 @@
+"""Lays a contraction's weights out as its inner loop reads them: one panel for each tile of channels.
+
+A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed now; others by a kernel of their own.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnkiln.backends.cpu.kernels.epilogue import channel_order, initial_sums
+from nnkiln.backends.cpu.kernels.operands import (
+    centred_weights,
+    dot_for,
+    pixel_count,
+    weight_bounds,
+    within,
+)
+from nnkiln.backends.cpu.kernels.pairing import can_pair, weight_products
+from nnkiln.backends.cpu.kernels.small_pairs import has_small_pairs, weight_shift
+from nnkiln.backends.cpu.kernels.tiling import Depth, Tiling, choose_tiling
+from nnkiln.backends.cpu.memory import aligned_zeros
+from nnkiln.codegen.llvm.isa import Dot, Isa
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
+from nnkiln.compiler.ir.kernels import fields_of
+from nnkiln.graph import Array, DType, memory
+
+_CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
+_FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PackedContraction(Contraction):
+    dot: Dot
+    depth_runs: Depth
+    tiling: Tiling
+    panels: Buffer
+    steps_per_byte: int  # 2 for int4: an even step's weight in the low bits, and the next step's in the high ones
+    weight_shift: int  # taken off each weight in the panels
+    in_pack_order: bool
+    order: Array  # the channel of each lane, over all groups
+    initial_sums: Buffer | None  # in that order
+
+    def panel_step_bytes(self, isa: Isa) -> int:
+        return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes // self.steps_per_byte
+
+    def reads(self) -> list[Buffer]:
+        return [self.input.buffer, self.panels, *self.loaded]
+
+
+def _best_tiling(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[Dot, Tiling]:
+    dots = [dot_for(kernel, isa)]
+    if dots[0] is isa.byte_dot and isa.matrix_dot and kernel.output.shape[2] >= isa.matrix_dot.pixels:
+        dots.append(isa.matrix_dot)
+    if dots[0] is isa.word_dot and pixel_count(kernel) >= _FEWEST_PIXELS_TO_PREPARE:
+        run = Depth.of(kernel, dots[0]).run
+        if isa.paired_dot and can_pair(kernel, run):
+            dots.append(isa.paired_dot)
+        if isa.small_pairs_dot and has_scratch and has_small_pairs(kernel, run):
+            dots.append(isa.small_pairs_dot)
+    return min(((dot, choose_tiling(kernel, isa, dot, threads)) for dot in dots), key=lambda pair: pair[1].cycles)
+
+
+def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool = False) -> list[Kernel]:
+    """A stage of another kernel runs on one thread, and leaves the scratch to that kernel."""
+    dot, tiling = _best_tiling(kernel, isa, threads, has_scratch)
+    depth = Depth.of(kernel, dot)
+    tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
+    is_constant = kernel.weights.value is not None
+    in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
+    order = channel_order(channels, tile, isa, in_pack_order=in_pack_order)
+    order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
+    lanes = kernel.weights.shape[0] * order.size * depth.total_steps * dot.depth
+    memory.require(3 * lanes * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
+    weights = centred_weights(kernel, channel_axis=1) if is_constant else None
+    kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
+    initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0], order.size))
+    packers: list[Kernel] = []
+    stored, shift = dot.weight, weight_shift(kernel) if dot.needs_small_pairs else 0
+    if weights is not None:
+        weights = weights - shift if shift else weights
+        stored = _stored_type(kernel, isa, dot, tiling, depth, weights)
+        arranged = _constant_panels(weights, order, tile, depth, dot, stored)
+        panels = Buffer.constant(arranged, kernel.weights.buffer.name)
+        if dot.pairs_steps:
+            initial = initial - weight_products(arranged)
+        # Only their shape matters from here on, and a large model's should not be kept twice.
+        kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
+    else:
+        packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
+        panels = packer.output.buffer
+    sums = initial.astype(np.float32 if dot.input.is_float else np.int32)
+    packed = PackedContraction(
+        **fields_of(kernel, Contraction),
+        dot=dot,
+        depth_runs=depth,
+        tiling=tiling,
+        panels=panels,
+        steps_per_byte=2 if stored is DType.INT4 else 1,
+        weight_shift=shift,
+        in_pack_order=in_pack_order,
+        order=order,
+        initial_sums=Buffer.constant(sums) if sums.any() else None,
+    )
+    return [*packers, packed]
+
+
+def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
+    """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
+    if pixel_count(kernel) > 2 * tiling.pixels or dot.pairs_steps or dot.needs_small_pairs:
+        return dot.weight
+    if weights.dtype.kind == "f":
+        return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight
+    bounds, is_large = weight_bounds(kernel), weights.size > _CACHED_WEIGHTS
+    if is_large and within(bounds, DType.INT4) and depth.steps % 2 == 0:
+        return DType.INT4
+    return DType.INT8 if within(bounds, DType.INT8) else dot.weight
+
+
+def _are_halves(weights: Array) -> bool:
+    with np.errstate(over="ignore"):
+        return all((part.astype(np.float16) == part).all() for part in (weights[0, 0], weights))
+
+
+def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot: Dot, stored: DType) -> Array:
+    batch, runs, steps = weights.shape[0], depth.rows * depth.columns, depth.parts * depth.steps
+    by_run = weights.reshape(batch, -1, runs, depth.run)[:, order]
+    if steps * dot.depth > depth.run:
+        by_run = np.pad(by_run, [(0, 0)] * 3 + [(0, steps * dot.depth - depth.run)])
+    panels = aligned_zeros((batch, order.size // tile, runs * steps, tile, dot.depth), stored.numpy)
+    panels[...] = by_run.reshape(batch, -1, tile, runs * steps, dot.depth).transpose(0, 1, 3, 2, 4)
+    return panels[:, :, 0::2] & 15 | panels[:, :, 1::2] << 4 if stored is DType.INT4 else panels
+
+
+def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> Map:
+    weights, channels = kernel.weights, kernel.output.shape[3] // kernel.groups
+    tiles, steps = -(-channels // tile), depth.parts * depth.steps
+    shape = (weights.shape[0], kernel.groups, tiles, depth.rows, depth.columns, steps, tile, dot.depth)
+
+    def element(batch: Expr, group: Expr, panel: Expr, y: Expr, x: Expr, step: Expr, part: Expr, lane: Expr) -> Expr:
+        channel, along = group * channels + panel * tile + lane, step * dot.depth + part
+        at = (batch, channel, y, x + along // kernel.depth, along % kernel.depth)
+        weight = weights.get(at)
+        if weight.type.is_integer:
+            weight -= per_channel(kernel.weight_zero_points, channel % kernel.output.shape[3], weight.type)
+        return select(along < depth.run, weight, 0).cast(Type.of(dot.weight))
+
+    panels = View.dense(Buffer(dot.weight, int(np.prod(shape))), shape)
+    return Map.of(panels.transposed((0, 1, 2, 3, 4, 5, 7, 6)), element, kernel.origins)

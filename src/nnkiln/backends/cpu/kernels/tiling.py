@@ -1,0 +1,158 @@
+"""Chooses a contraction's register tile and cache block from a small model of the core.
+
+A tile is `pixels` × `vectors` registers of sums. One step of its inner loop loads `vectors` registers of weights,
+broadcasts `pixels` inputs and multiplies each pair. The model counts two multiplies and one and a half loads a cycle.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, pixel_count, products_per_partial_sum
+from nnkiln.codegen.llvm.isa import Dot, Isa
+from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
+from nnkiln.compiler.ir.rewrite import stride_along
+from nnkiln.compiler.schedule.rows import Ring
+
+_L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
+_L2_BYTES = 192 << 10
+_MOST_PIXELS = 12  # a taller tile saves no loads worth having
+_MOST_POINTERS = 8  # that stay in general registers through the inner loop
+_FEWEST_PIXELS_IN_A_BAND = 12
+_COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefetched
+_PAIRED_STEP = 0.87  # of the time of a plain one
+_SMALL_PAIRS_STEP = 1.55  # for twice the depth, with some extra steps
+_MOST_PIXELS_WITH_SMALL_PAIRS = 6  # one large pair costs them all an extra step
+_MOST_PAIRED_PIXELS = 2048  # in a block, whose surpluses are on the stack
+
+
+@dataclass(frozen=True)
+class Depth:
+    """The products of one output as runs that lie side by side in the input: a tap each, or a whole row of taps."""
+
+    rows: int
+    columns: int
+    run: int  # elements
+    parts: int  # of a run, after each of which the int32 sums are added to int64 ones
+    steps: int  # of the inner loop, in each part; the weights past the run's end are zero
+
+    @staticmethod
+    def of(kernel: Contraction, dot: Dot) -> "Depth":
+        rows, columns = kernel.taps
+        run = kernel.depth
+        if kernel.input.strides[2] * kernel.window.dilation[1] == run:
+            columns, run = 1, run * columns
+        steps = -(-run // dot.depth)
+        parts = -(-steps // (products_per_partial_sum(kernel) // dot.depth)) if needs_wide_sums(kernel) else 1
+        return Depth(rows, columns, run, parts, -(-steps // parts))
+
+    @property
+    def total_steps(self) -> int:
+        return self.rows * self.columns * self.parts * self.steps
+
+
+@dataclass(frozen=True)
+class Tiling:
+    pixels: int
+    vectors: int
+    line: int  # tiles cover this many consecutive pixels at a time; the last tile of a line overlaps the one before
+    block: int  # tiles that pass over all the weights together
+    cycles: float
+
+    @property
+    def tiles_per_line(self) -> int:
+        return -(-self.line // self.pixels)
+
+
+def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
+    """Of the first tap of an output pixel."""
+    (batch, y, x), window = pixel, kernel.window
+    return kernel.input.offset_of(
+        (batch, y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1], 0)
+    )
+
+
+def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> Tiling:
+    depth, pixels = Depth.of(kernel, dot), pixel_count(kernel)
+    vectors = -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
+    flat = loop_index(pixels)
+    at = unravel(flat, kernel.output.shape[:3])
+    scattered_input = stride_along(input_offset(kernel, at), flat) is None
+    scattered_output = stride_along(kernel.output.offset_of((*at, 0)), flat) is None
+    by_rows = isinstance(kernel.input, Ring) or isinstance(kernel.output, Ring)
+    is_float = dot.input.is_float
+    register_bytes = 4 * isa.lanes
+    weight_bytes = depth.total_steps * vectors * register_bytes * kernel.groups
+    bands = threads if _shares_by_pixels(kernel, weight_bytes, threads) else 1
+
+    def tile_cycles(rows: int, columns: int, addressing: int) -> float:
+        products, loads = rows * columns, rows / dot.steps_per_load + columns * dot.pixels
+        streams_weights = depth.total_steps * columns * register_bytes > _L1_BYTES // 2
+        step = max(
+            products / 2 + loads / 16,  # loads are not quite free, which breaks ties
+            loads / 1.5,
+            dot.latency * 1.2,
+        )
+        step *= _PAIRED_STEP if dot.pairs_steps else _SMALL_PAIRS_STEP if dot.needs_small_pairs else 1
+        step += columns * register_bytes / 256 if streams_weights else 0
+        finishing = products * (1 if is_float else 3 + dot.pairs_steps / 2) + rows * addressing
+        return depth.total_steps * step + 16 + 12 * dot.needs_small_pairs + finishing
+
+    def preparing_cycles(rows: int) -> float:
+        """Once for all the panels."""
+        if dot.needs_small_pairs:
+            return depth.total_steps * (rows + 2) / 4 + 24
+        return rows * (depth.total_steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
+
+    def candidates() -> Iterator[tuple[float, int, int, int]]:
+        for line in {kernel.output.shape[2]} if by_rows else {pixels, kernel.output.shape[2]}:
+            crosses_rows = line > kernel.output.shape[2]
+            addressing = 2 * (scattered_input + scattered_output) if crosses_rows else 0
+            most_rows = _MOST_POINTERS if crosses_rows and scattered_input else _MOST_PIXELS
+            for rows in range(dot.pixels, min(line, most_rows) + 1, dot.pixels):
+                for columns in range(1, min(vectors, 8) + 1):
+                    if not _fits_registers(rows, columns, dot, isa):
+                        break
+                    whole, rest = divmod(vectors, columns)
+                    cycles = preparing_cycles(rows) + whole * tile_cycles(rows, columns, addressing)
+                    cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
+                    tiles = -(-line // rows) * (pixels // line)
+                    yield cycles * (tiles + -tiles % bands), rows, columns, line
+
+    cycles, rows, columns, line = min(candidates())
+    block = -(-line // rows) if by_rows else _block(kernel, rows, weight_bytes)
+    if dot.pairs_steps and block * rows > _MOST_PAIRED_PIXELS:
+        block, cycles = _MOST_PAIRED_PIXELS // rows, math.inf if by_rows else cycles
+    tiles = -(-line // rows) * (pixels // line)
+    blocks = -(-tiles // block)
+    block = -(-tiles // (blocks + -blocks % bands))
+    return Tiling(rows, columns, line, block, cycles * kernel.groups * kernel.weights.shape[0])
+
+
+def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa) -> bool:
+    if (dot.pairs_steps and columns > 2) or (dot.needs_small_pairs and rows > _MOST_PIXELS_WITH_SMALL_PAIRS):
+        return False
+    held = rows + 1 if dot.steps_per_load > 1 else min(rows, columns)
+    # Paired steps hold two inputs and two registers of weights, and read any other weights from memory.
+    return rows * columns + (4 if dot.pairs_steps else held + 1) + dot.temporaries <= isa.registers
+
+
+def _shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:
+    """Threads that take a band of pixels each keep their activations to themselves, but all read every weight."""
+    moved_bytes = sum(view.size * view.buffer.element_bytes for view in (kernel.input, kernel.output))
+    has_enough = kernel.weights.shape[0] == 1 and pixel_count(kernel) >= _FEWEST_PIXELS_IN_A_BAND * threads
+    return has_enough and weight_bytes < _COST_OF_A_MOVED_BYTE * moved_bytes
+
+
+def _block(kernel: Contraction, tile_pixels: int, weight_bytes: int) -> int:
+    """Small weights are read again for few pixels, which then stay in L1; large ones for as many as L2 holds."""
+
+    def pixel_bytes(view: View) -> int:
+        return view.shape[3] * view.buffer.element_bytes
+
+    tile_bytes = tile_pixels * (
+        pixel_bytes(kernel.input) * math.prod(kernel.window.stride) + pixel_bytes(kernel.output)
+    )
+    if weight_bytes <= _L1_BYTES:
+        return max(_L1_BYTES // 2 // tile_bytes, 2)
+    return max(_L2_BYTES // tile_bytes, 12)

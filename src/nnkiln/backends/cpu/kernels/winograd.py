@@ -1,0 +1,218 @@
+"""A 3 × 3 convolution as three kernels: transform tiles of the input, multiply matrices, and transform back.
+
+That takes 2.25 or 4 times fewer multiplications. Quantised layers gain too, and stay exact. Float ones have a guard
+against outliers (`winograd_guard.py`).
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnkiln.backends.cpu.kernels.epilogue import channel_order, split_bias
+from nnkiln.backends.cpu.kernels.operands import centred_weights, dot_for, weight_bounds
+from nnkiln.backends.cpu.kernels.packing import pack
+from nnkiln.backends.cpu.kernels.tiling import choose_tiling
+from nnkiln.backends.cpu.kernels.winograd_guard import MIDDLE_PIXELS, Guard
+from nnkiln.backends.cpu.kernels.winograd_math import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
+from nnkiln.backends.cpu.memory import ALIGNMENT
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.compiler.ir import (
+    Buffer,
+    Contraction,
+    Kernel,
+    Map,
+    Role,
+    Type,
+    View,
+    loop_index,
+    variable,
+)
+from nnkiln.compiler.ir.kernels import fields_of
+from nnkiln.compiler.schedule.staged import Staged, is_balanced
+from nnkiln.graph import Array, DType, Shape
+
+_FEWEST_CHANNELS = 12  # below this the transforms cost more than they save
+_MEMORY_BYTES_PER_CYCLE = 5  # transformed weights are larger, and large ones come from main memory
+_CACHED_WEIGHT_BYTES = 1 << 20
+_BLOCK_BYTES = 256 << 10
+_FEWEST_TILES = 24
+_FEWEST_TILES_IN_A_BAND = 8
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stage(Contraction):
+    """Its items are rows of tiles. An image's last row overlaps its neighbour and rounds differently, so one item takes
+    both, and the same one always wins."""
+
+    transform: Transform
+    planes: View  # [position in a tile, 1, tile, channel]
+    block_rows: int  # of tiles that the planes hold, counted from an image's bottom; 0 if they hold the whole batch
+    guard: Guard | None  # for floats
+
+    @property
+    def tiles(self) -> Shape:
+        return _tiles(self, self.transform)
+
+    @property
+    def items_per_image(self) -> int:
+        return self.tiles[1] - bool(self.output.shape[1] % self.transform.outputs)
+
+    @property
+    def multiply_adds(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class InputStage(Stage):
+    def reads(self) -> list[Buffer]:
+        return [self.input.buffer]
+
+    def writes(self) -> list[Buffer]:
+        return [self.planes.buffer, *([self.guard.margins.buffer] if self.guard else [])]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OutputStage(Stage):
+    order: Array
+
+    def reads(self) -> list[Buffer]:
+        guarded = [self.guard.margins.buffer, self.input.buffer] if self.guard else []
+        return [self.planes.buffer, *guarded, *self.loaded]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Blocks(Staged):
+    """The three kernels over a few rows of tiles at a time, with the planes in the thread's scratch."""
+
+    stages: tuple[InputStage, Kernel, OutputStage]
+
+    @property
+    def count(self) -> int:
+        """For each image."""
+        return -(-self.stages[0].tiles[1] // self.stages[0].block_rows)
+
+    @property
+    def multiply_adds(self) -> int:
+        return self.stages[1].multiply_adds * self.count * self.output.shape[0]
+
+
+def _tiles(kernel: Contraction, transform: Transform) -> Shape:
+    batch, height, width = kernel.output.shape[:3]
+    return batch, -(-height // transform.outputs), -(-width // transform.outputs)
+
+
+def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] | None:
+    """The kernels, with packed weights, that do the same in less time; None if there are none."""
+    transform = _best_transform(kernel, isa)
+    if transform is None:
+        return None
+    order = channel_order(kernel.output.shape[3], strip_channels(kernel, isa), isa, in_pack_order=True)
+    weights = _transformed_weights(kernel, transform, order)
+    sum_type, (batch, rows, columns) = DType.of(kernel.accumulator.type.numpy), _tiles(kernel, transform)
+    row_bytes = transform.size**2 * columns * (kernel.depth * weights.itemsize + order.size * sum_type.numpy.itemsize)
+    block_rows = _block_rows(kernel, transform, row_bytes, weights.nbytes, threads)
+    tiles, role = (block_rows * columns, Role.SCRATCH) if block_rows else (batch * rows * columns, Role.TEMPORARY)
+    inputs = _planes(kernel.input.dtype, transform, tiles, kernel.depth, role, 0)
+    if sum_type.is_integer:
+        reach = transform.data_gain * max(map(abs, kernel.input.buffer.bounds))
+        inputs = replace(inputs, buffer=replace(inputs.buffer, promised_bounds=(-reach, reach)))
+    products = _planes(sum_type, transform, tiles, order.size, role, inputs.buffer.nbytes if block_rows else 0)
+    total = variable(kernel.accumulator.type)
+    multiply = Contraction(
+        output=products,
+        indices=tuple(map(loop_index, products.shape)),
+        value=total,
+        origins=kernel.origins,
+        input=inputs,
+        weights=View.constant(weights),
+        accumulator=total,
+        weight_zero_points=np.zeros(1, np.int64),
+    )
+    shared = fields_of(kernel, Contraction)
+    guard = _guard(kernel, order, isa, products, role) if sum_type.is_float else None
+    shared.update(transform=transform, block_rows=block_rows, guard=guard)
+    stages = (
+        InputStage(**shared, planes=inputs),
+        pack(multiply, isa)[0],
+        OutputStage(**shared, planes=products, order=order),
+    )
+    return [Blocks(**fields_of(kernel, Map), stages=stages)] if block_rows else list(stages)
+
+
+def _guard(kernel: Contraction, order: Array, isa: Isa, products: View, role: Role) -> Guard:
+    """In the scratch, its margins follow the products."""
+    start, tiles = products.buffer.size if role is Role.SCRATCH else 0, products.shape[2]
+    buffer = Buffer(DType.FLOAT32, start + tiles * MIDDLE_PIXELS, role)
+    margins = View(buffer, (tiles, MIDDLE_PIXELS), (MIDDLE_PIXELS, 1), start)
+    return Guard.of(centred_weights(kernel, channel_axis=1)[0], split_bias(kernel)[1], order, isa.lanes, margins)
+
+
+def _transformed_weights(kernel: Contraction, transform: Transform, order: Array) -> Array:
+    """G·g·Gᵀ of each filter. float32 holds the whole numbers of a quantised one exactly."""
+    matrix = transform.filter_matrix()
+    by_tap = centred_weights(kernel, channel_axis=1)[0, order].transpose(1, 2, 0, 3).reshape(9, -1)
+    product = np.kron(matrix, matrix).astype(np.float32) @ by_tap.astype(np.float32, copy=False)
+    return np.asarray(product, kernel.input.dtype.numpy).reshape(transform.size**2, order.size, 1, 1, kernel.depth)
+
+
+def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weight_bytes: int, threads: int) -> int:
+    """Each block reads all the weights, so it has at least their size, and enough tiles to fill the registers."""
+    batch, rows, columns = _tiles(kernel, transform)
+    fewest = max(max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns), 2)
+    band = rows // threads if rows % threads == 0 and batch == 1 and threads > 1 else 0
+    holds_an_item = band > bool(kernel.output.shape[1] % transform.outputs)  # the last may be two rows
+    pays = band < fewest and band * columns >= _FEWEST_TILES_IN_A_BAND and weight_bytes < 2 * rows * row_bytes
+    if holds_an_item and pays:
+        return band  # each thread keeps its planes to itself
+    if fewest > rows:
+        return 0
+    # The top block is multiplied in full, however few of its rows are real.
+    block_rows = min(range(fewest, min(2 * fewest, rows) + 1), key=lambda count: -rows % count)
+    blocks = batch * -(-rows // block_rows)
+    return block_rows if blocks > 1 and is_balanced(blocks, threads) and -rows % block_rows * 16 <= rows else 0
+
+
+def strip_channels(kernel: Contraction, isa: Isa) -> int:
+    return isa.lanes * (1 if kernel.accumulator.type.is_float else 2)
+
+
+def _planes(dtype: DType, transform: Transform, tiles: int, channels: int, role: Role, start_bytes: int) -> View:
+    line, start = ALIGNMENT // dtype.numpy.itemsize, start_bytes // dtype.numpy.itemsize
+    pitch = (-(-tiles * channels // line) | 1) * line  # an odd number of lines, so the planes spread over the cache
+    buffer = Buffer(dtype, start + transform.size**2 * pitch, role, slack_bytes=ALIGNMENT)
+    return View(buffer, (transform.size**2, 1, tiles, channels), (pitch, 0, channels, 1), start)
+
+
+def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
+    window, (_, height, width, channels), dot = kernel.window, kernel.output.shape, dot_for(kernel, isa)
+    is_plain = kernel.taps == (3, 3) and window.stride == window.dilation == (1, 1) and kernel.groups == 1
+    if not is_plain or kernel.weights.value is None or kernel.weights.shape[0] > 1 or dot is isa.byte_dot:
+        return None
+    if min(channels, kernel.depth) < _FEWEST_CHANNELS:
+        return None
+    element_bytes, vectors = dot.input.numpy.itemsize, (kernel.depth + channels) / isa.lanes
+
+    def with_fetching(cycles: float, positions: int) -> float:
+        weight_bytes = positions * kernel.depth * channels * element_bytes
+        fetching = weight_bytes / _MEMORY_BYTES_PER_CYCLE if weight_bytes > _CACHED_WEIGHT_BYTES else 0
+        return max(cycles, fetching) + min(cycles, fetching) / 3
+
+    def cycles_of(transform: Transform) -> float:
+        points = math.prod(_tiles(kernel, transform)) * transform.size**2
+        products = -(-channels // isa.lanes) * (kernel.depth / dot.depth + 4) * 0.55
+        return with_fetching(points * products, transform.size**2) + points * vectors * 2
+
+    exact = FLOAT_TRANSFORMS if dot.input.is_float else [t for t in WHOLE_TRANSFORMS if _stays_exact(kernel, t)]
+    fitting = [each for each in exact if min(height, width) >= each.outputs]
+    best = min(fitting, key=cycles_of, default=None)
+    return best if best and cycles_of(best) < 0.9 * with_fetching(choose_tiling(kernel, isa, dot).cycles, 9) else None
+
+
+def _stays_exact(kernel: Contraction, transform: Transform) -> bool:
+    """Transformed inputs and weights fit int16, and the sum the bits that the gain leaves. On the way it may wrap."""
+    if kernel.accumulator.type is not Type.I32 or kernel.input_zero_point:
+        return False
+    inputs, weights = max(map(abs, kernel.input.buffer.bounds)), max(map(abs, weight_bounds(kernel)))
+    largest, limit = max(transform.data_gain * inputs, transform.filter_gain * weights), 1 << 31 - transform.shift
+    return kernel.accumulator.within(-limit, limit - 1) and largest <= DType.INT16.limits[1]

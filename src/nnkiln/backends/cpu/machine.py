@@ -1,0 +1,144 @@
+"""All that touches LLVM itself: turning IR into an object file, and loading one into this process."""
+
+import ctypes
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from nnkiln.backends.cpu.elf import undefined_symbols
+from nnkiln.backends.cpu.host.processor import host_architecture, host_cpu, host_features
+from nnkiln.backends.cpu.support_code import HALF_CONVERSIONS, half_conversions
+from nnkiln.backends.locks import COMPILING, TAKEN_AFTER_COMPILING
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.graph import BackendError
+
+# llvmlite lets one thread into LLVM at a time, and the collector may free an engine in any thread.
+with COMPILING:
+    TAKEN_AFTER_COMPILING.append(llvm.ffi.lib._lock._lock)
+
+# Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
+# and the machine combiner reorders a tile's sums until they spill.
+_IDLE = ("disable-lsr",)
+_IDLE_ON_X86 = (
+    *_IDLE, "disable-post-ra", "disable-constant-hoisting", "disable-early-taildup", "disable-tail-duplicate",
+    "disable-postra-machine-licm", "disable-postra-machine-sink", "x86-machine-combiner", "x86-cmov-converter",
+)  # fmt: skip
+
+
+def _target_machine(isa: Isa) -> Any:
+    is_host = isa.architecture in ("", host_architecture())
+    if is_host:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    triple = llvm.get_process_triple() if is_host else f"{isa.architecture}-unknown-linux-gnu"
+    features = ",".join(f"+{name}" for name in isa.features or sorted(host_features()))
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small", jit=True)
+
+
+def kernel_attributes(isa: Isa) -> str:
+    width = 32 * isa.lanes
+    tuning = f'"tune-cpu"="{host_cpu()}"' if isa.architecture in ("", host_architecture()) else ""
+    return f'attributes #0 = {{ nounwind {tuning} "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
+
+
+def _parse(source: str, target: Any, context: Any) -> Any:
+    header = f'target triple = "{target.triple}"\ntarget datalayout = "{target.target_data}"\n'
+    # `Engine` reserves writable memory only for an object that has some, yet needs it for calls to a library.
+    header += "@room_for_the_loader = internal global i64 0\n"
+    module = llvm.parse_assembly(header + source, context)
+    module.verify()  # code generation would abort the process on what this raises for
+    return module
+
+
+@contextmanager
+def without_idle_passes(isa: Isa) -> Iterator[None]:
+    """The switches are global, and Numba may share them."""
+
+    def switch(is_off: bool) -> None:
+        for name in _IDLE_ON_X86 if isa.architecture == "x86_64" else _IDLE:
+            llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
+
+    with COMPILING:
+        switch(True)
+        try:
+            yield
+        finally:
+            switch(False)
+
+
+@contextmanager
+def parsed(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
+    """A target machine, and the module."""
+    with (
+        _target_machine(isa) as target,
+        llvm.create_context() as context,  # the global one would keep every type and constant for good
+        _parse(source, target, context) as module,
+    ):
+        yield target, module
+
+
+def emit_object(source: str, isa: Isa) -> bytes:
+    with without_idle_passes(isa), parsed(source, isa) as (target, module):
+        return bytes(target.emit_object(module))
+
+
+def emit_assembly(source: str, isa: Isa) -> str:
+    with without_idle_passes(isa), parsed(source, isa) as (target, module):
+        return str(target.emit_assembly(module))
+
+
+@cache
+def _half_conversions() -> bytes:
+    return emit_object(half_conversions(), Isa())
+
+
+def _with_support(code: bytes) -> list[bytes]:
+    """The objects to load for `code`. LLVM would abort the process over a function that it cannot find."""
+    try:
+        llvm.check_jit_execution()
+    except OSError:
+        raise BackendError('this system forbids running generated code; use backend="reference"') from None
+    wanted = undefined_symbols(code)
+    missing = sorted(name for name in wanted - HALF_CONVERSIONS if not _find_in_libraries(name))
+    if missing:
+        raise BackendError(
+            f'the code for this CPU calls {", ".join(missing)}, which the C library lacks; use backend="reference"'
+        )
+    return [code, _half_conversions()] if wanted & HALF_CONVERSIONS else [code]
+
+
+@cache
+def _find_in_libraries(name: str) -> bool:
+    """Tells LLVM where the function is. Python need not have been linked with the mathematical library."""
+    for library in (None, "libm.so.6", "libgcc_s.so.1"):
+        with suppress(OSError, AttributeError):
+            llvm.add_symbol(name, ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value)
+            return True
+    return False
+
+
+class Engine:
+    """An object file in LLVM's loader. Its functions are callable for as long as this object lives."""
+
+    def __init__(self, code: bytes) -> None:
+        objects = _with_support(code)
+        with ExitStack() as stack:  # the engine goes before the context that its module lives in
+            module = llvm.parse_assembly("", stack.enter_context(llvm.create_context()))
+            # llvmlite's memory manager keeps code and constants together, as the small code model needs. LLVM's own
+            # may put them more than 2 GB apart in a large process.
+            self._engine = stack.enter_context(llvm.create_mcjit_compiler(module, _target_machine(Isa()), use_lmm=True))
+            for contents in objects:
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(contents))
+            self._engine.finalize_object()
+            weakref.finalize(self, stack.pop_all().close).atexit = False  # a daemon thread may still be running it
+
+    def address(self, symbol: str) -> int:
+        return int(self._engine.get_function_address(symbol))

@@ -1,0 +1,61 @@
+"""Rounding and square roots for CPUs without those instructions. Firmware may have no C library to call."""
+
+import re
+from collections.abc import Collection
+
+from nnkiln.codegen.llvm.builder import Builder, Value, constant
+
+_CALL = re.compile(r"@llvm\.(floor|ceil|trunc|rint|sqrt)\.f(32|64)\b")
+_FRACTION_BITS = {"float": 23, "double": 52}
+
+
+def with_own_mathematics(source: str, native: Collection[str]) -> str:
+    """`native` names the operations on float32 that need no replacing."""
+    wanted = {found[0]: found for found in _CALL.finditer(source) if found[2] == "64" or found[1] not in native}
+    for intrinsic, found in wanted.items():
+        b, x = Builder("i32"), Value("float" if found[2] == "32" else "double", 1, "%x")
+        b.statement(f"ret {_square_root(b, x) if found[1] == 'sqrt' else _rounded(b, x, found[1])}")
+        name = f"@own_{found[1]}_{x.element}"
+        source = source.replace(f"declare {x.type} {intrinsic}({x.type})", "").replace(f"{intrinsic}(", f"{name}(")
+        source += "".join(f"\n{line}" for line in b.declarations if line not in source)
+        source += f"\ndefine internal {x.type} {name}({x}) #0 {{\n{b.body()}\n}}\n"
+    return source
+
+
+def _rounded(b: Builder, x: Value, operation: str) -> Value:
+    """From 2^(fraction bits) on every float is whole, so adding that much rounds to the nearest even."""
+    whole, size = 2.0 ** _FRACTION_BITS[x.element], b.intrinsic("fabs", x)
+    result = b.binary("fsub", b.binary("fadd", size, whole), whole)
+    exact = size if operation == "trunc" else x
+    if operation in ("floor", "ceil"):
+        result = b.intrinsic("copysign", result, x)
+    if operation != "rint":
+        comparison, step = ("olt", 1) if operation == "ceil" else ("ogt", -1)
+        result = b.select(b.compare(comparison, result, exact), b.binary("fadd", result, step), result)
+    return b.select(b.compare("olt", size, whole), b.intrinsic("copysign", result, x), x)
+
+
+def _square_root(b: Builder, x: Value) -> Value:
+    """Correctly rounded, a bit at a time. Rounding a float64's root again gives a float32's exactly."""
+    wide = b.convert("fpext", x, "double")
+    is_tiny = b.compare("olt", wide, 2.0**-1000)  # a subnormal has no leading one
+    bits = b.bitcast(b.select(is_tiny, b.binary("fmul", wide, 2.0**108), wide), "i64")
+    exponent = b.binary("sub", b.binary("lshr", bits, 52), 1023)
+    significand = b.binary("or", b.binary("and", bits, (1 << 52) - 1), 1 << 52)
+
+    def next_bit(_: Value, state: list[Value]) -> list[Value]:
+        root, rest, digits = state
+        rest = b.binary("or", b.binary("shl", rest, 2), b.binary("lshr", digits, 62))
+        trial = b.binary("or", b.binary("shl", root, 2), 1)
+        fits = b.compare("uge", rest, trial)
+        root = b.binary("or", b.binary("shl", root, 1), b.convert("zext", fits, "i64"))
+        return [root, b.select(fits, b.binary("sub", rest, trial), rest), b.binary("shl", digits, 2)]
+
+    digits = b.binary("shl", significand, b.binary("add", b.binary("and", exponent, 1), 10))
+    root = b.loop(0, 54, next_bit, [constant("i64", 0), constant("i64", 0), digits])[0]
+    # No root is a tie. Its leading one carries into the exponent.
+    field = b.binary("shl", b.binary("add", b.binary("ashr", exponent, 1), 1022), 52)
+    result = b.bitcast(b.binary("add", field, b.binary("lshr", b.binary("add", root, 1), 1)), "double")
+    result = b.convert("fptrunc", b.select(is_tiny, b.binary("fmul", result, 2.0**-54), result), x.element)
+    is_ordinary = b.binary("and", b.compare("ogt", x, 0), b.compare("olt", x, float("inf")))
+    return b.select(is_ordinary, result, b.select(b.compare("olt", x, 0), constant(x.element, float("nan")), x))

@@ -1,0 +1,1 @@
+"""Expressions and loops as LLVM IR, for any instruction set."""

@@ -1,0 +1,270 @@
+"""Turns expressions into instructions, for one element or for a vector of them.
+
+A node that does not depend on the lane index stays a scalar. Each node is computed once in a scope, and before a loop
+opens, `hoist` computes whatever does not change in it.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from nnkiln.codegen.llvm import arithmetic
+from nnkiln.codegen.llvm.arithmetic import ELEMENTS
+from nnkiln.codegen.llvm.builder import INDEX, Value, constant, constant_vector, element_of
+from nnkiln.codegen.llvm.function import KernelFunction
+from nnkiln.codegen.llvm.lanes import Lanes
+from nnkiln.codegen.llvm.rescaling import FixedPoint
+from nnkiln.codegen.llvm.tables import is_table_lookup, look_up
+from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index
+from nnkiln.compiler.ir.rescaling import expand_rescale
+from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute
+from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
+from nnkiln.graph import DType
+
+_UNROLLED_REDUCTION = 9  # up to a 3 × 3 window
+_SHUFFLED_STRIDES = (2, 3, 4)  # loading all that lies between beats loading lane by lane
+
+
+class Evaluator:
+    def __init__(self, function: KernelFunction, lanes: Lanes | None = None) -> None:
+        self.function = function
+        self.b = function.b
+        self.lanes = lanes
+        self.known: dict[Hashable, Value] = {}
+
+    def scope(self, counters: Mapping[Expr, Value] | None = None, lanes: Lanes | None = None) -> "Evaluator":
+        """An inner scope, in which the loop indices `counters` have values. What it computes is forgotten with it."""
+        inner = Evaluator(self.function, lanes or self.lanes)
+        inner.known = self.known | {(INDEX, index): value for index, value in (counters or {}).items()}
+        return inner
+
+    def hoist(self, roots: Iterable[Expr], varying: Iterable[Expr]) -> None:
+        """Compute the largest parts of `roots` that depend on none of the indices `varying`."""
+        pending = [(root, frozenset(varying)) for root in roots]
+        seen = set()
+        while pending:
+            node, unbound = pending.pop()
+            if node in seen or not node.args:
+                continue
+            seen.add(node)
+            if not node.variables & unbound:
+                if node.op is not Op.LINEAR or loads(node):  # plain index arithmetic is folded into addresses
+                    self.value(node)
+            else:
+                inner = unbound.union(node.attr[1]) if node.op is Op.REDUCE else unbound
+                pending.extend((arg, inner) for arg in node.args)
+
+    def is_vector(self, node: Expr) -> bool:
+        return self.lanes is not None and self.lanes.index in node.variables
+
+    def value(self, node: Expr) -> Value:
+        known = self.known.get(node)
+        if known is None:
+            known = self.known[node] = self._compute(node)
+        return known
+
+    def vector(self, node: Expr) -> Value:
+        """The value in every lane, even if it is the same in all."""
+        if self.lanes is None or self.is_vector(node):
+            return self.value(node)
+        key = ("splat", node, self.lanes.count)
+        if key not in self.known:
+            self.known[key] = self.b.splat(self.value(node), self.lanes.count)
+        return self.known[key]
+
+    def _compute(self, node: Expr) -> Value:
+        match node.op:
+            case Op.CONST:
+                return constant(ELEMENTS[node.type], node.attr)
+            case Op.VAR if self.lanes and node is self.lanes.index:
+                return constant_vector("i32", [min(element, self.lanes.active - 1) for element in self.lanes.order])
+            case Op.VAR:
+                return self.b.convert("trunc", self.known[INDEX, node], "i32")
+            case Op.LINEAR:
+                terms = [(self.value(arg), factor) for arg, factor in zip(node.args, node.attr[0], strict=True)]
+                return arithmetic.linear_sum(self.b, terms, node.attr[1])
+            case Op.LOAD:
+                return self._load(node)
+            case Op.REDUCE:
+                return self._reduce(node)
+            case Op.REQUIRE:
+                return self._require(node)
+            case Op.RESCALE:
+                return self._rescale(node)
+        evaluate = self.vector if self.is_vector(node) else self.value
+        return arithmetic.apply(self.b, node, [evaluate(arg) for arg in node.args])
+
+    def _rescale(self, node: Expr) -> Value:
+        evaluate = self.vector if self.is_vector(node) else self.value  # what stands for it may fold to a constant
+        if (exact := _exact_quotient(node)) is not None:
+            return evaluate(exact)
+        if self.is_vector(node) and node.args[1].op is Op.CONST and FixedPoint.suits(node, self.function.isa):
+            return FixedPoint(node, self.function.isa).apply(self.function, [self.vector(node.args[0])])[0]
+        return evaluate(expand_rescale(node))
+
+    def _require(self, node: Expr) -> Value:
+        holds = self.value(node.args[0])
+        if self.lanes and holds.lanes > 1:
+            active = self.b.shuffle(holds, self.lanes.to_memory)
+            holds = self.b.call(f"llvm.vector.reduce.and.{active.suffix}", "i1", 1, active)
+        self.function.fail_if(self.b.binary("xor", holds, 1), node.attr)
+        return self.vector(node.args[1]) if self.is_vector(node) else self.value(node.args[1])
+
+    def index(self, node: Expr) -> Value:
+        """A scalar integer at the width of an address."""
+        key = (INDEX, node)
+        if key not in self.known:
+            if node.op is Op.CONST:
+                return constant(self.b.index_type, node.attr)
+            if node.op is Op.LINEAR and node.bounds != node.type.limits:
+                terms = [(self.index(term), factor) for term, factor in node.linear()[0].items()]
+                self.known[key] = arithmetic.linear_sum(self.b, terms, node.attr[1])
+            else:
+                extension = "zext" if node.bounds[0] >= 0 else "sext"
+                self.known[key] = self.b.convert(extension, self.value(node), self.b.index_type)
+        return self.known[key]
+
+    def address(self, buffer: Buffer, offset: Expr, further: int = 0) -> Value:
+        """Of the first lane's element. The constant part comes last, where an instruction can absorb it."""
+        terms, displacement = offset.linear()
+        if self.lanes:
+            terms.pop(self.lanes.index, None)
+        element = element_of(buffer.dtype.numpy)
+        key = (buffer, *terms.items())
+        start = self.known.get(key)
+        if start is None:
+            scaled = [(self.index(term), factor) for term, factor in terms.items()]
+            distance = arithmetic.linear_sum(self.b, scaled, 0) if terms else 0
+            start = self.known[key] = self.b.advance(self.function.pointer(buffer), distance, element)
+        return self.b.advance(start, displacement + further, element)
+
+    def lane_addresses(self, buffer: Buffer, offset: Expr, guard: Expr | None = None) -> list[Value]:
+        """Of each active lane's element, in the order of the elements. Where `guard` is false, of the first."""
+        assert self.lanes is not None
+        element, stride = element_of(buffer.dtype.numpy), stride_along(offset, self.lanes.index)
+        if stride is not None and guard is None:
+            first = self.address(buffer, offset)
+            return [self.b.advance(first, stride * lane, element) for lane in range(self.lanes.active)]
+        offsets = self.vector(offset)
+        if guard is not None:
+            offsets = self.b.select(self.vector(guard), offsets, constant("i32", 0, offsets.lanes))
+        distances = (self.b.convert("zext", self.b.extract(offsets, lane), INDEX) for lane in self.lanes.to_memory)
+        return [self.b.advance(self.function.pointer(buffer), distance, element) for distance in distances]
+
+    def _load(self, node: Expr) -> Value:
+        buffer: Buffer = node.attr
+        offset, guard = node.args[0], node.args[1] if len(node.args) > 1 else None
+        b, lanes, element = self.b, self.lanes, element_of(buffer.dtype.numpy)
+        stride = stride_along(offset, lanes.index) if lanes else 0
+        if not self.is_vector(node) or lanes is None:
+            stored = b.load(self._guarded_address(buffer, offset, guard), element)
+        elif stride != 1 and is_table_lookup(node, self.function.isa):
+            stored = look_up(self.function, buffer, self.value(offset))
+        elif guard is None and stride in _SHUFFLED_STRIDES:
+            span = b.load(self.address(buffer, offset), element, (lanes.active - 1) * stride + 1)
+            stored = b.shuffle(span, [pick * stride for pick in lanes.from_memory])
+        elif stride != 1 or buffer.size < lanes.active:
+            stored = self._gather(buffer, offset, guard)
+        elif guard is None or not self.is_vector(guard):
+            consecutive = b.load(self._guarded_address(buffer, offset, guard), element, lanes.active)
+            stored = b.shuffle(consecutive, lanes.from_memory)
+        elif self.function.isa.has_masked_loads and buffer.element_bytes >= 4:
+            mask, zero = b.shuffle(self.value(guard), lanes.to_memory), constant(element, 0, lanes.active)
+            name, pointer = f"llvm.masked.load.{zero.suffix}.p0", self.address(buffer, offset)
+            return self.widen(
+                b.shuffle(b.call(name, element, lanes.active, pointer, mask, zero), lanes.from_memory), buffer.dtype
+            )
+        else:
+            stored = self._gather(buffer, offset, guard)
+        value = self.widen(stored, buffer.dtype)
+        return value if guard is None else b.select(self.value(guard), value, constant(value.element, 0, value.lanes))
+
+    def _guarded_address(self, buffer: Buffer, offset: Expr, guard: Expr | None) -> Value:
+        address = self.address(buffer, offset)
+        return address if guard is None else self.b.select(self.value(guard), address, self.function.pointer(buffer))
+
+    def _gather(self, buffer: Buffer, offset: Expr, guard: Expr | None) -> Value:
+        assert self.lanes is not None
+        element = element_of(buffer.dtype.numpy)
+        scalars = [self.b.load(address, element) for address in self.lane_addresses(buffer, offset, guard)]
+        return self.b.shuffle(self.b.gather_scalars(scalars, self.lanes.count), self.lanes.order)
+
+    def widen(self, stored: Value, dtype: DType) -> Value:
+        type = Type.of(dtype)
+        if type is Type.BOOL:
+            return self.b.compare("ne", stored, 0)
+        operation = "fpext" if type.is_float else "zext" if dtype.numpy.kind == "u" else "sext"
+        return self.b.convert(operation, stored, ELEMENTS[type])
+
+    def _reduce(self, node: Expr) -> Value:
+        combine, indices = node.attr
+        body = node.args[0]
+        self.hoist([body], indices)
+        total = identity_of(combine, node.type)
+        if self.is_vector(node):
+            return self._accumulate(combine, indices, body, self.vector(total))
+        along = contiguous_index(body, indices) if self.function.isa.lanes > 1 else None
+        if along is None:
+            return self._without_lanes()._accumulate(combine, indices, body, self.value(total))
+        return self._reduce_across_lanes(combine, [index for index in indices if index is not along], along, body)
+
+    def _without_lanes(self) -> "Evaluator":
+        inner = self.scope()
+        inner.lanes = None
+        return inner
+
+    def _accumulate(self, combine: Op, indices: Sequence[Expr], body: Expr, total: Value) -> Value:
+        if not indices:
+            return arithmetic.combine(self.b, combine, total, self.vector(body))
+        if is_long_sum(combine, indices, body):
+            return self.b.binary("fadd", total, self.vector(in_blocks(indices, body)))
+        outer, inner = indices[0], indices[1:]
+        self.hoist([body], [*indices, *([self.lanes.index] if self.lanes else [])])
+        if outer.extent ** len(indices) <= _UNROLLED_REDUCTION and all(i.extent <= outer.extent for i in inner):
+            for step in range(outer.extent):
+                total = self._accumulate(combine, inner, substitute(body, {outer: const(step)}), total)
+            return total
+
+        def iterate(counter: Value, carried: list[Value]) -> list[Value]:
+            return [self.scope({outer: counter})._accumulate(combine, inner, body, carried[0])]
+
+        return self.b.loop(0, outer.extent, iterate, [total])[0]
+
+    def _reduce_across_lanes(self, combine: Op, others: list[Expr], along: Expr, body: Expr) -> Value:
+        """One scalar result: each lane takes a share of the index `along`, and the lanes are combined at the end."""
+        native = self.function.isa.lanes
+        width = native * (4 if along.extent >= 8 * native else 1)  # several registers hide the latency of an add
+        steps, rest = divmod(along.extent, width)
+        identity = self.value(identity_of(combine, body.type))
+        result = identity
+        for count, active, start in ((steps, width, 0), (1, rest, steps * width)):
+            if not count or not active:
+                continue
+            step = loop_index(count)
+            if active == 1:
+                last = substitute(body, {along: const(start)})
+                result = self._without_lanes()._accumulate(combine, others, last, result)
+                continue
+            lanes = Lanes.natural(active)
+            inner, initial = self.scope(lanes=lanes), self.b.splat(identity, lanes.count)
+            part = substitute(body, {along: step * width + start + lanes.index})
+            totals = inner._accumulate(combine, [*others, step], part, initial)
+            totals = self.b.shuffle(totals, [k if k < active else lanes.count for k in range(lanes.count)], initial)
+            while totals.lanes > 1:
+                totals = arithmetic.combine(self.b, combine, *self.b.split(totals, totals.lanes // 2))
+            result = arithmetic.combine(self.b, combine, result, totals)
+        return result
+
+
+def contiguous_index(body: Expr, indices: Sequence[Expr]) -> Expr | None:
+    """An index of a reduction that is worth spreading over lanes: most of its loads are then of neighbours."""
+    for index in reversed(indices):
+        strides = [stride_along(load.args[0], index) for load in loads(body) if index in load.variables]
+        if index.extent >= 4 and 2 * strides.count(1) >= len(strides):
+            return index
+    return None
+
+
+def _exact_quotient(node: Expr) -> Expr | None:
+    """A RESCALE that halves an even number, as a quantised ADD does to one of its inputs, needs no rounding."""
+    value, (terms, offset) = node.args[0], node.args[0].linear()
+    halves = node.attr.factors.tolist() == [0.5] and value.type is Type.I32 and value.bounds != value.type.limits
+    return value // 2 if halves and not any(number % 2 for number in (offset, *terms.values())) else None

@@ -1,0 +1,93 @@
+"""The vector interface that kernels are written over, and its portable implementation.
+
+An instruction set overrides what it does better. Everything here is plain LLVM IR, right on any CPU.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, element_bits, element_of
+from nnkiln.graph import Array, DType
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One step of a sum of products. Each 32-bit lane of the sum gains `depth` products of neighbouring elements."""
+
+    input: DType
+    weight: DType
+    depth: int = 1
+    temporaries: int = 0  # registers that a step needs for itself
+    latency: int = 4  # cycles from one step's sum to the next
+    pixels: int = 1  # that one instruction serves
+    steps_per_load: int = 1  # that one register of inputs lasts for
+    pairs_steps: bool = False  # one multiplication serves two steps: see `kernels.pairing`
+    needs_small_pairs: bool = False  # of inputs, or it saturates: see `kernels.small_pairs`
+
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        if total.is_float:
+            return b.intrinsic("fmuladd", inputs, weights, total)
+        extended = b.convert("sext" if self.input.numpy.kind == "i" else "zext", inputs, "i32")
+        products = b.binary("mul", extended, b.convert("sext", weights, "i32"))
+        for part in range(self.depth):
+            total = b.binary("add", total, b.shuffle(products, range(part, products.lanes, self.depth)))
+        return total
+
+    def spread(self, b: Builder, pointers: Sequence[Value], lanes: int, steps: int) -> list[Value]:
+        """The inputs of `pixels` pixels as `accumulate` takes them, for each of up to `steps_per_load` steps."""
+        element = element_of(self.input.numpy)
+        group = b.load(pointers[0], element if self.depth == 1 else f"i{self.depth * element_bits(element)}")
+        return [b.bitcast(b.splat(group, lanes), element)]
+
+    def regroup(self, b: Builder, sums: Sequence[Value]) -> list[Value]:
+        """Between a register of sums for each of `pixels` pixels and the form that `accumulate` takes, either way."""
+        return list(sums)
+
+
+class Isa:
+    name = "portable"
+    architecture = ""  # any
+    features: tuple[str, ...] = ()  # that the CPU must have, as LLVM names them
+    lanes = 4  # of 32 bits in a register
+    registers = 16
+    index_type = INDEX  # as wide as an address
+    aligns_elements = False  # loads and stores say that an element is aligned, or they would be done byte by byte
+    polls = False  # loops can be interrupted: see `polling`
+    float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
+    word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
+    byte_dot: Dot | None = None  # for weights that fit int8
+    matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
+    paired_dot: Dot | None = None  # takes the operands of `word_dot`, where there are more adders than multipliers
+    small_pairs_dot: Dot | None = None  # in place of `word_dot`, for inputs that are mostly small bytes
+    converts_halves = False  # float16 to float32, in one instruction
+    has_byte_lookup = False
+    has_masked_loads = False
+    multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
+    has_rounding_multiply = False  # and a rounding shift, as on Arm
+
+    def pack_order(self) -> Sequence[int]:
+        """For two registers of 32-bit lanes side by side, the position that `pack` gives each lane."""
+        return range(2 * self.lanes)
+
+    def pack(self, b: Builder, low: Value, high: Value, *, signed: bool) -> Value:
+        """Two registers of int32 as one of int16 or uint16, saturated."""
+        least, greatest = (DType.INT16 if signed else DType.UINT16).limits
+        order = list(self.pack_order())
+        both = b.shuffle(low, map(order.index, range(len(order))), high)
+        return b.convert("trunc", b.intrinsic("smin", b.intrinsic("smax", both, least), greatest), "i16")
+
+    def arrange_table(self, table: Array) -> Array:
+        """256 bytes as `look_up` wants them, where `has_byte_lookup`."""
+        return table
+
+    def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
+        """16 bytes from an arranged table, where `has_byte_lookup`."""
+        raise NotImplementedError
+
+    def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:
+        """(x × multiplier + 2^30) >> 31, where `has_rounding_multiply`."""
+        raise NotImplementedError
+
+    def rounding_shift(self, b: Builder, x: Value, amount: Value) -> Value:
+        """x × 2^amount, rounded half up, where `has_rounding_multiply`."""
+        raise NotImplementedError

@@ -1,0 +1,51 @@
+"""Stores a value, narrowed to its buffer's type."""
+
+from nnkiln.codegen.llvm.builder import Value, element_of
+from nnkiln.codegen.llvm.evaluator import Evaluator
+from nnkiln.compiler.ir import Buffer, Expr, Op, Type
+from nnkiln.compiler.ir.rewrite import stride_along
+from nnkiln.graph import DType
+
+
+def store(scope: Evaluator, buffer: Buffer, offset: Expr, value: Expr) -> None:
+    b, lanes = scope.b, scope.lanes
+    stored = _packed(scope, buffer, value) or _narrowed(scope, buffer, value)
+    if lanes is None or stride_along(offset, lanes.index) == 1:
+        b.store(scope.address(buffer, offset), stored)
+        return
+    for element, address in enumerate(scope.lane_addresses(buffer, offset)):
+        b.store(address, b.extract(stored, element))
+
+
+def _narrowed(scope: Evaluator, buffer: Buffer, value: Expr) -> Value:
+    operation = "zext" if value.type is Type.BOOL else "fptrunc" if value.type.is_float else "trunc"
+    stored = scope.b.convert(operation, scope.vector(value), element_of(buffer.dtype.numpy))
+    return scope.b.shuffle(stored, scope.lanes.to_memory) if scope.lanes else stored
+
+
+def _packed(scope: Evaluator, buffer: Buffer, value: Expr) -> Value | None:
+    """A clamped integer goes to 16 bits first, with saturation. There one instruction clamps two registers' worth."""
+    b, isa, lanes = scope.b, scope.function.isa, scope.lanes
+    if lanes is None or lanes.count != 2 * isa.lanes or value.type is not Type.I32 or buffer.element_bytes > 2:
+        return None
+    terms, zero_point = value.linear()
+    if list(terms.values()) != [1] or not next(iter(terms)).within(*DType.INT16.limits):
+        return None
+    inner = next(iter(terms))
+    limits: dict[Op, int] = {}
+    for op in (Op.MIN, Op.MAX):
+        if inner.op is op and inner.args[1].op is Op.CONST and inner.args[1].within(*DType.INT16.limits):
+            inner, limits[op] = inner.args[0], inner.args[1].attr
+    signed = limits.get(Op.MAX) != 0
+    packed = isa.pack(b, *b.split(scope.vector(inner), isa.lanes), signed=signed)
+    if Op.MAX in limits and signed:
+        packed = b.intrinsic("smax", packed, limits[Op.MAX])
+    if Op.MIN in limits:
+        packed = b.intrinsic("smin" if signed else "umin", packed, limits[Op.MIN])
+    if buffer.element_bytes == 1:
+        packed = b.convert("trunc", packed, "i8")
+    if zero_point:
+        bits = 8 * buffer.element_bytes
+        packed = b.binary("add", packed, (zero_point + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1))
+    positions = isa.pack_order()
+    return b.shuffle(packed, [positions[lane] for lane in lanes.to_memory])

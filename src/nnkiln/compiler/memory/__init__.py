@@ -1,0 +1,1 @@
+"""Where buffers lie, and which of them share room."""

@@ -1,0 +1,153 @@
+"""Chains filters to run row by row, so that the large tensors between them never leave the cache.
+
+Expand, depthwise and project are the usual chain. Each tensor in between shrinks to a ring, in the thread's scratch,
+of just the rows that one row of its reader needs. The kernels stay as they are, but for addressing the ring. Each
+thread takes neighbouring bands of output rows, and recomputes the few rows that the first shares with the band above.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nnkiln.compiler import ir
+from nnkiln.compiler.ir import Depthwise, Expr, Filter, Map, Op, Program, Role, Step, View
+from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
+from nnkiln.compiler.passes.usage import Usage
+from nnkiln.compiler.schedule.staged import Staged
+
+ROW_ALIGNMENT = 64
+_CACHED_BYTES = 384 << 10  # a smaller tensor stays in L2 anyway
+_NARROWEST_ROW = 48  # pixels; in a shorter one too much of the last tile is wasted
+_FEWEST_ROWS_PER_OVERLAP = 8  # of a band, for the rows that its neighbour computes too not to matter
+_BANDS_PER_THREAD = 4  # so that a thread that is done can help a slower one
+
+
+@dataclass(frozen=True)
+class Ring(View):
+    """An image of which only `slots` rows exist at a time."""
+
+    slots: int = 1
+    first_row: int = 0  # counted from the top of the halo
+
+    def offset_of(self, indices: Sequence[ir.Value]) -> Expr:
+        _, y, x, channel = indices
+        return super().offset_of((0, 0, x, channel)) + (ir.const(y) + self.first_row) % self.slots * self.strides[1]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowChain(Staged):
+    """Its scratch starts with a word for each stage, which the rings follow."""
+
+    stages: tuple[Filter, ...]
+    bands: int  # of each image
+
+
+def fuse_rows(program: Program, threads: int) -> Program:
+    """For a program whose storage is chosen."""
+    usage = Usage(program)
+
+    def fuse_block(block: list[Step]) -> list[Step]:
+        steps: list[Step] = []
+        chain: list[Filter] = []
+        fills: list[Map] = []  # of the halo of the chain's last output
+
+        def close() -> None:
+            steps.extend([_chained(chain, threads)] if len(chain) > 1 else chain)
+            steps.extend(fills)
+            chain.clear()
+            fills.clear()
+
+        for step in block:
+            if (
+                chain
+                and type(step) is Map
+                and step.value.op is Op.CONST
+                and step.output.buffer is chain[-1].output.buffer
+            ):
+                fills.append(step)
+                continue
+            if (
+                chain
+                and isinstance(step, Filter)
+                and _can_follow(chain, fills, step, usage)
+                and _pays(chain, step, threads)
+            ):
+                fills.clear()
+            else:
+                close()
+            if isinstance(step, Filter):
+                chain.append(step)
+            else:
+                steps.append(step)
+        close()
+        return steps
+
+    return replace(program, steps=transform_blocks(program.steps, fuse_block))
+
+
+def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, usage: Usage) -> bool:
+    writer = chain[-1]
+    written, read, link = writer.output, reader.input, writer.output.buffer
+    if read.buffer is not link or not usage.is_private(link):
+        return False
+    if usage.readers[link] != [reader] or usage.writers[link] != [writer, *fills]:
+        return False
+    if link in reader.loaded or not all(map(_has_fixed_weights, (writer, reader))):
+        return False
+    if any(reader.output.buffer in stage.reads() for stage in chain):
+        return False
+    border = ir.const(reader.input_zero_point, read.type)
+    return all(fill.value is border for fill in fills) and (_is_framed(written, read) if fills else read == written)
+
+
+def _has_fixed_weights(kernel: Filter) -> bool:
+    return kernel.weights.value is not None and (isinstance(kernel, Depthwise) or kernel.weights.shape[0] == 1)
+
+
+def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:
+    writer = chain[-1]
+    # A dense window has much work for its memory traffic, and gains more from Winograd's algorithm.
+    if any(stage.taps != (1, 1) and stage.depth > 4 for stage in (writer, reader)):
+        return False
+    if not isinstance(reader, Depthwise) and (reader.taps != (1, 1) or not isinstance(writer, Depthwise)):
+        return False
+    batch, height = writer.output.shape[:2]
+    bands = _bands(batch, threads)
+    overlap = sum(stage.span[0] - stage.window.stride[0] for stage in (*chain[1:], reader))
+    if bands > 1 and height // bands < max(_FEWEST_ROWS_PER_OVERLAP * overlap, 4):
+        return False
+    is_large = writer.output.buffer.nbytes // batch > _CACHED_BYTES
+    return is_large and reader.output.shape[2] >= _NARROWEST_ROW and 4 * reader.span[0] <= height
+
+
+def _is_framed(interior: View, whole: View) -> bool:
+    if interior.strides[1:] != whole.strides[1:] or interior.shape[::3] != whole.shape[::3] or whole.strides[1] <= 0:
+        return False
+    above, left = divmod(interior.offset - whole.offset, whole.strides[1])
+    fits = above + interior.shape[1] <= whole.shape[1] and left // whole.shape[3] + interior.shape[2] <= whole.shape[2]
+    return above >= 0 and whole.strides[2] == whole.shape[3] and left % whole.shape[3] == 0 and fits
+
+
+def _bands(batch: int, threads: int) -> int:
+    return -(-threads // batch) if batch % threads else 1
+
+
+def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
+    stages, used_bytes = list(chain), -(-8 * len(chain) // ROW_ALIGNMENT) * ROW_ALIGNMENT
+    for number in range(1, len(stages)):
+        writer, reader = stages[number - 1 : number + 1]
+        whole, slots = reader.input, reader.span[0]
+        size = whole.buffer.element_bytes
+        above, left = divmod(writer.output.offset - whole.offset, whole.strides[1] or 1)
+        row = -(-whole.shape[2] * whole.strides[2] * size // ROW_ALIGNMENT) * ROW_ALIGNMENT // size
+        start, strides = used_bytes // size, (0, row, *whole.strides[2:])
+        buffer = replace(whole.buffer, role=Role.SCRATCH, size=start + slots * row)
+        stages[number - 1] = replace(
+            writer, output=Ring(buffer, writer.output.shape, strides, start + left, slots, above)
+        )
+        stages[number] = replace(reader, input=Ring(buffer, whole.shape, strides, start, slots))
+        used_bytes = buffer.nbytes
+    batch, height = chain[-1].output.shape[:2]
+    bands = min(_bands(batch, threads) * (_BANDS_PER_THREAD if threads > 1 else 1), height)
+    return replace(
+        RowChain(**fields_of(stages[-1], Map), stages=tuple(stages), bands=bands), origins=origins_of(stages)
+    )

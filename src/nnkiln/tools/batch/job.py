@@ -1,0 +1,118 @@
+"""What a worker does with an input: decode it, run the network, and encode the result. A job pickles."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from nnkiln.graph import Array, BackendError, Error, InputError
+from nnkiln.runtime import Network
+from nnkiln.tools.batch.encodings import Encoding, Npy, Parts, Result
+from nnkiln.tools.batch.sources import Item, Stamp
+from nnkiln.tools.inputs import sound_files, sounds
+from nnkiln.tools.inputs.feeding import Window
+from nnkiln.tools.inputs.inputs import decode_inputs, head_of
+from nnkiln.tools.inputs.outputs import LabelFile, Reading, read_outputs, read_whole
+from nnkiln.tools.inputs.ports import Ports
+from nnkiln.tools.inputs.remarks import Remark
+from nnkiln.tools.inputs.scaling import Scaling
+
+
+@dataclass(frozen=True)
+class Task:
+    network: Network
+    ports: Ports
+    scaling: Scaling | None
+    files: Mapping[str, bytes]  # the model's
+    labels: LabelFile | None
+    top: int | None
+    raw: bool  # no classes, only values
+
+    def infer(self, item: Item) -> tuple[list[Window], list[str]]:
+        """The outputs, and what was done to the input. Raises InputError for whatever is wrong with this one."""
+        steps: list[str] = []
+        try:
+            if self.network._survey.is_stateful:  # or a result would depend on what its worker had before
+                self.network.reset()
+            with item.opened() as content:
+                given = decode_inputs(content, self.ports, self.scaling, steps)
+                return [Window(self.network.run(*window.arrays), window.seconds) for window in given], steps
+        except (BackendError, InputError):
+            raise
+        except Error as error:
+            raise InputError(str(error)) from None
+        except MemoryError:
+            raise InputError("there is not enough memory for it") from None
+        except Exception as error:  # one odd file in a million, whatever a decoder makes of it, must not end the run
+            raise InputError(f"{type(error).__name__}: {error}") from None
+
+    def read(self, arrays: Sequence[Array]) -> tuple[list[Reading], list[str]]:
+        return read_outputs(arrays, self.ports.outputs, self.files, self.labels, self.top, self.raw)
+
+    def result(self, windows: Sequence[Window], steps: Sequence[str], as_given: bool) -> Result:
+        """With `as_given`, the outputs are neither dequantised nor ranked."""
+        remarks = [str(step) for step in steps if isinstance(step, Remark)]
+        if as_given:
+            return Result(windows, [], [], remarks)
+        each = [self.read(window.arrays)[0] for window in windows]
+        whole = read_whole(windows, lambda means: self.read(means)[0], each) if len(windows) > 1 else each[0]
+        return Result(windows, each, whole, remarks)
+
+    def fitting(self, path: str) -> Literal["as it is", "resampled", "in windows"]:
+        """How the file serves the model, going by its header."""
+        port = self.ports.inputs[0] if len(self.ports.inputs) == 1 else None
+        rate, layout = port and port.metadata.sample_rate, port and sounds.layout_of(port.tensor)
+        if rate and layout:
+            with suppress(InputError), Item(path, path).opened() as stream:
+                if not isinstance(stream, np.ndarray) and sound_files.is_sound(head_of(stream)):
+                    with sounds.open_recording(stream) as recording:
+                        if layout.length and recording.frames * rate / recording.rate >= layout.length + 0.5:
+                            return "in windows"
+                        return "as it is" if recording.rate == rate else "resampled"
+        return "as it is"
+
+
+@dataclass
+class Done:
+    """The results of consecutive inputs."""
+
+    stamps: list[Stamp]
+    parts: Parts
+    failures: list[tuple[str, str]] = field(default_factory=list)  # a name and a problem
+    remarks: list[tuple[str, str]] = field(default_factory=list)  # a name, and what was lost or made up
+    seconds: float = 0
+
+    @property
+    def count(self) -> int:
+        return len(self.stamps)
+
+    @property
+    def extra_rows(self) -> int:
+        """Beyond one for each input."""
+        return self.parts[-1].count(b"\n") - self.count
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    encoding: Encoding
+
+    def __call__(self, items: Sequence[Item]) -> Done:
+        started, encoded, done = time.perf_counter(), [], Done([], ())
+        for item in map(Item.stamped, items):
+            assert item.stamp
+            done.stamps.append(item.stamp)
+            try:
+                result = self.task.result(*self.task.infer(item), as_given=isinstance(self.encoding, Npy))
+                encoded.append(self.encoding.success(item.name, result))
+                done.remarks += [(item.name, "; ".join(result.remarks))] if result.remarks else []
+            except InputError as error:
+                problem = " ".join(str(error).split())
+                encoded.append(self.encoding.failure(item.name, problem))
+                done.failures.append((item.name, problem))
+        done.parts = tuple(b"".join(column) for column in zip(*encoded, strict=True))
+        done.seconds = time.perf_counter() - started
+        return done

@@ -1,0 +1,93 @@
+"""Rewrite, then write. The rules are imported on first use: most programs only read."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from nnkiln import formats, ops
+from nnkiln.formats.schemas.dialects import Format, dialect
+from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
+from nnkiln.graph.model import require_whole
+from nnkiln.transform.litert.litert_gaps import exceeded_rank, lacking_type
+from nnkiln.transform.litert.versions import has_unknown_version, version_of
+
+_CUSTOM_IN_LITERT = {"AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess"}
+
+
+class ConversionWarning(UserWarning):
+    """A saved model has something that stock LiteRT cannot run, such as a custom operator."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    model: Model
+    rewritten: Mapping[str, int]  # how many operators of each name were replaced
+    lacking: tuple[str, ...]  # what is left that stock LiteRT lacks
+
+    @property
+    def problem(self) -> str:
+        return f"stock LiteRT cannot run this model: it lacks {', '.join(self.lacking)}" if self.lacking else ""
+
+
+def convert(model: Model, format: Format = "tflite") -> Conversion:
+    """`model` as a file of that format should hold it."""
+    from nnkiln.transform.litert.rules import rewrite
+
+    if not isinstance(model, Model):
+        origins = "nnkiln.load gives one, and so does an NNAPI model's to_graph()"
+        raise InputError(f"only a Model can be saved, not {model!r:.60}; {origins}")
+    require_whole(model)
+    validate(model)
+    model, log = rewrite(model, format)
+    if log.replaced or (format == "tflite" and has_unknown_version(model)):
+        model = _completed(model)
+    stuck = (f"a form of {name} that cannot be rewritten ({reason})" for name, reason in log.stuck.items())
+    lacking = {*_lacking(model), *stuck} if format == "tflite" else ()
+    return Conversion(model, log.replaced, tuple(sorted(lacking)))
+
+
+def _completed(model: Model) -> Model:
+    """With each operator at the version that it needs, and with its options stated: onert crashes without them."""
+    circle = dialect("circle")
+
+    def completed(operator: Operator, subgraph: Subgraph) -> Operator:
+        options = operator.options
+        if not options and operator.name in circle.options and operator.name in ops.definitions():
+            fields = circle.schema.fields(circle.options[operator.name][1])
+            options = {key: value for key, value in ops.definition_of(operator.name).defaults.items() if key in fields}
+        return replace(operator, options=options, version=max(operator.version, version_of(operator, subgraph.tensors)))
+
+    subgraphs = (replace(s, operators=tuple(completed(op, s) for op in s.operators)) for s in model.subgraphs)
+    return replace(model, subgraphs=tuple(subgraphs))
+
+
+def _lacking(model: Model) -> Iterator[str]:
+    for subgraph in model.subgraphs:
+        for operator in subgraph.operators:
+            name = operator.name.removeprefix(CUSTOM_PREFIX)
+            if name != operator.name and name not in _CUSTOM_IN_LITERT:
+                yield f"the custom operator {name!r}"
+            elif dtype := lacking_type(operator, subgraph.tensors):
+                yield f"{name} on {dtype}"
+            elif most := exceeded_rank(operator, subgraph.tensors):
+                yield f"{name} on more than {most} axes"
+
+
+def from_nnapi(graph: Model) -> Model:
+    """A translated NNAPI model as it is handed out: with versions, and clear of LiteRT's known faults."""
+    from nnkiln.transform.litert.rules import rewrite
+
+    return _completed(rewrite(graph, "nnapi")[0])
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    """Write `model` as .tflite, .circle, .nnpackage (a folder) or .zip (a zipped nnpackage), by the path's suffix.
+
+    What the format or its runtime lacks is rewritten into operators that they have. A `ConversionWarning` names what
+    remains in a .tflite. A file already at `path` is replaced only once the new one is whole.
+    """
+    conversion = convert(model, formats.format_of(path))
+    formats.save(conversion.model, path)
+    if conversion.problem:
+        warnings.warn(f"{os.fspath(path)!r}: {conversion.problem}", ConversionWarning, stacklevel=2)

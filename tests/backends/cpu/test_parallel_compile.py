@@ -1,0 +1,95 @@
+"""With threads, LLVM compiles a program in pieces while the rest is being written."""
+
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from support import f32, model_of, random_inputs
+from support.flow import graph
+from support.layers import window
+from support.models import weights
+
+import nnkiln
+from nnkiln.backends.cpu import backend, codegen, parallel, pieces
+from nnkiln.codegen.llvm.isa import Isa
+
+pytestmark = pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="this system compiles on one thread")
+
+
+@pytest.fixture(autouse=True)
+def a_piece_for_each_kernel(monkeypatch):
+    monkeypatch.setattr(pieces, "_LINES_IN_A_PIECE", 1)
+    monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
+
+
+@pytest.fixture
+def model():
+    def build(b, x):
+        for channels in (8, 8, 8, 12, 20, 5):  # some layers share a kernel
+            filters = b.add(weights(f32(channels, 3, 3, b.tensors[x].shape[3]), len(b.tensors)))
+            x = b.apply("TANH", b.apply("CONV_2D", x, filters, None, **window()))
+        return x
+
+    return model_of(graph([f32(1, 6, 7, 8)], build))
+
+
+def helpers():
+    return [thread for thread in threading.enumerate() if thread.name == "nnkiln compiler"]
+
+
+@pytest.mark.parametrize("threads", [2, 6])
+def test_pieces_give_the_same_bytes_also_from_the_cache(model, threads, builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("NNKILN_CACHE_MB", raising=False)
+    x = random_inputs(model, np.random.default_rng(0))
+    whole, cold, warm = (nnkiln.compile(model, threads=count) for count in (1, threads, threads))
+    assert (len(builds), helpers()) == (2, [])
+    assert whole._prepare().whole.executable.image.pieces == ()
+    for network in (cold, warm):
+        assert len(network._prepare().whole.executable.image.pieces) > 3
+        np.testing.assert_array_equal(network.run(*x)[0], whole.run(*x)[0])
+
+
+def test_the_caller_compiles_all_where_no_thread_may_start(model, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    x = random_inputs(model, np.random.default_rng(0))
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    np.testing.assert_array_equal(*(nnkiln.compile(model, threads=count).run(*x)[0] for count in (1, 3)))
+
+
+def test_an_interrupted_compile_leaves_no_helper(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(codegen, "entry_points", interrupt)
+        nnkiln.compile(model, threads=4)
+    assert helpers() == []
+    assert nnkiln.compile(model, threads=4).run(*random_inputs(model, np.random.default_rng(0)))[0].any()
+
+
+def test_ctrl_c_while_waiting_for_a_helper_frees_nothing_under_it():
+    has_begun, has_ended = threading.Event(), threading.Event()
+
+    def emit(*_):
+        if helpers() == [threading.current_thread()]:
+            has_begun.set()
+            time.sleep(0.1)  # for the caller to start waiting
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.2)
+            has_ended.set()
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have had it ignored
+    try:
+        with pytest.raises(KeyboardInterrupt), parallel.ParallelEmitter(Isa(), 2) as emitter:
+            emitter._emit = emit
+            emitter.submit("")
+            has_begun.wait()
+            emitter.finish("")
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert has_ended.is_set()
