@@ -12,6 +12,7 @@ from make_models import CONVERTERS
 
 import nnkiln
 from nnkiln.graph import Array, Model, Tensor
+from nnkiln.runtime import engine_of
 from nnkiln.tools.bench.samples import sample_inputs
 
 CORPUS_HELP = "a folder with the public models that docs/models.md lists"
@@ -49,7 +50,7 @@ class Case:
     def _expected(self) -> list[Array]:
         """Of the second call, since a contender has made one already, and a model may have state."""
         network = nnkiln.compile(self.model, "reference")
-        if network._survey.is_stateful:
+        if engine_of(network).survey.is_stateful:
             network.run(*self.inputs())
         return network.run(*self.inputs())
 

@@ -23,6 +23,7 @@ from make_models import DEFAULT_FOLDER
 import nnkiln
 from nnkiln.backends.cpu.host.cores import usable_cores
 from nnkiln.backends.cpu.isa.choice import chosen_isa
+from nnkiln.runtime import engine_of
 from nnkiln.tools.bench.machine import cpu_name
 from nnkiln.tools.bench.peak import peaks
 from nnkiln.tools.bench.timing import interleave, wait_for_other_threads
@@ -55,7 +56,7 @@ def measure(cases: list[Case], arguments: argparse.Namespace) -> dict[str, Any]:
     versions = {name: version for name, version in contenders.versions().items() if name in (OURS, *arguments.peers)}
     rates, rows = peaks(), []
     for case in cases:
-        work = sum(op.multiply_adds for op in nnkiln.compile(case.model, "reference")._summary().operators)
+        work = sum(op.multiply_adds for op in engine_of(nnkiln.compile(case.model, "reference")).survey.operators)
         width = "float" if case.kind in FLOAT_KINDS else "int8" if case.kind in (*BYTE_KINDS, "hybrid") else "int16"
         for threads in arguments.threads:
             print(f"{case.name}, {threads} thread(s)", file=sys.stderr)

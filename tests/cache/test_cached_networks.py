@@ -20,7 +20,8 @@ from nnkiln.graph import Quantization
 from nnkiln.litert import Interpreter
 from nnkiln.ops import registry
 from nnkiln.runtime.custom import PYTHON_OPERATORS
-from nnkiln.runtime.network import Network, stages_for
+from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 X = np.array([1, -2, 3], np.float32)
@@ -81,7 +82,7 @@ def test_the_thread_count_is_part_of_the_key(builds, monkeypatch):
 def test_a_network_can_have_a_folder_of_its_own(builds, folder, tmp_path, monkeypatch):
     monkeypatch.setenv("NNKILN_CACHE_MB", "0")
     for _ in range(2):
-        Network(stages_for(layer(), "cpu", 1, cache_dir=tmp_path / "own"), None)._prepare()
+        Engine(SharedCode(layer(), Settings("cpu", 1), tmp_path / "own")).prepare()
     assert (len(builds), folder.exists()) == (1, False)
 
 

@@ -30,6 +30,28 @@ def test_exporting_needs_no_tools(command, model, target, tmp_path, monkeypatch)
     assert result["flash_bytes"] >= 8 * 36 and (result["stack_bytes"] is None) == (target == "c")
 
 
+@pytest.mark.parametrize("shape", ["2,6,10,4", "{}=2x6x10x4"])
+def test_shape_takes_the_place_of_the_files(command, model, shape):
+    words = "export", model, "--target", "c", "-o", "a", "--json"
+    before = command(*words).json
+    after = command(*words, "--shape", shape.format(before["inputs"][0]["name"])).json
+    assert after["inputs"][0]["shape"] == [2, 6, 10, 4]
+    assert np.subtract(after["outputs"][0]["shape"], before["outputs"][0]["shape"]).tolist() == [1, -2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "status", "message"),
+    [
+        ("1,-8,8,4", 2, "give sizes"),
+        ("z=1,8,8,4", 1, "no input 'z'"),
+        ("8,4", 1, "4 sizes"),
+        ("1,8,8,8", 1, "features"),
+    ],
+)
+def test_a_bad_shape_is_refused(command, model, shape, status, message):
+    assert message in command("export", model, "--target", "c", "-o", "a", "--shape", shape, status=status).err
+
+
 def test_the_help_lists_every_target(command):
     assert set(TARGETS) <= set(command("export", "--help").out.replace(",", " ").replace(".", " ").split())
 

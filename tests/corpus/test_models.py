@@ -107,7 +107,7 @@ def test_compiled_code_agrees_with_the_reference(name, backend):
     assert_known_answers(name, network)
     fallen = {place.op for place in network.placement if place.backend != backend}
     assert fallen == FALLS_BACK.get(name, set())
-    assert fallen or network._prepare().whole
+    assert fallen or network._engine.prepare().whole
 
 
 # A hybrid model's steps and a codebook's near ties leave no tolerance to test against.

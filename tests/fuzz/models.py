@@ -165,9 +165,9 @@ def _to_ir(model):
 
 
 def _is_small(network):
-    operators = network._survey.operators
+    operators = network._engine.survey.operators
     shapes = [info.shape for info in network.inputs] + [s for op in operators for s in op.output_shapes if s]
-    shapes += [t.shape for subgraph in network._stages.model.subgraphs for t in subgraph.tensors]
+    shapes += [t.shape for subgraph in network._engine.code.model.subgraphs for t in subgraph.tensors]
     largest = max((np.prod([size or 1 for size in shape], dtype=float) for shape in shapes), default=0)
     return largest <= _MOST_ELEMENTS and sum(operator.multiply_adds for operator in operators) <= _MOST_MULTIPLY_ADDS
 
@@ -175,15 +175,15 @@ def _is_small(network):
 def _inputs(network, rng):
     """Wide integers are mostly small, as they may be indices."""
     source, arrays = np.random.default_rng(rng.getrandbits(32)), []
-    for info in network.inputs:
+    for info, tensor in zip(network.inputs, network._engine.inputs, strict=True):
         if info.dtype.hasobject:
             array = np.full(info.shape, b"a", object)
         elif info.dtype.kind in "iu" and info.dtype.itemsize >= 4:
             array = np.asarray(source.integers(rng.choice((1, 2, 4)), size=info.shape), info.dtype)
         else:
-            array = random_array(info._tensor, source)
+            array = random_array(tensor, source)
         with np.errstate(all="ignore"):
-            is_whole_type = info._tensor.dtype.bits >= 8
+            is_whole_type = tensor.dtype.bits >= 8
             arrays.append(mutations.changed_array(rng, array) if is_whole_type and rng.random() < 0.3 else array)
     return arrays
 
@@ -200,7 +200,7 @@ def _run_compiled(case):
     copies = [guarded(array) for array in case.inputs]
     with mock.patch.object(executable, "aligned_zeros", hostile_arena):
         network = nnkiln.compile(case.model, threads=1)
-        is_fixed = all(None not in operator.output_shapes for operator in network._survey.operators)
+        is_fixed = all(None not in operator.output_shapes for operator in network._engine.survey.operators)
         has_targets = is_fixed and not isinstance(case.expected, nnkiln.Error)
         results = case.run(network, copies, list(map(guarded_garbage, case.expected)) if has_targets else None)
     assert all(x.dtype.hasobject or x.tobytes() == y.tobytes() for x, y in zip(copies, case.inputs, strict=True))

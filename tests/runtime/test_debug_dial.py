@@ -33,7 +33,8 @@ def test_each_level_adds_a_stage(shown, level, backend):
 def test_what_the_stages_show(shown):
     stages = shown(4, adding())
     assert "on cpu:\n    ADD (operator 0) -> 'y' (float32[2, 3])" in stages["placement"]
-    assert "for i0 < 2, i1 < 3:\n        out0[3*i0 + i1] = max(in0[3*i0 + i1] + const0[i0], 0.0)" in stages["kernels"]
+    body = "out0[3*i0 + i1] = min(max(in0[3*i0 + i1] + const0[i0], 0.0), 3.4028235e+38)"
+    assert f"for i0 < 2, i1 < 3:\n        {body}" in stages["kernels"]
     assert "define i32 @run(" in stages["ir"]
     assert "run_from_python:" in stages["assembly"]
 

@@ -16,10 +16,10 @@ INPUTS = list(np.random.default_rng(0).integers(-128, 128, (6, 1, WIDTH), np.int
 def test_it_is_compiled_again_for_the_cpu_that_it_lands_on(monkeypatch):
     network = nnkiln.compile(dense_stack(3, quantized=True), threads=1)
     pickled = pickle.dumps(network)
-    assert network._prepare().whole.executable.image.code[:256] not in pickled
+    assert network._engine.prepare().whole.executable.image.code[:256] not in pickled
     monkeypatch.setenv("NNKILN_ISA", "portable")
     landed = pickle.loads(pickled)
-    assert (landed._stages.backend.isa.name, landed._stages.backend.threads) == ("portable", 1)
+    assert (landed._engine.code.backend.isa.name, landed._engine.code.backend.threads) == ("portable", 1)
     assert landed.run(INPUTS[0])[0].tobytes() == network.run(INPUTS[0])[0].tobytes()
 
 

@@ -128,7 +128,7 @@ def test_plain_runs_never_touch_a_timer(monkeypatch):
     network, x = nnkiln.compile(dense_stack(2)), np.ones((1, WIDTH), np.float32)
     network.profile(x, runs=1)
     network.run(x)
-    (context,) = network._prepare().whole.executable._idle
+    (context,) = network._engine.prepare().whole.executable._idle
     assert context.slots[Slot.PROFILE] == 0
 
 

@@ -187,7 +187,7 @@ def test_scalars_empty_tensors_and_no_operators(shape):
 
 def test_one_compiled_region_is_called_directly(monkeypatch):
     net = nnkiln.compile(sum_and_difference())
-    monkeypatch.setattr(net, "_run", None)
+    monkeypatch.setattr(net._engine, "run", None)
     assert_array_equal(net.run(A, B.copy(), out=net.run(A, A)), [A + B, A - B])
 
 
@@ -199,7 +199,7 @@ def test_unused_inputs_and_uncomputed_outputs_are_called_directly(monkeypatch):
     net = nnkiln.compile(model_of(graph([f32(2, 3)] * 3, build)), threads=1)
     with pytest.raises(nnkiln.InputError, match="input_0"):
         net.run(A.astype(np.int32), A, B)
-    monkeypatch.setattr(net, "_run", None)
+    monkeypatch.setattr(net._engine, "run", None)
     for _ in range(2):
         for output, wanted in zip(net.run(A * 0, A, B), [[7], -A, B, -A], strict=True):
             assert_array_equal(output, wanted)
@@ -232,7 +232,7 @@ def test_a_dropped_network_is_freed_without_the_cycle_collector():
     try:
         net = nnkiln.compile(sum_and_difference())
         net.run(A, B)
-        executable = weakref.ref(net._prepare().whole.executable)
+        executable = weakref.ref(net._engine.prepare().whole.executable)
         del net
         assert executable() is None
     finally:

@@ -106,7 +106,7 @@ def test_what_follows_a_data_dependent_shape_is_compiled_for_it(builds):
         assert_array_equal(negated, -x)
     assert len(builds) == 1 + 3
     assert [place.backend for place in net.placement] == ["cpu", "reference", "cpu", "cpu", "cpu"]
-    assert [operator.output_shapes for operator in net._summary().operators[::2]] == [((20,),), (None,), ((20,),)]
+    assert [operator.output_shapes for operator in net._engine.survey.operators[::2]] == [((20,),), (None,), ((20,),)]
 
 
 def test_a_contradiction_that_only_data_shows_fails_the_run():
@@ -132,9 +132,10 @@ def test_the_summary_counts_multiply_adds_and_the_arena():
             x = g.apply("FULLY_CONNECTED", x, g.add(weights(f32(width, depth))), None)
         return x
 
-    summary = nnkiln.compile(model_of(graph([f32(3, 8)], build)))._summary()
+    engine = nnkiln.compile(model_of(graph([f32(3, 8)], build)))._engine
+    summary = engine.survey
     assert [(op.output_shapes, op.multiply_adds) for op in summary.operators] == [(((3, 16),), 384), (((3, 4),), 192)]
-    assert summary.arena_bytes >= 3 * 16 * 4
+    assert engine.arena_bytes() >= 3 * 16 * 4
 
 
 @pytest.mark.parametrize(

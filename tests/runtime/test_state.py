@@ -78,12 +78,12 @@ def test_threads_take_turns(net):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("backend", ["reference", "cpu"])  # OpenCL refuses a forked child
 def test_a_forked_child_does_not_wait_for_its_parents_thread(net):
-    holder = threading.Thread(target=net._turns.lock.acquire)
+    holder = threading.Thread(target=net._engine.turns.lock.acquire)
     holder.start()
     holder.join()
     if (child := os.fork()) == 0:
         try:
-            os._exit(0 if net._turns.lock.acquire(timeout=5) and total(net) == [2, 3] else 1)
+            os._exit(0 if net._engine.turns.lock.acquire(timeout=5) and total(net) == [2, 3] else 1)
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

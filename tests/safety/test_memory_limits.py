@@ -135,7 +135,7 @@ def test_folding_does_not_enlarge_constants_without_end(monkeypatch):
         return g.apply("ADD", x, g.apply("REDUCE_MAX", constant, ints(g, [0])))
 
     monkeypatch.setattr("nnkiln.transform.specialize._FOLDED_IN_ALL", 1 << 16)
-    tensors = nnkiln.compile(model_of(graph([f32(1)], build)), threads=1)._prepare().walk.tensors
+    tensors = nnkiln.compile(model_of(graph([f32(1)], build)), threads=1)._engine.prepare().walk.tensors
     assert sum(tensor.size for tensor in tensors if tensor.data is not None) < 1 << 17
 
 

@@ -123,7 +123,7 @@ def test_a_stop_that_no_kernel_acts_on_is_neither_lost_nor_kept_for_the_next_run
     """As when the caller's thread polls while it waits for a worker."""
     network = nnkiln.compile(add_model(), threads=1)
     network.run(ones(1, 3))
-    (context,) = network._prepare().whole.executable._idle
+    (context,) = network._engine.prepare().whole.executable._idle
     context.slots[Slot.STOPPED] = 1
     context.interrupts.raised.append(KeyboardInterrupt())
     with pytest.raises(KeyboardInterrupt):
@@ -201,7 +201,7 @@ def test_a_timeout_covers_the_wait_for_a_stateful_networks_turn():
     network, may_end, has_turn = nnkiln.compile(accumulator()), threading.Event(), threading.Event()
 
     def take_a_long_turn():
-        with network._turn():
+        with network._engine.turn():
             has_turn.set()
             may_end.wait(2 * PATIENCE)
 

@@ -1,5 +1,6 @@
 """Lowers a whole model to one program, or refuses it with the names of the operators that stand in the way."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,11 +10,13 @@ from nnkiln.compiler.ir import Buffer, Kernel, Map, Program, Role, View, const
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.lowering.context import Lowering, buffer_for
 from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES
-from nnkiln.graph import Array, Model, Tensor, UnsupportedError
+from nnkiln.graph import Array, Model, ModelError, Tensor, UnsupportedError
 from nnkiln.ops import Node
 from nnkiln.runtime import footprint
-from nnkiln.runtime.network import Network, stages_for
+from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
+from nnkiln.runtime.resizing import check_resize
+from nnkiln.runtime.settings import Settings
 from nnkiln.transform.specialize import Walk, is_constant
 
 _COPIES_AS_TEXT = 12  # of its weights, at the peak of writing a model out as source
@@ -53,12 +56,12 @@ class Lowered:
         return False
 
 
-def lower_model(model: Model, signature: str | None) -> Lowered:
-    stages = stages_for(model, reference.NAME, None)
-    network = Network(stages, signature)  # which refuses unknown operators, and runs the model's own initialisation
-    given = [info._tensor for info in network.inputs]
-    walk = stages.specializer.walk(network._subgraph, given, network._state.layout)
-    nodes, subgraph = _compilable_nodes(walk, network), walk.graph.subgraph
+def lower_model(model: Model, signature: str | None, shapes: Mapping[str, Sequence[int]] | None = None) -> Lowered:
+    # The engine refuses unknown operators, and runs the model's own initialisation.
+    engine = Engine(SharedCode(model, Settings(reference.NAME)), signature, shapes)
+    given = engine.inputs
+    walk = engine.code.specializer.walk(engine.index, given, engine.state.layout)
+    nodes, subgraph = _compilable_nodes(walk, engine), walk.graph.subgraph
     footprint.check_compiling(nodes, copies=_COPIES_AS_TEXT)
     lowering = Lowering(spares_memory=True)
     inputs = {n: View.dense(buffer_for(t, Role.INPUT), t.shape) for n, t in zip(subgraph.inputs, given, strict=True)}
@@ -77,14 +80,14 @@ def lower_model(model: Model, signature: str | None) -> Lowered:
     outputs = [view.with_buffers(renamed) for view in outputs]
     buffers = (tuple(view.buffer for view in group) for group in (inputs.values(), outputs, lowering.states.values()))
     program = transform_kernels(Program(tuple(lowering.steps), *buffers), lambda k: [k.with_buffers(renamed)])
-    starts = ((view, network._state.array(key, lowering.initial_states[key])) for key, view in lowering.states.items())
+    starts = ((view, engine.state.array(key, lowering.initial_states[key])) for key, view in lowering.states.items())
     return Lowered(
         program,
         tuple(_initialiser(view.buffer, start) for view, start in starts if view.size),
-        tuple(End(replace(info._tensor, name=info.name), inputs[info._index]) for info in network.inputs),
+        tuple(End(tensor, inputs[number]) for tensor, number in zip(given, subgraph.inputs, strict=True)),
         tuple(
-            End(replace(walk.tensors[info._index], name=info.name), view)
-            for info, view in zip(network.outputs, outputs, strict=True)
+            End(replace(walk.tensors[number], name=tensor.name), view)
+            for tensor, number, view in zip(engine.outputs, subgraph.outputs, outputs, strict=True)
         ),
     )
 
@@ -95,14 +98,20 @@ def stored_bits(model: Model) -> int:
     return min((t.dtype.bits or 8 for t in tensors if is_constant(t) and t.size >= _SMALLEST_WEIGHTS), default=32)
 
 
-def _compilable_nodes(walk: Walk, network: Network) -> list[Node]:
-    nodes, unresolved = walk.advance()
+def _compilable_nodes(walk: Walk, engine: Engine) -> list[Node]:
+    try:
+        nodes, unresolved = walk.advance()
+        check_resize(engine.subgraph, engine.shapes, nodes)
+    except ModelError as error:
+        if engine.chosen:
+            raise engine.refusal(engine.shapes, str(error)) from None
+        raise
     reasons = {node: obstacle(node) for node in nodes}
     if unresolved:
         reasons[unresolved.node] = unresolved.reason
     lines = [f"{where(n.name, n.subgraph, n.index)}: {reason_for(n, why)}" for n, why in reasons.items() if why]
-    ends = (info for info in (*network.inputs, *network.outputs) if info._tensor.dtype in HOST_ONLY_TYPES)
-    lines += [f"{info.name!r} is a {info._tensor.dtype} tensor" for info in ends]
+    ends = (tensor for tensor in (*engine.inputs, *engine.outputs) if tensor.dtype in HOST_ONLY_TYPES)
+    lines += [f"{tensor.name!r} is a {tensor.dtype} tensor" for tensor in ends]
     if lines:
         raise UnsupportedError(
             f"this model cannot be exported:{listing(lines, MOST_REFUSALS)}\n"

@@ -1,6 +1,7 @@
 """An exported model: its files, and what it needs of the machine."""
 
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _MOST_BYTES_IN_32_BITS = (1 << 31) - 1  # of one array, as offsets are signed
 class Package:
     target: Target
     prefix: str
+    shapes: Mapping[str, Sequence[int]] | None  # those that were chosen in place of the file's
     keeps_inputs: bool
     requantises: bool  # a float that was computed, so that its last bit may move the result by a step
     firmware: Firmware
@@ -64,6 +66,7 @@ def export_model(
     *,
     prefix: str = "model",
     signature: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
     keep_inputs: bool = False,
     fpu: bool = True,
 ) -> Package:
@@ -75,7 +78,7 @@ def export_model(
 
     def build() -> tuple[Lowered, Job, Firmware]:
         with Holding(COMPILING):
-            lowered = lower_model(model, signature)
+            lowered = lower_model(model, signature, shapes)
             for ends in (lowered.program.inputs, lowered.program.outputs):  # planning takes time and memory to match
                 _check_addressable(sum(buffer.size * buffer.element_bytes for buffer in set(ends)), chosen)
             job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
@@ -90,7 +93,8 @@ def export_model(
         files = {source_name: firmware.contents}
     files[header_name] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
     files[example_name] = example(prefix, lowered.inputs, lowered.outputs).encode()
-    return Package(chosen, prefix, keep_inputs, lowered.requantises, firmware, lowered.inputs, lowered.outputs, files)
+    ends = lowered.inputs, lowered.outputs
+    return Package(chosen, prefix, shapes, keep_inputs, lowered.requantises, firmware, *ends, files)
 
 
 def _check_addressable(arena_bytes: int, target: Target) -> None:

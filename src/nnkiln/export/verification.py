@@ -36,7 +36,7 @@ def verify(
     """Raises ExecutionError if the runs on `inputs`, one after another, do not give the reference's outputs."""
     board = board or board_for(package.target)
     board.check_installed()
-    host = compile(model, reference.NAME, signature=signature)
+    host = compile(model, reference.NAME, signature=signature, shapes=package.shapes)
     expected = [host.run(*arrays) for arrays in inputs]
     passes = emulate(package, board, inputs)
     identical, largest = True, 0.0

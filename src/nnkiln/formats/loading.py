@@ -15,6 +15,7 @@ from nnkiln.formats.reader import Configs, Opened, ReadSibling, read_model
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, dialect
 from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, UnsupportedError
 from nnkiln.graph.entries import entries
+from nnkiln.graph.model import with_file_details
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -78,8 +79,7 @@ def _read(data: Array, read_sibling: ReadSibling, configs: Configs) -> Model:
         kind = foreign.describe(data[: foreign.HEAD_BYTES].tobytes())
         raise ModelError(f"it is {kind or 'not a TFLite or Circle model, nor an nnpackage'}")
     model = read_model(data, dialect(name), cache(read_sibling))
-    extras = {**model._extras, "configs": configs} if configs else model._extras
-    return replace(model, files=_embedded_files(data), _extras=extras)
+    return with_file_details(replace(model, files=_embedded_files(data)), {"configs": configs} if configs else {})
 
 
 def _embedded_files(data: Array) -> Mapping[str, bytes]:

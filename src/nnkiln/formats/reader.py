@@ -29,7 +29,7 @@ from nnkiln.graph import (
 from nnkiln.graph.encoding import stored_bytes
 from nnkiln.graph.entries import entries
 from nnkiln.graph.limits import MAX_RANK
-from nnkiln.graph.model import METADATA_BY_INDEX, Flaws, subgraph_at, usable_signatures
+from nnkiln.graph.model import METADATA_BY_INDEX, Flaws, subgraph_at, usable_signatures, with_file_details
 from nnkiln.graph.validation import check_counts, check_data_flow, check_tensor, with_bad_calls, within_subgraph
 
 ReadSibling: TypeAlias = Callable[[str], Array]  # the bytes of a file that the model names, by relative path
@@ -94,14 +94,13 @@ class _Reader:
                 broken[number] = within_subgraph(number, error)
         check_counts(subgraphs)
         broken = with_bad_calls(subgraphs, broken)
-        return Model(
+        model = Model(
             tuple(_EMPTY if number in broken else subgraph for number, subgraph in enumerate(subgraphs)),
             self.signatures(),
             root["description"],
             self.metadata(),
-            _extras=self.unnamed_metadata(),
-            _flaws=Flaws(broken, tuple(self.unread), tuple(self.mended)),
         )
+        return with_file_details(model, self.unnamed_metadata(), Flaws(broken, tuple(self.unread), tuple(self.mended)))
 
     def signatures(self) -> tuple[Signature, ...]:
         signatures = []

@@ -9,6 +9,7 @@ from nnkiln.formats.files import replacing
 from nnkiln.formats.reader import Configs
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, Format, dialect
 from nnkiln.graph import InputError, Model, ModelError
+from nnkiln.graph.model import extras_of
 
 _PACKAGE_SUFFIXES = (".nnpackage", ".zip")
 
@@ -38,7 +39,9 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     suffix = target.suffix.lower()
     try:
         if suffix in _PACKAGE_SUFFIXES:
-            _save_package(serialize(model, format), model._extras.get("configs", {}), target, zipped=suffix == ".zip")
+            _save_package(
+                serialize(model, format), extras_of(model).get("configs", {}), target, zipped=suffix == ".zip"
+            )
         else:
             with replacing(target) as stream:
                 _write(model, format, stream)

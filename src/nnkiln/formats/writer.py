@@ -25,7 +25,7 @@ from nnkiln.graph import (
     UnsupportedError,
     validate,
 )
-from nnkiln.graph.model import require_whole
+from nnkiln.graph.model import extras_of, require_whole
 from nnkiln.ops.registry import definitions
 
 # A flatbuffer holds 2 GiB, tables included. Past this much data, the data follows the flatbuffer instead.
@@ -73,7 +73,7 @@ class _Writer:
             {"name": name, "buffer": self.buffer(np.frombuffer(data, np.uint8))}
             for name, data in model.metadata.items()
         ]
-        unnamed = [self.buffer(np.frombuffer(data, np.uint8)) for data in model._extras.get("metadata_buffer", ())]
+        unnamed = [self.buffer(np.frombuffer(data, np.uint8)) for data in extras_of(model).get("metadata_buffer", ())]
         builtins = self.dialect.schema.enums["BuiltinOperator"].codes
         foreign = {name for name, _ in self.codes if name not in builtins}
         if foreign := {name for name in foreign if not name.startswith((CUSTOM_PREFIX, UNKNOWN_PREFIX))}:

@@ -1,7 +1,7 @@
 """Operators, subgraphs and signatures. Operators name tensors by their index in the subgraph, as the files do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nnkiln.graph.entries import problems_of
@@ -81,19 +81,29 @@ class Model:
     _extras: Mapping[str, Any] = field(default_factory=dict)  # fields of the file that are only saved again
     _flaws: Flaws = Flaws()
 
-    def _reachable_from(self, index: int) -> list[int]:
-        """That subgraph, and all that it calls, however indirectly."""
-        found = {index: None}
-        for number in (pending := [index]):
-            called = (callee for op in self.subgraphs[number].operators for callee in op.called_subgraphs)
-            new = dict.fromkeys(n for n in called if n not in found and 0 <= n < len(self.subgraphs))
-            found |= new
-            pending += new
-        return list(found)
-
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)
         return f"<nnkiln.Model: {operators} operator(s) in {len(self.subgraphs)} subgraph(s)>"
+
+
+def extras_of(model: Model) -> Mapping[str, Any]:
+    return model._extras
+
+
+def with_file_details(model: Model, extras: Mapping[str, Any], flaws: Flaws | None = None) -> Model:
+    """Adds what a reader found, and users are not shown."""
+    return replace(model, _extras={**model._extras, **extras}, _flaws=flaws or model._flaws)
+
+
+def reachable_from(model: Model, index: int) -> list[int]:
+    """That subgraph, and all that it calls, however indirectly."""
+    found = {index: None}
+    for number in (pending := [index]):
+        called = (callee for op in model.subgraphs[number].operators for callee in op.called_subgraphs)
+        new = dict.fromkeys(n for n in called if n not in found and 0 <= n < len(model.subgraphs))
+        found |= new
+        pending += new
+    return list(found)
 
 
 def subgraph_at(model: Model, index: int) -> Subgraph:

@@ -38,7 +38,7 @@ def check_counts(subgraphs: Sequence[Subgraph]) -> None:
 
 def check_tensor(tensor: Tensor, index: int) -> None:
     try:
-        _check_shape(tensor)
+        check_shape(tensor)
         if tensor.quantization is not None:
             _check_quantization(tensor, tensor.quantization)
         if tensor.data is not None:
@@ -52,7 +52,7 @@ def check_tensor(tensor: Tensor, index: int) -> None:
         raise ModelError(f"tensor {index} {tensor!s:.300}: {error}") from None
 
 
-def _check_shape(tensor: Tensor) -> None:
+def check_shape(tensor: Tensor) -> None:
     shape, signature = tensor.shape, tensor.shape_signature
     if len(shape) > MAX_RANK:
         raise ModelError(f"its rank is past the limit of {MAX_RANK}")

@@ -15,7 +15,8 @@ from nnkiln.graph import Array, ExecutionError, InputError, Model, ModelError, S
 from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.litert.details import Details, operator_details
 from nnkiln.litert.tensors import Tensors
-from nnkiln.runtime.network import Network, stages_for
+from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.settings import Settings
 
 _NO_DELEGATES = "nnkiln compiles the whole model itself and takes no delegate. Leave out experimental_delegates."
 
@@ -75,15 +76,15 @@ class Interpreter:
             raise ModelError(str(error)) from None
         if experimental_preserve_all_tensors:
             model = _with_all_outputs(model)
-        stages = stages_for(model, "reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1)
+        code = SharedCode(model, Settings("reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1))
         keys = {signature.subgraph: signature.key for signature in usable_signatures(model)}
-        networks: list[Network] = []
+        engines: list[Engine] = []
 
-        def make_network(index: int) -> Network:
-            networks.append(Network(stages, keys.get(index), networks[0] if networks else None))
-            return networks[-1]
+        def make_engine(index: int) -> Engine:
+            engines.append(Engine(code, keys.get(index), sibling=engines[0] if engines else None))
+            return engines[-1]
 
-        self._subgraphs = [Tensors(graph, partial(make_network, at)) for at, graph in enumerate(model.subgraphs)]
+        self._subgraphs = [Tensors(graph, partial(make_engine, at)) for at, graph in enumerate(model.subgraphs)]
         self._main = self._subgraphs[0]
         self._loans: weakref.WeakSet[_Loan] | None = None
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from nnkiln.graph import Array, DType, Error, ExecutionError, InputError, Shape, Subgraph, Tensor, memory
 from nnkiln.litert.details import Details, tensor_details
-from nnkiln.runtime import Network
 from nnkiln.runtime.arguments import convert
+from nnkiln.runtime.engine import Engine
 
 
 def _blank(tensor: Tensor, shape: Shape) -> Array:
@@ -20,15 +20,15 @@ def _blank(tensor: Tensor, shape: Shape) -> Array:
 
 
 class Tensors:
-    def __init__(self, subgraph: Subgraph, make_network: Callable[[], Network]) -> None:
+    def __init__(self, subgraph: Subgraph, make_engine: Callable[[], Engine]) -> None:
         self._subgraph = subgraph
-        self._make_network = make_network
-        self._network: Network | None = None
+        self._make_engine = make_engine
+        self._engine: Engine | None = None
         self._shapes = [tensor.shape for tensor in subgraph.tensors]
         self._arrays: dict[int, Array] = {}
         self._is_allocated = False
         self._inputs: list[Array] = []
-        self._outputs: list[Array] | None = None  # that the network can write straight to
+        self._outputs: list[Array] | None = None  # that the engine can write straight to
 
     def __len__(self) -> int:
         return len(self._shapes)
@@ -59,8 +59,8 @@ class Tensors:
             return
         subgraph, shapes = self._subgraph, self._shapes
         try:
-            self._network = self._network or self._make_network()
-            stage = self._network._prepare([shapes[number] for number in subgraph.inputs])
+            self._engine = self._engine or self._make_engine()
+            stage = self._engine.prepare([shapes[number] for number in subgraph.inputs])
         except Error as error:
             raise ExecutionError(str(error)) from error
         if stage is not None:
@@ -75,12 +75,12 @@ class Tensors:
         self.reset_variables()
 
     def invoke(self) -> None:
-        if self._network is None or not self._is_allocated:
+        if self._engine is None or not self._is_allocated:
             raise ExecutionError("Invoke called on model that is not ready. Call allocate_tensors() first.")
-        if self._outputs is not None and self._network._direct(tuple(self._inputs), self._outputs) is not None:
+        if self._outputs is not None and self._engine.direct(tuple(self._inputs), self._outputs) is not None:
             return
         try:
-            results = self._network._run(self._inputs)
+            results = self._engine.run(self._inputs)
         except Error as error:
             raise ExecutionError(str(error)) from error
         for number, result in zip(self._subgraph.outputs, results, strict=True):
@@ -91,15 +91,15 @@ class Tensors:
 
     def reset_variables(self) -> None:
         """Variable tensors only: LiteRT leaves resource variables as they are."""
-        if self._network is not None:
+        if self._engine is not None:
             variables = (number for number, tensor in enumerate(self._subgraph.tensors) if tensor.is_variable)
-            self._network._state.forget([(self._network._subgraph, number) for number in variables])
+            self._engine.state.forget([(self._engine.index, number) for number in variables])
 
     def array(self, index: int) -> Array:
         """The tensor's own storage."""
         tensor, array = self._tensor(index), self._arrays.get(index)
-        if tensor.is_variable and self._network is not None and index not in self._subgraph.inputs:
-            return self._network._state.array((self._network._subgraph, index), tensor)
+        if tensor.is_variable and self._engine is not None and index not in self._subgraph.inputs:
+            return self._engine.state.array((self._engine.index, index), tensor)
         if array is not None and array.shape == self._shapes[index]:
             return array
         if tensor.value is not None:

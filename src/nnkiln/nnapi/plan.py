@@ -1,4 +1,4 @@
-"""A finished model on one back end: a network for each way in which its executions have needed it translated.
+"""A finished model on one back end: an engine for each way in which its executions have needed it translated.
 
 Most models need just one. Others are added for new input shapes, omitted inputs, and new answers to the translation's
 questions.
@@ -16,7 +16,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkiln import runtime
 from nnkiln.graph import Array, ExecutionError, InputError, Model, Shape
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
 from nnkiln.nnapi.device import has_half_precision
@@ -26,9 +25,10 @@ from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_tru
 from nnkiln.nnapi.profiling import Recording, in_terms_of_nnapi
 from nnkiln.nnapi.translation import Answers, Question, Translation, translate
 from nnkiln.ops.values import is_static
-from nnkiln.runtime.network import stages_for
+from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.profile import Profile
 from nnkiln.runtime.profiler import profile
+from nnkiln.runtime.settings import Settings
 
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64
@@ -55,31 +55,30 @@ class Variant:
         outputs = [graph.subgraphs[0].tensors[number] for number in graph.subgraphs[0].outputs]
         self.output_shapes = [tensor.shape for tensor in outputs] if all(map(is_static, outputs)) else None
         self._lock = threading.Lock()
-        self._network: runtime.Network | None = None
+        self._engine: Engine | None = None
         folder = os.environ.get("NNKILN_NNAPI_PROFILE")
         self.recording = Recording(Path(folder).absolute(), translation) if folder else None
 
-    def compile(self) -> runtime.Network:
-        if self._network is None:
+    def compile(self) -> Engine:
+        if self._engine is None:
             with self._lock:
-                self._network = self._network or self._new_network()
-        return self._network
+                self._engine = self._engine or self._new_engine()
+        return self._engine
 
-    def _new_network(self) -> runtime.Network:
+    def _new_engine(self) -> Engine:
         precision = "float16" if self._relaxed and has_half_precision(self._backend) else "float32"
-        graph = self.translation.graph
-        stages = stages_for(graph, self._backend, _threads(), cache_dir=self._cache_dir, precision=precision)
-        network = runtime.Network(stages, None)
-        network._prepare()
-        return network
+        settings = Settings(self._backend, _threads(), precision=precision)
+        engine = Engine(SharedCode(self.translation.graph, settings, self._cache_dir))
+        engine.prepare()
+        return engine
 
     def run(
         self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT
     ) -> list[Array]:
-        network = self.compile().clone() if self._draws else self.compile()  # each execution starts from the seeds
+        engine = self.compile().clone() if self._draws else self.compile()  # each execution starts from the seeds
         arguments = [x for x in inputs if x is not None], out, loop_timeout if self._loops else None
         try:
-            return self.recording.run(network, *arguments) if self.recording else network._run(*arguments)
+            return self.recording.run(engine, *arguments) if self.recording else engine.run(*arguments)
         except (ExecutionError, InputError) as error:
             raise type(error)(self._in_terms_of_nnapi(str(error))) from None
 
@@ -104,7 +103,7 @@ class Variant:
 
     def fallbacks(self) -> list[Operation]:
         """The operations that run, at least in part, on another back end than the plan's."""
-        pairs = zip(self._network.placement if self._network else (), self.translation.sources[0], strict=False)
+        pairs = zip(self._engine.placement if self._engine else (), self.translation.sources[0], strict=False)
         slow = (source.operation for place, source in pairs if place.backend != self._backend)
         return list(dict.fromkeys(filter(None, slow)))
 

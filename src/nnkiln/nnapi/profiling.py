@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nnkiln.graph import Array, Error
 from nnkiln.nnapi.translation import Translation
-from nnkiln.runtime import Network
+from nnkiln.runtime.engine import Engine
 from nnkiln.runtime.profile import Operator, Profile
 from nnkiln.runtime.profiler import Profiler
 from nnkiln.tools.inputs.files import write_text
@@ -42,10 +42,10 @@ class Recording:
         weakref.finalize(self, _write, *self._files)
 
     def run(
-        self, network: Network, arrays: Sequence[Array], out: list[Array] | None, timeout: float | None
+        self, engine: Engine, arrays: Sequence[Array], out: list[Array] | None, timeout: float | None
     ) -> list[Array]:
         with self._lock:
-            outputs = self._profiler.run(network, arrays, out, timeout)
+            outputs = self._profiler.run(engine, arrays, out, timeout)
             self._count += 1
         return outputs
 

@@ -1,13 +1,14 @@
 """Which of a model's operations a device runs by itself, as far as can be told before any input is known."""
 
-from nnkiln import graph, runtime
+from nnkiln import graph
 from nnkiln.backends import reference
 from nnkiln.nnapi.codes import OperationCode
 from nnkiln.nnapi.device import Device
 from nnkiln.nnapi.operands import Definition, Lifetime, Operation
 from nnkiln.nnapi.translation import Question, translate
 from nnkiln.nnapi.validation import may_omit_an_input
-from nnkiln.runtime.network import stages_for
+from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.settings import Settings
 
 _DATA_DEPENDENT = (OperationCode.BOX_WITH_NMS_LIMIT, OperationCode.GENERATE_PROPOSALS)
 
@@ -28,8 +29,8 @@ def _is_supported(operation: Operation, device: Device) -> bool:
         return False
     model = _alone(operation)
     try:
-        # Strict, and without compiling: the network only looks over what it would have to run.
-        runtime.Network(stages_for(translate(model).graph, device.backend, 1, strict=True), None)
+        # Strict, and without compiling: the engine only looks over what it would have to run.
+        Engine(SharedCode(translate(model).graph, Settings(device.backend, 1, strict=True)))
     except Question:
         return True  # it takes any value that is valid
     except graph.ModelError:

@@ -1,32 +1,27 @@
-"""Checks what a caller hands to `run`, and turns it into the arrays that a run takes."""
+"""Checks what a caller hands to `compile` and `run`, and turns it into the arrays that a run takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from nnkiln.graph import Array, InputError, Quantization, Shape, Tensor
+from nnkiln.graph import Array, InputError, ModelError, Shape, Tensor
+from nnkiln.graph.validation import check_shape
 
 DENSE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 OWNED = DENSE | 0x404  # and also OWNDATA and WRITEABLE
 
 
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or an output of a network, with its shape at the input sizes that the model was saved with."""
+def spelled(tensor: Tensor) -> str:
+    """Its type and shape, as a caller needs to know them."""
+    sizes = ("any" if size < 0 else str(size) for size in tensor.shape_signature or tensor.shape)
+    return f"{tensor.dtype}[{', '.join(sizes)}]"
 
-    name: str
-    shape: Shape
-    dtype: np.dtype[Any]
-    quantization: Quantization | None
-    _index: int = field(repr=False)  # in its subgraph
-    _tensor: Tensor = field(repr=False, compare=False)
 
-    def __str__(self) -> str:
-        shape = self._tensor.shape_signature or self.shape
-        return f"{self._tensor.dtype}[{', '.join('any' if size < 0 else str(size) for size in shape)}]"
+def is_open(tensor: Tensor) -> bool:
+    return -1 in (tensor.shape_signature or ()) or takes_any_rank(tensor)
 
 
 def takes_any_rank(tensor: Tensor) -> bool:
@@ -42,7 +37,7 @@ def describe(array: Array) -> str:
 
 
 def arrange(
-    inputs: Sequence[TensorInfo], positions: Mapping[str, int], given: Sequence[Any], named: Mapping[str, Any]
+    inputs: Sequence[Tensor], positions: Mapping[str, int], given: Sequence[Any], named: Mapping[str, Any]
 ) -> list[Array]:
     """One checked array for each input, from those given by position and by name."""
     if len(given) == 1 and isinstance(given[0], Mapping):
@@ -57,25 +52,53 @@ def arrange(
         if positions[name] in values:
             raise InputError(f"input {name!r} was given twice")
         values[positions[name]] = value
-    for position, info in enumerate(inputs):
+    for position, tensor in enumerate(inputs):
         if position not in values:
-            raise InputError(f"input {info.name!r} is missing; the model takes {_catalogue(inputs)}")
-    return [_as_input(info, values[position]) for position, info in enumerate(inputs)]
+            raise InputError(f"input {tensor.name!r} is missing; the model takes {_catalogue(inputs)}")
+    return [_as_input(tensor, values[position]) for position, tensor in enumerate(inputs)]
 
 
-def _catalogue(inputs: Sequence[TensorInfo]) -> str:
-    return f"{len(inputs)} input(s){': ' * bool(inputs)}{', '.join(f'{info.name!r} {info}' for info in inputs)}"
+def chosen_shapes(inputs: Sequence[Tensor], positions: Mapping[str, int], shapes: Any) -> dict[int, Shape]:
+    """By position, the checked `shapes` argument of `compile`."""
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"`shapes` must be a dict from input names to shapes; the model takes {_catalogue(inputs)}")
+    chosen: dict[int, Shape] = {}
+    for name, sizes in shapes.items():
+        if name not in positions:
+            raise InputError(f"the model has no input {name!r} to give a shape; it takes {_catalogue(inputs)}")
+        if positions[name] in chosen:
+            raise InputError(f"input {name!r} was given a shape twice")
+        tensor, listed = inputs[positions[name]], sizes.tolist() if isinstance(sizes, np.ndarray) else sizes
+        if not isinstance(listed, list | tuple) or not all(_is_size(size) for size in listed):
+            raise InputError(f"the shape of input {name!r} must be a tuple of integers from 0 up, not {sizes!r:.100}")
+        shape = chosen[positions[name]] = tuple(map(int, listed))
+        if len(shape) != tensor.rank and not takes_any_rank(tensor):
+            raise InputError(f"input {name!r} is {spelled(tensor)}, so it needs {tensor.rank} sizes, not {list(shape)}")
+        try:
+            check_shape(replace(tensor, shape=shape, shape_signature=None))
+        except ModelError as error:
+            raise InputError(f"input {name!r} cannot have the shape {list(shape)}: {error}") from None
+    return chosen
 
 
-def _as_input(info: TensorInfo, value: Any) -> Array:
+def _is_size(size: object) -> bool:
+    return isinstance(size, int | np.integer) and not isinstance(size, bool) and bool(size >= 0)
+
+
+def _catalogue(inputs: Sequence[Tensor]) -> str:
+    listed = ", ".join(f"{tensor.name!r} {spelled(tensor)}" for tensor in inputs)
+    return f"{len(inputs)} input(s){': ' * bool(inputs)}{listed}"
+
+
+def _as_input(tensor: Tensor, value: Any) -> Array:
     try:
-        array = convert(value, info.dtype)
+        array = convert(value, tensor.dtype.numpy)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"input {info.name!r} must be {info}, but this {type(value).__name__} is not: {error}"
+            f"input {tensor.name!r} must be {spelled(tensor)}, but this {type(value).__name__} is not: {error}"
         ) from None
-    if array.dtype != info.dtype or (array.ndim != len(info.shape) and not takes_any_rank(info._tensor)):
-        raise InputError(f"input {info.name!r} must be {info}, but it is {describe(array)}")
+    if array.dtype != tensor.dtype.numpy or (array.ndim != len(tensor.shape) and not takes_any_rank(tensor)):
+        raise InputError(f"input {tensor.name!r} must be {spelled(tensor)}, but it is {describe(array)}")
     return array
 
 
@@ -97,18 +120,18 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
     return array
 
 
-def check_targets(outputs: Sequence[TensorInfo], out: Any, shapes: Sequence[Shape] | None = None) -> list[Array]:
+def check_targets(outputs: Sequence[Tensor], out: Any, shapes: Sequence[Shape] | None = None) -> list[Array]:
     """The arrays of `out`, once it is clear that they can take the outputs, whose `shapes` may be unknown yet."""
     targets = [out] if isinstance(out, np.ndarray) else out
     if not isinstance(targets, list | tuple) or len(targets) != len(outputs):
         raise InputError(f"`out` must be a list of {len(outputs)} array(s), one for each output")
-    for position, (info, target) in enumerate(zip(outputs, targets, strict=True)):
+    for position, (tensor, target) in enumerate(zip(outputs, targets, strict=True)):
         if not isinstance(target, np.ndarray) or not target.flags.writeable:
-            raise InputError(f"out[{position}] must be a writeable NumPy array, for the output {info.name!r}")
+            raise InputError(f"out[{position}] must be a writeable NumPy array, for the output {tensor.name!r}")
         shape = target.shape if shapes is None else shapes[position]
-        if (target.dtype, target.shape) != (info.dtype, shape):
+        if (target.dtype, target.shape) != (tensor.dtype.numpy, shape):
             raise InputError(
-                f"out[{position}] must be {info.dtype}{list(shape)}, for the output {info.name!r}, "
+                f"out[{position}] must be {tensor.dtype.numpy}{list(shape)}, for the output {tensor.name!r}, "
                 f"but it is {describe(target)}"
             )
     for (first, one), (second, other) in combinations(enumerate(targets), 2):

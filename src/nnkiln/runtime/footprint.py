@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from nnkiln.graph import Model, Tensor, memory
+from nnkiln.graph.model import reachable_from
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import only_moves, working_bytes
 from nnkiln.transform.specialize import Call
@@ -17,7 +18,7 @@ _LAYERS = ("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D")  #
 
 def check_decoding(model: Model, index: int) -> None:
     """Of the constants that a subgraph and its callees read."""
-    graphs = (model.subgraphs[number] for number in model._reachable_from(index))
+    graphs = (model.subgraphs[number] for number in reachable_from(model, index))
     read = {graph.tensors[n] for graph in graphs for op in graph.operators for n in op.inputs if n >= 0}
     memory.require(sum(tensor.bytes_to_decode for tensor in read), "the model's weights, once they are unpacked")
 

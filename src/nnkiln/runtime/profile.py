@@ -81,6 +81,10 @@ class Profile:
         return "\n".join("  ".join(map(format, line, styles)).rstrip() for line in lines)
 
 
+def allocations_of(profile: Profile) -> tuple[Allocation, ...]:
+    return profile._allocations
+
+
 def table_of(profile: Profile) -> list[list[str]]:
     """The cells under HEADINGS, with the whole run last."""
     work, traffic = sum(row.multiply_adds for row in profile), sum(row.bytes_moved for row in profile)

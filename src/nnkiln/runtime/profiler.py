@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,28 +20,26 @@ from nnkiln.ops import Node
 from nnkiln.runtime.arguments import is_dense
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.direct import direct_call
+from nnkiln.runtime.engine import Engine
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.profile import OUTSIDE, Operator, Profile, Row
 from nnkiln.runtime.stages import Region
 
-if TYPE_CHECKING:
-    from nnkiln.runtime.network import Network
-
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000  # unless the caller says how many
 
 
-def profile(network: "Network", arrays: Sequence[Array], runs: int | None, timeout: float | None = None) -> Profile:
+def profile(engine: Engine, arrays: Sequence[Array], runs: int | None, timeout: float | None = None) -> Profile:
     if runs is not None and (not isinstance(runs, int | np.integer) or runs < 1):
         raise InputError(f"`runs` must be a positive integer or None, not {runs!r}")
     profiler = Profiler(runs or _MOST_RUNS)
-    network, arrays = network.clone(), [array if is_dense(array) else array.copy() for array in arrays]
-    profiler.run(network, arrays, None, timeout)  # compiles, and fills the caches
+    engine, arrays = engine.clone(), [array if is_dense(array) else array.copy() for array in arrays]
+    profiler.run(engine, arrays, None, timeout)  # compiles, and fills the caches
     profiler.samples.clear()
     end = perf_counter_ns() + _SECONDS * 1e9
     for done in range(runs or _MOST_RUNS):
         if runs is None and done >= _FEWEST_RUNS and perf_counter_ns() > end:
             break
-        profiler.run(network, arrays, None, timeout)
+        profiler.run(engine, arrays, None, timeout)
     return profiler.result()
 
 
@@ -62,20 +60,20 @@ class Profiler:
         self._timers: dict[Region, Call] = {}
         self._rows: dict[Hashable, list[Row]] = {}  # of each step, for one call
         self._inner_nanoseconds = 0  # of the steps that the running node has called
-        self._network: Network
+        self._engine: Engine
 
-    def run(self, network: "Network", arrays: Sequence[Array], out: Any, timeout: float | None) -> list[Array]:
-        self._network, self._sample = network, _Sample()
-        with network._turn():
-            region = network._stage([array.shape for array in arrays], arrays).whole
+    def run(self, engine: Engine, arrays: Sequence[Array], out: Any, timeout: float | None) -> list[Array]:
+        self._engine, self._sample = engine, _Sample()
+        with engine.turn():
+            region = engine.stage([array.shape for array in arrays], arrays).whole
             outputs = None
             if region and timeout is None:
-                direct, inputs = direct_call(region, network._state, None, self.timer(region)), tuple(arrays)
+                direct, inputs = direct_call(region, engine.state, None, self.timer(region)), tuple(arrays)
                 started = perf_counter_ns()
                 outputs = direct(inputs, out)
             if outputs is None:
                 started = perf_counter_ns()
-                outputs = network._run(arrays, out, timeout, partial(_TimedExecution, self))
+                outputs = engine.run(arrays, out, timeout, partial(_TimedExecution, self))
             self._sample.nanoseconds = perf_counter_ns() - started
         self.samples.append(self._sample)
         return outputs
@@ -131,8 +129,7 @@ class Profiler:
         seconds = max(seconds, inside)  # a device has a clock of its own
         rows.append(Row(OUTSIDE, "", seconds=seconds - inside))
         shared = tuple(replace(row, share=row.seconds / seconds) for row in rows)
-        backend = self._network._stages.backend
-        threads, device = getattr(backend, "threads", 1), str(getattr(backend, "device", ""))
+        threads, device = self._engine.threads or 1, self._engine.device
         return Profile(shared, seconds, len(ordered), threads, device, arena_bytes, tuple(allocations))
 
     def _kernel_rows(self, region: Region) -> Iterator[Row]:
@@ -167,7 +164,7 @@ class Profiler:
         )
 
     def _output_name(self, operator: Operator) -> str:
-        subgraph = self._network._stages.model.subgraphs[operator.subgraph]
+        subgraph = self._engine.code.model.subgraphs[operator.subgraph]
         return next((subgraph.tensors[number].name for number in subgraph.operators[operator.number].outputs), "")
 
 

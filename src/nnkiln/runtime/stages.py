@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import groupby
-from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend, Executable
 from nnkiln.backends.locks import COMPILING, prepared
+from nnkiln.cache import DiskCache
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.text import spelled_out
@@ -28,8 +28,7 @@ from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.ordering import with_fewer_crossings
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
-from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, cache_for, entry_name, region_kinds
-from nnkiln.runtime.survey import OperatorSummary, Survey, survey
+from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, entry_name, region_kinds
 from nnkiln.transform.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 
 MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes depend on data
@@ -89,19 +88,17 @@ class Stages:
         specializer: Specializer,
         backend: Backend | None,
         fallbacks: Fallbacks,
-        cache_dir: Path | None = None,
+        disk: DiskCache | None = None,
         host: Callable[[], Backend | None] | None = None,
     ) -> None:
         """`host` gives the back end for what an accelerator declines."""
-        self.settings: dict[str, object] = {}  # the arguments of `stages_for` that would make these anywhere
         self._host = host and cache(host)
         self.specializer, self.backend, self.fallbacks = specializer, backend, fallbacks
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
         self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
         self._variants: defaultdict[tuple[int, int], int] = defaultdict(int)
-        self._surveys: dict[Hashable, Survey] = {}
         self._turns, self._making = Turns(), Turns()
-        self._disk = cache_for(specializer.model, backend, cache_dir)
+        self._disk = disk or DiskCache()
 
     @property
     def model(self) -> Model:
@@ -111,17 +108,6 @@ class Stages:
     def uncompiled(self) -> "Stages":
         """The same model on the reference, for what runs only once."""
         return Stages(self.specializer, None, self.fallbacks)
-
-    def survey(self, index: int, layout: Layout) -> Survey:
-        def look_over() -> Survey:
-            footprint.check_decoding(self.model, index)
-            with self._compiling():
-                return survey(self.specializer, index, layout, self.backend is not None)
-
-        if (index, layout) not in self._surveys:
-            name, kinds = entry_name(self._disk, "survey", index, layout), (Survey, OperatorSummary)
-            self._surveys[index, layout] = prepared(lambda: self._disk.remember(name, look_over, kinds))
-        return self._surveys[index, layout]
 
     def by_value(self, index: int) -> set[int]:
         """The inputs of an entry subgraph whose elements are part of the key."""

@@ -12,7 +12,6 @@ from nnkiln import ops
 from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, Model, ModelError, Operator, Shape, Tensor, UnsupportedError
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
-from nnkiln.runtime.arguments import takes_any_rank
 from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for
 from nnkiln.transform.specialize import Specializer, Unresolved, Walk
@@ -28,28 +27,25 @@ class OperatorSummary:
 
 @dataclass
 class Survey:
-    """What is known of a subgraph at the input shapes in the file."""
+    """What is known of a subgraph at some input shapes."""
 
     operators: list[OperatorSummary] = field(default_factory=list)
     output_shapes: list[Shape] = field(default_factory=list)
     fallbacks: dict[tuple[int, int], str] = field(default_factory=dict)
     by_value: set[int] = field(default_factory=set)  # the inputs that shapes depend on
-    accepts_file_shapes: bool = True
+    contradiction: str = ""  # why it cannot run at these shapes
     is_stateful: bool = False  # any subgraph of the model
 
 
-def survey(specializer: Specializer, index: int, layout: Layout, compiles: bool) -> Survey:
+def survey(specializer: Specializer, index: int, shapes: Sequence[Shape], layout: Layout, compiles: bool) -> Survey:
     subgraph = specializer.model.subgraphs[index]
-    inputs = [subgraph.tensors[number] for number in subgraph.inputs]
+    inputs = [subgraph.tensors[number].with_shape(shape) for number, shape in zip(subgraph.inputs, shapes, strict=True)]
     surveyor = _Surveyor(specializer, layout, compiles)
     result = surveyor.visit(index, inputs, is_guess=False)
     if surveyor.refusals:
         lines = [_line(problem, places) for problem, places in surveyor.refusals.items()]
         raise UnsupportedError(f"nnkiln cannot run this model:{listing(lines, MOST_REFUSALS)}")
-    # A size that the author left open is stored as 1, which the model need not accept.
-    if surveyor.contradiction and not any(-1 in (t.shape_signature or ()) or takes_any_rank(t) for t in inputs):
-        raise surveyor.contradiction
-    result.accepts_file_shapes = surveyor.contradiction is None
+    result.contradiction = surveyor.contradiction
     result.is_stateful = _is_stateful(specializer.model)
     return result
 
@@ -95,7 +91,7 @@ class _Surveyor:
         self._specializer, self._layout, self._compiles = specializer, layout, compiles
         self._visited: set[int] = set()
         self.refusals: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        self.contradiction: ModelError | None = None
+        self.contradiction = ""
 
     def visit(self, index: int, arguments: Sequence[Tensor], is_guess: bool) -> Survey:
         self._visited.add(index)
@@ -135,8 +131,8 @@ class _Surveyor:
             place = f"{at} of subgraph {index}" if index else str(at)
             self.refusals[name, problem if name in ops.definitions() else _why_missing(name)].append(place)
         except ModelError as error:
-            if is_exact and self.contradiction is None:
-                self.contradiction = ModelError(f"subgraph {index}, {error}" if index else str(error))
+            if is_exact and not self.contradiction:
+                self.contradiction = f"subgraph {index}, {error}" if index else str(error)
         else:
             if node and self._compiles and is_exact and (reason := obstacle(node)):
                 result.fallbacks[index, at] = reason_for(node, reason)

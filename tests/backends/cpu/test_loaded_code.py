@@ -105,7 +105,7 @@ def test_code_is_never_writable_and_its_pages_are_given_back(load):
 
 def test_code_lives_as_long_as_its_last_network():
     net = nnkiln.compile(single_op("NEG", [f32(2)], f32()))
-    code = weakref.ref(net._prepare().whole.executable._code)
+    code = weakref.ref(net._engine.prepare().whole.executable._code)
     twin = net.clone()
     del net
     gc.collect()

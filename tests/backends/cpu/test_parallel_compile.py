@@ -46,9 +46,9 @@ def test_pieces_give_the_same_bytes_also_from_the_cache(model, threads, builds, 
     x = random_inputs(model, np.random.default_rng(0))
     whole, cold, warm = (nnkiln.compile(model, threads=count) for count in (1, threads, threads))
     assert (len(builds), helpers()) == (2, [])
-    assert whole._prepare().whole.executable.image.pieces == ()
+    assert whole._engine.prepare().whole.executable.image.pieces == ()
     for network in (cold, warm):
-        assert len(network._prepare().whole.executable.image.pieces) > 3
+        assert len(network._engine.prepare().whole.executable.image.pieces) > 3
         np.testing.assert_array_equal(network.run(*x)[0], whole.run(*x)[0])
 
 

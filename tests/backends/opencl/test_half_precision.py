@@ -53,7 +53,7 @@ def test_half_precision_is_near_and_smaller(depth, is_gpu, monkeypatch):
     inputs = random_inputs(model, np.random.default_rng(0))
     [actual], [expected] = half.run(*inputs), nnkiln.compile(model, "reference").run(*inputs)
     assert 2.0**-14 < np.abs(actual - expected).max() / np.abs(expected).max() < 5 * 2.0**-10  # NNAPI's rule for halves
-    assert half._summary().arena_bytes < full._summary().arena_bytes
+    assert half._engine.arena_bytes() < full._engine.arena_bytes()
 
 
 def test_fours_are_summed_in_half_precision_and_their_sums_in_float32():

@@ -30,6 +30,7 @@ def bench(
     as_json: options.AsJson = False,
 ) -> None:
     """Time a model, on the given inputs or on seeded random ones."""
+    from nnkiln.runtime import engine_of
     from nnkiln.tools.bench import litert_peer
     from nnkiln.tools.bench.machine import cpu_name
     from nnkiln.tools.bench.timing import interleave, wait_for_other_threads
@@ -44,7 +45,7 @@ def bench(
     network.run(*inputs)
     first_result = time.perf_counter() - start
 
-    threads = getattr(network._stages.backend, "threads", compiling.threads or 1)  # LiteRT gets as many
+    threads = engine_of(network).threads or compiling.threads or 1  # LiteRT gets as many
     contenders: dict[str, Callable[[], object]] = {_OURS: lambda: network.run(*inputs)}
     if against is not None:
         call = litert_peer.litert_call(model, inputs, threads, compiling.signature)
@@ -53,7 +54,7 @@ def bench(
     speedups = [timings[_OURS].speedup_over(timing) for name, timing in timings.items() if name != _OURS]
     result = {
         "cpu": cpu_name(),
-        "device": str(getattr(network._stages.backend, "device", "")) or None,
+        "device": engine_of(network).device or None,
         "backend": compiling.backend,
         "threads": threads,
         "rounds": rounds,

@@ -1,7 +1,7 @@
 """`nnkiln export`: a model as a static library or as C source, with the memory that it needs."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +24,21 @@ def _size(text: str) -> int:
     return int(found[1]) << {None: 0, "k": 10, "m": 20}[found[2]]
 
 
+def _shapes(texts: list[str], names: list[str]) -> dict[str, tuple[int, ...]]:
+    """`names` are those of the model's inputs."""
+    shapes = {}
+    for text in texts:
+        name, named, sizes = text.rpartition("=")
+        if not re.fullmatch(r"\d{1,18}(\s*[,x]\s*\d{1,18})*", sizes.strip()):
+            raise typer.BadParameter(f"give sizes such as input=1,96,96,3, not {text!r}", param_hint="--shape")
+        if not named and len(names) != 1:
+            raise typer.BadParameter(f"put one of {', '.join(names)} and = before the sizes", param_hint="--shape")
+        if (name := name if named else names[0]) in shapes:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint="--shape")
+        shapes[name] = tuple(map(int, re.findall(r"\d+", sizes)))
+    return shapes
+
+
 def export(
     model_path: options.ModelPath,
     target: Annotated[str, typer.Option("--target", "-t", metavar="TARGET", help=_TARGETS)],
@@ -32,6 +47,9 @@ def export(
     prefix: Annotated[str, typer.Option(metavar="NAME", help="Starts the name of each file and symbol.")] = "model",
     ram: Annotated[
         int | None, typer.Option(parser=_size, metavar="BYTES", help="Refuse the model if its arena is larger.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(metavar="[NAME=]N,N,...", help="An input's shape, in place of the file's.")
     ] = None,
     keep_inputs: Annotated[bool, typer.Option("--keep-inputs", help="Never overwrite the inputs.")] = False,
     no_fpu: Annotated[bool, typer.Option("--no-fpu", help="On a Cortex-M, do float arithmetic in software.")] = False,
@@ -59,13 +77,18 @@ def export(
     check_apart(
         (folder / name for name in names_for(prefix)), [*model_files, *paths_in(input_files or [], ports.inputs)]
     )
-    package = export_model(model, target, prefix=prefix, signature=signature, keep_inputs=keep_inputs, fpu=not no_fpu)
+    shapes = _shapes(shape or [], [port.name for port in ports.inputs])
+    package = export_model(
+        model, target, prefix=prefix, signature=signature, shapes=shapes, keep_inputs=keep_inputs, fpu=not no_fpu
+    )
     if ram is not None:
         package.check_fits(ram)
     verdict, notes = None, list[str]()
     if verify:
         inputs = [sample_inputs((end.tensor for end in package.inputs), seed) for seed in _SEEDS]
         if input_files:
+            sized = zip(ports.inputs, package.inputs, strict=True)
+            ports = replace(ports, inputs=tuple(replace(port, tensor=end.tensor) for port, end in sized))
             given = [window.arrays for window in read_inputs(input_files, ports, options.scaling(mean, std), notes)]
             inputs = given if len(given) > 1 else given * len(_SEEDS)
         verdict = asdict(verification.verify(package, model, inputs, signature))

@@ -93,7 +93,10 @@ def _weight_bytes(model: Model) -> int:
 
 
 def _compiled(network: "Network") -> dict[str, Any]:
-    summary = network._summary()
+    from nnkiln.runtime import engine_of
+
+    engine = engine_of(network)
+    arena_bytes = engine.arena_bytes()
     operators = [
         {
             "op": placed.op,
@@ -102,10 +105,10 @@ def _compiled(network: "Network") -> dict[str, Any]:
             "backend": placed.backend,
             "reason": placed.reason,
         }
-        for placed, cost in zip(network.placement, summary.operators, strict=True)
+        for placed, cost in zip(network.placement, engine.survey.operators, strict=True)
     ]
-    total = sum(cost.multiply_adds for cost in summary.operators)
-    return {"operators": operators, "multiply_adds": total, "arena_bytes": summary.arena_bytes}
+    total = sum(cost.multiply_adds for cost in engine.survey.operators)
+    return {"operators": operators, "multiply_adds": total, "arena_bytes": arena_bytes}
 
 
 def _uncompiled(subgraph: Subgraph) -> dict[str, Any]:

@@ -42,6 +42,7 @@ def run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model, and show its best classes or its outputs."""
+    from nnkiln.runtime import engine_of
     from nnkiln.tools.inputs import arrays, drawing
     from nnkiln.tools.inputs.feeding import Window
     from nnkiln.tools.inputs.inputs import first_picture, paths_in, read_inputs
@@ -65,7 +66,7 @@ def run(
     each = [read(window.arrays)[0] for window in windows]
     timed = [(window.seconds, readings) for window, readings in zip(windows, each, strict=True) if window.seconds]
     readings = read_whole(windows, lambda means: read(means)[0], each) if timed else each[0]
-    if timed and network._survey.is_stateful:
+    if timed and engine_of(network).survey.is_stateful:
         notes.append("the model's state is carried from each window to the next")
     notes += [*read(windows[0].arrays)[1], *display.fallback_notes(network, compiling.backend)]
     if output is not None:

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from nnkiln.graph import Array, BackendError, Error, InputError
-from nnkiln.runtime import Network
+from nnkiln.runtime import Network, engine_of
 from nnkiln.tools.batch.encodings import Encoding, Npy, Parts, Result
 from nnkiln.tools.batch.sources import Item, Stamp
 from nnkiln.tools.inputs import sound_files, sounds
@@ -35,7 +35,7 @@ class Task:
         """The outputs, and what was done to the input. Raises InputError for whatever is wrong with this one."""
         steps: list[str] = []
         try:
-            if self.network._survey.is_stateful:  # or a result would depend on what its worker had before
+            if engine_of(self.network).survey.is_stateful:  # or a result would depend on its worker's last
                 self.network.reset()
             with item.opened() as content:
                 given = decode_inputs(content, self.ports, self.scaling, steps)

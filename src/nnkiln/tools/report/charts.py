@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from nnkiln.runtime.profile import Profile, Row
+from nnkiln.runtime.profile import Profile, Row, allocations_of
 from nnkiln.tools.report.markup import Content, Markup, joined, tag
 from nnkiln.tools.report.plot import Axis, Plot, counting
 from nnkiln.tools.report.units import amount, duration
@@ -133,7 +133,7 @@ class Charts:
 
     def arena(self) -> Markup:
         profile = self._profile
-        if not profile._allocations:
+        if not allocations_of(profile):
             return tag("p", "This run has no arena.")
         up = Axis("offset", 0, max(profile.arena_bytes, 1), lambda offset: amount(offset, "B"), finest_step=1)
         plot = Plot(counting("kernel, in the order of execution", len(profile) - 1), up, 340)
@@ -143,7 +143,7 @@ class Charts:
                 a.first,
                 f"{a.name or 'temporary'}: {a.nbytes:,} bytes, kernels {a.first} to {a.last}",
             )
-            for a in profile._allocations
+            for a in allocations_of(profile)
         )
         return plot.draw("Arena", tag("g", boxes, class_="arena" if len(profile) < 200 else ""))
 

@@ -1,0 +1,45 @@
+"""What a caller chooses about how a model runs, and the back ends that follow from it."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import numpy as np
+
+from nnkiln.backends import BackendName, Precision, has_llvm, reference
+from nnkiln.backends.interface import Backend
+from nnkiln.graph import InputError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Plain data that means the same on any machine. See `nnkiln.compile` for the fields."""
+
+    backend: str = "cpu"
+    threads: int | None = None
+    strict: bool = False
+    device: int | str | None = None
+    precision: str = "float32"
+
+    def __post_init__(self) -> None:
+        if self.threads is not None and (not isinstance(self.threads, int | np.integer) or self.threads < 1):
+            raise InputError(f"`threads` must be a positive integer or None, not {self.threads!r}")
+        for kind, given, known in (("back end", self.backend, BackendName), ("precision", self.precision, Precision)):
+            if given not in get_args(known):
+                raise InputError(f"there is no {kind} {given!r}; choose {' or '.join(map(repr, get_args(known)))}")
+        if self.backend != "opencl" and (self.device is not None or self.precision != "float32"):
+            raise InputError(f"`device` and `precision` are for the opencl back end, not for {self.backend!r}")
+
+    def chosen_backend(self) -> Backend | None:
+        """None stands for the reference."""
+        if self.backend != "opencl":
+            return None if self.backend == reference.NAME else self.cpu_backend()
+        from nnkiln.backends.opencl import OpenClBackend
+
+        return OpenClBackend(self.device, half=self.precision == "float16")
+
+    def cpu_backend(self) -> Backend | None:
+        if not has_llvm():
+            return None
+        from nnkiln.backends.cpu import CpuBackend
+
+        return CpuBackend(None if self.threads is None else int(self.threads))
