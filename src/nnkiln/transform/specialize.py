@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nnkiln import ops
-from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Subgraph, Tensor
+from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
@@ -68,9 +68,9 @@ class Unresolved(Exception):
 class Graph:
     """A rewritten subgraph, with what holds for it at any shapes."""
 
-    def __init__(self, index: int, subgraph: Subgraph) -> None:
+    def __init__(self, model: Model, index: int) -> None:
         self.index = index
-        self.subgraph = rewrite_tensor_lists(subgraph)
+        self.subgraph = rewrite_tensor_lists(model, index)
         self.constants: dict[int, Tensor] = {}  # folded from the file's constants alone, so all walks share them
 
     @cached_property
@@ -101,7 +101,7 @@ class Specializer:
 
     def graph(self, index: int) -> Graph:
         if index not in self._graphs:
-            self._graphs[index] = Graph(index, self.model.subgraphs[index])
+            self._graphs[index] = Graph(self.model, index)
         return self._graphs[index]
 
     def walk(self, index: int, arguments: Sequence[Tensor], layout: Layout, nested: bool = False) -> "Walk":

@@ -1,102 +1,85 @@
 """Finds the loops that fill a list. Tensors and operators keep their indices, which messages name."""
 
 from dataclasses import replace
-from typing import TypeAlias
 
-from nnkiln.graph import OMITTED, DType, Operator, Subgraph
+from nnkiln.graph import Model, Operator, Subgraph
 from nnkiln.ops.families.control_flow import LIST_SET_ITEM
+from nnkiln.transform.index_vectors import IndexVectors, Run, Sum, Vector, is_plain
 from nnkiln.transform.liveness import producers_of
 
-_Element: TypeAlias = tuple[int | None, int]  # the element of a one-element tensor, if any, plus a constant
-_MOST_ELEMENTS, _MOST_PARTS = 32, 6
+_ZERO, _ONE, _TO_THE_END = Sum(0), Sum(1), Sum(-1)
 
 
-def rewrite_tensor_lists(subgraph: Subgraph) -> Subgraph:
+def rewrite_tensor_lists(model: Model, index: int) -> Subgraph:
     """TensorFlow's converter spells `items[i] = item` as concatenate(items[:i], item, items[i + 1 :]).
 
     The shapes of those slices depend on `i`, but that of the result does not. One operator for all three lets such a
-    loop be compiled. The converter follows it with a CAST to the same type, which is skipped so that the list can be
-    updated in place.
+    loop be compiled. The converter may follow it with a CAST to the same type, which is skipped so that the list can
+    be updated in place.
     """
+    subgraph = model.subgraphs[index]
     if not any(operator.name == "SLICE" for operator in subgraph.operators):
         return subgraph
-    matcher = _ListMatcher(subgraph)
+    matcher = _ListMatcher(subgraph, IndexVectors(model, index))
     operators = tuple(matcher.set_item(operator) or operator for operator in subgraph.operators)
     lists = {operator.outputs[0] for operator in operators if operator.name == LIST_SET_ITEM}
-
-    def without_cast(number: int) -> int:
-        cast = matcher.producer(number, "CAST", 1)
-        return cast.inputs[0] if cast and cast.inputs[0] in lists and matcher.alike(number, *cast.inputs) else number
-
-    return replace(subgraph, operators=operators, outputs=tuple(map(without_cast, subgraph.outputs)))
+    outputs = (source if (source := matcher.before_casts(n)) in lists else n for n in subgraph.outputs)
+    return replace(subgraph, operators=operators, outputs=tuple(outputs))
 
 
 class _ListMatcher:
-    def __init__(self, subgraph: Subgraph) -> None:
-        self._tensors = subgraph.tensors
+    def __init__(self, subgraph: Subgraph, vectors: IndexVectors) -> None:
+        self._subgraph, self._vectors = subgraph, vectors
         self._producers = producers_of(subgraph)
-        self._holders: dict[_Element, int] = {}  # a tensor that is just that element
 
-    def producer(self, number: int, name: str, inputs: int | None = None) -> Operator | None:
-        operator = self._producers.get(number)
-        return operator if operator and self._is_plain(operator, name, inputs) else None
-
-    def alike(self, *numbers: int) -> bool:
-        return len({(self._tensors[number].dtype, self._tensors[number].quantization) for number in numbers}) == 1
+    def before_casts(self, number: int) -> int:
+        while (cast := self._producers.get(number)) and self._is(cast, "CAST", 1) and self._alike(number, *cast.inputs):
+            number = cast.inputs[0]
+        return number
 
     def set_item(self, join: Operator) -> Operator | None:
-        if not self._is_plain(join, "CONCATENATION", 3) or join.options.get("axis", 0) != 0:
+        if not self._is(join, "CONCATENATION", 3):
             return None
-        before, item, after = join.inputs
-        head, tail = self.producer(before, "SLICE", 3), self.producer(after, "SLICE", 3)
-        if not (head and tail and head.inputs[0] == tail.inputs[0]):
+        head, tail = (self._producers.get(self.before_casts(number)) for number in join.inputs[::2])
+        if not (head and tail and self._is(head, "SLICE", 3) and self._is(tail, "SLICE", 3)):
             return None
-        items = head.inputs[0]
-        head_begin, head_size, tail_begin, tail_size = map(self._elements, (*head.inputs[1:], *tail.inputs[1:]))
-        if not head_size or not self.alike(items, *join.inputs, *join.outputs):
+        items = self.before_casts(head.inputs[0])
+        is_along_items = join.options.get("axis", 0) in (0, -self._subgraph.tensors[items].rank)
+        if not is_along_items or items != self.before_casts(tail.inputs[0]):
             return None
-        index, rest = head_size[0], len(head_size) - 1
-        zeros: list[_Element] = [(None, 0)] * (1 + rest)
-        to_end: list[_Element] = [(None, -1)] * (1 + rest)
-        idiom = zeros, [index, *to_end[1:]], [(index[0], index[1] + 1), *zeros[1:]], to_end
-        if index not in self._holders or (head_begin, head_size, tail_begin, tail_size) != idiom:
-            return None
-        return Operator(LIST_SET_ITEM, (items, item, self._holders[index]), join.outputs)
+        match self._rows(head), self._rows(tail):
+            case (start, index), (restart, count) if start == _ZERO and restart == index + _ONE:
+                holder = self._vectors.holders.get(index)
+                is_rest = count in (_TO_THE_END, self._extent(tail, 0) - restart)
+                if holder is not None and is_rest and self._alike(items, *join.inputs, *join.outputs):
+                    return Operator(LIST_SET_ITEM, (items, join.inputs[1], holder), join.outputs)
+        return None
 
-    def _is_plain(self, operator: Operator, name: str, inputs: int | None) -> bool:
-        return (
-            operator.name == name
-            and len(operator.outputs) == 1
-            and inputs in (None, len(operator.inputs))
-            and not any(number == OMITTED or self._tensors[number].is_variable for number in operator.inputs)
-            and operator.options.get("fused_activation_function", "NONE") == "NONE"
-        )
+    def _rows(self, cut: Operator) -> tuple[Sum, Sum] | None:
+        """Where a SLICE starts along the first axis, and its size there, if it takes the other axes whole."""
+        begin, size = map(self._vectors.of, cut.inputs[1:])
+        if not (begin and size) or any(run.element != _ZERO for run in begin[1:]):
+            return None
+        for axis, run in enumerate(size[1:], 1):
+            is_placed = all(earlier.is_single for earlier in size[:axis])
+            if run.element != _TO_THE_END and not (is_placed and run == Run(self._extent(cut, axis))):
+                return None
+        start, count = _first(begin, _ZERO), _first(size, _TO_THE_END)
+        return None if start is None or count is None else (start, count)
 
-    def _elements(self, number: int, depth: int = 6) -> list[_Element]:
-        """The elements of a short integer vector; none if they cannot be told."""
-        tensor = self._tensors[number]
-        if tensor.dtype not in (DType.INT32, DType.INT64) or tensor.is_variable or tensor.size > _MOST_ELEMENTS:
-            return []
-        if tensor.value is not None:
-            return [(None, element) for element in tensor.value.ravel().tolist()]
-        operator = self._producers.get(number)
-        if (
-            operator
-            and depth
-            and 0 < len(operator.inputs) <= _MOST_PARTS
-            and self._is_plain(operator, operator.name, None)
-        ):
-            parts = [self._elements(source, depth - 1) for source in operator.inputs]
-            if operator.name in ("RESHAPE", "EXPAND_DIMS"):
-                return parts[0]
-            if operator.name in ("CONCATENATION", "PACK") and tensor.rank == 1 and all(parts):
-                return [element for part in parts for element in part]
-            if operator.name == "ADD" and list(map(len, parts)) == [1, 1]:
-                (left, left_offset), (right, right_offset) = parts[0][0], parts[1][0]
-                if left is None or right is None:
-                    return self._held(number, (right if left is None else left, left_offset + right_offset))
-        return self._held(number, (number, 0)) if tensor.size == 1 else []
+    def _extent(self, cut: Operator, axis: int) -> Sum:
+        return Sum.of((cut.inputs[0], axis))
 
-    def _held(self, number: int, element: _Element) -> list[_Element]:
-        self._holders.setdefault(element, number)
-        return [element]
+    def _alike(self, *numbers: int) -> bool:
+        tensors = self._subgraph.tensors
+        return len({(tensors[number].dtype, tensors[number].quantization) for number in numbers}) == 1
+
+    def _is(self, operator: Operator, name: str, inputs: int) -> bool:
+        ends = len(operator.inputs), len(operator.outputs)
+        return operator.name == name and ends == (inputs, 1) and is_plain(operator, self._subgraph)
+
+
+def _first(vector: Vector, rest: Sum) -> Sum | None:
+    """A run of any length gives the first element only if it is like the `rest`, as it may cover all axes or none."""
+    element, is_single = vector[0]
+    return element if is_single or all(run.element == rest for run in vector) else None
