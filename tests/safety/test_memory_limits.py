@@ -17,7 +17,7 @@ from nnkiln.cli import main
 from nnkiln.formats import serialize
 from nnkiln.graph import OutOfMemory, SparseLevel, Sparsity, cgroups, memory
 from nnkiln.litert import Interpreter
-from nnkiln.ops import effort, registry
+from nnkiln.ops import effort
 
 ROOM = 256 << 20
 SIDE = 4096  # a square of float32 takes 64 MiB
@@ -181,7 +181,7 @@ def test_the_reference_takes_no_more_than_it_asked_for(model, monkeypatch):
         return results
 
     peaks = []
-    monkeypatch.setattr(registry, "within_limits", measured)
+    monkeypatch.setattr(effort, "_within_limits", measured)
     nnkiln.compile(model, "reference").run(*random_inputs(model, np.random.default_rng(0)))
     assert peaks[0] < 1 << 17  # NumPy's own buffers
 

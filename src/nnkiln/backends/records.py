@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from nnkiln.graph import ExecutionError, Shape
+from nnkiln.graph import ExecutionError, Fault, Shape
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Buffer, Kernel
@@ -31,8 +31,7 @@ class KernelRecord:
 
     def error(self) -> ExecutionError:
         """For a run in which this kernel found its data wrong."""
-        operators = ", ".join(f"{name} (operator {index})" for _, index, name in self.operators)
-        return ExecutionError(f"{operators}: {' or '.join(self.problems)}")
+        return Fault(self.operators, " or ".join(self.problems)).error(ExecutionError)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import MutableMapping
 from dataclasses import replace
 
 from nnkiln import ops
-from nnkiln.graph import Array, ExecutionError, ModelError, Tensor
+from nnkiln.graph import Array, ExecutionError, Fault, ModelError, OutOfMemory, Tensor
 from nnkiln.ops.node import Host, Node
 
 NAME = "reference"
@@ -22,7 +22,9 @@ def run_node(node: Node, values: MutableMapping[int, Array], host: Host) -> None
     try:
         results = ops.evaluate(replace(node, values=arguments, host=host))
     except ModelError as error:  # all that the rule had not seen before is this run's data
-        raise ExecutionError(str(error)) from None
+        raise Fault.of(error).error(ExecutionError) from None
+    except OutOfMemory as error:
+        raise node.fault(str(error)).error(OutOfMemory, str(error)) from None
     reads_state = any(tensor is not None and tensor.is_variable for tensor in node.inputs)
     for number, tensor, result in zip(node.operator.outputs, node.outputs, results, strict=True):
         if tensor.is_variable:

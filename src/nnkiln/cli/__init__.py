@@ -4,7 +4,7 @@ import sys
 
 __all__ = ["main"]
 
-INTERRUPTED = 130
+_INTERRUPTED = 130
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -12,7 +12,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         _run(arguments)
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(_INTERRUPTED)
 
 
 def _run(arguments: list[str] | None) -> None:

@@ -104,7 +104,7 @@ def _compilable_nodes(walk: Walk, engine: Engine) -> list[Node]:
         check_resize(engine.subgraph, engine.shapes, nodes)
     except ModelError as error:
         if engine.chosen:
-            raise engine.refusal(engine.shapes, str(error)) from None
+            raise engine.refusal(engine.shapes, error) from None
         raise
     reasons = {node: obstacle(node) for node in nodes}
     if unresolved:

@@ -1,6 +1,11 @@
 """Every error that nnkiln raises on purpose. A message names the cause and, where there is one, the way out."""
 
+from dataclasses import dataclass
+from typing import TypeVar
+
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
+
+_E = TypeVar("_E", bound="Error")
 
 
 class Error(Exception):
@@ -40,3 +45,25 @@ class Timeout(ExecutionError, TimeoutError):
 
 class BackendError(Error, RuntimeError):
     """A back end cannot work on this machine."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The parts of an error's message, for a layer that tells it in other terms."""
+
+    operators: tuple[tuple[int, int, str], ...]  # the subgraph, index and name of each that may be to blame
+    problem: str
+
+    def __str__(self) -> str:
+        operators = ", ".join(f"{name} (operator {index})" for _, index, name in self.operators)
+        return f"{operators}: {self.problem}" if operators else self.problem
+
+    def error(self, kind: type[_E], message: str = "") -> _E:
+        """`message` takes the place of the usual one."""
+        error = kind(message or str(self))
+        vars(error)["_fault"] = self  # which users are not shown, and which pickles with the error
+        return error
+
+    @staticmethod
+    def of(error: Error) -> "Fault":
+        return vars(error).get("_fault") or Fault((), str(error))

@@ -21,6 +21,7 @@ from nnkiln.nnapi.errors import (
     unsigned,
     with_result_codes,
 )
+from nnkiln.nnapi.memory import HasRoles
 from nnkiln.nnapi.model import Model
 from nnkiln.nnapi.operands import Operand, allows, require_addressable
 from nnkiln.nnapi.plan import Plan, input_arrays
@@ -39,7 +40,7 @@ def with_dimensions(result: Array, operand: Operand, dimensions: Shape) -> Array
     return result
 
 
-class Compilation:
+class Compilation(HasRoles):
     """It uses one of `devices`: the CPU if it may, and the reference if it must. Times are in nanoseconds."""
 
     def __init__(self, model: Model, devices: Sequence[Device] | None = None) -> None:

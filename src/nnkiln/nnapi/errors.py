@@ -41,11 +41,11 @@ def require_state(condition: object, problem: str) -> None:
         raise Error(ResultCode.BAD_STATE, problem)
 
 
-def require_object(value: object, kind: type) -> None:
+def require_object(value: object, kind: type, name: str = "") -> None:
     """None is C's NULL."""
     if not isinstance(value, kind):
         code = ResultCode.UNEXPECTED_NULL if value is None else ResultCode.BAD_DATA
-        raise Error(code, f"this call takes an nnapi.{kind.__name__}, not {value!r:.60}")
+        raise Error(code, f"this call takes an nnapi.{name or kind.__name__}, not {value!r:.60}")
 
 
 def require_index(index: int, count: int, kind: str) -> None:

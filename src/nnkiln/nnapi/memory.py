@@ -4,9 +4,9 @@ import mmap
 import os
 import stat
 import weakref
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,13 +24,19 @@ from nnkiln.nnapi.errors import (
 )
 from nnkiln.nnapi.operands import Operand, OperandType, merged, same_elements
 
-if TYPE_CHECKING:
-    from nnkiln.nnapi.compilation import Compilation
+
+class HasRoles(ABC):
+    """A `Compilation`, as memory knows it. Its models hold memory in turn."""
+
+    _finished_plan: object
+
+    @abstractmethod
+    def _operand(self, kind: str, index: int) -> Operand: ...
 
 
 @dataclass(frozen=True)
 class Role:
-    compilation: "weakref.ref[Compilation]"
+    compilation: weakref.ref[HasRoles]
     kind: str  # "input" or "output"
     index: int
 
@@ -48,10 +54,10 @@ class MemoryDesc:
         self._dimensions: Shape = ()
         self._finished = False
 
-    def add_input_role(self, compilation: "Compilation", index: int, frequency: float = 1.0) -> None:
+    def add_input_role(self, compilation: HasRoles, index: int, frequency: float = 1.0) -> None:
         self._add_role(compilation, "input", index, frequency)
 
-    def add_output_role(self, compilation: "Compilation", index: int, frequency: float = 1.0) -> None:
+    def add_output_role(self, compilation: HasRoles, index: int, frequency: float = 1.0) -> None:
         self._add_role(compilation, "output", index, frequency)
 
     def set_dimensions(self, dimensions: Shape) -> None:
@@ -68,10 +74,8 @@ class MemoryDesc:
     def _require_open(self) -> None:
         require_state(not self._finished, "the descriptor is finished")
 
-    def _add_role(self, compilation: "Compilation", kind: str, index: int, frequency: float) -> None:
-        from nnkiln.nnapi.compilation import Compilation  # which imports this module
-
-        require_object(compilation, Compilation)
+    def _add_role(self, compilation: HasRoles, kind: str, index: int, frequency: float) -> None:
+        require_object(compilation, HasRoles, "Compilation")
         self._require_open()
         require_data(compilation._finished_plan, "the compilation of a role must be finished")
         role, operand = Role(weakref.ref(compilation), kind, index), compilation._operand(kind, index)

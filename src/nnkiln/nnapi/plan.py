@@ -5,7 +5,6 @@ questions.
 """
 
 import os
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -16,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkiln.graph import Array, ExecutionError, InputError, Model, Shape
+from nnkiln.graph import Array, Error, ExecutionError, Fault, InputError, Model, Shape
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS
 from nnkiln.nnapi.device import has_half_precision
 from nnkiln.nnapi.dump import dump
@@ -32,7 +31,6 @@ from nnkiln.runtime.settings import Settings
 
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64
-_OPERATOR = re.compile(r"(\S+) \(operator (\d+)")
 Inputs: TypeAlias = Sequence[Array | None]  # None where one is omitted
 _Shapes: TypeAlias = tuple[Shape | None, ...]
 
@@ -80,26 +78,21 @@ class Variant:
         try:
             return self.recording.run(engine, *arguments) if self.recording else engine.run(*arguments)
         except (ExecutionError, InputError) as error:
-            raise type(error)(self._in_terms_of_nnapi(str(error))) from None
+            raise type(error)(self._in_terms_of_nnapi(error)) from None
 
     def profile(self, inputs: Inputs, runs: int | None, loop_timeout: float) -> Profile:
         arrays, timeout = [x for x in inputs if x is not None], loop_timeout if self._loops else None
         return in_terms_of_nnapi(profile(self.compile(), arrays, runs, timeout), self.translation)
 
-    def _in_terms_of_nnapi(self, message: str) -> str:
+    def _in_terms_of_nnapi(self, error: Error) -> str:
         """The graph's errors name its own operators, which the client has never seen."""
-        named = {(name, int(index)) for name, index in _OPERATOR.findall(message)}
-        suspects = [
-            source
-            for subgraph, sources in zip(self.translation.graph.subgraphs, self.translation.sources, strict=True)
-            for index, (operator, source) in enumerate(zip(subgraph.operators, sources, strict=True))
-            if (operator.name, index) in named
-        ]
+        fault = Fault.of(error)
+        suspects = [self.translation.sources[subgraph][index] for subgraph, index, _ in fault.operators]
         culprits = [source for source in suspects if source.problem] or suspects
         if not culprits:
-            return message
+            return str(error)
         operations = " or ".join(dict.fromkeys(str(source.operation) for source in culprits))
-        return f"{operations}: {culprits[0].problem or message.rpartition('): ')[2]}"
+        return f"{operations}: {culprits[0].problem or fault.problem}"
 
     def fallbacks(self) -> list[Operation]:
         """The operations that run, at least in part, on another back end than the plan's."""

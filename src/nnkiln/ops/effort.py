@@ -1,16 +1,13 @@
-"""Keeps an operator's reference within the memory and the time that its run has."""
+"""Runs an operator's reference, within the memory and the time that its run has."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nnkiln.graph import Array, memory
 from nnkiln.graph.deadlines import aside, is_timed
 from nnkiln.ops.node import Node
-
-if TYPE_CHECKING:
-    from nnkiln.ops.registry import Definition
+from nnkiln.ops.registry import Definition, definition_of, output_shapes, with_output_shapes
 
 # Over more elements than this, one call of NumPy may keep Ctrl-C waiting; and a loop in Python, a timeout.
 _LONG_CALL, _LONG_LOOP = 1 << 21, 1 << 11
@@ -23,11 +20,11 @@ _LIGHT |= {"RSQRT", "RELU", "RELU6", "CAST", "SUM", "MEAN", "REDUCE_MAX", "REDUC
 _MOVING = ("reshaping", "joining", "padding", "slicing", "rearranging", "filling", "gathering", "lookup", "resources")
 
 
-def only_moves(definition: "Definition") -> bool:
+def only_moves(definition: Definition) -> bool:
     return definition.reference.__module__.rpartition(".")[2] in _MOVING and definition.name != "RANGE"
 
 
-def working_bytes(node: Node, definition: "Definition") -> int:
+def working_bytes(node: Node, definition: Definition) -> int:
     """About what the reference takes at its peak, with its outputs."""
     outputs, hidden = sum(tensor.nbytes for tensor in node.outputs), definition.workspace(node)
     inputs = [tensor for tensor in node.inputs if tensor is not None]
@@ -43,7 +40,26 @@ def working_bytes(node: Node, definition: "Definition") -> int:
     return outputs + hidden + each * computed + _WEIGHT * weights
 
 
-def within_limits(node: Node, definition: "Definition", compute: Callable[[], list[Array]], fixed: bool) -> list[Array]:
+def evaluate(node: Node) -> list[Array]:
+    """Check and compute a node all of whose input values are known. Results may be views of the inputs."""
+    shapes = output_shapes(node)
+    node, definition = with_output_shapes(node, shapes), definition_of(node.name)
+
+    def compute() -> list[Array]:
+        with np.errstate(all="ignore"):
+            results = definition.reference(node, *node.values)
+            if isinstance(results, np.ndarray | np.generic):
+                results = [results]
+            return [np.asarray(result, t.dtype.numpy) for result, t in zip(results, node.outputs, strict=True)]
+
+    is_own_work = not (definition.is_python or (node.operator.called_subgraphs and not definition.pure))
+    arrays = _within_limits(node, definition, compute, None not in shapes) if is_own_work else compute()
+    for array, shape in zip(arrays, shapes, strict=True):
+        assert shape in (None, array.shape), f"{node}: the rule gave {shape} and the reference {array.shape}"
+    return arrays
+
+
+def _within_limits(node: Node, definition: Definition, compute: Callable[[], list[Array]], fixed: bool) -> list[Array]:
     """`fixed` says that the outputs' shapes are known. If they are not, nothing tells how long `compute` takes."""
     memory.require(working_bytes(node, definition), lambda: f"{node} on the reference")
     elements = sum(t.size for t in (*node.inputs, *node.outputs) if t is not None) + definition.workspace(node) // 8

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
-from nnkiln.graph import Array, DType, ExecutionError, ModelError, Operator, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph import Array, DType, ExecutionError, Fault, ModelError, Operator, Subgraph, Tensor, UnsupportedError
 from nnkiln.ops.state import OPERATOR, State
 
 
@@ -112,17 +112,20 @@ class Node:
         self.require(-rank <= axis < rank, f"axis {axis} does not exist at rank {rank}")
         return axis % rank
 
+    def fault(self, problem: str) -> Fault:
+        return Fault(((self.subgraph, self.index, self.name),), problem)
+
     def reject(self, problem: str) -> NoReturn:
         """The model is wrong."""
-        raise ModelError(f"{self}: {problem}")
+        raise self.fault(problem).error(ModelError)
 
     def refuse(self, problem: str) -> NoReturn:
         """The model may be right, but nnkiln does not implement this."""
-        raise UnsupportedError(f"{self}: {problem}")
+        raise self.fault(problem).error(UnsupportedError)
 
     def fail(self, problem: str) -> NoReturn:
         """This run's data is wrong."""
-        raise ExecutionError(f"{self}: {problem}")
+        raise self.fault(problem).error(ExecutionError)
 
     def __str__(self) -> str:
         return f"{self.name} (operator {self.index})"

@@ -16,12 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Subgraph, Tensor, UnsupportedError
 from nnkiln.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
 from nnkiln.ops import families
-from nnkiln.ops.effort import within_limits
 from nnkiln.ops.lazy_table import LazyTable
 from nnkiln.ops.node import Node
 
@@ -149,22 +146,3 @@ def bounded(node: Node, output: Tensor, shape: Shape) -> Shape:
 def with_output_shapes(node: Node, shapes: Shapes) -> Node:
     outputs = (t if shape is None else t.with_shape(shape) for t, shape in zip(node.outputs, shapes, strict=True))
     return replace(node, outputs=tuple(outputs))
-
-
-def evaluate(node: Node) -> list[Array]:
-    """Check and compute a node all of whose input values are known. Results may be views of the inputs."""
-    shapes = output_shapes(node)
-    node, definition = with_output_shapes(node, shapes), definition_of(node.name)
-
-    def compute() -> list[Array]:
-        with np.errstate(all="ignore"):
-            results = definition.reference(node, *node.values)
-            if isinstance(results, np.ndarray | np.generic):
-                results = [results]
-            return [np.asarray(result, t.dtype.numpy) for result, t in zip(results, node.outputs, strict=True)]
-
-    is_own_work = not (definition.is_python or (node.operator.called_subgraphs and not definition.pure))
-    arrays = within_limits(node, definition, compute, None not in shapes) if is_own_work else compute()
-    for array, shape in zip(arrays, shapes, strict=True):
-        assert shape in (None, array.shape), f"{node}: the rule gave {shape} and the reference {array.shape}"
-    return arrays

@@ -25,8 +25,9 @@ from nnkiln.graph import (
 )
 from nnkiln.graph.limits import MAX_RANK
 from nnkiln.ops.builder import GraphBuilder
+from nnkiln.ops.effort import evaluate
 from nnkiln.ops.node import Node, ValueNeeded
-from nnkiln.ops.registry import bind, definition_of, evaluate, output_shapes
+from nnkiln.ops.registry import bind, definition_of, output_shapes
 
 Sizes: TypeAlias = tuple[int | None, ...] | None  # None for a size, or for the rank, that is not known
 Argument: TypeAlias = "Value | ArrayLike | None"

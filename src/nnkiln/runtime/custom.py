@@ -38,7 +38,7 @@ def custom_operator(name: str) -> Callable[[_Function], _Function]:
             except ExecutionError:
                 raise
             except Exception as error:
-                raise ExecutionError(f"{node}: {type(error).__name__}: {error}") from error
+                raise node.fault(f"{type(error).__name__}: {error}").error(ExecutionError) from error
 
         def shapes(node: Node) -> list[None]:
             return [None] * len(node.outputs)

@@ -15,7 +15,7 @@ from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import DENSE, OWNED
 from nnkiln.runtime.execution import state_arguments
 from nnkiln.runtime.locks import Turns
-from nnkiln.runtime.stages import Region, Stage
+from nnkiln.runtime.steps import Region, Stage
 
 # Takes the inputs and `out`. Gives the outputs, or None before anything has run if the long way must be taken.
 Direct: TypeAlias = Callable[[tuple[Any, ...], Any], list[Array] | None]

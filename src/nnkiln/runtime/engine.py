@@ -19,6 +19,7 @@ from nnkiln.formats import Source, load
 from nnkiln.graph import (
     Array,
     Error,
+    Fault,
     InputError,
     Model,
     ModelError,
@@ -41,7 +42,8 @@ from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.saved import cache_for, entry_name
 from nnkiln.runtime.settings import Settings
-from nnkiln.runtime.stages import Region, Stage, Stages
+from nnkiln.runtime.stages import Stages
+from nnkiln.runtime.steps import Region, Stage
 from nnkiln.runtime.survey import OperatorSummary, Survey, survey
 from nnkiln.transform.liveness import has_effect
 from nnkiln.transform.specialize import Specializer
@@ -156,7 +158,7 @@ class Engine:
         try:
             stage = stages.entry(self.index, shapes, arrays, layout)
         except ModelError as error:
-            raise self.refusal(shapes, " ".join([str(error), *getattr(error, "__notes__", ())])) from None
+            raise self.refusal(shapes, error) from None
         if stage.walk.layout == layout:
             if region := stage.whole:
                 self.direct = direct_call(region, self.state, self.turns)
@@ -235,19 +237,20 @@ class Engine:
         stage = self.prepare()
         return sum(step.executable.arena_bytes for step in (stage.steps if stage else ()) if isinstance(step, Region))
 
-    def refusal(self, shapes: Sequence[Shape], problem: str) -> InputError:
+    def refusal(self, shapes: Sequence[Shape], error: ModelError) -> InputError:
         """For a contradiction that arose at these input shapes, and not at those in the file."""
         resized = [
             f"input {tensor.name!r} is {tensor.dtype}{list(shape)} where the model has {spelled(tensor)}"
             for tensor, shape in zip(self._stated, shapes, strict=True)
             if shape != tensor.shape
         ]
-        if resized:
-            return InputError(f"{' and '.join(resized)}, and it cannot be resized to that: {problem}")
         by_value = self.code.stages.by_value(self.index)
         deciding = [repr(t.name) for t, n in zip(self.inputs, self.subgraph.inputs, strict=True) if n in by_value]
-        values = f" with these values of {', '.join(deciding)}" if deciding else ""
-        return InputError(f"the model cannot run{values}: {problem}")
+        if resized:
+            blame = f"{' and '.join(resized)}, and it cannot be resized to that"
+        else:
+            blame = "the model cannot run" + f" with these values of {', '.join(deciding)}" * bool(deciding)
+        return Fault.of(error).error(InputError, " ".join([f"{blame}: {error}", *getattr(error, "__notes__", ())]))
 
     def _named(self, numbers: Sequence[int], names: Mapping[str, int]) -> tuple[Tensor, ...]:
         unused, tensors = list(names.items()), []
@@ -262,8 +265,8 @@ class Engine:
             found = self.code.survey(self.index, self.shapes, self.state.layout)
             # A size that the author left open is stored as 1, which the model need not accept.
             if found.contradiction and not any(map(is_open, self.inputs)):
-                is_resized = self.shapes != tuple(tensor.shape for tensor in self._stated)
-                raise self.refusal(self.shapes, found.contradiction) if is_resized else ModelError(found.contradiction)
+                error, stated = ModelError(found.contradiction), tuple(tensor.shape for tensor in self._stated)
+                raise error if self.shapes == stated else self.refusal(self.shapes, error)
             return found
 
         with self.turn(), _compiling_within_memory():

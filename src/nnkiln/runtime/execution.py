@@ -9,12 +9,13 @@ import numpy as np
 
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Call
-from nnkiln.graph import Array, ExecutionError, ModelError, memory
+from nnkiln.graph import Array, ExecutionError, Fault, ModelError, memory
 from nnkiln.graph.deadlines import check_time, within
 from nnkiln.ops import Node
 from nnkiln.ops.state import State
 from nnkiln.runtime.arguments import is_dense
-from nnkiln.runtime.stages import Region, Stage, Stages
+from nnkiln.runtime.stages import Stages
+from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.specialize import is_constant
 
 _T = TypeVar("_T")
@@ -69,7 +70,8 @@ class Execution:
             try:
                 stage = self._stages.after(stage, shapes, self.state.layout)
             except ModelError as error:
-                raise ExecutionError(f"after {stage.unresolved} gave {[list(s) for _, s in shapes]}, {error}") from None
+                message = f"after {stage.unresolved} gave {[list(s) for _, s in shapes]}, {error}"
+                raise Fault.of(error).error(ExecutionError, message) from None
 
         def output(number: int) -> Array:
             tensor = stage.walk.tensors[number]

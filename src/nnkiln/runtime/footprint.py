@@ -1,16 +1,13 @@
 """Adds up the memory that a model needs, so that one which cannot fit is refused before any of it is taken."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from nnkiln.graph import Model, Tensor, memory
 from nnkiln.graph.model import reachable_from
 from nnkiln.ops import Node, definition_of
-from nnkiln.ops.effort import only_moves, working_bytes
+from nnkiln.ops.effort import only_moves
+from nnkiln.runtime.steps import Stage
 from nnkiln.transform.specialize import Call
-
-if TYPE_CHECKING:
-    from nnkiln.runtime.stages import Stage
 
 _TABLE_BYTES = 48  # for each index along an axis: scales of channels, positions of a resize, twiddles
 _LAYERS = ("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D")  # whose tables are for channels alone
@@ -37,28 +34,7 @@ def check_compiling(nodes: Sequence[Node], copies: int = 1) -> None:
     memory.require(weights + _TABLE_BYTES * longest, "the compiled model's weights and tables")
 
 
-def transient_bytes(stage: "Stage") -> tuple[int, str]:
-    """The most that a run of the stage holds at once beside its inputs, arenas and state; and when."""
-    held: dict[int, int] = {}
-    total, peak = 0, (0, "")
-    for step, releases in zip(stage.steps, stage.releases, strict=True):
-        if step is stage.unresolved:
-            break
-        if isinstance(step, Node):
-            outputs = dict(zip(step.operator.outputs, step.outputs, strict=True))
-            own = _bytes(step.outputs) if isinstance(step, Call) else working_bytes(step, definition_of(step.name))
-            peak = max(peak, (total + own, f"tensors while {step} runs on the reference"))
-        else:
-            outputs = dict(step.outputs)
-            peak = max(peak, (total + _bytes(outputs.values()), "results"))
-        for number, tensor in outputs.items():
-            total += tensor.nbytes - held.get(number, 0)
-            held[number] = tensor.nbytes
-        total -= sum(held.pop(number, 0) for number in releases)
-    return peak
-
-
-def check_first_run(stage: "Stage", inputs: Iterable[Tensor] = ()) -> None:
+def check_first_run(stage: Stage, inputs: Iterable[Tensor] = ()) -> None:
     """`inputs` are those that are yet to be made."""
     regions = [step for step in stage.steps if not isinstance(step, Node)]
     states = {key: tensor for region in regions for key, tensor in region.states.items()}

@@ -85,7 +85,7 @@ class Fallbacks:
             )
         self.reasons.update(reasons)
         self.backends.update(dict.fromkeys(reasons, instead))
-        unforeseen = [line for key, line in lines.items() if not reasons[key].endswith(PYTHON_OPERATOR)]
+        unforeseen = [line for key, line in lines.items() if reasons[key] != PYTHON_OPERATOR]
         if unforeseen and instead not in self._warned_of:
             self._warned_of.add(instead)
             self._unsaid.append(f"running on the {other} instead of {self._backend}:{listing(unforeseen, 3)}")

@@ -23,7 +23,7 @@ from nnkiln.runtime.direct import direct_call
 from nnkiln.runtime.engine import Engine
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.profile import OUTSIDE, Operator, Profile, Row
-from nnkiln.runtime.stages import Region
+from nnkiln.runtime.steps import Region
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000  # unless the caller says how many
 

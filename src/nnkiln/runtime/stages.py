@@ -14,7 +14,7 @@ from typing import TypeAlias, TypeVar
 
 from nnkiln import debug
 from nnkiln.backends import reference
-from nnkiln.backends.interface import Accelerator, Backend, Executable
+from nnkiln.backends.interface import Accelerator, Backend
 from nnkiln.backends.locks import COMPILING, prepared
 from nnkiln.cache import DiskCache
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
@@ -29,6 +29,7 @@ from nnkiln.runtime.ordering import with_fewer_crossings
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, entry_name, region_kinds
+from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 
 MOST_STAGES = 64  # that are kept, besides one for each operator whose shapes depend on data
@@ -38,40 +39,6 @@ MOST_VARIANTS = 24
 _WORTH_COMPILING = 10_000_000  # multiply-adds
 _T = TypeVar("_T")
 _EntryKey: TypeAlias = tuple[int, tuple[Shape, ...], Hashable, Layout]
-
-
-@dataclass(frozen=True, eq=False)
-class Region:
-    """Operators compiled as one call, whose arguments are these inputs, outputs and states, in order."""
-
-    executable: Executable
-    inputs: Mapping[int, Tensor]
-    outputs: Mapping[int, Tensor]
-    states: Mapping[Hashable, Tensor]
-    calls_subgraphs: bool
-    saved_as: str  # in the disk cache
-
-
-@dataclass(frozen=True, eq=False)
-class Stage:
-    steps: Sequence[Region | Node]
-    releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
-    walk: Walk  # as it stands at the end of the stage
-    unresolved: Node | None  # the last step, if another stage must follow
-
-    @cached_property
-    def transient_bytes(self) -> tuple[int, str]:
-        return footprint.transient_bytes(self)
-
-    @property
-    def whole(self) -> Region | None:
-        """The stage's one region, if that takes and gives just what the subgraph does, in the same order."""
-        subgraph = self.walk.graph.subgraph
-        ends = subgraph.inputs, subgraph.outputs
-        match self.steps:
-            case [Region() as region] if (tuple(region.inputs), tuple(region.outputs)) == ends:
-                return region
-        return None
 
 
 @dataclass(eq=False)

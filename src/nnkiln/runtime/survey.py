@@ -9,7 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nnkiln import ops
-from nnkiln.graph import CUSTOM_PREFIX, UNKNOWN_PREFIX, Model, ModelError, Operator, Shape, Tensor, UnsupportedError
+from nnkiln.graph import (
+    CUSTOM_PREFIX,
+    UNKNOWN_PREFIX,
+    Fault,
+    Model,
+    ModelError,
+    Operator,
+    Shape,
+    Tensor,
+    UnsupportedError,
+)
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
@@ -127,7 +137,7 @@ class _Surveyor:
             if self._compiles and is_certain and not inputs:
                 result.fallbacks[index, at] = reason_for(unresolved.node, unresolved.reason)
         except UnsupportedError as error:
-            problem = str(error).removeprefix(f"{name} (operator {at}): ")
+            problem = Fault.of(error).problem
             place = f"{at} of subgraph {index}" if index else str(at)
             self.refusals[name, problem if name in ops.definitions() else _why_missing(name)].append(place)
         except ModelError as error:

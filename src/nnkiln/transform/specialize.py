@@ -175,11 +175,8 @@ class Walk:
             reason = f"its output's shape depends on the elements of {tensor.name!r}"
             raise Unresolved(node, reason, operator.inputs[error.position]) from None
         except ModelError as error:  # a constant is usually what forbids a new input size
-            unnamed = [
-                str(t) for t in node.inputs if t is not None and is_constant(t) and repr(t.name) not in str(error)
-            ]
-            if unnamed:
-                error.add_note(f"(with the constant{'s' * (len(unnamed) > 1)} {', '.join(unnamed[:3])})")
+            if fixed := [str(tensor) for tensor in node.inputs if tensor is not None and is_constant(tensor)]:
+                error.add_note(f"(with the constant{'s' * (len(fixed) > 1)} {', '.join(fixed[:3])})")
             raise
         node = ops.with_output_shapes(node, shapes)
         if self._fold(node, fixed=None not in shapes):

@@ -10,7 +10,7 @@ from typing import IO, Annotated
 
 import typer
 
-from nnkiln.cli import INTERRUPTED, display, options
+from nnkiln.cli import display, options
 from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import InputError
 from nnkiln.graph.entries import readable
@@ -106,7 +106,7 @@ def batch(
                         advance(done.count, [*(f"skipped {name!r}: {why}" for name, why in done.failures), *remarks])
     except KeyboardInterrupt:
         display.notes(["stopped; run the same command again to go on"])
-        raise typer.Exit(INTERRUPTED) from None
+        raise
 
     seconds, failed = time.perf_counter() - started, journal.failed
     if as_json:

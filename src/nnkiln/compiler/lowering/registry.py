@@ -9,7 +9,7 @@ A rule is not called for a pure node whose outputs are all empty.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
 from nnkiln.compiler.lowering import rules
 from nnkiln.graph import DType
@@ -18,10 +18,7 @@ from nnkiln.ops import Node, definition_of, definitions
 from nnkiln.ops.formula import FORMULAS
 from nnkiln.ops.lazy_table import LazyTable
 
-if TYPE_CHECKING:
-    from nnkiln.compiler.lowering.context import Lowering
-
-Emit: TypeAlias = Callable[[Node, "Lowering"], None]
+Emit: TypeAlias = Callable[[Node, Any], None]  # it is given the `Lowering`, which looks rules up here
 
 HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
 ANY_FORMULA = "any formula"  # in place of a name, for the rule that serves all operators that are one

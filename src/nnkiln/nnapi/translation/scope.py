@@ -5,14 +5,13 @@ from data. A rule asks for those. If the model does not tell, the translation st
 when a run has answered it.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Model, ModelError, Shape, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph import Array, DType, Fault, Model, ModelError, Shape, Subgraph, Tensor, UnsupportedError
 from nnkiln.nnapi.codes import FuseCode, OperationCode
 from nnkiln.nnapi.operands import (
     DTYPES,
@@ -32,7 +31,6 @@ Topic: TypeAlias = str | int  # "value", "rank", or the axis whose size is wante
 Answers: TypeAlias = Mapping[tuple[Operand, Topic], Any]
 Rule: TypeAlias = Callable[["Call"], Value | Sequence[Value]]
 
-_OPERATOR_PREFIX = re.compile(r"(\S+) \(operator (\d+)\): ")
 _ACTIVATIONS = {
     FuseCode.FUSED_NONE: "NONE",
     FuseCode.FUSED_RELU: "RELU",
@@ -189,7 +187,7 @@ class Scope:
                 for operand, result in zip(operation.outputs, results, strict=True):
                     self.values[operand] = self._stored(result, operand)
             except (ModelError, UnsupportedError) as error:
-                raise type(error)(f"{operation}: {_OPERATOR_PREFIX.sub('', str(error), count=1)}") from None
+                raise type(error)(f"{operation}: {Fault.of(error).problem}") from None
         if is_guarded and self.answers:
             self.guard_answers()
         outputs: list[Value] = []

@@ -3,9 +3,11 @@
 import logging
 import os
 import pickle
+import pkgutil
 import socket
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -30,8 +32,6 @@ def connect(address: str, cores: int) -> Any:
         import ray
     except ImportError:
         raise BackendError("Ray is not installed; `pip install 'nnkiln[ray]'` to use --ray") from None
-    from unittest import mock
-
     start = partial(ray.init, address, logging_level=logging.ERROR, log_to_driver=False)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -39,13 +39,25 @@ def connect(address: str, cores: int) -> Any:
                 _knock(address)
                 start()
                 return ray
-            # Without a dashboard, all that this server does is usage statistics. Even when they are off, it asks
-            # the clouds' metadata services where it is. Ray has no option to leave it out.
-            with mock.patch("ray._private.node.Node.start_api_server"):
+            with _without_api_server():
                 start(num_cpus=cores, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
     except (OSError, ValueError, RuntimeError, ImportError, AttributeError, OverflowError) as error:
         raise BackendError(f"cannot use Ray at {address!r}: {error}") from None
     return ray
+
+
+@contextmanager
+def _without_api_server() -> Iterator[None]:
+    """Without a dashboard, all that this server does is usage statistics.
+
+    Even when they are off, it asks the clouds' metadata services where it is. Ray has no option to leave it out.
+    """
+    node = pkgutil.resolve_name("ray._private.node:Node")
+    original, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        node.start_api_server = original
 
 
 def _knock(address: str) -> None:

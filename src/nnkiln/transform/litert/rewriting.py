@@ -15,6 +15,7 @@ from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import (
     CUSTOM_PREFIX,
     OMITTED,
+    Fault,
     Model,
     ModelError,
     Operator,
@@ -154,7 +155,7 @@ def _rewrite_once(
         except (ModelError, UnsupportedError) as error:
             if not site.stores("BuiltinOperator", "CUSTOM" if site.name.startswith(CUSTOM_PREFIX) else site.name):
                 raise
-            log.stuck.setdefault(operator.name, str(error).partition("): ")[2])
+            log.stuck.setdefault(operator.name, Fault.of(error).problem)
         if results is None:
             builder.record(operator)
             if _has_effects(operator, builder.tensors):

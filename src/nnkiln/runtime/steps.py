@@ -1,0 +1,68 @@
+"""What `stages` makes and a run goes through: compiled regions, and nodes for the reference between them."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from nnkiln.backends.interface import Executable
+from nnkiln.graph import Tensor
+from nnkiln.ops import Node, definition_of
+from nnkiln.ops.effort import working_bytes
+from nnkiln.transform.specialize import Call, Walk
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Operators compiled as one call, whose arguments are these inputs, outputs and states, in order."""
+
+    executable: Executable
+    inputs: Mapping[int, Tensor]
+    outputs: Mapping[int, Tensor]
+    states: Mapping[Hashable, Tensor]
+    calls_subgraphs: bool
+    saved_as: str  # in the disk cache
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    steps: Sequence[Region | Node]
+    releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
+    walk: Walk  # as it stands at the end of the stage
+    unresolved: Node | None  # the last step, if another stage must follow
+
+    @cached_property
+    def transient_bytes(self) -> tuple[int, str]:
+        """The most that a run of the stage holds at once beside its inputs, arenas and state; and when."""
+        held: dict[int, int] = {}
+        total, peak = 0, (0, "")
+        for step, releases in zip(self.steps, self.releases, strict=True):
+            if step is self.unresolved:
+                break
+            if isinstance(step, Node):
+                outputs = dict(zip(step.operator.outputs, step.outputs, strict=True))
+                own = _working_bytes(step)
+                peak = max(peak, (total + own, f"tensors while {step} runs on the reference"))
+            else:
+                outputs = dict(step.outputs)
+                peak = max(peak, (total + sum(tensor.nbytes for tensor in outputs.values()), "results"))
+            for number, tensor in outputs.items():
+                total += tensor.nbytes - held.get(number, 0)
+                held[number] = tensor.nbytes
+            total -= sum(held.pop(number, 0) for number in releases)
+        return peak
+
+    @property
+    def whole(self) -> Region | None:
+        """The stage's one region, if that takes and gives just what the subgraph does, in the same order."""
+        subgraph = self.walk.graph.subgraph
+        ends = subgraph.inputs, subgraph.outputs
+        match self.steps:
+            case [Region() as region] if (tuple(region.inputs), tuple(region.outputs)) == ends:
+                return region
+        return None
+
+
+def _working_bytes(node: Node) -> int:
+    if isinstance(node, Call):  # its callees answer for their own
+        return sum(tensor.nbytes for tensor in node.outputs)
+    return working_bytes(node, definition_of(node.name))
