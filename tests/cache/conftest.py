@@ -14,5 +14,5 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def entries(folder):
-    """Lists the cache's files, the largest first."""
-    return lambda: sorted(folder.glob("*/*"), key=lambda path: -path.lstat().st_size)
+    """Lists the cache's files but for the kernels', the largest first."""
+    return lambda: sorted(set(folder.glob("*/*")) - set(folder.glob("*/kernels")), key=lambda p: -p.lstat().st_size)

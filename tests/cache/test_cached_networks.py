@@ -14,6 +14,7 @@ from support.processes import run_python
 
 import nnkiln
 from nnkiln.backends.cpu import backend as cpu
+from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.host import processor as host
 from nnkiln.formats import serialize
 from nnkiln.graph import Quantization
@@ -73,10 +74,39 @@ def test_the_second_time_nothing_is_compiled(builds, name):
     assert not builds
 
 
-def test_the_thread_count_is_part_of_the_key(builds, monkeypatch):
+@pytest.fixture
+def modules(monkeypatch):
+    """The sources of kernels that reach LLVM."""
+    parsed, sources = machine.parsed, []
+
+    def noting(source, target):
+        sources.extend([source] if "@run(" not in source else [])
+        return parsed(source, target)
+
+    monkeypatch.setattr(machine, "parsed", noting)
+    return sources
+
+
+def test_another_thread_count_and_another_model_reuse_the_kernels(builds, modules, monkeypatch):
     monkeypatch.setattr(cpu, "allowed_cores", lambda: 2)
-    assert behaviour(layer(), threads=1) == behaviour(layer(), threads=2)
-    assert len(builds) == 2
+    first, second = (conv("float", (1, 3, 3, 3), (4, 3, 3, 3), seed=seed) for seed in range(2))
+    alone = behaviour(first, threads=1)
+    assert modules
+    modules.clear()
+    assert behaviour(first, threads=2) == alone
+    np.testing.assert_allclose(behaviour(second)[0], behaviour(second, "reference")[0], rtol=1e-4, atol=1e-6)
+    assert (len(builds), modules) == (3, [])
+
+
+def test_a_damaged_kernel_is_compiled_again(folder, entries, modules):
+    expected = behaviour(layer())
+    for path in entries():
+        path.unlink()
+    for path in folder.glob("*/kernels/*"):
+        path.write_bytes(path.read_bytes().replace(b"\xc3", b"\xcc"))
+    modules.clear()
+    assert behaviour(layer()) == expected
+    assert modules
 
 
 def test_a_network_can_have_a_folder_of_its_own(builds, folder, tmp_path, monkeypatch):
@@ -193,9 +223,9 @@ def test_the_reference_keeps_nothing(folder):
     assert not folder.exists()
 
 
-def test_a_model_that_is_no_plain_data_is_compiled_without_the_cache(folder):
+def test_a_model_that_is_no_plain_data_is_compiled_each_time(entries):
     net = nnkiln.compile(single_op("NEG", [f32(3)], f32(), note=threading.Lock()))
-    assert (net.run(X)[0].tolist(), folder.exists()) == ([-1, 2, -3], False)
+    assert (net.run(X)[0].tolist(), entries()) == ([-1, 2, -3], [])
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The disk cache by itself: what it keeps, whom it believes, and how it fails."""
 
+import functools
 import os
 import stat
 import zlib
@@ -234,20 +235,55 @@ def test_entries_depend_on_versions_and_settings(monkeypatch, change):
     assert fetch(1) is None
 
 
-def test_an_edited_source_file_stops_writes_and_then_reads(tmp_path, monkeypatch):
-    source = tmp_path / "package" / "inner" / "module.py"
-    source.parent.mkdir(parents=True)
-    source.write_text("x = 1")
-    monkeypatch.setattr(environment, "_PACKAGE", tmp_path / "package")
+class Checkout:
+    def __init__(self, folder, patch):
+        self.source, self._patch = folder / "package" / "inner" / "module.py", patch
+        self.source.parent.mkdir(parents=True)
+        self.source.write_text("x = 1")
+        patch.setattr(environment, "_PACKAGE", folder / "package")
+        self.start_a_process()
 
-    def start_a_process():
-        stamp = environment._source_stamp()
-        monkeypatch.setattr(environment, "_first_source_stamp", lambda: stamp)
+    def start_a_process(self):
+        self._patch.setattr(environment, "_FIRST_STAMPS", environment._source_stamps())
+        self._patch.setattr(environment, "_source_digest", functools.cache(environment._source_digest.__wrapped__))
 
-    start_a_process()
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    return Checkout(tmp_path, monkeypatch)
+
+
+def test_an_edited_source_file_stops_writes_and_then_reads(checkout):
     keep(1, b"old")
-    source.write_text("x = 22")
+    checkout.source.write_text("x = 22")
     keep(2, b"mixed")
     assert (fetch(1), fetch(2)) == (b"old", None)
-    start_a_process()
+    checkout.start_a_process()
+    assert fetch(1) is None
+
+
+def test_new_time_stamps_change_nothing(checkout, entries):
+    keep(1, b"code")
+    for path in (checkout.source, *entries()):
+        os.utime(path, (1, 1))
+    checkout.start_a_process()
+    assert fetch(1) == b"code"
+
+
+def test_an_edit_that_keeps_size_and_time_stamp_is_seen(checkout):
+    keep(1, b"old")
+    before = checkout.source.stat()
+    checkout.source.write_text("x = 2")
+    os.utime(checkout.source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    checkout.start_a_process()
+    assert fetch(1) is None
+
+
+def test_a_process_with_older_modules_reads_nothing_of_the_newer_ones(checkout, monkeypatch):
+    older = environment._FIRST_STAMPS
+    checkout.source.write_text("x = 22")
+    checkout.start_a_process()
+    keep(1, b"new")
+    checkout.start_a_process()
+    monkeypatch.setattr(environment, "_FIRST_STAMPS", older)
     assert fetch(1) is None

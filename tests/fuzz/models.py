@@ -151,12 +151,12 @@ class _Case:
 
 def _to_ir(model):
     def nothing(*_):
-        return b""
+        return mock.Mock(contents=bytes)
 
     def load(*_):
         return mock.Mock(backend_name="")
 
-    with mock.patch.object(machine, "emit_object", nothing), mock.patch.object(CpuBackend, "load", load):
+    with mock.patch.object(machine, "generate", nothing), mock.patch.object(CpuBackend, "load", load):
         try:
             nnkiln.compile(model, threads=1)
         except nnkiln.Error:

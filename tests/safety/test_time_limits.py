@@ -20,8 +20,8 @@ from support.processes import run_python
 
 import nnkiln
 from nnkiln.backends.cpu import backend as cpu
-from nnkiln.backends.cpu import codegen, machine, parallel
-from nnkiln.backends.locks import COMPILING, before_any_fork
+from nnkiln.backends.cpu import codegen, machine
+from nnkiln.backends.locks import before_any_fork
 from nnkiln.codegen.llvm import polling
 from nnkiln.codegen.llvm.context import Slot
 from nnkiln.graph import deadlines
@@ -178,9 +178,9 @@ def test_ctrl_c_ends_the_folding_of_a_constant():
 @contextmanager
 def stuck_in_llvm(monkeypatch):
     """Until the block ends, whatever is compiled does not finish. Gives an event that is set once something is."""
-    has_begun, may_end, emit = threading.Event(), threading.Event(), machine.emit_object
+    has_begun, may_end, emit = threading.Event(), threading.Event(), machine.generate
     with monkeypatch.context() as patch:
-        patch.setattr(machine, "emit_object", lambda *a: (has_begun.set(), may_end.wait(2 * PATIENCE), emit(*a))[2])
+        patch.setattr(machine, "generate", lambda *a: (has_begun.set(), may_end.wait(2 * PATIENCE), emit(*a))[2])
         try:
             yield has_begun
         finally:
@@ -263,7 +263,7 @@ def test_no_ctrl_c_while_loading_keeps_other_threads_from_compiling():
         assert not other.is_alive()
 
 
-def test_only_a_compile_waits_for_another_threads_compile(tmp_path, monkeypatch):
+def test_nothing_waits_for_another_threads_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("NNKILN_CACHE_MB")
     monkeypatch.setattr(cpu, "allowed_cores", lambda: 64)
@@ -273,15 +273,18 @@ def test_only_a_compile_waits_for_another_threads_compile(tmp_path, monkeypatch)
     )
     network.signature("scaled")
     other = threading.Thread(target=nnkiln.compile, args=(single_op("ABS", [i8(5, scale=1)], i8(scale=1)), "cpu", 1))
-    with stuck_in_llvm(monkeypatch) as has_begun:
+    generate = machine.generate
+    with stuck_in_llvm(monkeypatch) as has_begun, monkeypatch.context() as patch:
         other.start()
         has_begun.wait()
+        patch.setattr(machine, "generate", generate)
         network.reset()
         assert network.signature("scaled").run(ones(2))[0].tolist() == [1, 2]
         assert pickle.loads(pickle.dumps(network)).run(ones(2))[0].tolist() == [2, 3]  # from the disk cache
         assert nnkiln.compile(add_model(), "reference").run(ones(2, 3))[0].tolist() == [[2, 3, 4]] * 2
+        assert nnkiln.compile(add_model(), threads=1).run(ones(1, 3))[0].tolist() == [[2, 3, 4]]
         threaded.run(ones(1, 30, 30, 32))  # which starts its workers
-        assert not COMPILING.acquire(blocking=False)
+        assert other.is_alive()
     other.join()
 
 
@@ -299,8 +302,8 @@ def test_no_ctrl_c_is_swallowed_by_a_destructor_and_the_process_ends_well():
                 time.sleep(0.2)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-        emit = machine.emit_object
-        machine.emit_object = lambda *arguments: Resource() and emit(*arguments)
+        emit = machine.generate
+        machine.generate = lambda *arguments: Resource() and emit(*arguments)
         try:
             nnkiln.compile(add_model(), threads=1)
         except KeyboardInterrupt:
@@ -338,7 +341,7 @@ LATE_COMPILE = """
         from support.graphs import add_model
 
         def finish(emitter, source, usual=parallel.ParallelEmitter.finish):
-            emitter._emit = lambda *a, emit=emitter._emit: (time.sleep(0.2), emit(*a))[1]
+            parallel.machine.generate = lambda *a, emit=parallel.machine.generate: (time.sleep(0.2), emit(*a))[1]
             has_begun.set()
             while not may_end.wait(0.02):
                 deadlines.check_time()
@@ -357,12 +360,12 @@ LATE_COMPILE = """
 """
 
 
-@pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="only Linux compiles on several threads")
+@pytest.mark.skipif(not machine.ALLOWS_THREADS, reason="only Linux compiles on several threads")
 def test_the_process_does_not_stay_for_a_compile_that_timed_out():
     assert run_python(LATE_COMPILE) == ""
 
 
-@pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="only Linux compiles on several threads")
+@pytest.mark.skipif(not machine.ALLOWS_THREADS, reason="only Linux compiles on several threads")
 def test_ctrl_c_while_a_fork_waits_for_a_compile_leaves_no_lock_taken():
     script = """
         sys.unraisablehook = lambda unraisable: print(unraisable.exc_type.__name__, flush=True)

@@ -7,6 +7,7 @@ BackendName: TypeAlias = Literal["cpu", "opencl", "reference"]
 Precision: TypeAlias = Literal["float32", "float16"]
 
 NO_LLVM = "llvmlite, which generates machine code, is not installed"
+FORBIDDEN = 'this system forbids running generated code; use backend="reference"'
 
 
 def has_llvm() -> bool:

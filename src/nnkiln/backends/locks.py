@@ -13,9 +13,7 @@ from typing import TypeVar
 from nnkiln.graph.deadlines import aside
 from nnkiln.graph.limits import MAX_LATE_COMPILE_SECONDS
 
-# Held to lower and to generate code, and for nothing else: expressions are interned, and LLVM's switches are global.
-COMPILING = threading.RLock()
-TAKEN_AFTER_COMPILING: "list[threading.RLock]" = []  # by a fork; add to it only while holding COMPILING
+TAKEN_BY_A_FORK: "list[threading.RLock]" = []  # add to it only `before_any_fork`
 
 _T = TypeVar("_T")
 _PREPARING: dict[object, int] = {}  # the thread of each visit
@@ -54,8 +52,7 @@ def _take() -> None:
     try:
         _wait_for_others()
     finally:
-        COMPILING.acquire()
-        for lock in TAKEN_AFTER_COMPILING:
+        for lock in TAKEN_BY_A_FORK:
             lock.acquire()
 
 
@@ -68,7 +65,7 @@ def _wait_for_others() -> None:
 
 
 def _release() -> None:
-    for lock in (*TAKEN_AFTER_COMPILING, COMPILING):
+    for lock in TAKEN_BY_A_FORK:
         lock.release()
     _GUARD.release()
 

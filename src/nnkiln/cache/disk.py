@@ -1,6 +1,6 @@
 """Plain data in and out of the store, by the digest of what it was made from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +15,16 @@ _T = TypeVar("_T")
 class DiskCache:
     """Entries that all depend on `context`, such as a model and a processor. Without one, nothing is kept."""
 
-    def __init__(self, *context: object, folder: Path | None = None) -> None:
-        self._store = chosen_store(folder) if context else None
+    def __init__(self, *context: object, folder: Path | None = None, of_kernels: bool = False) -> None:
+        self._store = chosen_store(folder, of_kernels=of_kernels) if context else None
         try:
             self._context = codec.digest((versions_and_settings(), context)) if self._store else ""
         except TypeError:  # a model built by hand can hold anything
             self._store = None
+
+    @property
+    def is_on(self) -> bool:
+        return self._store is not None
 
     def name(self, *key: object) -> str:
         """The name of the entry for `key`; empty if the cache is off."""
@@ -35,9 +39,12 @@ class DiskCache:
             return None
 
     def write(self, name: str, value: object) -> None:
-        if self._store and source_is_unchanged():
-            text, blobs = codec.encode(value)
-            self._store.write(name, [np.frombuffer(text, np.uint8), *blobs])
+        self.write_all({name: value})
+
+    def write_all(self, values: Mapping[str, object]) -> None:
+        if self._store and values and source_is_unchanged():
+            encoded = zip(values, map(codec.encode, values.values()), strict=True)
+            self._store.write({name: [np.frombuffer(text, np.uint8), *blobs] for name, (text, blobs) in encoded})
 
     def remember(self, name: str, make: Callable[[], _T], kinds: Iterable[type] = ()) -> _T:
         value: _T | None = self.read(name, kinds)

@@ -9,7 +9,7 @@ write it, and one that finds an entry gone or damaged makes it again. No failure
 import os
 import stat
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ import numpy as np
 from nnkiln.formats.files import read_stream
 from nnkiln.graph import Array
 
-MOST_ENTRIES = 2048  # each write lists them all
+MOST_ENTRIES = 4096  # each write lists them all
 _ALIGNMENT = 64
 _WORD = np.dtype("<u8")
 _CHECKSUM_BYTES = 4
@@ -26,9 +26,11 @@ _USER = os.geteuid() if hasattr(os, "geteuid") else None  # Windows keeps a user
 
 
 class Store:
-    def __init__(self, parent: Path, most_bytes: int) -> None:
+    def __init__(self, parent: Path, most_bytes: int, shelf: str = "") -> None:
+        """A `shelf` is a subfolder with limits of its own."""
         # A folder of its own, so that users can share `parent`, and trimming never touches another file.
-        self.folder = parent / f"user-{_USER or 0}"
+        self._home = parent / f"user-{_USER or 0}"
+        self.folder = self._home / shelf
         self._most_bytes = most_bytes
 
     def read(self, name: str) -> list[Array] | None:
@@ -46,35 +48,28 @@ class Store:
             os.utime(path)  # the entries that were used longest ago go first
         return blobs
 
-    def write(self, name: str, blobs: Sequence[Array]) -> None:
-        pieces = list(_packed(name, blobs))
-        if sum(map(len, pieces)) + _CHECKSUM_BYTES > self._most_bytes:
-            return
-        draft = self.folder / f"{os.urandom(8).hex()}.tmp"
+    def write(self, entries: Mapping[str, Sequence[Array]]) -> None:
+        packed = {name: list(_packed(name, blobs)) for name, blobs in entries.items()}
+        fitting = [name for name in packed if sum(map(len, packed[name])) + _CHECKSUM_BYTES <= self._most_bytes]
         with suppress(OSError):
-            if not self._make_folder():
-                return
-            try:
-                with open(draft, "xb", opener=_open_plainly) as stream:
-                    checksum = 0
-                    for piece in pieces:
-                        stream.write(piece)
-                        checksum = zlib.crc32(piece, checksum)
-                    stream.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
-                draft.replace(self.folder / name)  # with no fsync: the checksum tells if power failed
-            finally:
-                draft.unlink(missing_ok=True)
-            self._trim()
+            if fitting and all(map(_make_private, dict.fromkeys((self._home, self.folder)))):
+                for name in fitting:
+                    self._write(name, packed[name])
+                self._trim()
 
-    def _make_folder(self) -> bool:
-        for folder in (self.folder.parent, self.folder):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        status = self.folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or _USER not in (None, status.st_uid):
-            return False
-        if not _is_private(status):
-            self.folder.chmod(stat.S_IMODE(status.st_mode) & 0o700)
-        return True
+    def _write(self, name: str, pieces: Sequence[bytes | memoryview]) -> None:
+        draft = self.folder / f"{os.urandom(8).hex()}.tmp"
+        try:
+            with open(draft, "xb", opener=_open_plainly) as stream:
+                checksum = 0
+                for piece in pieces:
+                    stream.write(piece)
+                    checksum = zlib.crc32(piece, checksum)
+                stream.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+            draft.replace(self.folder / name)  # with no fsync: the checksum tells if power failed
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
 
     def _trim(self) -> None:
         """Drafts count too, so those of a killed process go in their turn."""
@@ -83,13 +78,25 @@ class Store:
             for entry in entries:
                 with suppress(OSError):  # another process is trimming
                     status = entry.stat(follow_symlinks=False)
-                    files.append((status.st_mtime_ns, status.st_size, entry.path))
+                    if not stat.S_ISDIR(status.st_mode):
+                        files.append((status.st_mtime_ns, status.st_size, entry.path))
         total = 0
         for count, (_, size, path) in enumerate(sorted(files, reverse=True), 1):
             total += size
             if total > self._most_bytes or count > MOST_ENTRIES:
                 with suppress(OSError):
                     Path(path).unlink()
+
+
+def _make_private(folder: Path) -> bool:
+    for each in (folder.parent, folder):
+        each.mkdir(0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or _USER not in (None, status.st_uid):
+        return False
+    if not _is_private(status):
+        folder.chmod(stat.S_IMODE(status.st_mode) & 0o700)
+    return True
 
 
 def _open_plainly(path: str | os.PathLike[str], flags: int) -> int:

@@ -9,14 +9,13 @@ from nnkiln.backends import NO_LLVM, has_llvm
 from nnkiln.backends.firmware.c_source import compile_source
 from nnkiln.backends.firmware.firmware import Firmware, Job
 from nnkiln.backends.firmware.targets import Target, find_target
-from nnkiln.backends.locks import COMPILING, prepared
+from nnkiln.backends.locks import prepared
 from nnkiln.export.archive import static_library
 from nnkiln.export.example import example
 from nnkiln.export.folder import names_for, update
 from nnkiln.export.header import describe, header
 from nnkiln.export.lowering import End, Lowered, lower_model, stored_bits
 from nnkiln.graph import BackendError, InputError, Model, UnsupportedError
-from nnkiln.graph.deadlines import Holding
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _MOST_BYTES_IN_32_BITS = (1 << 31) - 1  # of one array, as offsets are signed
@@ -77,12 +76,11 @@ def export_model(
         )
 
     def build() -> tuple[Lowered, Job, Firmware]:
-        with Holding(COMPILING):
-            lowered = lower_model(model, signature, shapes)
-            for ends in (lowered.program.inputs, lowered.program.outputs):  # planning takes time and memory to match
-                _check_addressable(sum(buffer.size * buffer.element_bytes for buffer in set(ends)), chosen)
-            job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
-            return lowered, job, _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+        lowered = lower_model(model, signature, shapes)
+        for ends in (lowered.program.inputs, lowered.program.outputs):  # planning takes time and memory to match
+            _check_addressable(sum(buffer.size * buffer.element_bytes for buffer in set(ends)), chosen)
+        job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
+        return lowered, job, _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
 
     lowered, job, firmware = prepared(build)
     _check_addressable(firmware.arena_bytes, chosen)

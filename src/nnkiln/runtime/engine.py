@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from nnkiln.backends import NO_LLVM, reference
-from nnkiln.backends.locks import COMPILING, before_any_fork, prepared
+from nnkiln.backends.locks import before_any_fork, prepared
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
     Array,
@@ -60,7 +60,8 @@ class SharedCode:
             else:
                 model = load(model)
         self.model, self.settings = model, settings
-        self.backend = None if settings.backend == reference.NAME else prepared(settings.chosen_backend)
+        chosen, host = (partial(make, cache_dir) for make in (settings.chosen_backend, settings.cpu_backend))
+        self.backend = None if settings.backend == reference.NAME else prepared(chosen)
         self.fallbacks = Fallbacks(model, settings.backend, settings.strict and self.backend is not None)
         if settings.backend == "cpu" and self.backend is None:
             places = ((index, at) for index, graph in enumerate(model.subgraphs) for at in range(len(graph.operators)))
@@ -68,13 +69,12 @@ class SharedCode:
         self.specializer = Specializer(model)
         self._disk = cache_for(model, self.backend, cache_dir)
         self._surveys: dict[Hashable, Survey] = {}
-        self.stages = Stages(self.specializer, self.backend, self.fallbacks, self._disk, settings.cpu_backend)
+        self.stages = Stages(self.specializer, self.backend, self.fallbacks, self._disk, host)
 
     def survey(self, index: int, shapes: tuple[Shape, ...], layout: Layout) -> Survey:
         def look_over() -> Survey:
             footprint.check_decoding(self.model, index)
-            with nullcontext() if self.backend is None else Holding(COMPILING):
-                return survey(self.specializer, index, shapes, layout, self.backend is not None)
+            return survey(self.specializer, index, shapes, layout, self.backend is not None)
 
         if (key := (index, shapes, layout)) not in self._surveys:
             name, kinds = entry_name(self._disk, "survey", *key), (Survey, OperatorSummary)

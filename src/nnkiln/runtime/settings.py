@@ -1,6 +1,7 @@
 """What a caller chooses about how a model runs, and the back ends that follow from it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -29,17 +30,17 @@ class Settings:
         if self.backend != "opencl" and (self.device is not None or self.precision != "float32"):
             raise InputError(f"`device` and `precision` are for the opencl back end, not for {self.backend!r}")
 
-    def chosen_backend(self) -> Backend | None:
+    def chosen_backend(self, cache_dir: Path | None) -> Backend | None:
         """None stands for the reference."""
         if self.backend != "opencl":
-            return None if self.backend == reference.NAME else self.cpu_backend()
+            return None if self.backend == reference.NAME else self.cpu_backend(cache_dir)
         from nnkiln.backends.opencl import OpenClBackend
 
         return OpenClBackend(self.device, half=self.precision == "float16")
 
-    def cpu_backend(self) -> Backend | None:
+    def cpu_backend(self, cache_dir: Path | None) -> Backend | None:
         if not has_llvm():
             return None
         from nnkiln.backends.cpu import CpuBackend
 
-        return CpuBackend(None if self.threads is None else int(self.threads))
+        return CpuBackend(None if self.threads is None else int(self.threads), cache_dir)

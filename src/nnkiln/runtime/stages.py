@@ -6,7 +6,6 @@ next stage is made once they are known.
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import groupby
@@ -15,7 +14,7 @@ from typing import TypeAlias, TypeVar
 from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend
-from nnkiln.backends.locks import COMPILING, prepared
+from nnkiln.backends.locks import prepared
 from nnkiln.cache import DiskCache
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
 from nnkiln.graph.deadlines import Holding
@@ -170,9 +169,6 @@ class Stages:
         self.fallbacks.warn()
         return made
 
-    def _compiling(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.backend is None else Holding(COMPILING)
-
     def _find(self, key: Hashable) -> Stage | None:
         with self._turns.lock:
             if key not in self._stages:
@@ -209,10 +205,6 @@ class Stages:
 
     def _make(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, excluded: dict[Node, str]) -> Stage:
         """`excluded` has the reason for each node that must not be compiled, although it could be."""
-        with self._compiling():
-            return self._cut(walk, nodes, unresolved, excluded)
-
-    def _cut(self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, excluded: dict[Node, str]) -> Stage:
         reasons: dict[Node, str] = {}
         if self.backend is not None:
             reasons = {node: excluded.get(node) or obstacle(node) for node in nodes}
@@ -238,7 +230,7 @@ class Stages:
             try:
                 steps.append(self._region(backend, walk, group, list(read), read_later) if backend else group[0])
             except TooLargeToCompile as error:
-                return self._cut(walk, nodes, unresolved, excluded | dict.fromkeys(group, str(error)))
+                return self._make(walk, nodes, unresolved, excluded | dict.fromkeys(group, str(error)))
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)

@@ -83,7 +83,7 @@ def test_both_loaders_give_the_same_bytes(monkeypatch, scheme):
     model = conv(scheme, (1, 7, 7, 5), (19, 3, 3, 5))
     samples = random_inputs(model, np.random.default_rng(0))
     [usual] = nnkiln.compile(model).run(*samples)
-    monkeypatch.setattr(elf, "link", lambda code: None)
+    monkeypatch.setattr(elf, "link", lambda *_: None)
     assert nnkiln.compile(model).run(*samples)[0].tobytes() == usual.tobytes()
 
 

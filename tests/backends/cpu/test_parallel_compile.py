@@ -1,5 +1,6 @@
-"""With threads, LLVM compiles a program in pieces while the rest is being written."""
+"""LLVM compiles a program in pieces while the rest is being written."""
 
+import math
 import signal
 import threading
 import time
@@ -12,16 +13,17 @@ from support.layers import window
 from support.models import weights
 
 import nnkiln
-from nnkiln.backends.cpu import backend, codegen, parallel, pieces
+from nnkiln.backends.cpu import backend, codegen, elf, machine, parallel, pieces
 from nnkiln.codegen.llvm.isa import Isa
 
-pytestmark = pytest.mark.skipif(not parallel.IS_AVAILABLE, reason="this system compiles on one thread")
+pytestmark = pytest.mark.skipif(not machine.ALLOWS_THREADS, reason="this system compiles on one thread")
 
 
 @pytest.fixture(autouse=True)
 def a_piece_for_each_kernel(monkeypatch):
     monkeypatch.setattr(pieces, "_LINES_IN_A_PIECE", 1)
     monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
+    monkeypatch.setattr(parallel, "usable_cores", lambda: 3)
 
 
 @pytest.fixture
@@ -39,17 +41,30 @@ def helpers():
     return [thread for thread in threading.enumerate() if thread.name == "nnkiln compiler"]
 
 
-@pytest.mark.parametrize("threads", [2, 6])
-def test_pieces_give_the_same_bytes_also_from_the_cache(model, threads, builds, tmp_path, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 6])
+@pytest.mark.parametrize("links", [True, False])
+def test_pieces_give_the_same_bytes_also_from_the_cache(model, threads, links, builds, tmp_path, monkeypatch):
+    x = random_inputs(model, np.random.default_rng(0))
+    with monkeypatch.context() as patch:
+        patch.setattr(pieces, "_LINES_IN_A_PIECE", math.inf)
+        whole = nnkiln.compile(model, threads=1)
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("NNKILN_CACHE_MB", raising=False)
-    x = random_inputs(model, np.random.default_rng(0))
-    whole, cold, warm = (nnkiln.compile(model, threads=count) for count in (1, threads, threads))
+    if not links:
+        monkeypatch.setattr(elf, "link", lambda *_: None)
+    cold, warm = (nnkiln.compile(model, threads=threads) for _ in range(2))
     assert (len(builds), helpers()) == (2, [])
-    assert whole._engine.prepare().whole.executable.image.pieces == ()
+    assert whole._engine.prepare().whole.executable.image.piece_symbols == ()
     for network in (cold, warm):
-        assert len(network._engine.prepare().whole.executable.image.pieces) > 3
+        assert len(network._engine.prepare().whole.executable.image.piece_symbols) > 3
         np.testing.assert_array_equal(network.run(*x)[0], whole.run(*x)[0])
+
+
+def test_a_network_of_one_thread_is_compiled_on_several(model, monkeypatch):
+    generate, names = machine.generate, set()
+    monkeypatch.setattr(machine, "generate", lambda *a: names.add(threading.current_thread().name) or generate(*a))
+    nnkiln.compile(model, threads=1)
+    assert "nnkiln compiler" in names
 
 
 def test_the_caller_compiles_all_where_no_thread_may_start(model, monkeypatch):
@@ -72,7 +87,7 @@ def test_an_interrupted_compile_leaves_no_helper(model, monkeypatch):
     assert nnkiln.compile(model, threads=4).run(*random_inputs(model, np.random.default_rng(0)))[0].any()
 
 
-def test_ctrl_c_while_waiting_for_a_helper_frees_nothing_under_it():
+def test_ctrl_c_while_waiting_for_a_helper_frees_nothing_under_it(monkeypatch):
     has_begun, has_ended = threading.Event(), threading.Event()
 
     def emit(*_):
@@ -85,8 +100,8 @@ def test_ctrl_c_while_waiting_for_a_helper_frees_nothing_under_it():
 
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may have had it ignored
     try:
-        with pytest.raises(KeyboardInterrupt), parallel.ParallelEmitter(Isa(), 2) as emitter:
-            emitter._emit = emit
+        monkeypatch.setattr(machine, "generate", emit)
+        with pytest.raises(KeyboardInterrupt), parallel.ParallelEmitter(Isa()) as emitter:
             emitter.submit("")
             has_begun.wait()
             emitter.finish("")

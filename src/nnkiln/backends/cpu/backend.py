@@ -1,13 +1,16 @@
 """Joins the compiler's half of the back end to the half that runs its result."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nnkiln.backends.cpu.elf import Linked
 from nnkiln.backends.cpu.host.cores import allowed_cores, usable_cores
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_identity
 from nnkiln.backends.cpu.image import Image
 from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.records import Allocation, KernelRecord
+from nnkiln.cache import DiskCache
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program
@@ -15,9 +18,10 @@ if TYPE_CHECKING:
 
 class CpuBackend:
     name = "cpu"
-    image_kinds = (Image, KernelRecord, Allocation)
+    image_kinds = (Image, Linked, KernelRecord, Allocation)
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, cache_dir: Path | None = None) -> None:
+        self._cache_dir = cache_dir
         self.isa = chosen_isa()
         self.threads = min(threads, allowed_cores()) if threads else usable_cores()  # more could only take turns
         self.identity = self.isa.name, self.threads, host_identity()
@@ -25,7 +29,8 @@ class CpuBackend:
     def compile(self, program: "Program") -> Image:
         from nnkiln.backends.cpu.codegen import compile_program  # a run from the cache does without
 
-        return compile_program(program, self.isa, self.threads, in_pieces=True)
+        kernels = DiskCache(self.isa.name, host_identity(), folder=self._cache_dir, of_kernels=True)
+        return compile_program(program, self.isa, self.threads, kernel_cache=kernels)
 
     def load(self, image: Image) -> CpuExecutable:
         return CpuExecutable(image, self.threads)

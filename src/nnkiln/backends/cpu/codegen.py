@@ -1,14 +1,13 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nnkiln import debug
-from nnkiln.backends.cpu import machine, parallel
+from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.entry import Call, entry_points
 from nnkiln.backends.cpu.image import Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
@@ -23,9 +22,11 @@ from nnkiln.backends.cpu.kernels.routine import generate_routine
 from nnkiln.backends.cpu.kernels.rows import generate_row_chain
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
 from nnkiln.backends.cpu.memory import ALIGNMENT, aligned
-from nnkiln.backends.cpu.pieces import Pieces
+from nnkiln.backends.cpu.parallel import ParallelEmitter
+from nnkiln.backends.cpu.pieces import OneModule, Pieces
 from nnkiln.backends.cpu.sharing import sharing_of, threads_for
 from nnkiln.backends.records import KernelRecord, allocations_of
+from nnkiln.cache import DiskCache
 from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.codegen.llvm.function import KernelCode
 from nnkiln.codegen.llvm.isa import Isa
@@ -45,7 +46,6 @@ from nnkiln.graph.deadlines import check_time
 # A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
 _LONG_CYCLES = 1 << 25
 _LONG_BYTES = 1 << 26  # that it writes: their pages may be new
-_LINES_ALONE = 12_000  # in a piece, without threads. A compile cannot be given up within one.
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,19 @@ class _Target:
         return input_format(kernel, self.isa)
 
 
-def compile_program(program: Program, isa: Isa, threads: int = 1, *, in_pieces: bool = False) -> Image:
+def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cache: DiskCache | None = None) -> Image:
+    """Without a `kernel_cache`, even one that is off, the code is one object file."""
     program = prepare(program, isa, threads)
-    in_pieces = in_pieces and not debug.level()
-    if in_pieces and threads > 1 and parallel.IS_AVAILABLE:
-        with parallel.ParallelEmitter(isa, threads) as emitter:
-            source, image = generate_module(program, isa, threads, emitter.submit)
-            *pieces, code = emitter.finish(source)
-        return replace(image, code=code, pieces=tuple(pieces))
-    pieces = []
-    send = (lambda piece: pieces.append(machine.emit_object(piece, isa))) if in_pieces else None
-    source, image = generate_module(program, isa, threads, send, _LINES_ALONE)
+    if kernel_cache and not debug.level():
+        with ParallelEmitter(isa) as emitter:
+            pieces = Pieces(machine.kernel_attributes(isa), emitter, kernel_cache)
+            source, image = generate_module(program, isa, threads, pieces)
+            code, others = pieces.finish(source)
+        return replace(image, code=code, pieces=others)
+    source, image = generate_module(program, isa, threads)
     debug.show(debug.Level.IR, lambda: source)
     debug.show(debug.Level.ASSEMBLY, lambda: machine.emit_assembly(source, isa))
-    return replace(image, code=machine.emit_object(source, isa), pieces=tuple(pieces))
+    return replace(image, code=machine.emit_object(source, isa))
 
 
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
@@ -88,10 +87,8 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     return transform_kernels(program, finished)
 
 
-def generate_module(
-    program: Program, isa: Isa, threads: int = 1, send: Callable[[str], None] | None = None, lines: int | None = None
-) -> tuple[str, Image]:
-    """The LLVM IR of a prepared program, less any pieces that went to `send`; and its image but for the code."""
+def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneModule | None = None) -> tuple[str, Image]:
+    """The LLVM IR of a prepared program, less what `pieces` has elsewhere; and its image but for the code."""
     debug.show(debug.Level.KERNELS, lambda: format_program(program))
     plan = (plan_for_threads if threads > 1 else plan_arena)(program.steps, ALIGNMENT)
     bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
@@ -101,7 +98,7 @@ def generate_module(
             return ARENA_BASE, plan.offsets[buffer]
         return bases.setdefault(buffer, FIRST_ARGUMENT_BASE + len(bases)), 0
 
-    pieces = Pieces(machine.kernel_attributes(isa), send, lines)
+    pieces = pieces or OneModule(machine.kernel_attributes(isa))
     calls: dict[Kernel, Call] = {}
     places: list[int] = []
     records, scratch_bytes = [], 0
@@ -116,12 +113,12 @@ def generate_module(
         scratch_bytes = max(scratch_bytes, code.scratch_bytes)
     threads = threads_for(sum(call.cycles for call in calls.values()), threads)
     calls = {k: replace(call, sharing=sharing_of(call.items, call.cycles, threads)) for k, call in calls.items()}
-    elsewhere = [symbol for symbols in pieces.sent for symbol in symbols]
+    elsewhere = pieces.close()
     entries = entry_points(program.steps, calls, place_of, len(program.arguments), elsewhere)
     image = Image(
         code=b"",
         pieces=(),
-        piece_symbols=tuple(pieces.sent),
+        piece_symbols=tuple(elsewhere),
         constants=tuple(aligned(buffer.data) for buffer in bases if buffer.data is not None),
         places=np.array(places, np.int64),
         argument_count=len(program.arguments),

@@ -1,7 +1,8 @@
 """Reads the little-endian ELF object files that LLVM writes, and links the simplest of them."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 IN_MEMORY, _WRITABLE = 2, 1  # flags of a section
@@ -61,24 +62,33 @@ def undefined_symbols(code: bytes) -> set[str]:
     return {name for name, section, _ in symbols if name and not section} - {"_GLOBAL_OFFSET_TABLE_"}
 
 
-def link(code: bytes) -> tuple[bytearray, dict[str, int]] | None:
-    """One block that runs at any page, and its symbols' offsets.
+@dataclass(frozen=True)
+class Linked:
+    block: bytes  # runs at any page
+    offsets: dict[str, int]
 
-    None unless the code is for x86-64 and refers only to its own code and constants, as nearly all kernels do.
+
+def link(objects: Iterable[bytes], wanted: Iterable[str] | None = None) -> Linked | None:
+    """One block, with the offsets of the `wanted` symbols or of all.
+
+    None unless each object is for x86-64 and refers only to its own code and constants, as nearly all kernels do.
     """
-    if not code.startswith(_MAGIC) or (file := ObjectFile(code)).machine != _X86_64:
-        return None
-    block, starts = bytearray(), {}
-    for number, section in enumerate(file.sections):
-        if section.flags & (IN_MEMORY | _WRITABLE) == IN_MEMORY:
-            block += bytes(-len(block) % max(section.alignment, 1))
-            starts[number] = len(block)
-            block += file.contents(section)
-    symbols = [(name, starts[section] + at if section in starts else None) for name, section, at in file.symbols()]
-    for section, (offset, kind, symbol, addend) in file.records(_RELOCATIONS, _RELOCATION):
-        destination = symbols[symbol][1]
-        if kind not in _RELATIVE_32 or destination is None or section.target not in starts:
+    block, offsets = bytearray(), dict[str, int]()
+    for code in objects:
+        if not code.startswith(_MAGIC) or (file := ObjectFile(code)).machine != _X86_64:
             return None
-        place = starts[section.target] + offset
-        _FIELD.pack_into(block, place, destination + addend - place)
-    return block, {name: offset for name, offset in symbols if offset is not None}
+        starts = {}
+        for number, section in enumerate(file.sections):
+            if section.flags & (IN_MEMORY | _WRITABLE) == IN_MEMORY:
+                block += bytes(-len(block) % max(section.alignment, 1))
+                starts[number] = len(block)
+                block += file.contents(section)
+        symbols = [(name, starts[number] + at if number in starts else None) for name, number, at in file.symbols()]
+        for section, (offset, kind, symbol, addend) in file.records(_RELOCATIONS, _RELOCATION):
+            destination = symbols[symbol][1]
+            if kind not in _RELATIVE_32 or destination is None or section.target not in starts:
+                return None
+            place = starts[section.target] + offset
+            _FIELD.pack_into(block, place, destination + addend - place)
+        offsets |= {name: offset for name, offset in symbols if offset is not None}
+    return Linked(bytes(block), offsets if wanted is None else {name: offsets[name] for name in wanted})

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nnkiln.backends.cpu.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 
@@ -9,8 +10,8 @@ from nnkiln.graph import Array
 @dataclass(frozen=True, eq=False)
 class Image:
     code: bytes  # an object file, with the entry points
-    pieces: tuple[bytes, ...]  # further ones, with kernels alone
-    piece_symbols: tuple[tuple[str, ...], ...]
+    pieces: Linked | tuple[bytes, ...]  # further code, of kernels alone
+    piece_symbols: tuple[str, ...]
     constants: tuple[Array, ...]
     places: Array  # pairs of a base's number and an offset from it
     argument_count: int

@@ -1,24 +1,35 @@
 """All that touches LLVM itself: turning IR into an object file, and loading one into this process."""
 
 import ctypes
+import sys
+import threading
+import time
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
+from nnkiln.backends import FORBIDDEN
 from nnkiln.backends.cpu.elf import undefined_symbols
 from nnkiln.backends.cpu.host.processor import host_architecture, host_cpu, host_features
 from nnkiln.backends.cpu.support_code import HALF_CONVERSIONS, half_conversions
-from nnkiln.backends.locks import COMPILING, TAKEN_AFTER_COMPILING
+from nnkiln.backends.locks import TAKEN_BY_A_FORK, before_any_fork
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph import BackendError
+from nnkiln.graph.deadlines import check_time
+
+ALLOWS_THREADS = sys.platform == "linux"  # where llvmlite's LLVM is known to be built for threads
 
 # llvmlite lets one thread into LLVM at a time, and the collector may free an engine in any thread.
-with COMPILING:
-    TAKEN_AFTER_COMPILING.append(llvm.ffi.lib._lock._lock)
+with before_any_fork():
+    TAKEN_BY_A_FORK.append(ffi.lib._lock._lock)
+
+_SWITCHING = threading.Lock()
+_SWITCHED: dict[object, tuple[str, ...]] = {}  # the passes that each visit wants off
 
 # Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
 # and the machine combiner reorders a tile's sums until they spill.
@@ -29,7 +40,7 @@ _IDLE_ON_X86 = (
 )  # fmt: skip
 
 
-def _target_machine(isa: Isa) -> Any:
+def target_machine(isa: Isa) -> Any:
     is_host = isa.architecture in ("", host_architecture())
     if is_host:
         llvm.initialize_native_target()
@@ -49,49 +60,80 @@ def kernel_attributes(isa: Isa) -> str:
     return f'attributes #0 = {{ nounwind {tuning} "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
 
 
-def _parse(source: str, target: Any, context: Any) -> Any:
+@contextmanager
+def switched_off(passes: tuple[str, ...] = ()) -> Iterator[None]:
+    """LLVM's switches are global, and Numba may share them. Threads that want the same ones may be in this at once."""
+
+    def switch(is_off: bool) -> None:
+        for name in passes:
+            llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
+
+    def enter() -> bool:
+        with _SWITCHING:
+            if any(other != passes for other in _SWITCHED.values()):
+                return False
+            _SWITCHED[visit] = passes
+            if len(_SWITCHED) == 1:
+                switch(True)
+            return True
+
+    visit = object()
+    with before_any_fork():
+        try:
+            while not enter():
+                check_time()
+                time.sleep(0.01)
+            yield
+        finally:
+            with _SWITCHING:
+                if _SWITCHED.pop(visit, None) and not _SWITCHED:
+                    switch(False)
+
+
+def without_idle_passes(isa: Isa) -> AbstractContextManager[None]:
+    return switched_off(_IDLE_ON_X86 if isa.architecture == "x86_64" else _IDLE)
+
+
+@contextmanager
+def parsed(source: str, target: Any) -> Iterator[Any]:
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{target.target_data}"\n'
     # `Engine` reserves writable memory only for an object that has some, yet needs it for calls to a library.
     header += "@room_for_the_loader = internal global i64 0\n"
-    module = llvm.parse_assembly(header + source, context)
-    module.verify()  # code generation would abort the process on what this raises for
-    return module
-
-
-@contextmanager
-def without_idle_passes(isa: Isa) -> Iterator[None]:
-    """The switches are global, and Numba may share them."""
-
-    def switch(is_off: bool) -> None:
-        for name in _IDLE_ON_X86 if isa.architecture == "x86_64" else _IDLE:
-            llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
-
-    with COMPILING:
-        switch(True)
-        try:
-            yield
-        finally:
-            switch(False)
-
-
-@contextmanager
-def parsed(source: str, isa: Isa) -> Iterator[tuple[Any, Any]]:
-    """A target machine, and the module."""
     with (
-        _target_machine(isa) as target,
         llvm.create_context() as context,  # the global one would keep every type and constant for good
-        _parse(source, target, context) as module,
+        llvm.parse_assembly(header + source, context) as module,
     ):
-        yield target, module
+        module.verify()  # code generation would abort the process on what this raises for
+        yield module
+
+
+class Output:
+    """An object file in LLVM's memory."""
+
+    def __init__(self, buffer: Any, error: bytes | None) -> None:
+        self._buffer, self._error = buffer, error or b""
+        if buffer:
+            weakref.finalize(self, ffi.lib.LLVMPY_DisposeMemoryBuffer, buffer).atexit = False
+
+    def contents(self) -> bytes:
+        if not (buffer := self._buffer):
+            raise BackendError(f"LLVM could not generate code: {self._error.decode(errors='replace')}")
+        return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+
+
+def generate(target: Any, module: Any) -> Output:
+    """LLVM allows threads that each have a context and a target machine, so this call goes round llvmlite's lock."""
+    emit, error = ffi.lib.LLVMPY_TargetMachineEmitToMemory, ctypes.c_char_p()
+    return Output((emit._cfn if ALLOWS_THREADS else emit)(target, module, 1, ctypes.byref(error)), error.value)
 
 
 def emit_object(source: str, isa: Isa) -> bytes:
-    with without_idle_passes(isa), parsed(source, isa) as (target, module):
-        return bytes(target.emit_object(module))
+    with without_idle_passes(isa), target_machine(isa) as target, parsed(source, target) as module:
+        return generate(target, module).contents()
 
 
 def emit_assembly(source: str, isa: Isa) -> str:
-    with without_idle_passes(isa), parsed(source, isa) as (target, module):
+    with without_idle_passes(isa), target_machine(isa) as target, parsed(source, target) as module:
         return str(target.emit_assembly(module))
 
 
@@ -100,19 +142,19 @@ def _half_conversions() -> bytes:
     return emit_object(half_conversions(), Isa())
 
 
-def _with_support(code: bytes) -> list[bytes]:
-    """The objects to load for `code`. LLVM would abort the process over a function that it cannot find."""
+def _with_support(objects: Sequence[bytes]) -> list[bytes]:
+    """All that must be loaded. LLVM would abort the process over a function that it cannot find."""
     try:
         llvm.check_jit_execution()
     except OSError:
-        raise BackendError('this system forbids running generated code; use backend="reference"') from None
-    wanted = undefined_symbols(code)
+        raise BackendError(FORBIDDEN) from None
+    wanted = {name for code in objects for name in undefined_symbols(code)}
     missing = sorted(name for name in wanted - HALF_CONVERSIONS if not _find_in_libraries(name))
     if missing:
         raise BackendError(
             f'the code for this CPU calls {", ".join(missing)}, which the C library lacks; use backend="reference"'
         )
-    return [code, _half_conversions()] if wanted & HALF_CONVERSIONS else [code]
+    return [*objects, _half_conversions()] if wanted & HALF_CONVERSIONS else list(objects)
 
 
 @cache
@@ -126,15 +168,15 @@ def _find_in_libraries(name: str) -> bool:
 
 
 class Engine:
-    """An object file in LLVM's loader. Its functions are callable for as long as this object lives."""
+    """Object files in LLVM's loader. Their functions are callable for as long as this object lives."""
 
-    def __init__(self, code: bytes) -> None:
-        objects = _with_support(code)
+    def __init__(self, *given: bytes) -> None:
+        objects = _with_support(given)
         with ExitStack() as stack:  # the engine goes before the context that its module lives in
             module = llvm.parse_assembly("", stack.enter_context(llvm.create_context()))
             # llvmlite's memory manager keeps code and constants together, as the small code model needs. LLVM's own
             # may put them more than 2 GB apart in a large process.
-            self._engine = stack.enter_context(llvm.create_mcjit_compiler(module, _target_machine(Isa()), use_lmm=True))
+            self._engine = stack.enter_context(llvm.create_mcjit_compiler(module, target_machine(Isa()), use_lmm=True))
             for contents in objects:
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(contents))
             self._engine.finalize_object()

@@ -1,48 +1,47 @@
-"""Runs LLVM's code generator on several modules at once, and beside Python.
+"""Runs LLVM's code generator on the machine's cores, while Python writes the next module.
 
-LLVM allows that for modules with a context and a target machine of their own, so this one call goes round llvmlite's
-lock. All else stays on the calling thread: a helper would wait milliseconds for the GIL after every call.
+Parsing and freeing stay on the calling thread: a helper would wait milliseconds for the GIL after every call.
 """
 
-import ctypes
-import sys
 import threading
 from collections import deque
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
-from llvmlite.binding import ffi
-
 from nnkiln.backends.cpu import machine
+from nnkiln.backends.cpu.host.cores import usable_cores
 from nnkiln.codegen.llvm.isa import Isa
-from nnkiln.graph import BackendError
 from nnkiln.graph.deadlines import check_time, is_timed
 
-_MOST_HELPERS = 4  # Python writes modules no faster than these compile them
-IS_AVAILABLE = sys.platform == "linux"  # where llvmlite's LLVM is known to be built for threads
+_MOST_HELPERS = 6  # Python writes modules no faster than these compile them
 
 
 @dataclass(eq=False)
 class _Job:
-    target: Any
     module: Any
-    error: ctypes.c_char_p = field(default_factory=ctypes.c_char_p)
-    buffer: Any = None
+    resources: ExitStack
+    output: machine.Output | None = None
 
 
 class ParallelEmitter:
-    def __init__(self, isa: Isa, threads: int) -> None:
-        self._isa, self._most_helpers = isa, min(threads - 1, _MOST_HELPERS)
-        self._emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
-        self._jobs: list[_Job] = []
+    def __init__(self, isa: Isa) -> None:
+        cores = usable_cores() if machine.ALLOWS_THREADS else 1
+        # One for each core, as each waits for the GIL between two modules.
+        self._isa, self._most_helpers = isa, min(cores, _MOST_HELPERS) if cores > 1 else 0
+        self._objects: list[bytes] = []
+        self._unread: dict[int, _Job] = {}
         self._waiting: deque[_Job] = deque()
         self._helpers: list[threading.Thread] = []
         self._at_work: list[threading.Lock] = []  # each helper holds one while it may touch a job
+        self._idle_targets: list[Any] = []  # setting one up takes longer than a small kernel does
         self._resources = ExitStack()
 
     def __enter__(self) -> Self:
-        self._resources.enter_context(machine.without_idle_passes(self._isa))
+        with ExitStack() as resources:
+            resources.enter_context(machine.without_idle_passes(self._isa))
+            self._target = resources.enter_context(machine.target_machine(self._isa))
+            self._resources = resources.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,9 +54,8 @@ class ParallelEmitter:
             except BaseException as error:
                 interruption = error
         with self._resources:
-            for job in self._jobs:
-                if job.buffer:
-                    ffi.lib.LLVMPY_DisposeMemoryBuffer(job.buffer)
+            for job in self._unread.values():
+                job.resources.close()
         if interruption:
             raise interruption
 
@@ -65,33 +63,59 @@ class ParallelEmitter:
         self._add(source)
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if len(self._helpers) < self._most_helpers:
-            self._at_work.append(lock := threading.Lock())
-            # A compile that is done aside is ended at exit, but only after the wait for all that are no daemons.
-            self._helpers.append(threading.Thread(None, self._help, "nnkiln compiler", (lock,), daemon=is_timed()))
-            with suppress(RuntimeError):  # no thread may start, so the caller does the work
-                self._helpers[-1].start()
+            with suppress(RuntimeError):  # no thread may start
+                self._start_helper()
+        if not self._helpers:
+            self._work(self._target)
+        self._collect()
 
     def finish(self, last_source: str) -> list[bytes]:
         """The object files, in the order of their sources."""
         self._add(last_source)
-        self._work()
+        self._work(self._target)
         self._join()
-        return [_contents(job) for job in self._jobs]
+        self._collect()
+        check_time()
+        assert not self._unread
+        return self._objects
 
     def _add(self, source: str) -> None:
-        self._jobs.append(_Job(*self._resources.enter_context(machine.parsed(source, self._isa))))
-        self._waiting.append(self._jobs[-1])
+        resources = ExitStack()
+        module = resources.enter_context(machine.parsed(source, self._target))
+        job = self._unread[len(self._objects)] = _Job(module, resources)
+        self._objects.append(b"")
+        self._waiting.append(job)
 
-    def _work(self) -> None:
+    def _collect(self) -> None:
+        for number, job in list(self._unread.items()):
+            if job.output:
+                with self._unread.pop(number).resources:
+                    self._objects[number] = job.output.contents()
+
+    def _start_helper(self) -> None:
+        idle = self._idle_targets
+        target = idle.pop() if idle else self._resources.enter_context(machine.target_machine(self._isa))
+        self._at_work.append(lock := threading.Lock())
+        # A compile that is done aside is ended at exit, but only after the wait for all that are no daemons.
+        self._helpers.append(threading.Thread(None, self._help, "nnkiln compiler", (lock, target), daemon=is_timed()))
+        try:
+            self._helpers[-1].start()
+        except RuntimeError:
+            self._helpers.pop()
+            self._most_helpers = 0
+            raise
+
+    def _work(self, target: Any) -> None:
         with suppress(IndexError):
             while True:
                 check_time()
                 job = self._waiting.popleft()
-                job.buffer = self._emit(job.target, job.module, 1, ctypes.byref(job.error))
+                job.output = machine.generate(target, job.module)
 
-    def _help(self, lock: "threading.Lock") -> None:
+    def _help(self, lock: "threading.Lock", target: Any) -> None:
         with lock:
-            self._work()
+            self._work(target)
+            self._idle_targets.append(target)
 
     def _join(self) -> None:
         """Once no job is waiting. Ctrl-C in `Thread.join` may mark a running thread as ended."""
@@ -101,9 +125,3 @@ class ParallelEmitter:
         for helper in self._helpers:
             if helper.is_alive():
                 helper.join()
-
-
-def _contents(job: _Job) -> bytes:
-    if not job.buffer:
-        raise BackendError(f"LLVM could not generate code: {(job.error.value or b'').decode(errors='replace')}")
-    return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(job.buffer), ffi.lib.LLVMPY_GetBufferSize(job.buffer))

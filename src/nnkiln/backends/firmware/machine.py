@@ -6,6 +6,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from nnkiln.backends.cpu.elf import undefined_symbols
+from nnkiln.backends.cpu.machine import switched_off
 from nnkiln.backends.cpu.support_code import HALF_CONVERSIONS, half_conversions
 from nnkiln.backends.firmware.linking import flash_bytes, for_bare_metal
 from nnkiln.backends.firmware.mathematics import with_own_mathematics
@@ -62,6 +63,7 @@ def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
     source += f'\nattributes #0 = {{ nounwind {unwinding} noredzone "no-builtins" "no-realign-stack" }}'
     relocation = "pic" if target.is_hosted else "static"
     with (
+        switched_off(),  # none, whatever another thread compiles
         llvm.Target.from_triple(target.triple).create_target_machine(
             target.cpu, features, opt=2, reloc=relocation, codemodel="small", abiname=target.abi
         ) as machine,

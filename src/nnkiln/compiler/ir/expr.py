@@ -11,6 +11,7 @@ order of a sum. Both sides of a `select` are evaluated. Nothing traps. Types nev
 import itertools
 import math
 import struct
+import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from enum import Enum, auto
@@ -99,6 +100,7 @@ Bounds: TypeAlias = tuple[int, int]
 Value: TypeAlias = "Expr | int | float | bool | np.generic"
 
 _INTERNED: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
+_INTERNING = threading.Lock()
 _SERIALS = itertools.count()
 
 
@@ -254,7 +256,8 @@ def make(op: Op, type: Type, args: tuple[Expr, ...], attr: Any = None, bounds: B
     key = (op, type, args, struct.pack("d", attr) if isinstance(attr, float) else attr)  # -0.0 is not 0.0
     node = _INTERNED.get(key)
     if node is None:
-        node = _INTERNED[key] = Expr(op, type, args, attr, bounds)
+        with _INTERNING:  # two models may compile at once
+            node = _INTERNED.setdefault(key, Expr(op, type, args, attr, bounds))
     return node
 
 

@@ -73,9 +73,8 @@ class CpuExecutable:
         self.image = image
         self._threads = threads if image.uses_threads else 1
         self._code = LoadedCode(image.code)
-        self._pieces = [LoadedCode(piece) for piece in image.pieces]
-        by_piece = zip(self._pieces, image.piece_symbols, strict=True)
-        self._kernels = np.array([piece.address(name) for piece, names in by_piece for name in names], np.uintp)
+        self._pieces = LoadedCode(image.pieces) if image.piece_symbols else self._code
+        self._kernels = np.array([self._pieces.address(name) for name in image.piece_symbols], np.uintp)
         self._entry = _Entry(self._code.address("run_from_python"))
         self._idle: list[_Context] = []
         if self._threads > 1:

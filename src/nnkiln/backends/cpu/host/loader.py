@@ -1,4 +1,4 @@
-"""Makes an object file's functions callable in this process.
+"""Makes the functions of object files callable in this process.
 
 Code that `elf.link` can link is simply copied into executable pages, so a run from the disk cache never loads LLVM.
 Any other goes to LLVM's own loader.
@@ -9,15 +9,18 @@ import mmap
 from collections.abc import Callable
 from functools import cache
 
+from nnkiln.backends import FORBIDDEN
 from nnkiln.backends.cpu import elf
-from nnkiln.backends.locks import COMPILING
+from nnkiln.backends.locks import before_any_fork
+from nnkiln.graph import BackendError
 
 
 class LoadedCode:
     """The functions stay for as long as this object lives."""
 
-    def __init__(self, code: bytes) -> None:
-        self.address = _in_own_pages(code) or _through_llvm(code)  # of a function, by its name
+    def __init__(self, code: bytes | tuple[bytes, ...] | elf.Linked) -> None:
+        code = (elf.link([code]) or (code,)) if isinstance(code, bytes) else code
+        self.address = _in_own_pages(code) if isinstance(code, elf.Linked) else _through_llvm(code)  # by a name
 
 
 @cache
@@ -26,20 +29,17 @@ def _mprotect() -> Callable[[int, int, int], int]:
     return signature(("mprotect", ctypes.CDLL(None)))
 
 
-def _in_own_pages(code: bytes) -> Callable[[str], int] | None:
-    if (linked := elf.link(code)) is None:
-        return None
-    block, offsets = linked
-    pages = mmap.mmap(-1, len(block), mmap.MAP_PRIVATE)
-    pages.write(block)
+def _in_own_pages(code: elf.Linked) -> Callable[[str], int]:
+    pages, offsets = mmap.mmap(-1, len(code.block), mmap.MAP_PRIVATE), code.offsets
+    pages.write(code.block)
     start = ctypes.c_char.from_buffer(pages)  # keeps them mapped
-    if _mprotect()(ctypes.addressof(start), len(block), mmap.PROT_READ | mmap.PROT_EXEC):
-        return None  # the other loader says why
+    if _mprotect()(ctypes.addressof(start), len(pages), mmap.PROT_READ | mmap.PROT_EXEC):
+        raise BackendError(FORBIDDEN)
     return lambda symbol: ctypes.addressof(start) + offsets[symbol]
 
 
-def _through_llvm(code: bytes) -> Callable[[str], int]:
-    with COMPILING:
+def _through_llvm(objects: tuple[bytes, ...]) -> Callable[[str], int]:
+    with before_any_fork():
         from nnkiln.backends.cpu.machine import Engine
 
-        return Engine(code).address
+        return Engine(*objects).address

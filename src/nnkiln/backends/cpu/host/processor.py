@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.backends.locks import COMPILING
+from nnkiln.backends.locks import before_any_fork
 from nnkiln.cache import DiskCache
 
 _TELLING_FIELDS = ("vendor_id", "cpu family", "model", "flags")
@@ -55,7 +55,7 @@ def _marks_of_x86() -> object:
 
 
 def _ask_llvm() -> dict[str, Any]:
-    with COMPILING:
+    with before_any_fork():
         import llvmlite.binding as llvm
 
         try:
