@@ -9,9 +9,12 @@ from nnkiln.graph import Array
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program
     from nnkiln.ops import Node
+    from nnkiln.ops.state import Home
 
-Call: TypeAlias = Callable[[tuple[Array, ...]], None]
-Timer: TypeAlias = Callable[[tuple[Array, ...]], Array]
+# An array for each input and output, then each state: an array too, or one that the executable's `home` holds.
+Arguments: TypeAlias = tuple[Any, ...]
+Call: TypeAlias = Callable[[Arguments], None]
+Timer: TypeAlias = Callable[[Arguments], Array]
 
 
 class Described(Protocol):
@@ -35,7 +38,11 @@ class Executable(Protocol):
     @property
     def arena_bytes(self) -> int: ...
 
-    def __call__(self, arguments: tuple[Array, ...], /) -> None:
+    @property
+    def home(self) -> "Home | None":
+        """Where it keeps state; None for the host's memory."""
+
+    def __call__(self, arguments: Arguments, /) -> None:
         """Run on one C-contiguous, aligned array of the right type and size for each of the program's arguments.
 
         Nothing is checked. Raises ExecutionError if a kernel finds its data wrong.

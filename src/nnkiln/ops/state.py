@@ -1,9 +1,12 @@
-"""What a network keeps between runs. References and compiled code work on the very same arrays."""
+"""What a network keeps between runs.
 
-import copy
+Each array lies with the back end that used it last. The reference and the CPU's code work on the very same NumPy
+arrays. A device keeps them in its own memory, and they cross only when the other side asks for them.
+"""
+
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -23,10 +26,31 @@ class Layout:
     called_once: frozenset[int] = frozenset()  # the subgraphs that CALL_ONCE has run
 
 
+class Held(Protocol):
+    """An array in a device's memory. It pickles as a NumPy array."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    nbytes: int
+
+    @property
+    def home(self) -> "Home": ...
+
+    def fetch(self) -> Array: ...
+
+    def copy(self) -> Self: ...
+
+
+class Home(Protocol):
+    """A device's memory."""
+
+    def hold(self, array: Array) -> Held: ...
+
+
 @dataclass(eq=False)
 class State:
     # A resource variable's key is its handle, and a variable tensor's is (subgraph, tensor index).
-    arrays: dict[Hashable, Array] = field(default_factory=dict)
+    arrays: dict[Hashable, Array | Held] = field(default_factory=dict)
     tables: dict[int, dict[Any, Any]] = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)  # a new object whenever an array may have moved
 
@@ -40,11 +64,29 @@ class State:
             if isinstance(key, tuple) and key[0] == OPERATOR and start.dtype == np.int64:
                 start = np.where(start == ENTROPY, np.random.default_rng().integers(ENTROPY, size=start.shape), start)
             self.assign(key, start)
-        return self.arrays[key]
+        array = self.arrays[key]
+        if not isinstance(array, np.ndarray):
+            self.layout = replace(self.layout)
+            array = self.arrays[key] = array.fetch()
+        return array
+
+    def held(self, key: Hashable, initial: Tensor, home: Home) -> Held:
+        """The same on a device."""
+        held = self.arrays.get(key)
+        if held is None or isinstance(held, np.ndarray) or held.home != home:
+            array = self.array(key, initial)
+            self.layout = replace(self.layout)
+            held = self.arrays[key] = home.hold(array)
+        return held
+
+    def snapshot(self, key: Hashable) -> Array | None:
+        """A copy of the array, which stays where it is; None if there is none yet."""
+        array = self.arrays.get(key)
+        return None if array is None else array.copy() if isinstance(array, np.ndarray) else array.fetch()
 
     def assign(self, key: Hashable, value: Array) -> None:
         array = self.arrays.get(key)
-        if array is not None and (array.shape, array.dtype) == (value.shape, value.dtype):
+        if isinstance(array, np.ndarray) and (array.shape, array.dtype) == (value.shape, value.dtype):
             array[...] = value
             return
         memory.require(value.nbytes, "a variable")
@@ -65,5 +107,7 @@ class State:
         self.arrays, self.tables, self.layout = {}, {}, Layout()
 
     def copy(self) -> "State":
-        memory.require(sum(array.nbytes for array in self.arrays.values()), "a copy of the state")
-        return State(copy.deepcopy(self.arrays), dict(self.tables), self.layout)  # a table never changes once filled
+        on_the_host = (array for array in self.arrays.values() if isinstance(array, np.ndarray))
+        memory.require(sum(array.nbytes for array in on_the_host), "a copy of the state")
+        arrays: dict[Hashable, Array | Held] = {key: array.copy() for key, array in self.arrays.items()}
+        return State(arrays, dict(self.tables), self.layout)  # a table never changes once filled

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.graph import Array, InputError, ModelError, Shape, Tensor
+from nnkiln.graph import Array, InputError, ModelError, Shape, Subgraph, Tensor
 from nnkiln.graph.validation import check_shape
 
 DENSE = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
@@ -30,6 +30,37 @@ def takes_any_rank(tensor: Tensor) -> bool:
 
 def is_dense(array: Array) -> bool:
     return array.flags.num & DENSE == DENSE
+
+
+def is_same_memory(one: Array, other: Array) -> bool:
+    """Of two dense arrays of one size."""
+    return one is other or ((one.base is not None or other.base is not None) and one.ctypes.data == other.ctypes.data)
+
+
+def overlap(written: Sequence[Array], read: Sequence[Array]) -> bool:
+    """Whether one of some dense arrays overlaps another, or one that is only read. A cache may be a hundred."""
+    arrays = [*written, *read]
+    if all(array.flags.owndata for array in arrays):
+        ids = set(map(id, written))
+        return len(ids) < len(written) or not ids.isdisjoint(map(id, read))
+    end = written_end = 0
+    for start, at in sorted((array.ctypes.data, at) for at, array in enumerate(arrays) if array.size):
+        if start < (end if at < len(written) else written_end):
+            return True
+        end = max(end, start + arrays[at].nbytes)
+        written_end = start + arrays[at].nbytes if at < len(written) else written_end
+    return False
+
+
+def given_for_both(subgraph: Subgraph, inputs: Sequence[Array], targets: Sequence[Array]) -> list[tuple[int, int]]:
+    """The pairs of an output and an input that have the same dense array, which no other input overlaps."""
+    places = {(x.ctypes.data, x.shape, x.dtype): at for at, x in enumerate(inputs) if is_dense(x)}
+    pairs = []
+    for number, y in zip(subgraph.outputs, targets, strict=True):
+        at = places.get((y.ctypes.data, y.shape, y.dtype))
+        if at is not None and is_dense(y) and inputs[at].flags.writeable:
+            pairs += [(number, subgraph.inputs[at])] * (sum(np.may_share_memory(y, x) for x in inputs) == 1)
+    return pairs
 
 
 def describe(array: Array) -> str:

@@ -12,8 +12,8 @@ from nnkiln.backends.interface import Call
 from nnkiln.graph import Array, memory
 from nnkiln.graph.deadlines import is_timed
 from nnkiln.ops.state import State
-from nnkiln.runtime.arguments import DENSE, OWNED
-from nnkiln.runtime.execution import state_arguments
+from nnkiln.runtime.arguments import DENSE, OWNED, is_same_memory, overlap
+from nnkiln.runtime.execution import state_arguments, with_updates
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.steps import Region, Stage
 
@@ -21,6 +21,7 @@ from nnkiln.runtime.steps import Region, Stage
 Direct: TypeAlias = Callable[[tuple[Any, ...], Any], list[Array] | None]
 
 _WRITEABLE = DENSE | 0x400
+_FEW_PAIRS = 24  # of arrays, which are quicker to compare than to sort
 
 
 def decline(inputs: tuple[Any, ...], out: Any) -> None:
@@ -29,9 +30,10 @@ def decline(inputs: tuple[Any, ...], out: Any) -> None:
 
 def direct_call(region: Region, state: State, turns: Turns | None, timer: Call | None = None) -> Direct:
     """The short way to run a network that is all in `region`. `turns` guards the state, if there is any."""
-    executable, states = timer or region.executable, state_arguments(region, state)
+    executable, states = with_updates(region, timer or region.executable), state_arguments(region, state)
     wanted, made = ([(t.shape, t.dtype.numpy) for t in ends.values()] for ends in (region.inputs, region.outputs))
-    count = len(wanted)
+    count, updated = len(wanted), {input: output for output, input in region.updates.items()}
+    is_few = not updated and len(made) * (count + len(made)) <= _FEW_PAIRS
 
     def call(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
         if len(inputs) != count:
@@ -54,12 +56,16 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
                 flags = y.flags.num
                 if flags & _WRITEABLE != _WRITEABLE:
                     return None
-                for other in (*inputs, *outputs):  # two arrays that each own their memory cannot overlap
+                for other in (*inputs, *outputs) if is_few else ():  # two that each own their memory cannot overlap
                     if other is y or (
                         (flags & OWNED != OWNED or other.base is not None) and may_share_memory(other, y)
                     ):
                         return None
                 outputs.append(y)
+            if not is_few:
+                read = [x for at, x in enumerate(inputs) if not (at in updated and is_same_memory(x, out[updated[at]]))]
+                if overlap(outputs, read):
+                    return None
         else:
             return None
         executable((*inputs, *outputs, *states))

@@ -35,7 +35,7 @@ from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import Layout, State
 from nnkiln.runtime import footprint
-from nnkiln.runtime.arguments import check_targets, chosen_shapes, describe, is_open, spelled
+from nnkiln.runtime.arguments import check_targets, chosen_shapes, describe, given_for_both, is_open, spelled
 from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
@@ -180,10 +180,13 @@ class Engine:
         with self.turn():
             try:
                 stage = self.stage([array.shape for array in arrays], arrays)
+                spent = []
                 if out is not None:  # refuse it before the state moves on, if that can be told
                     shapes = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
-                    check_targets(self.outputs, out, None if stage.unresolved else shapes)
-                results, fresh = execution(self.code.stages, self.state, loop_timeout).run(stage, arrays)
+                    targets = check_targets(self.outputs, out, None if stage.unresolved else shapes)
+                    if any(isinstance(step, Region) and step.updates for step in stage.steps):
+                        spent = given_for_both(stage.walk.graph.subgraph, arrays, targets)
+                results, fresh = execution(self.code.stages, self.state, loop_timeout).run(stage, arrays, spent)
             except OutOfMemory:
                 raise
             except MemoryError:

@@ -1,18 +1,18 @@
 """One run of a network: goes from stage to stage, calling compiled regions and the reference between them."""
 
 import time
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from nnkiln.backends import reference
-from nnkiln.backends.interface import Call
+from nnkiln.backends.interface import Arguments, Call
 from nnkiln.graph import Array, ExecutionError, Fault, ModelError, memory
 from nnkiln.graph.deadlines import check_time, within
 from nnkiln.ops import Node
-from nnkiln.ops.state import State
+from nnkiln.ops.state import Held, State
 from nnkiln.runtime.arguments import is_dense
 from nnkiln.runtime.stages import Stages
 from nnkiln.runtime.steps import Region, Stage
@@ -21,8 +21,22 @@ from nnkiln.transform.specialize import is_constant
 _T = TypeVar("_T")
 
 
-def state_arguments(region: Region, state: State) -> tuple[Array, ...]:
-    return tuple(state.array(key, tensor) for key, tensor in region.states.items())
+def state_arguments(region: Region, state: State) -> tuple[Array | Held, ...]:
+    """This moves the state to where the region's back end keeps it."""
+    home, states = region.executable.home, region.states.items()
+    return tuple(state.held(key, tensor, home) if home else state.array(key, tensor) for key, tensor in states)
+
+
+def with_updates(region: Region, executable: Call) -> Call:
+    """`executable`, for outputs that do not hold the inputs that they update yet."""
+    places = [(len(region.inputs) + output, input) for output, input in region.updates.items()]
+
+    def call(arguments: Arguments) -> None:
+        for output, input in places:
+            arguments[output][...] = arguments[input]  # NumPy does nothing where the two are the same memory
+        executable(arguments)
+
+    return call if places else executable
 
 
 class Execution:
@@ -46,8 +60,13 @@ class Execution:
 
         return self._in_a_loop(run_body)
 
-    def run(self, stage: Stage, arguments: Sequence[Array]) -> tuple[list[Array], set[int]]:
-        """The subgraph's outputs, and the ids of those arrays that are new and that nothing else refers to."""
+    def run(
+        self, stage: Stage, arguments: Sequence[Array], spent: Collection[tuple[int, int]] = ()
+    ) -> tuple[list[Array], set[int]]:
+        """The subgraph's outputs, and the ids of those arrays that are new and that nothing else refers to.
+
+        `spent` has pairs of an output and an input whose array the caller wants it in. That counts as new.
+        """
         index, subgraph = stage.walk.graph.index, stage.walk.graph.subgraph
         values, fresh = dict(zip(subgraph.inputs, arguments, strict=True)), {}
         for number in subgraph.inputs:
@@ -58,10 +77,11 @@ class Execution:
             for step, releases in zip(stage.steps, stage.releases, strict=True):
                 check_time()
                 if isinstance(step, Region):
-                    fresh = self._call(step, values)
+                    fresh = self._call(step, values, [pair for pair in spent if pair[1] in releases])
                     values.update(fresh)
                 else:
                     self._run_node(step, values)
+                    spent = [pair for pair in spent if pair[1] not in step.operator.inputs]  # it may give a view
                 for number in releases:
                     values.pop(number, None)
             if stage.unresolved is None:
@@ -79,6 +99,7 @@ class Execution:
                 return self.state.array((index, number), tensor).copy()
             return values[number] if tensor.value is None or number in values else tensor.value
 
+        fresh |= {n: values[n] for n, input in spent if values.get(n) is arguments[subgraph.inputs.index(input)]}
         return list(map(output, subgraph.outputs)), {id(fresh[n]) for n in subgraph.outputs if n in fresh}
 
     def _run_node(self, node: Node, values: MutableMapping[int, Array]) -> None:
@@ -87,10 +108,17 @@ class Execution:
     def _executable(self, region: Region) -> Call:
         return region.executable
 
-    def _call(self, region: Region, values: Mapping[int, Array]) -> dict[int, Array]:
+    def _call(
+        self, region: Region, values: Mapping[int, Array], spent: Collection[tuple[int, int]]
+    ) -> dict[int, Array]:
         inputs = [values[n] if is_dense(values[n]) else values[n].copy() for n in region.inputs]
-        outputs = {number: np.empty(tensor.shape, tensor.dtype.numpy) for number, tensor in region.outputs.items()}
-        call = partial(self._executable(region), (*inputs, *outputs.values(), *state_arguments(region, self.state)))
+        outputs, numbers = {}, list(region.inputs)
+        for position, (number, tensor) in enumerate(region.outputs.items()):
+            updated = region.updates.get(position)
+            is_in_place = updated is not None and (number, numbers[updated]) in spent
+            outputs[number] = inputs[updated or 0] if is_in_place else np.empty(tensor.shape, tensor.dtype.numpy)
+        arguments = *inputs, *outputs.values(), *state_arguments(region, self.state)
+        call = partial(with_updates(region, self._executable(region)), arguments)
         if region.calls_subgraphs:
             self._in_a_loop(call)
         else:

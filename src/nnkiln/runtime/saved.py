@@ -23,6 +23,7 @@ from nnkiln.transform.specialize import Call
 class SavedRegion:
     image: object  # the back end's
     states: Mapping[Hashable, Tensor]
+    updates: Mapping[int, int]
     calls_subgraphs: bool
 
 

@@ -270,7 +270,8 @@ class Stages:
 
             footprint.check_compiling(nodes)
             program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
-            return SavedRegion(backend.compile(program), states, any(isinstance(node, Call) for node in nodes))
+            calls_subgraphs = any(isinstance(node, Call) for node in nodes)
+            return SavedRegion(backend.compile(program), states, program.updates, calls_subgraphs)
 
         described = beyond_the_model(self.model, nodes), list(inputs), list(outputs)
         name = entry_name(self._disk, "region", backend.identity, *described)
@@ -281,4 +282,4 @@ class Stages:
 def _loaded(
     backend: Backend, saved: SavedRegion, inputs: Mapping[int, Tensor], outputs: Mapping[int, Tensor], name: str
 ) -> Region:
-    return Region(backend.load(saved.image), inputs, outputs, saved.states, saved.calls_subgraphs, name)
+    return Region(backend.load(saved.image), inputs, outputs, saved.states, saved.updates, saved.calls_subgraphs, name)

@@ -19,6 +19,7 @@ class Region:
     inputs: Mapping[int, Tensor]
     outputs: Mapping[int, Tensor]
     states: Mapping[Hashable, Tensor]
+    updates: Mapping[int, int]  # by position, the outputs that must start as an input
     calls_subgraphs: bool
     saved_as: str  # in the disk cache
 

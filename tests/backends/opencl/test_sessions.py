@@ -58,9 +58,13 @@ def test_a_large_input_goes_in_pieces(monkeypatch, copies):
 def test_a_counted_loop_does_not_wait_between_rounds(copies):
     emitter, total = Emitter(), View.dense(Buffer(DType.INT32, 1, Role.STATE), ())
     emitter.repeat(5, lambda round: emitter.map(total, lambda: total[()] + round))
-    compiler, state = OpenClBackend(), np.array(100, np.int32)
-    compiler.load(compiler.compile(Program(tuple(emitter.steps), (), (), (total.buffer,))))((state,))
-    assert (state, copies) == (110, [False, True])
+    compiler = OpenClBackend()
+    executable = compiler.load(compiler.compile(Program(tuple(emitter.steps), (), (), (total.buffer,))))
+    state = executable.home.hold(np.array(100, np.int32))
+    copies.clear()
+    executable((state,))
+    assert copies == [False, True]
+    assert state.fetch() == 110
 
 
 def test_the_suites_arenas_start_full_of_garbage():

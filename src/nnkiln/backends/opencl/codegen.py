@@ -44,7 +44,9 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
     codes = {kernel: generate_kernel(kernel, KernelWriter(dialect), half) for kernel in program.kernels()}
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
     weight_offsets, weight_bytes = _side_by_side(constants)
-    offsets, shared_bytes = _side_by_side([*program.inputs, *program.states, STATUS, *program.outputs])
+    sent = [buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()]
+    sent += [program.outputs[at] for at in sorted(program.updates)]
+    offsets, shared_bytes = _side_by_side(dict.fromkeys([*sent, STATUS, *program.outputs]))
     plan = plan_arena(program.steps, ALIGNMENT)
     offsets |= weight_offsets | {buffer: shared_bytes + offset for buffer, offset in plan.offsets.items()}
 
@@ -67,17 +69,17 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
         function = names.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
         functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
-        launches[kernel] = Launch(number, function, code.groups, code.items, places, work)
+        states = tuple(map(program.states.index, code.states))
+        launches[kernel] = Launch(number, function, code.groups, code.items, places, states, work)
 
     def argument(buffer: Buffer) -> Argument:
-        is_written = bool(usage.writers[buffer])
-        return Argument(offsets[buffer], buffer.nbytes, buffer.role is not Role.OUTPUT, is_written)
+        return Argument(offsets.get(buffer, 0), buffer.nbytes, buffer in sent, bool(usage.writers[buffer]))
 
     return Image(
         source=program_source(functions, dialect) if functions else "",
         binary=b"",
         weights=_packed(weight_offsets, weight_bytes),
-        arguments=tuple(map(argument, program.arguments)),
+        arguments=tuple(map(argument, program.inputs + program.outputs)),
         status=offsets[STATUS],
         arena_bytes=shared_bytes + plan.arena_bytes,
         commands=schedule(program.steps, launches, offsets, usage),

@@ -1,7 +1,7 @@
 """A compiled program as plain data: the source, the driver's binary, the weights, and what to launch.
 
-The arena holds the inputs, the states, a status word, the outputs and the temporaries, in that order. So one copy takes
-all that a run needs to the device, and one brings back all that it gives.
+The arena holds the inputs, the outputs that update one, a status word, the other outputs and the temporaries, in that
+order. So one copy takes all that a run needs to the device, and one brings back all that it gives. State stays there.
 """
 
 from collections.abc import Iterable, Iterator
@@ -22,6 +22,7 @@ class Launch:
     groups: int
     items: int  # in each group
     offsets: tuple[int, ...]
+    states: tuple[int, ...]  # the positions among the program's of those that it takes after the offsets
     work: int  # roughly, in operations
 
     @property
@@ -68,7 +69,7 @@ class Image:
     source: str  # empty if there is nothing to launch
     binary: bytes
     weights: Array
-    arguments: tuple[Argument, ...]
+    arguments: tuple[Argument, ...]  # but for the states
     status: int  # where it is in the arena
     arena_bytes: int
     commands: tuple[Command, ...]

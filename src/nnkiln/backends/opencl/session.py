@@ -2,19 +2,23 @@
 
 import os
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from nnkiln.backends.interface import Arguments
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.image import LONG_WORK, Branch, Command, Image, Launch, Loop, Repeat, launches_in
+from nnkiln.backends.opencl.memory import DeviceArray
 from nnkiln.backends.opencl.pacing import Pacer, work_of
 from nnkiln.graph import Array
 from nnkiln.graph.deadlines import check_time
 
 _STATUS_BYTES = 4
+_FIXED_PARAMETERS = 4  # of a kernel, before its offsets
 _SHORT_RUN_SECONDS = 0.5
 _CHUNK_BYTES = 2 << 20  # a large input goes in pieces, each on its way while the next is copied
 
@@ -54,6 +58,12 @@ class Session:
         self._unlaunched = set(kernels) if is_long else set()
         self._status = self._host[image.status : sent].view(np.int32)
         self._places = [self._host[a.offset : a.offset + a.nbytes] for a in image.arguments]
+        self._state_parameters = [
+            (kernels[launch.number], position, state)
+            for launch in launches
+            for position, state in enumerate(launch.states, _FIXED_PARAMETERS + len(launch.offsets))
+        ]
+        self._states: list[weakref.ref[DeviceArray]] = []  # that the kernels have now
         self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
 
     def _kernel(self, launch: Launch, program: Any, weights: Any) -> Any:
@@ -66,16 +76,20 @@ class Session:
     def _launcher(self, launch: Launch, kernel: Any) -> Callable[[], object]:
         return driver.launcher(self.queue, kernel, *launch.sizes)
 
-    def run(self, arguments: Sequence[Array]) -> None:
-        """State is written back only if the run succeeds."""
-        flat = [array.reshape(-1).view(np.uint8) for array in arguments]
+    def run(self, arguments: Arguments) -> None:
+        flat = [array.reshape(-1).view(np.uint8) for array in arguments[: len(self._places)]]
+        states: Sequence[DeviceArray] = arguments[len(flat) :]
         try:
+            if states:
+                self._take(states)
             self._send(flat)
             if self._pacer:
                 self._perform_paced(self._pacer)
             else:
                 self._perform(self.image.commands)
             self._fetch(self._fetch_from, self._host.size, is_blocking=True)
+            for state in states:
+                state.abandoned = None
         except self._cl.Error as error:
             raise driver.failure("run the model", error) from None
         finally:
@@ -84,6 +98,16 @@ class Session:
         for argument, place, array in zip(self.image.arguments, self._places, flat, strict=True):
             if argument.is_fetched:
                 array[:] = place
+
+    def _take(self, states: Sequence[DeviceArray]) -> None:
+        for state in states:
+            state.settle()
+            state.abandoned = self.queue  # unless the run comes to its end
+        if [reference() for reference in self._states] != list(states):
+            self._states = []
+            for kernel, position, number in self._state_parameters:
+                kernel.set_arg(position, states[number].buffer)
+            self._states = list(map(weakref.ref, states))
 
     def _send(self, arrays: Sequence[Array]) -> None:
         sent = 0
@@ -161,7 +185,7 @@ class TimedSession(Session):
         self._totals = np.zeros((len(image.kernels), 2), np.int64)
         self._events: list[tuple[int, Any]] = []
 
-    def timed(self, arguments: Sequence[Array]) -> Array:
+    def timed(self, arguments: Arguments) -> Array:
         """For each kernel, its nanoseconds and its launches in one run."""
         self._totals, self._events = np.zeros_like(self._totals), []
         self.run(arguments)

@@ -14,16 +14,17 @@ from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.graph import DType, Shape
 
-STATUS = Buffer(DType.INT32, 1, Role.STATE, "status")  # one more than the number of the first kernel that failed
+STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the number of the first kernel that failed
 
 
 @dataclass(frozen=True)
 class KernelCode:
-    """Its parameters are the weights, the arena to read, the arena to write, its number, and each buffer's offset."""
+    """It takes the weights, the arena to read, the arena to write, its number, each buffer's offset, and each state."""
 
     name: str
     definition: str  # from the parameters on
     buffers: tuple[Buffer, ...]
+    states: tuple[Buffer, ...]
     groups: int
     items: int  # in each group
     problems: tuple[str, ...]
@@ -126,6 +127,7 @@ class KernelWriter(Printer):
     def finish(self, name: str, groups: int, items: int) -> KernelCode:
         declarations = []
         buffers: list[Buffer] = []
+        states: dict[Buffer, str] = {}
         for buffer, pointer in self._pointers.items():
             kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
             if buffer in self._locals:
@@ -133,14 +135,20 @@ class KernelWriter(Printer):
                 continue
             base = "weights" if stored.role is Role.CONSTANT else "target" if stored in self._written else "source"
             kind = f"{'' if base == 'target' else 'const '}__global {kind} *"
-            declarations.append(f"  {kind}{pointer} = ({kind})({base} + (size_t)at{len(buffers)} * {ALIGNMENT});")
-            buffers.append(stored)
+            if stored.role is Role.STATE:
+                address = states.setdefault(stored, f"state{len(states)}")
+            else:
+                address = f"({base} + (size_t)at{len(buffers)} * {ALIGNMENT})"
+                buffers.append(stored)
+            declarations.append(f"  {kind}{pointer} = ({kind}){address};")
         # `source` and `target` are the same memory, but no byte is reached through both.
         parameters = "const __global uchar *restrict weights, const __global uchar *restrict source, "
         parameters += "__global uchar *restrict target, int number"
         parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
+        parameters += "".join(f", __global uchar *restrict {state}" for state in states.values())
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
-        return KernelCode(name, definition, tuple(buffers), groups, items, tuple(self._problems), self._loop_rounds)
+        problems = tuple(self._problems)
+        return KernelCode(name, definition, tuple(buffers), tuple(states), groups, items, problems, self._loop_rounds)
 
     def _space(self, buffer: Buffer) -> str:
         return "__local" if buffer in self._locals else "__global"

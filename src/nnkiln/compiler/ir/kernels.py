@@ -237,6 +237,8 @@ class Program:
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     states: tuple[Buffer, ...] = ()
+    # By position: the outputs that must hold an input's elements at the start. Such an input is never read.
+    updates: Mapping[int, int] = field(default_factory=dict, kw_only=True)
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:

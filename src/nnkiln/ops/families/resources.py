@@ -36,12 +36,12 @@ def _read_shapes(node: Node) -> Shapes:
 
 @define("READ_VARIABLE", _read_shapes, types=_RESOURCE, pure=False, note="variables of any type")
 def _read_variable(node: Node, handle: Array) -> Array:
-    value = node.state.arrays.get(handle.item())
+    value = node.state.snapshot(handle.item())
     if value is None:
         node.fail("its variable has not been assigned yet")
     if value.dtype != node.output.dtype.numpy:
         node.fail(f"its variable holds {value.dtype}, not {node.output.dtype}")
-    return value.copy()
+    return value
 
 
 def _update_shapes(node: Node) -> Shapes:

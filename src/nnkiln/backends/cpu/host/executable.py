@@ -68,6 +68,7 @@ class _Context:
 
 class CpuExecutable:
     backend_name = "cpu"
+    home = None
 
     def __init__(self, image: Image, threads: int) -> None:
         self.image = image

@@ -9,8 +9,6 @@ from nnkiln.compiler.lowering.movement import known_or_input
 from nnkiln.ops import Node
 from nnkiln.ops.families.slicing import Cut, parts, strided_cuts
 
-_SMALL_UPDATE = 16  # an update of less than one part in this many is written element by element after a plain copy
-
 
 def _take(lowering: Lowering, cuts: Sequence[Cut], starts: Sequence[Expr]) -> None:
     source = lowering.input(0)
@@ -62,12 +60,7 @@ def _update_slice(node: Node, lowering: Lowering) -> None:
     room = [extent - size for extent, size in zip(source.shape, update.shape, strict=True)]
     starts = [ir.clamp(begin[axis], 0, most).cast(Type.I32) if most else ir.const(0) for axis, most in enumerate(room)]
 
-    def element(*at: Expr) -> Expr:
-        return update.get([i - start for i, start in zip(at, starts, strict=True)], source[at])
-
-    if not any(room):
-        lowering.bind(update)
-    elif update.size * _SMALL_UPDATE < source.size:
+    if any(room):
         lowering.store_at(lowering.copy(lowering.output(), source), starts, update)
     else:
-        lowering.map(lowering.output(), element)
+        lowering.bind(update)
