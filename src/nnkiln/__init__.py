@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from nnkiln.formats import load
+    from nnkiln.formats.converting import ConversionWarning, save
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
     from nnkiln.runtime import FallbackWarning, Network, compile, custom_operator
-    from nnkiln.transform.litert import ConversionWarning, save
 
 __all__ = [
     "BackendError",
@@ -39,9 +39,8 @@ def __getattr__(name: str) -> "Any":
     import importlib
 
     if name in __all__:
-        for layer in (
-            ("transform.litert",) if name in ("ConversionWarning", "save") else ("graph", "formats", "runtime")
-        ):
+        is_for_saving = name in ("ConversionWarning", "save")
+        for layer in ("formats.converting",) if is_for_saving else ("graph", "formats", "runtime"):
             module = importlib.import_module(f"nnkiln.{layer}")
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))

@@ -8,7 +8,7 @@ from support.flow import accumulator
 from support.graphs import add_model, everything, plain
 
 import nnkiln
-from nnkiln.transform import litert as conversion
+from nnkiln.formats import converting
 
 NORM = single_op("RMS_NORM", [f32(2, 4), weights(f32(4))], f32(), epsilon=1e-3)
 
@@ -41,8 +41,8 @@ def test_the_check_covers_each_signature(command):
 def test_a_failed_check_writes_nothing(command, monkeypatch, wrong):
     main = add_model().subgraphs[0]
     tensors = (main.tensors[0], main.tensors[1].with_value(np.float32(wrong)), main.tensors[2])
-    faulty = conversion.Conversion(nnkiln.Model((replace(main, tensors=tensors),)), {}, ())
-    monkeypatch.setattr(conversion, "convert", lambda *_: faulty)
+    faulty = converting.Conversion(nnkiln.Model((replace(main, tensors=tensors),)), {}, ())
+    monkeypatch.setattr(converting, "convert", lambda *_: faulty)
     Path("out.circle").write_bytes(b"old")
     outcome = command("convert", add_model(), "out.circle", "--check", status=1)
     assert "largest difference" in outcome.out

@@ -21,10 +21,9 @@ from nnkiln.backends.cpu import CpuBackend, machine, runnable_isas
 from nnkiln.backends.cpu.host import executable
 from nnkiln.backends.firmware.targets import TARGETS
 from nnkiln.export import export_model
-from nnkiln.formats import metadata, nnpackage, serialize
+from nnkiln.formats import converting, metadata, nnpackage, serialize
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import OutOfMemory, limits
-from nnkiln.transform import litert as conversion
 
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.25
@@ -214,7 +213,7 @@ def _convert(case):
     """What is written must load and run. Where nothing was rewritten, it must give the same results."""
     format = case.rng.choice(["tflite", "tflite", "circle"])
     try:
-        converted = conversion.convert(case.model, format)
+        converted = converting.convert(case.model, format)
         contents = serialize(converted.model, format)
     except nnkiln.Error:
         return "refused by convert"

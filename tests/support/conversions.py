@@ -3,8 +3,7 @@
 import numpy as np
 
 import nnkiln
-from nnkiln.formats import serialize
-from nnkiln.transform import litert as conversion
+from nnkiln.formats import converting, serialize
 from support.models import random_inputs
 from support.oracle import assert_matches, invoke, litert_interpreter
 
@@ -26,12 +25,12 @@ def check_converted(model, inputs=None, *, runs=1, seed=0, xnnpack_steps=0, **to
     `inputs` is a list of arrays, or a function from a random generator to one. State carries on through the `runs`.
     XNNPACK rounds in its own way, and so may lie `xnnpack_steps` farther off.
     """
-    converted, rng = conversion.convert(model), np.random.default_rng(seed)
+    converted, rng = converting.convert(model), np.random.default_rng(seed)
     contents = serialize(converted.model)
     loaded = nnkiln.load(contents)
     assert not converted.lacking
     assert ends(loaded) == ends(model)
-    assert conversion.convert(loaded).model is loaded
+    assert converting.convert(loaded).model is loaded
     original, ours = (nnkiln.compile(each, backend="reference") for each in (model, loaded))
     interpreters = {resolver: litert_interpreter(contents, resolver) for resolver in RESOLVERS}
     for _ in range(runs):

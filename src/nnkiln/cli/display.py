@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from nnkiln.backends import NO_LLVM
 from nnkiln.graph.text import spelled_out
-from nnkiln.tools.inputs.plain import finite
+from nnkiln.tools.outputs.plain import finite
 
 if TYPE_CHECKING:
     from nnkiln.runtime import Network

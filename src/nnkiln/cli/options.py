@@ -101,7 +101,7 @@ def given_or_sampled(
     """The inputs in `files`, or else seeded random ones. `notes` gets what was done to the files."""
     from nnkiln.tools.bench.samples import sample_inputs
     from nnkiln.tools.inputs.feeding import Window
-    from nnkiln.tools.inputs.inputs import read_inputs
+    from nnkiln.tools.inputs.reading import read_inputs
 
     if files:
         return read_inputs(files, ports, scaling(mean, std), notes)

@@ -11,7 +11,7 @@ from nnkiln.export.emulation import FILLS, emulate
 from nnkiln.export.package import Package
 from nnkiln.graph import Array, ExecutionError, Model
 from nnkiln.runtime import compile
-from nnkiln.tools.bench.gaps import FLOAT_TOLERANCE, largest_gap, magnitude, unequal
+from nnkiln.tools.compare.gaps import FLOAT_TOLERANCE, largest_gap, magnitude, unequal
 
 # The last bit of a computed float may move it by a step when it is quantised, and later layers spread that.
 _REQUANTISED_LIMIT = 0.025

@@ -210,7 +210,7 @@ class _Reader:
         try:
             check_data_flow(subgraph)
         except ModelError:
-            from nnkiln.graph.mending import Mending
+            from nnkiln.transform.mending import Mending
 
             mending = Mending(subgraph)
             check_data_flow(subgraph := mending.subgraph)

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from enum import Enum
 from functools import partial
 from typing import Any, NoReturn
@@ -11,12 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnkiln.formats import load
-from nnkiln.graph import Array, ExecutionError, InputError, Model, ModelError, Signature, Subgraph, UnsupportedError
+from nnkiln.graph import Array, ExecutionError, InputError, ModelError, Signature, UnsupportedError
 from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.litert.details import Details, operator_details
 from nnkiln.litert.tensors import Tensors
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.settings import Settings
+from nnkiln.transform.exposing import with_all_outputs
 
 _NO_DELEGATES = "nnkiln compiles the whole model itself and takes no delegate. Leave out experimental_delegates."
 
@@ -75,7 +75,7 @@ class Interpreter:
         except UnsupportedError as error:
             raise ModelError(str(error)) from None
         if experimental_preserve_all_tensors:
-            model = _with_all_outputs(model)
+            model = with_all_outputs(model)
         code = SharedCode(model, Settings("reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1))
         keys = {signature.subgraph: signature.key for signature in usable_signatures(model)}
         engines: list[Engine] = []
@@ -223,15 +223,3 @@ class _Loan:
     def __init__(self, array: Array) -> None:
         self._array = array
         self.__array_interface__ = array.__array_interface__
-
-
-def _with_all_outputs(model: Model) -> Model:
-    """`model` with every computed tensor of its entry points as an output."""
-    called = {index for graph in model.subgraphs for op in graph.operators for index in op.called_subgraphs}
-
-    def exposed(subgraph: Subgraph) -> Subgraph:
-        computed = (number for operator in subgraph.operators for number in operator.outputs)
-        return replace(subgraph, outputs=tuple(dict.fromkeys((*subgraph.outputs, *computed))))
-
-    subgraphs = (graph if index in called else exposed(graph) for index, graph in enumerate(model.subgraphs))
-    return replace(model, subgraphs=tuple(subgraphs))

@@ -14,10 +14,10 @@ from pathlib import Path
 from weakref import WeakSet
 
 from nnkiln import formats
+from nnkiln.formats import converting
 from nnkiln.formats.files import replacing
 from nnkiln.graph import Error, Model
 from nnkiln.nnapi.operands import Definition, Operand
-from nnkiln.transform import litert as conversion
 
 _lock = threading.Lock()
 _dumped: WeakSet[Definition] = WeakSet()
@@ -35,7 +35,7 @@ def dump(model: Definition, graph: Callable[[], Model], fixed: Sequence[Operand]
         _dumped.add(model)
         number = next(_numbers)
     try:
-        converted = conversion.convert(conversion.from_nnapi(graph()))
+        converted = converting.convert(converting.from_nnapi(graph()))
         contents = formats.serialize(converted.model)
         # With the digest in its name, no file is replaced by another model's, even from another process.
         path = Path(folder, f"model_{number:03}_{hashlib.sha256(contents).hexdigest()[:8]}.tflite")

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from nnkiln import graph
 from nnkiln.backends import reference
+from nnkiln.formats.converting import from_nnapi
 from nnkiln.graph import Array, Quantization
 from nnkiln.nnapi.codes import MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES, OperandCode, OperationCode
 from nnkiln.nnapi.device import Device, checked_devices
@@ -28,7 +29,6 @@ from nnkiln.nnapi.plan import Plan, input_arrays
 from nnkiln.nnapi.support import supported_operations
 from nnkiln.nnapi.translation import Question, translate
 from nnkiln.nnapi.validation import check_operation, checked_order
-from nnkiln.transform.litert import from_nnapi
 
 _SCALAR_CODES = {"b": OperandCode.BOOL, "i": OperandCode.INT32, "f": OperandCode.FLOAT32}
 _TENSOR_CODES = {"b": OperandCode.TENSOR_BOOL8, "i": OperandCode.TENSOR_INT32, "f": OperandCode.TENSOR_FLOAT32}

@@ -23,11 +23,11 @@ from nnkiln.nnapi.errors import bad_data, require_data
 from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_truths, bytes_of, typed
 from nnkiln.nnapi.profiling import Recording, in_terms_of_nnapi
 from nnkiln.nnapi.translation import Answers, Question, Translation, translate
-from nnkiln.ops.values import is_static
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.profile import Profile
 from nnkiln.runtime.profiler import profile
 from nnkiln.runtime.settings import Settings
+from nnkiln.transform.values import is_static
 
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64

@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from support.graphs import described
 
 from nnkiln.graph import DType, InputError, Model, Quantization, Subgraph, Tensor
-from nnkiln.tools.inputs.inputs import read_inputs
 from nnkiln.tools.inputs.ports import Port, Ports, ports_of
+from nnkiln.tools.inputs.reading import read_inputs
 from nnkiln.tools.inputs.scaling import Scaling
 
 COLOUR = np.array([[[255, 0, 0], [0, 255, 0], [0, 0, 255]], [[0, 0, 0], [51, 51, 51], [255, 255, 255]]], np.uint8)

@@ -12,8 +12,8 @@ from support.processes import run_python
 from nnkiln.formats import metadata
 from nnkiln.formats.flatbuffer import writer
 from nnkiln.graph import InputError, Operator, Subgraph
-from nnkiln.tools.inputs.inputs import read_inputs
 from nnkiln.tools.inputs.ports import Port, Ports, ports_of
+from nnkiln.tools.inputs.reading import read_inputs
 
 GUID_END = bytes.fromhex("000000001000800000aa00389b71")
 RAMP = np.arange(-16, 16) / 16
@@ -189,6 +189,6 @@ def test_resampling_leaves_no_seam_between_windows(read):
 
 
 def test_reading_an_array_loads_no_library_for_sounds_or_yaml():
-    script = "import sys, nnkiln.tools.inputs.inputs, nnkiln.tools.inputs.outputs\n"
+    script = "import sys, nnkiln.tools.inputs.reading, nnkiln.tools.outputs.readings\n"
     script += "print({'soundfile', 'soxr', 'yaml'} & set(sys.modules))"
     assert run_python(script).strip() == "set()"

@@ -53,8 +53,8 @@ def batch(
     from nnkiln.tools.batch.settings import Settings
     from nnkiln.tools.batch.sources import open_source
     from nnkiln.tools.batch.workers import LocalWorkers
-    from nnkiln.tools.inputs.outputs import LabelFile
     from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.outputs.readings import LabelFile
 
     raw = values or output.suffix.lower() == ".npy"
     if raw and (labels or top):

@@ -52,8 +52,8 @@ def compare(
     from nnkiln.tools.compare import comparison
     from nnkiln.tools.compare.sides import Runner, Side
     from nnkiln.tools.inputs import arrays
-    from nnkiln.tools.inputs.inputs import paths_in
     from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.inputs.reading import paths_in
 
     if tolerance is not None and not tolerance >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--tolerance")

@@ -24,15 +24,15 @@ def convert(
 ) -> None:
     """Convert between TFLite, Circle and nnpackage. Operators that stock LiteRT lacks become its builtins."""
     from nnkiln import formats
+    from nnkiln.formats import converting
     from nnkiln.formats.nnpackage import MANIFEST, MODEL_FILE
-    from nnkiln.tools.bench.differences import differences
-    from nnkiln.transform import litert as conversion
+    from nnkiln.tools.compare.forms import differences
 
     format = formats.format_of(output_path)
     model, model_files = load_model(model_path)
     is_folder = output_path.suffix.lower() == ".nnpackage"
     check_apart([output_path / MODEL_FILE, output_path / MANIFEST] if is_folder else [output_path], model_files)
-    converted = conversion.convert(model, format)
+    converted = converting.convert(model, format)
     found = []
     if check:
         written = nnkiln.load(formats.serialize(converted.model, format))

@@ -67,8 +67,8 @@ def export(
     from nnkiln.export.folder import names_for
     from nnkiln.export.header import offset_of
     from nnkiln.tools.bench.samples import sample_inputs
-    from nnkiln.tools.inputs.inputs import paths_in, read_inputs
     from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.inputs.reading import paths_in, read_inputs
 
     if input_files and not verify:
         raise typer.BadParameter("input files are only for --verify", param_hint="INPUT")

@@ -30,8 +30,8 @@ def profile(
     """Time each kernel of a model, on the given inputs or on seeded random ones."""
     from nnkiln.runtime.profile import HEADINGS, table_of
     from nnkiln.tools.inputs.files import write_text
-    from nnkiln.tools.inputs.inputs import paths_in
     from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.inputs.reading import paths_in
     from nnkiln.tools.report.page import html_page
     from nnkiln.tools.report.trace import chrome_trace
 

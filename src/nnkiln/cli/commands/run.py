@@ -14,7 +14,7 @@ from nnkiln.graph import Array
 from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
-    from nnkiln.tools.inputs.outputs import Reading
+    from nnkiln.tools.outputs.readings import Reading
 
 _JSON_VALUES = 1 << 16  # larger outputs are for -o
 _SHOWN_VALUES = 64
@@ -43,11 +43,12 @@ def run(
 ) -> None:
     """Run a model, and show its best classes or its outputs."""
     from nnkiln.runtime import engine_of
-    from nnkiln.tools.inputs import arrays, drawing
+    from nnkiln.tools.inputs import arrays
     from nnkiln.tools.inputs.feeding import Window
-    from nnkiln.tools.inputs.inputs import first_picture, paths_in, read_inputs
-    from nnkiln.tools.inputs.outputs import LabelFile, read_outputs, read_whole
     from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.inputs.reading import first_picture, paths_in, read_inputs
+    from nnkiln.tools.outputs import drawing
+    from nnkiln.tools.outputs.readings import LabelFile, read_outputs, read_whole
 
     scaling = options.scaling(mean, std)
     if draw is not None:
@@ -126,7 +127,7 @@ def _preview(values: Array) -> str:
 
 
 def _to_json(reading: "Reading") -> dict[str, Any]:
-    from nnkiln.tools.inputs.outputs import plain_values
+    from nnkiln.tools.outputs.readings import plain_values
 
     values = reading.values
     return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from nnkiln.graph import Operator, Subgraph
 from nnkiln.nnapi.operands import Operation
-from nnkiln.ops.values import Value, ValueBuilder
+from nnkiln.transform.values import Value, ValueBuilder
 
 
 @dataclass(frozen=True)

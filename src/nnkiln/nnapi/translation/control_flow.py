@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnkiln.nnapi.operands import Operand
 from nnkiln.nnapi.translation.scope import Call, Scope, declared, translates
-from nnkiln.ops.values import Sizes, Value, with_sizes
+from nnkiln.transform.values import Sizes, Value, with_sizes
 
 
 def _enter(call: Call, position: int, arguments: Sequence[Operand], changing: int = 0) -> Scope:

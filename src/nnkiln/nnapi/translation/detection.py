@@ -5,7 +5,7 @@ import numpy as np
 from nnkiln.nnapi.translation.regions import boxes_of, coordinates, moved_boxes
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_DETECTIONS, SELECT_PROPOSALS
-from nnkiln.ops.values import FLOAT, INTEGER, Argument, Value, with_sizes
+from nnkiln.transform.values import FLOAT, INTEGER, Argument, Value, with_sizes
 
 
 def _as_lists(results: list[Value]) -> list[Value]:

@@ -3,7 +3,7 @@
 from nnkiln.graph import DType, Tensor
 from nnkiln.nnapi.translation.scope import Call, translates
 from nnkiln.nnapi.validation import product_scale_problem
-from nnkiln.ops.values import BOOLEAN, Value, element, is_static
+from nnkiln.transform.values import BOOLEAN, Value, element, is_static
 
 
 def fixed_range(x: Value, signed: bool) -> Tensor:

@@ -12,7 +12,7 @@ from nnkiln.nnapi.codes import OperandCode, PaddingCode
 from nnkiln.nnapi.translation.elementwise import activated
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
 from nnkiln.nnapi.validation import product_of_scales
-from nnkiln.ops.values import Value, element, with_sizes
+from nnkiln.transform.values import Value, element, with_sizes
 
 Borders = Sequence[tuple[int, int]]  # (before, after) for the height, then for the width
 _BIAS_SCALE_TOLERANCE = 1e-6  # relative; Android's, where LiteRT's is far wider

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.nnapi.translation.scope import Call, Layout, translates
-from nnkiln.ops.values import INTEGER, Value
+from nnkiln.transform.values import INTEGER, Value
 
 _MIRROR_MODES = ("REFLECT", "SYMMETRIC")
 _SPARSE_WITHOUT_OFFSETS, _DENSE, _SPARSE = 1, 2, 3

@@ -5,7 +5,7 @@ from typing import Any
 
 from nnkiln.graph import DType
 from nnkiln.nnapi.translation.scope import Call, translates
-from nnkiln.ops.values import FLOAT, Value, element
+from nnkiln.transform.values import FLOAT, Value, element
 
 _ACTIVATIONS = {0: "NONE", 1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH", 6: "SIGMOID"}
 _GATE_ORDER = (0, 2, 1, 3)  # from NNAPI's input, forget, cell, output to the basic kernel's rows

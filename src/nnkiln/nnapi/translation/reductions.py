@@ -7,7 +7,7 @@ from nnkiln.nnapi.operands import Lifetime
 from nnkiln.nnapi.translation.elementwise import fixed_range
 from nnkiln.nnapi.translation.movement import at_least_vector
 from nnkiln.nnapi.translation.scope import Call, Layout, require_quantization, translates
-from nnkiln.ops.values import INTEGER, Value
+from nnkiln.transform.values import INTEGER, Value
 
 
 @translates("MEAN", "REDUCE_SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ALL", "REDUCE_ANY")

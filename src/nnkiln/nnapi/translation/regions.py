@@ -12,7 +12,7 @@ import numpy as np
 from nnkiln.graph import Array, DType
 from nnkiln.nnapi.operands import Lifetime
 from nnkiln.nnapi.translation.scope import Call, Layout, require_quantization, translates
-from nnkiln.ops.values import INTEGER, Value, element
+from nnkiln.transform.values import INTEGER, Value, element
 
 _LONGEST_KEYPOINT_SHIFT = 1.5  # pixels
 _EIGHTHS = element(DType.UINT16, 0.125)

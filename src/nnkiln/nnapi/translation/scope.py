@@ -25,7 +25,7 @@ from nnkiln.nnapi.operands import (
 )
 from nnkiln.nnapi.translation.builder import Builder, Source
 from nnkiln.nnapi.validation import slotted_inputs
-from nnkiln.ops.values import BOOLEAN, TO_NCHW, TO_NHWC, Sizes, Value, is_static, with_sizes
+from nnkiln.transform.values import BOOLEAN, TO_NCHW, TO_NHWC, Sizes, Value, is_static, with_sizes
 
 Topic: TypeAlias = str | int  # "value", "rank", or the axis whose size is wanted
 Answers: TypeAlias = Mapping[tuple[Operand, Topic], Any]

@@ -19,8 +19,8 @@ import numpy as np
 from nnkiln.graph import Array, InputError
 from nnkiln.graph.text import spelled_out
 from nnkiln.tools.inputs.feeding import Window
-from nnkiln.tools.inputs.outputs import Reading, plain_values
-from nnkiln.tools.inputs.plain import finite
+from nnkiln.tools.outputs.plain import finite
+from nnkiln.tools.outputs.readings import Reading, plain_values
 
 Parts: TypeAlias = tuple[bytes, ...]  # one for each file
 

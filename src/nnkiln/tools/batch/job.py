@@ -14,11 +14,11 @@ from nnkiln.tools.batch.encodings import Encoding, Npy, Parts, Result
 from nnkiln.tools.batch.sources import Item, Stamp
 from nnkiln.tools.inputs import sound_files, sounds
 from nnkiln.tools.inputs.feeding import Window
-from nnkiln.tools.inputs.inputs import decode_inputs, head_of
-from nnkiln.tools.inputs.outputs import LabelFile, Reading, read_outputs, read_whole
 from nnkiln.tools.inputs.ports import Ports
+from nnkiln.tools.inputs.reading import decode_inputs, head_of
 from nnkiln.tools.inputs.remarks import Remark
 from nnkiln.tools.inputs.scaling import Scaling
+from nnkiln.tools.outputs.readings import LabelFile, Reading, read_outputs, read_whole
 
 
 @dataclass(frozen=True)

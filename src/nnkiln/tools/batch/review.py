@@ -18,7 +18,7 @@ from nnkiln.graph import Array
 from nnkiln.tools.batch.encodings import Encoding, Npy, Parts
 from nnkiln.tools.batch.job import Done, Job
 from nnkiln.tools.batch.sources import Item, Source
-from nnkiln.tools.bench.gaps import FLOAT_TOLERANCE, largest_gap, magnitude
+from nnkiln.tools.compare.gaps import FLOAT_TOLERANCE, largest_gap, magnitude
 
 _SAMPLES = 16
 _NAME = re.compile(rb'\{"input":"(?:\\.|[^"\\])*"|"(?:""|[^"])*"|[^,]*')  # at the start of a line of JSON or CSV

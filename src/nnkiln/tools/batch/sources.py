@@ -15,7 +15,7 @@ import numpy as np
 from nnkiln.graph import Array, InputError
 from nnkiln.tools.inputs.arrays import map_npy
 from nnkiln.tools.inputs.files import blaming
-from nnkiln.tools.inputs.inputs import check_kind, head_of
+from nnkiln.tools.inputs.reading import check_kind, head_of
 from nnkiln.tools.inputs.sound_files import is_sound
 
 _MOST_BYTES = 1 << 30  # of a file that is read whole

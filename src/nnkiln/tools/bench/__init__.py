@@ -1,1 +1,1 @@
-"""Timing networks, ours and others', fairly, and measuring how far their results lie apart. Private."""
+"""Timing networks, ours and others', fairly. Private."""

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nnkiln.formats import serialize
+from nnkiln.formats.converting import convert
 from nnkiln.graph import Array, BackendError, Model
 from nnkiln.graph.entries import readable
 from nnkiln.graph.model import usable_signatures
-from nnkiln.transform.litert import convert
 
 
 def litert_title() -> str:

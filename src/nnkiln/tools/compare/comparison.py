@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import Array, InputError, Shape
-from nnkiln.tools.bench.gaps import FLOAT_TOLERANCE
 from nnkiln.tools.compare.differences import Difference, converted, difference
+from nnkiln.tools.compare.gaps import FLOAT_TOLERANCE
 from nnkiln.tools.compare.matching import match_ports, match_tensors
 from nnkiln.tools.compare.sides import Side, Values
 from nnkiln.tools.inputs.arrays import is_inner_path

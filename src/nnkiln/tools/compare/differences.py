@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnkiln.graph import Array, Tensor
-from nnkiln.tools.bench.gaps import finite_magnitudes, gaps, magnitude
+from nnkiln.tools.compare.gaps import finite_magnitudes, gaps, magnitude
 from nnkiln.tools.inputs.values import real_values
 
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from nnkiln.graph import Array, DType, Model, Subgraph
 from nnkiln.tools.inputs.ports import Ports
+from nnkiln.transform.exposing import with_more_inputs
 from nnkiln.transform.liveness import has_effect
 
 Runner: TypeAlias = Callable[[Model, Sequence[Array]], list[Array]]  # once, from a fresh state
@@ -48,17 +49,9 @@ class Side:
         """Every activation. An operator that reads a tensor of `fed` gets that array instead of what was computed."""
         graph, fed = self.graph, fed or {}
         read = {number for operator in graph.operators for number in operator.inputs}
-        stand_ins = {number: new for new, number in enumerate(sorted(read & fed.keys()), len(graph.tensors))}
-        cut = replace(
-            graph,
-            tensors=(*graph.tensors, *(graph.tensors[number].with_shape(fed[number].shape) for number in stand_ins)),
-            operators=tuple(
-                replace(op, inputs=tuple(stand_ins.get(n, n) for n in op.inputs)) for op in graph.operators
-            ),
-            inputs=(*graph.inputs, *stand_ins.values()),
-            outputs=tuple(self.producers),
-        )
-        arrays = self._run(cut, [*inputs, *(fed[number] for number in stand_ins)]) if self.producers else []
+        given = sorted(read & fed.keys())
+        cut = replace(with_more_inputs(graph, {n: fed[n].shape for n in given}), outputs=tuple(self.producers))
+        arrays = self._run(cut, [*inputs, *(fed[number] for number in given)]) if self.producers else []
         return dict(zip(self.producers, arrays, strict=True))
 
     def _run(self, graph: Subgraph, inputs: Sequence[Array]) -> list[Array]:

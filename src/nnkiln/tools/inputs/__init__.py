@@ -1,1 +1,1 @@
-"""Users' own files, such as images, arrays and labels, to a network's inputs and from its outputs. Private."""
+"""Users' own files, such as images, sounds and arrays, as a network's inputs. Private."""

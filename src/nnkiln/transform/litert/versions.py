@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from nnkiln.graph import OMITTED, DType, Model, Operator, Tensor
-from nnkiln.transform.litert.litert_gaps import data_of
+from nnkiln.transform.litert.gaps import data_of
 
 # The traits are: the type of the data; a type that the weights have, or the output; `hybrid` for quantised weights
 # under float data; a least rank; an option that is set; and the special ones in `_traits`. `+` joins two.

@@ -5,8 +5,8 @@ import numpy as np
 from nnkiln.graph import DType
 from nnkiln.ops.families.circle_attention import CACHES, Attention, context_length, pair_distance
 from nnkiln.ops.families.reshaping import TENSORFLOW_BROADCAST
-from nnkiln.ops.values import Value
-from nnkiln.transform.litert.rewriting import Site, assign, rewrites
+from nnkiln.transform.litert.table import Site, assign, rewrites
+from nnkiln.transform.values import Value
 
 
 @rewrites(TENSORFLOW_BROADCAST)

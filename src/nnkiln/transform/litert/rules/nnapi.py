@@ -10,8 +10,8 @@ from typing import Any
 from nnkiln import ops
 from nnkiln.graph import ModelError
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
-from nnkiln.ops.values import Value, is_static
-from nnkiln.transform.litert.rewriting import ANY, Replacement, Site, assign, rewrites
+from nnkiln.transform.litert.table import ANY, Replacement, Site, assign, rewrites
+from nnkiln.transform.values import Value, is_static
 
 
 @rewrites("LOCAL_RESPONSE_NORMALIZATION", targets=["nnapi"])

@@ -18,9 +18,9 @@ from nnkiln.ops.recurrent.basic_lstm import BasicLstm
 from nnkiln.ops.recurrent.layer import Layer, Recurrence
 from nnkiln.ops.recurrent.operators import RECURRENCES, recurrence_of
 from nnkiln.ops.recurrent.rnn import Gru
-from nnkiln.ops.values import FLOAT, Value, is_static
-from nnkiln.transform.litert.loops import Scope, loop
-from nnkiln.transform.litert.rewriting import FILES, Replacement, Site, assign, rewrites
+from nnkiln.transform.litert.table import FILES, Replacement, Site, assign, rewrites
+from nnkiln.transform.loops import Scope, loop
+from nnkiln.transform.values import FLOAT, Value, is_static
 
 _STATE_POSITIONS = {"LSTM": 18, "UNIDIRECTIONAL_SEQUENCE_LSTM": 18, "BIDIRECTIONAL_SEQUENCE_LSTM": 35, "GRU": Gru.STATE}
 _Key = int | str  # a position among the operator's inputs, or a name
@@ -71,7 +71,7 @@ def _recurrence(site: Site) -> Replacement:
         return None
     recurrence = recurrence_of(site.node)
     is_stored_by_circle = not recurrence.returned_states(site.node) and len(site.inputs) <= 48
-    if site.target == "circle" and is_stored_by_circle and recurrence.layers[0].activation != "SIGMOID":
+    if site.goal.name == "circle" and is_stored_by_circle and recurrence.layers[0].activation != "SIGMOID":
         return None
     if isinstance(recurrence.layers[0], BasicLstm):
         return None

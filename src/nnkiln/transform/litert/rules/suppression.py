@@ -19,9 +19,9 @@ from nnkiln.ops.families.suppression import (
     SELECT_PROPOSALS,
     detection_limits,
 )
-from nnkiln.ops.values import INTEGER, Argument, Value, element
-from nnkiln.transform.litert.loops import Scope, loop
-from nnkiln.transform.litert.rewriting import FILES, Replacement, Site, rewrites
+from nnkiln.transform.litert.table import FILES, Replacement, Site, rewrites
+from nnkiln.transform.loops import Scope, loop
+from nnkiln.transform.values import INTEGER, Argument, Value, element
 
 _NO_LIMIT = 2**31 - 1
 

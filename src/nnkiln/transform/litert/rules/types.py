@@ -6,15 +6,15 @@ from itertools import zip_longest
 import numpy as np
 
 from nnkiln.graph import DType, Tensor
-from nnkiln.ops.values import FLOAT, Value, is_static
-from nnkiln.transform.litert.litert_gaps import lacking_type
-from nnkiln.transform.litert.rewriting import ANY, FILES, Replacement, Site, rewrites
+from nnkiln.transform.litert.gaps import lacking_type
+from nnkiln.transform.litert.table import ANY, FILES, Replacement, Site, rewrites
+from nnkiln.transform.values import FLOAT, Value, is_static
 
 _ON_STORED_CODES = ("FLOOR_DIV", "FLOOR_MOD", "NEG", "SCATTER_ND")  # they ignore scales and wrap, unlike floats
 
 
 def _is_stored(site: Site, x: Value | None) -> bool:
-    return x is None or x.tensor.data is None or site.stores("TensorType", x.dtype.name)
+    return x is None or x.tensor.data is None or x.dtype.name in site.goal.types
 
 
 @rewrites(ANY, targets=FILES)

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.graph import DType, Quantization, Tensor
-from nnkiln.ops.values import FLOAT, Value, element
 from nnkiln.ops.weighted import Weights
-from nnkiln.transform.litert.rewriting import Replacement, Site, rewrites
+from nnkiln.transform.litert.table import Replacement, Site, rewrites
+from nnkiln.transform.values import FLOAT, Value, element
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 

@@ -3,7 +3,7 @@ from math import inf, nan
 import numpy as np
 import pytest
 
-from nnkiln.tools.bench.gaps import largest_gap, magnitude
+from nnkiln.tools.compare.gaps import largest_gap, magnitude
 
 
 @pytest.mark.parametrize(

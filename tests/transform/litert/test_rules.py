@@ -28,10 +28,9 @@ from support.flow import graph
 from support.recurrent import Cell, lstm, lstm_inputs
 
 import nnkiln
-from nnkiln.formats import serialize
+from nnkiln.formats import converting, serialize
 from nnkiln.graph import DType
-from nnkiln.transform import litert as conversion
-from nnkiln.transform.litert.litert_gaps import LACKING
+from nnkiln.transform.litert.gaps import LACKING
 
 
 @pytest.mark.parametrize(
@@ -142,7 +141,7 @@ def test_an_integer_cell_of_an_open_batch_is_named_and_left_as_it_is():
         replace(t, shape_signature=(-1, t.shape[1])) if n in main.inputs else t for n, t in enumerate(main.tensors)
     ]
     model = model_of(replace(main, tensors=tuple(tensors)))
-    converted = conversion.convert(model)
+    converted = converting.convert(model)
     assert converted.model is model
     assert "state is left open" in converted.problem
 
@@ -182,7 +181,7 @@ def test_weights_with_a_zero_point_for_each_channel(name, x, weight_type, bias_t
     w = weights(tensor(weight_type, *filter_shape, scale=scales, zero_point=[0, top // 2, top], axis=axis))
     inputs = [const([1, 4, 4, 3]), w, x.with_shape(shape)] if name == "TRANSPOSE_CONV" else [x.with_shape(shape), w]
     model = single_op(name, [*inputs, weights(tensor(bias_type, 3))], x, **options)
-    assert conversion.convert(model).rewritten == {name: 1}
+    assert converting.convert(model).rewritten == {name: 1}
     check_converted(model, steps=steps, xnnpack_steps=1)
 
 
@@ -207,7 +206,7 @@ INT8_PIECES = [i8(2, 3, scale=0.1, zero_point=3), i8(1, 3, scale=0.25, zero_poin
     ],
 )
 def test_other_forms_that_litert_lacks(model, steps):
-    assert conversion.convert(model).model is not model
+    assert converting.convert(model).model is not model
     check_converted(model, steps=steps, xnnpack_steps=1)
 
 
@@ -240,7 +239,7 @@ def test_types_that_litert_lacks_go_through_float32_or_are_named(dtype):
         with pytest.raises((RuntimeError, ValueError)):
             run_litert(model, random_inputs(model, np.random.default_rng(0)), "AUTO")
         if dtype.bits > 16:
-            assert conversion.convert(model).lacking == (f"{operator_names(model)[0]} on {dtype}",)
+            assert converting.convert(model).lacking == (f"{operator_names(model)[0]} on {dtype}",)
         else:
             check_converted(model, steps=1 if dtype.bits == 8 else 4, atol=1e-3)  # nnkiln's 16-bit tables interpolate
 
@@ -251,13 +250,13 @@ def test_types_that_circle_lacks_widen(dtype):
     model = model_of(
         graph([f32(2, 2)], lambda b, x: b.apply("ADD", x, b.apply("DEQUANTIZE", b.add(table), like=f32())))
     )
-    contents, x = serialize(conversion.convert(model, "circle").model, "circle"), np.ones((2, 2), np.float32)
+    contents, x = serialize(converting.convert(model, "circle").model, "circle"), np.ones((2, 2), np.float32)
     np.testing.assert_equal(*(nnkiln.compile(each, backend="reference").run(x) for each in (model, contents)))
 
 
 def test_an_operator_on_stored_codes_is_named_and_not_taken_through_floats():
     model = single_op("NEG", [u8(3, scale=0.5)], u8(scale=0.5))
-    assert conversion.convert(model).lacking == ("NEG on uint8",)
+    assert converting.convert(model).lacking == ("NEG on uint8",)
 
 
 @pytest.mark.parametrize(
@@ -275,7 +274,7 @@ def test_more_axes_than_litert_takes_are_named(name, make, most):
     forms = (make([2] * rank) for rank in (most, most + 1))
     fitting, excessive = (single_op(name, inputs, outputs, **options) for inputs, outputs, options in forms)
     check_converted(fitting)
-    assert conversion.convert(excessive).lacking == (f"{name} on more than {most} axes",)
+    assert converting.convert(excessive).lacking == (f"{name} on more than {most} axes",)
     with pytest.raises(RuntimeError):
         run_litert(excessive, random_inputs(excessive, np.random.default_rng(0)), "AUTO")
 
@@ -283,5 +282,5 @@ def test_more_axes_than_litert_takes_are_named(name, make, most):
 def test_a_rewrite_drops_metadata_that_names_tensors_by_index():
     metadata = {"OfflineMemoryAllocation": bytes(12), "author": b"me"}
     rewritten, kept = (single_op("PRELU", [f32(*shape), f32(2, 3)], f32()) for shape in ((3,), (2, 3)))
-    assert conversion.convert(replace(rewritten, metadata=metadata)).model.metadata == {"author": b"me"}
-    assert conversion.convert(replace(kept, metadata=metadata)).model.metadata == metadata
+    assert converting.convert(replace(rewritten, metadata=metadata)).model.metadata == {"author": b"me"}
+    assert converting.convert(replace(kept, metadata=metadata)).model.metadata == metadata

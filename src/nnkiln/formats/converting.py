@@ -1,16 +1,22 @@
-"""Rewrite, then write. The rules are imported on first use: most programs only read."""
+"""Saves a model for its format's own runtime: rewrites what that lacks, and then writes it."""
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from nnkiln import formats, ops
+from nnkiln import ops
+from nnkiln.formats import saving
 from nnkiln.formats.schemas.dialects import Format, dialect
 from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
 from nnkiln.graph.model import require_whole
-from nnkiln.transform.litert.litert_gaps import exceeded_rank, lacking_type
+from nnkiln.transform.litert.gaps import exceeded_rank, lacking_type
+from nnkiln.transform.litert.table import Target, TargetName
 from nnkiln.transform.litert.versions import has_unknown_version, version_of
+from nnkiln.transform.rewriting import rewrite
+
+__all__ = ["Conversion", "ConversionWarning", "convert", "from_nnapi", "save"]
 
 _CUSTOM_IN_LITERT = {"AudioSpectrogram", "Mfcc", "NumericVerify", "TFLite_Detection_PostProcess"}
 
@@ -32,19 +38,25 @@ class Conversion:
 
 def convert(model: Model, format: Format = "tflite") -> Conversion:
     """`model` as a file of that format should hold it."""
-    from nnkiln.transform.litert.rules import rewrite
-
     if not isinstance(model, Model):
         origins = "nnkiln.load gives one, and so does an NNAPI model's to_graph()"
         raise InputError(f"only a Model can be saved, not {model!r:.60}; {origins}")
     require_whole(model)
     validate(model)
-    model, log = rewrite(model, format)
-    if log.replaced or (format == "tflite" and has_unknown_version(model)):
+    model, replaced, reasons = _rewritten(model, format)
+    if replaced or (format == "tflite" and has_unknown_version(model)):
         model = _completed(model)
-    stuck = (f"a form of {name} that cannot be rewritten ({reason})" for name, reason in log.stuck.items())
+    stuck = (f"a form of {name} that cannot be rewritten ({reason})" for name, reason in reasons.items())
     lacking = {*_lacking(model), *stuck} if format == "tflite" else ()
-    return Conversion(model, log.replaced, tuple(sorted(lacking)))
+    return Conversion(model, replaced, tuple(sorted(lacking)))
+
+
+def _rewritten(model: Model, name: TargetName) -> tuple[Model, Counter[str], Mapping[str, str]]:
+    from nnkiln.transform.litert.rules import replacement  # not for an NNAPI client that only runs its model
+
+    enums = dialect("circle" if name == "circle" else "tflite").schema.enums
+    target = Target(name, enums["BuiltinOperator"].codes, enums["TensorType"].codes)
+    return *rewrite(model, replacement, target, repeats=name != "nnapi"), target.stuck
 
 
 def _completed(model: Model) -> Model:
@@ -76,9 +88,7 @@ def _lacking(model: Model) -> Iterator[str]:
 
 def from_nnapi(graph: Model) -> Model:
     """A translated NNAPI model as it is handed out: with versions, and clear of LiteRT's known faults."""
-    from nnkiln.transform.litert.rules import rewrite
-
-    return _completed(rewrite(graph, "nnapi")[0])
+    return _completed(_rewritten(graph, "nnapi")[0])
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -87,7 +97,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     What the format or its runtime lacks is rewritten into operators that they have. A `ConversionWarning` names what
     remains in a .tflite. A file already at `path` is replaced only once the new one is whole.
     """
-    conversion = convert(model, formats.format_of(path))
-    formats.save(conversion.model, path)
+    conversion = convert(model, saving.format_of(path))
+    saving.save(conversion.model, path)
     if conversion.problem:
         warnings.warn(f"{os.fspath(path)!r}: {conversion.problem}", ConversionWarning, stacklevel=2)

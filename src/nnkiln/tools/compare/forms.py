@@ -8,8 +8,8 @@ import numpy as np
 from nnkiln import runtime
 from nnkiln.graph import Array, DType, Model, Tensor
 from nnkiln.graph.model import usable_signatures
-from nnkiln.tools.bench.gaps import FLOAT_TOLERANCE, largest_gap, magnitude
 from nnkiln.tools.bench.samples import sample_inputs
+from nnkiln.tools.compare.gaps import FLOAT_TOLERANCE, largest_gap, magnitude
 
 _RUNS = 3  # state carries on from one to the next
 _QUANTIZED_SHARE = 1 / 128  # of a type's range: a step that is rounded the other way grows in the layers after it

@@ -13,9 +13,9 @@ from support.flow import assign, counted_loop, graph
 from support.graphs import everything, plain
 
 import nnkiln
+from nnkiln.formats import converting
 from nnkiln.graph import Signature
-from nnkiln.tools.bench.differences import differences
-from nnkiln.transform import litert as conversion
+from nnkiln.tools.compare.forms import differences
 from nnkiln.transform.litert.versions import version_of
 
 FLOAT_CIRCLES = ["cnn", "encoder_block", "instance_norm_net", "llama_block", "mlp_dynamic_batch", "rms_norm"]
@@ -30,7 +30,7 @@ def test_a_rewrite_keeps_everything_around_it():
     subgraph = graph([f32(2, 4), f32(2, 4)], lambda b, x, y: [b.apply("NEG", y), normalized(b, x), *assign(b, "v", y)])
     signature = Signature("normal", 2, {"y": 1, "x": 0}, {"z": subgraph.outputs[1]})
     model = replace(model, subgraphs=(*model.subgraphs, subgraph), signatures=(*model.signatures, signature))
-    converted, lacking = conversion.convert(model).model, conversion.convert(model).lacking
+    converted, lacking = converting.convert(model).model, converting.convert(model).lacking
     assert [text[:26] for text in lacking] == ["a form of FULLY_CONNECTED ", "the custom operator 'Mine'"]
     assert (converted.metadata, converted.files) == (model.metadata, model.files)
     assert plain(converted.subgraphs[0].tensors) == plain(model.subgraphs[0].tensors)
@@ -46,7 +46,7 @@ def test_operators_within_a_loop_are_rewritten():
 
 def test_circle_keeps_its_own_operators():
     model = model_of(graph([f32(2, 4)], normalized))
-    assert conversion.convert(model, "circle").model is model
+    assert converting.convert(model, "circle").model is model
 
 
 def test_an_operator_that_nnkiln_lacks_is_refused_and_the_old_file_stays(tmp_path):
@@ -118,7 +118,7 @@ numpy.save("y.npy", onert.infer.session(sys.argv[1], "cpu").infer([numpy.load("x
 @pytest.mark.parametrize("name", ["m.circle", "m.nnpackage", "m.tflite"])
 def test_onert_runs_what_we_write(name, tmp_path):
     folder_of("onert", extra="onert")
-    model = conversion.from_nnapi(model_of(graph([f32(1, 8, 8, 3)], cnn)))  # which states ADD's options
+    model = converting.from_nnapi(model_of(graph([f32(1, 8, 8, 3)], cnn)))  # which states ADD's options
     x = np.random.default_rng(0).random((1, 8, 8, 3), np.float32)
     nnkiln.save(model, tmp_path / name)
     np.save(tmp_path / "x.npy", x)

@@ -11,9 +11,9 @@ import numpy as np
 from nnkiln.graph import Array, InputError
 from nnkiln.tools.inputs.feeding import Window
 from nnkiln.tools.inputs.files import blaming
-from nnkiln.tools.inputs.labels import parse_labels
 from nnkiln.tools.inputs.ports import Port
 from nnkiln.tools.inputs.values import real_values
+from nnkiln.tools.outputs.labels import parse_labels
 
 _DEFAULT_TOP = 5
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from nnkiln.graph import Tensor
-from nnkiln.ops.values import Value, ValueBuilder, with_sizes
-from nnkiln.transform.litert.rewriting import Site
+from nnkiln.transform.rewriting import Site
+from nnkiln.transform.values import Value, ValueBuilder, with_sizes
 
 _Key = TypeVar("_Key")
 Scope: TypeAlias = Mapping[_Key, Value]
 
 
 def loop(
-    site: Site,
+    site: Site[Any],
     start: Scope[_Key],
     goes_on: Callable[[Scope[_Key]], Value],
     step: Callable[[Scope[_Key]], Scope[_Key]],

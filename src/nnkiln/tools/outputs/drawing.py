@@ -12,7 +12,7 @@ from nnkiln.graph import Array, InputError
 from nnkiln.graph.text import spelled_out
 from nnkiln.tools.inputs import images
 from nnkiln.tools.inputs.files import writing
-from nnkiln.tools.inputs.outputs import Reading
+from nnkiln.tools.outputs.readings import Reading
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
 _MASK_OPACITY = 0.55

@@ -1,7 +1,7 @@
 import pytest
 
 from nnkiln.graph import InputError
-from nnkiln.tools.inputs.labels import parse_labels
+from nnkiln.tools.outputs.labels import parse_labels
 
 PETS = {0: "cat", 1: "dog, hound", 2: "émeu"}
 PLAIN = "cat\ndog, hound\némeu\n"
