@@ -6,10 +6,10 @@ from support import f32, i8, model_of, single_op
 from support.flow import graph, ints
 from support.layers import conv, depthwise, layer, window
 
-from nnkiln.backends.firmware.thresholds import find_rule
 from nnkiln.compiler.ir import Buffer, Map, View
 from nnkiln.compiler.memory.overlap import overlaps_of
 from nnkiln.compiler.memory.tight_planner import plan_tightly
+from nnkiln.compiler.passes.rescale_rules import find_rule
 from nnkiln.export import export_model
 from nnkiln.export.header import offset_of
 from nnkiln.graph import DType

@@ -70,7 +70,7 @@ def board_for(target: Target, float_abi: str = "soft") -> Board:
     if not target.triple:
         flags = ("-std=c99", "-pedantic", *_WARNINGS, "-DPORTABLE_C")
         return Board("this machine", ("cc", *flags), libraries=("-lm",))
-    if target.is_hosted:
+    if target.is_linux:
         machine = target.triple.split("-")[0]
         if platform.machine() == machine and platform.system() == "Linux" and target.cpu != "x86-64-v3":
             return Board("this machine", ("cc", *_WARNINGS))

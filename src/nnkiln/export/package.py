@@ -96,7 +96,7 @@ def export_model(
 
 
 def _check_addressable(arena_bytes: int, target: Target) -> None:
-    if target.triple and not target.is_hosted and arena_bytes > _MOST_BYTES_IN_32_BITS:
+    if target.is_32_bit and arena_bytes > _MOST_BYTES_IN_32_BITS:
         raise UnsupportedError(
             f"the model needs an arena of at least {arena_bytes:,} bytes, and on {target.name}, with 32-bit addresses, "
             f"one can have {_MOST_BYTES_IN_32_BITS:,}. Make its tensors smaller, or export it for a 64-bit target."

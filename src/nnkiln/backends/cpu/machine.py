@@ -16,8 +16,8 @@ from llvmlite.binding import ffi
 from nnkiln.backends import FORBIDDEN
 from nnkiln.backends.cpu.elf import undefined_symbols
 from nnkiln.backends.cpu.host.processor import host_architecture, host_cpu, host_features
-from nnkiln.backends.cpu.support_code import HALF_CONVERSIONS, half_conversions
 from nnkiln.backends.locks import TAKEN_BY_A_FORK, before_any_fork
+from nnkiln.codegen.llvm.halves import HALF_CONVERSIONS, half_conversions
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph import BackendError
 from nnkiln.graph.deadlines import check_time
@@ -139,7 +139,7 @@ def emit_assembly(source: str, isa: Isa) -> str:
 
 @cache
 def _half_conversions() -> bytes:
-    return emit_object(half_conversions(), Isa())
+    return emit_object("\n".join(half_conversions()), Isa())
 
 
 def _with_support(objects: Sequence[bytes]) -> list[bytes]:

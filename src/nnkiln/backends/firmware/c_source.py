@@ -20,6 +20,7 @@ from nnkiln.backends.firmware.firmware import (
 )
 from nnkiln.codegen.c import Printer, quoted
 from nnkiln.compiler.ir import Buffer, If, Kernel, Routine, Step, Type, While
+from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.memory.planner import Plan
 from nnkiln.compiler.passes.loops import merge_loops
@@ -78,17 +79,17 @@ class _Function(Printer):
         return "failed = 1;"
 
 
-class _File:
+class _File(Flow[str]):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._dialect = plan, C99()
-        self._functions: dict[str, str] = {}  # the name of each distinct one
+        self._functions: dict[tuple[str, str], str] = {}  # the name for each distinct result type and rest
         self._entries: list[str] = []
         self._arena_types: dict[str, str] = {}
         self.constants = Constants()
         self.failures: list[Failure] = []
 
     def add_entry(self, name: str, steps: Sequence[Step]) -> None:
-        calls = self._block(steps)
+        calls = _indented(self.block(steps))
         start = "  unsigned char *bytes = (unsigned char *)arena;\n  (void)bytes;"
         self._entries.append(f"int {name}(void *arena) {{\n{start}\n{calls}  return 0;\n}}")
 
@@ -100,7 +101,7 @@ class _File:
             + "".join(f"typedef {element} IN_ARENA {alias};\n" for alias, element in self._arena_types.items()),
             *self._dialect.helpers.values(),
             *tables,
-            *(function.replace("@", name, 1) for function, name in self._functions.items()),
+            *(f"static {result} {name}{rest}" for (result, rest), name in self._functions.items()),
             *self._entries,
         ]
         return "\n\n".join(part.rstrip() for part in parts) + "\n"
@@ -133,24 +134,20 @@ class _File:
             return self.constants.name_of(buffer)
         return f"({self._pointer_type(buffer)})(void *)(bytes + {self._plan.offsets[buffer]})"
 
-    def _block(self, steps: Sequence[Step]) -> str:
-        return textwrap.indent("".join(map(self._statement, steps)), "  ")
+    def branch(self, step: If, then: Block[str], otherwise: Block[str]) -> str:
+        return f"if ({self._flag(step)}) {{\n{_indented(then())}}} else {{\n{_indented(otherwise())}}}\n"
 
-    def _statement(self, step: Step) -> str:
-        if not isinstance(step, If | While):
-            return self._call(step)
-        flag = f"bytes[{self._plan.offsets[step.condition]}]"
-        if isinstance(step, If):
-            return f"if ({flag}) {{\n{self._block(step.then)}}} else {{\n{self._block(step.otherwise)}}}\n"
-        return f"for (;;) {{\n{self._block(step.test)}  if (!{flag}) break;\n{self._block(step.body)}}}\n"
+    def loop(self, step: While, test: Block[str], body: Block[str]) -> str:
+        return f"for (;;) {{\n{_indented(test())}  if (!{self._flag(step)}) break;\n{_indented(body())}}}\n"
 
-    def _call(self, kernel: Kernel) -> str:
+    def _flag(self, step: If | While) -> str:
+        return f"bytes[{self._plan.offsets[step.condition]}]"
+
+    def call(self, kernel: Kernel) -> str:
         function = _Function(self._dialect, kernel)
         parameters = ", ".join(self._pointer_type(buffer) + name for buffer, name in function.buffers.items())
         lines = ["  int failed = 0;", *function.lines, "  return failed;"] if function.problems else function.lines
-        text = "static {} @({}) {{\n{}\n}}".format(
-            "int" if function.problems else "void", parameters or "void", "\n".join(lines)
-        )
+        text = "int" if function.problems else "void", "({}) {{\n{}\n}}".format(parameters or "void", "\n".join(lines))
         name = self._functions.setdefault(text, f"kernel{len(self._functions)}")
         call = f"{name}({', '.join(map(self._address, function.buffers))})"
         if function.problems:
@@ -158,3 +155,7 @@ class _File:
             call = f"if ({call}) return {len(self.failures)}"
         operators = ", ".join(origin.name for origin in kernel.origins)
         return f"{call};{f' /* {quoted(operators)} */' if operators else ''}\n"
+
+
+def _indented(statements: list[str]) -> str:
+    return textwrap.indent("".join(statements), "  ")

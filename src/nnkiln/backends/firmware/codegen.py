@@ -1,36 +1,37 @@
 """From a lowered model to an object file: choose each kernel's code, plan the arena, and call the kernels in order."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from nnkiln.backends.cpu import codegen as desktop
-from nnkiln.backends.cpu.isa.choice import ISAS
-from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.backends.firmware import machine
-from nnkiln.backends.firmware.constants import Narrower
-from nnkiln.backends.firmware.firmware import (
-    WORD_BYTES,
-    Constants,
-    Failure,
-    Firmware,
-    Job,
-    allowed_overlaps,
-    as_scalar_code,
-    for_microcontrollers,
-)
-from nnkiln.backends.firmware.kernels import dsp, helium
-from nnkiln.backends.firmware.kernels.frame import Microcontroller
-from nnkiln.backends.firmware.kernels.operands import has_fast_kernel
+from nnkiln.backends.firmware.firmware import Constants, Failure, Firmware, Job, allowed_overlaps
+from nnkiln.backends.firmware.microcontrollers import Microcontroller
 from nnkiln.backends.firmware.targets import Kernels, Target
-from nnkiln.codegen.llvm.builder import INDEX, Builder, Value
+from nnkiln.backends.firmware.vector_cores import VectorCore
+from nnkiln.codegen.llvm.builder import INDEX, Value
+from nnkiln.codegen.llvm.flow import LlvmFlow
 from nnkiln.codegen.llvm.function import KernelCode
-from nnkiln.compiler.ir import Buffer, Depthwise, Filter, If, Kernel, Routine, Step, While
+from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.compiler.ir import Buffer, Kernel, Program, Routine, Step
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.memory.planner import Plan
 from nnkiln.graph import DType
 
 _ARENA = Value("ptr", 1, "%arena")
+
+
+class _Core(Protocol):
+    alignment: int  # of each buffer
+    writes_in_order: bool  # so that a kernel's output may lie over what it has read
+    needs_optimising: bool  # by LLVM's passes
+
+    @property
+    def isa(self) -> Isa: ...
+
+    def prepare(self, program: Program) -> Program: ...
+
+    def generate(self, kernel: Kernel) -> KernelCode: ...
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,108 +50,73 @@ class _Generated(Routine):
 
 
 def compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
-    isa = ISAS[target.isa] if target.is_hosted else Microcontroller()
-    narrow = Narrower(job.stored_bits)
+    has_vectors = target.kernels is Kernels.VECTOR
+    core: _Core = VectorCore(target.isa) if has_vectors else Microcontroller(target, fpu, job.stored_bits)
 
     def generate(kernel: Kernel) -> _Generated:
-        if target.is_hosted:
-            code = desktop.generate_kernel(kernel, isa)
-        else:
-            code = _fast_code(kernel, target, narrow) or desktop.generate_kernel(as_scalar_code(kernel, narrow), isa)
+        code = core.generate(kernel)
         scratch = (Buffer(DType.UINT8, code.scratch_bytes),) if code.scratch_bytes else ()
         return _Generated(body=(), origins=kernel.origins, code=code, written=kernel.writes(), scratch=scratch)
 
-    program = desktop.prepare(job.program, isa) if target.is_hosted else for_microcontrollers(job.program)
+    program = core.prepare(job.program)
     generated: dict[Kernel, Kernel] = {kernel: generate(kernel) for kernel in program.kernels()}
     steps = transform_kernels(program, lambda kernel: [generated[kernel]]).steps
-    alignment = ALIGNMENT if target.is_hosted else WORD_BYTES
-    plan = job.plan(steps, [] if target.is_hosted else allowed_overlaps(generated), alignment)
-    module = _Module(plan, isa.index_type, max(alignment, 8))
+    plan = job.plan(steps, allowed_overlaps(generated) if core.writes_in_order else [], core.alignment)
+    module = _Module(plan, core)
     module.add_entry(f"{job.prefix}_init", [generate(kernel) for kernel in job.initialisers])
     module.add_entry(f"{job.prefix}_run", steps)
-    built = machine.build(module.source(), target, fpu and module.uses_floats())
-    sizes = built.flash_bytes, built.stack_bytes
-    return Firmware(built.code, plan, module.alignment, *sizes, tuple(module.failures), built.uses_fpu, built.helpers)
+    built = machine.build(module.parts(), target, fpu and module.uses_floats, core.needs_optimising)
+    sizes, alignment = (built.flash_bytes, built.stack_bytes), max(core.alignment, 8)
+    return Firmware(built.code, plan, alignment, *sizes, tuple(module.failures), built.uses_fpu, built.helpers)
 
 
-def _fast_code(kernel: Kernel, target: Target, narrow: Narrower) -> KernelCode | None:
-    if target.kernels is Kernels.SCALAR or not isinstance(kernel, Filter) or not has_fast_kernel(kernel):
-        return None
-    if narrow.packed_bits(kernel.weights.buffer):  # these kernels would spend a byte on each weight
-        return None
-    family = dsp if target.kernels is Kernels.DSP else helium
-    code: KernelCode = (family.Depthwise if isinstance(kernel, Depthwise) else family.Convolution)(
-        kernel, narrow
-    ).generate()
-    return code
-
-
-class _Module:
-    def __init__(self, plan: Plan, index_type: str, alignment: int) -> None:
-        self._plan, self._index_type, self.alignment = plan, index_type, alignment
+class _Module(LlvmFlow):
+    def __init__(self, plan: Plan, core: _Core) -> None:
+        self._plan, self._core = plan, core
         self._constants = Constants()
         self._kernels: dict[str, str] = {}  # the symbol of each distinct function
         self._entries: list[str] = []
-        self._declarations: dict[str, None] = {}
+        self._declarations: list[str] = []
         self._most_buffers = 0
         self.failures: list[Failure] = []
+        self.uses_floats = False
 
     def add_entry(self, name: str, steps: Sequence[Step]) -> None:
-        b = Builder(self._index_type)
-        self._emit_steps(b, steps)
-        b.statement("ret i32 0")
-        self._entries.append(f"define i32 @{name}({_ARENA}) #0 {{\n{b.body()}\n}}")
+        self.b = self._core.isa.builder()
+        self.block(steps)
+        self.b.statement("ret i32 0")
+        self._entries.append(f"define i32 @{name}({_ARENA}) #0 {{\n{self.b.body()}\n}}")
 
-    def uses_floats(self) -> bool:
-        return any(re.search(r"\b(float|half)\b", function) for function in self._kernels)
-
-    def source(self) -> str:
+    def parts(self) -> list[str]:
         functions = [f"define internal i32 @{symbol}{function}" for function, symbol in self._kernels.items()]
         places = ", ".join(f"{INDEX} {word}" for base in range(self._most_buffers) for word in (base, 0))
         tables = [f"@places = private constant [{2 * self._most_buffers} x {INDEX}] [{places}]"]
         for name, buffer in self._constants.buffers.items():
             assert buffer.data is not None
             data = buffer.data.tobytes() + bytes(buffer.slack_bytes or not buffer.size)
-            text = "\\" + data.hex("\\")
-            alignment = self.alignment if self.alignment > 8 else max(buffer.element_bytes, WORD_BYTES)
+            text, alignment = "\\" + data.hex("\\"), max(buffer.element_bytes, self._core.alignment)
             tables.append(f'@{name} = private constant [{len(data)} x i8] c"{text}", align {alignment}')
-        return "\n\n".join([*functions, *self._entries, *self._declarations, *tables])
+        return [*functions, *self._entries, *self._declarations, *tables]
 
-    def _address(self, b: Builder, buffer: Buffer) -> Value:
+    def address(self, buffer: Buffer) -> Value:
         if buffer.data is not None:
             return Value("ptr", 1, f"@{self._constants.name_of(buffer)}")
-        return b.advance(_ARENA, self._plan.offsets[buffer])
+        return self.b.advance(_ARENA, self._plan.offsets[buffer])
 
-    def _emit_steps(self, b: Builder, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, If | While):
-                self._emit_control(b, step)
-            else:
-                assert isinstance(step, _Generated)
-                self._emit_call(b, step)
-
-    def _emit_control(self, b: Builder, step: If | While) -> None:
-        def holds() -> Value:
-            self._emit_steps(b, step.test if isinstance(step, While) else ())
-            return b.compare("ne", b.load(self._address(b, step.condition), "i8"), 0)
-
-        if isinstance(step, While):
-            b.repeat_while(holds, lambda: self._emit_steps(b, step.body))
-        else:
-            b.when(holds(), lambda: self._emit_steps(b, step.then), lambda: self._emit_steps(b, step.otherwise))
-
-    def _emit_call(self, b: Builder, step: _Generated) -> None:
-        code = step.code
-        symbol = self._kernels.setdefault(self._function(step), f"{code.name}_{len(self._kernels)}")
-        self._declarations.update(dict.fromkeys(code.declarations))
-        status = b.call_pointer(f"@{symbol}", "i32", 1, *(self._address(b, buffer) for buffer in step.reads()))
+    def call(self, kernel: Kernel) -> None:
+        assert isinstance(kernel, _Generated)
+        b, code = self.b, kernel.code
+        symbol = self._kernels.setdefault(self._function(kernel), f"{code.name}_{len(self._kernels)}")
+        self._declarations += code.declarations
+        self.uses_floats |= not code.elements.isdisjoint(("float", "half"))
+        status = b.call_pointer(f"@{symbol}", "i32", 1, *map(self.address, kernel.reads()))
         if code.problems:
-            self.failures.append(Failure(step.origins, code.problems))
+            self.failures.append(Failure(kernel.origins, code.problems))
             b.return_if(b.compare("ne", status, 0), len(self.failures))
 
     def _function(self, step: _Generated) -> str:
         """The kernel with its buffers as parameters. The tables that its code looks them up in are optimised away."""
-        code, index = step.code, self._index_type
+        code, index = step.code, self.b.index_type
         count = len(code.buffers)
         self._most_buffers = max(self._most_buffers, count)
         parameters = [f"ptr %buffer{number}" for number in range(count)] + ["ptr %scratch"] * len(step.scratch)
@@ -164,5 +130,5 @@ class _Module:
         for number in range(count):
             prologue.append(f"%base{number} = getelementptr ptr, ptr %bases, i32 {number}")
             prologue.append(f"store ptr %buffer{number}, ptr %base{number}")
-        body = code.body.replace("entry:", "\n".join(["entry:", *prologue]), 1)
+        body = "\n".join(["entry:", *prologue, code.body])
         return f"({', '.join(parameters)}) noinline #0 {{\n{body}\n}}"

@@ -8,12 +8,12 @@ from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.backends.firmware.kernels.scalar import as_routine
 from nnkiln.backends.firmware.rescaling import with_scalar_rescales
 from nnkiln.backends.firmware.targets import Kernels, Target
-from nnkiln.backends.firmware.thresholds import without_doubles
 from nnkiln.compiler.ir import Buffer, Depthwise, Filter, Kernel, Origin, Program, Step
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.memory.overlap import Overlap, overlaps_of
 from nnkiln.compiler.memory.tight_planner import TightPlan, plan_tightly
 from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.rescale_rules import without_doubles
 from nnkiln.compiler.passes.usage import drop_dead_kernels
 
 WORD_BYTES = 4  # every buffer starts on a word

@@ -1,5 +1,6 @@
 """Has LLVM turn a module into an object file for another machine, and measures the result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +8,10 @@ import llvmlite.binding as llvm
 
 from nnkiln.backends.cpu.elf import undefined_symbols
 from nnkiln.backends.cpu.machine import switched_off
-from nnkiln.backends.cpu.support_code import HALF_CONVERSIONS, half_conversions
 from nnkiln.backends.firmware.linking import flash_bytes, for_bare_metal
-from nnkiln.backends.firmware.mathematics import with_own_mathematics
 from nnkiln.backends.firmware.stack import stack_bytes
 from nnkiln.backends.firmware.targets import Target
+from nnkiln.codegen.llvm.halves import HALF_CONVERSIONS, half_conversions
 from nnkiln.graph import BackendError
 
 _STACK_ALIGNMENT = 16
@@ -27,13 +27,13 @@ class Built:
     helpers: tuple[str, ...]
 
 
-def build(source: str, target: Target, fpu: bool) -> Built:
+def build(parts: Sequence[str], target: Target, fpu: bool, optimises: bool) -> Built:
+    """`parts` are the module's definitions and declarations."""
     fpu = fpu and bool(target.native_floats)
-    if not target.is_hosted:
-        source = with_own_mathematics(source, target.native_floats if fpu or not target.without_fpu else ())
-    code, assembly = _emit(source, target, fpu)
-    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()} & undefined_symbols(code):
-        code, assembly = _emit(_with_half_conversions(source, target), target, fpu)
+    code, assembly = _emit(parts, target, fpu, optimises)
+    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()} & undefined_symbols(code):  # only recent versions of libgcc have them
+        conversions = half_conversions("weak hidden", "#0", _ARM_NAMES if target.is_cortex else {})
+        code, assembly = _emit([*parts, *conversions], target, fpu, optimises)
     helpers = tuple(sorted(undefined_symbols(code)))
     if foreign := [name for name in helpers if not name.startswith("__")]:
         raise BackendError(
@@ -41,27 +41,19 @@ def build(source: str, target: Target, fpu: bool) -> Built:
         )
     stack = stack_bytes(assembly, helpers, 8 if target.triple.startswith("x86") else 0)
     stack = -(-stack // _STACK_ALIGNMENT) * _STACK_ALIGNMENT
-    return Built(code if target.is_hosted else for_bare_metal(code), flash_bytes(code), stack, fpu, helpers)
+    return Built(code if target.is_linux else for_bare_metal(code), flash_bytes(code), stack, fpu, helpers)
 
 
-def _with_half_conversions(source: str, target: Target) -> str:
-    """libgcc has them under other names, or only in recent versions."""
-    conversions = half_conversions().replace("define ", "define weak hidden ").replace("nounwind", "#0")
-    for name, arm_name in _ARM_NAMES.items() if target.is_cortex else ():
-        conversions = conversions.replace(name, arm_name)
-    lines = (line for line in conversions.splitlines() if not (line.startswith("declare") and line in source))
-    return "\n".join([source, *lines])
-
-
-def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
+def _emit(parts: Sequence[str], target: Target, fpu: bool, optimises: bool) -> tuple[bytes, str]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(filter(None, (target.features, "" if fpu else target.without_fpu)))
     # The listing states frame sizes for the sake of unwinding tables. Arm's does so anyway, and there a table would
     # make firmware link the C++ unwinder.
     unwinding = "" if target.is_cortex else "uwtable"
-    source += f'\nattributes #0 = {{ nounwind {unwinding} noredzone "no-builtins" "no-realign-stack" }}'
-    relocation = "pic" if target.is_hosted else "static"
+    attributes = f'attributes #0 = {{ nounwind {unwinding} noredzone "no-builtins" "no-realign-stack" }}'
+    source = "\n\n".join([*dict.fromkeys(parts), attributes])
+    relocation = "pic" if target.is_linux else "static"
     with (
         switched_off(),  # none, whatever another thread compiles
         llvm.Target.from_triple(target.triple).create_target_machine(
@@ -72,7 +64,7 @@ def _emit(source: str, target: Target, fpu: bool) -> tuple[bytes, str]:
     ):
         module.triple = target.triple
         module.verify()  # code generation would abort the process on what this raises for
-        if not target.is_hosted:  # the desktop kernels are written to need no passes
+        if optimises:
             _optimise(module, machine)
         # Generating code changes a module, and a copy may get other code than its original: so two copies.
         with module.clone() as first, module.clone() as second:

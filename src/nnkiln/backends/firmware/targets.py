@@ -10,7 +10,7 @@ class Kernels(Enum):
     SCALAR = auto()
     DSP = auto()  # Arm's two 16-bit multiply-adds in one instruction
     HELIUM = auto()
-    DESKTOP = auto()  # those of the cpu back end
+    VECTOR = auto()  # those of the cpu back end
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,12 @@ class Target:
     isa: str = ""  # of the cpu back end
 
     @property
-    def is_hosted(self) -> bool:
-        return self.kernels is Kernels.DESKTOP
+    def is_linux(self) -> bool:
+        return "-linux-" in self.triple
+
+    @property
+    def is_32_bit(self) -> bool:
+        return self.triple.startswith(("thumb", "riscv32"))
 
     @property
     def is_cortex(self) -> bool:
@@ -57,9 +61,9 @@ TARGETS = {
         _cortex("m85", Kernels.HELIUM, "v8.1m.main", _HELIUM, "-vfp2sp", _V5),
         Target("rv32", Kernels.SCALAR, "riscv32-unknown-none-elf", "generic-rv32", "+m,+c", abi="ilp32"),
         Target("rv32f", Kernels.SCALAR, "riscv32-unknown-none-elf", "generic-rv32", "+m,+c,+f", "", "ilp32f", _V4),
-        Target("aarch64", Kernels.DESKTOP, "aarch64-unknown-linux-gnu", "generic", "+neon", isa="neon"),
-        Target("x86-64", Kernels.DESKTOP, "x86_64-unknown-linux-gnu", "x86-64-v2", isa="portable"),
-        Target("x86-64-v3", Kernels.DESKTOP, "x86_64-unknown-linux-gnu", "x86-64-v3", isa="avx2"),
+        Target("aarch64", Kernels.VECTOR, "aarch64-unknown-linux-gnu", "generic", "+neon", isa="neon"),
+        Target("x86-64", Kernels.VECTOR, "x86_64-unknown-linux-gnu", "x86-64-v2", isa="portable"),
+        Target("x86-64-v3", Kernels.VECTOR, "x86_64-unknown-linux-gnu", "x86-64-v3", isa="avx2"),
         Target("c", Kernels.SCALAR),
     )
 }

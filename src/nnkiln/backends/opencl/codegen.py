@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
 from nnkiln import debug
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
-from nnkiln.backends.opencl.half import with_half_storage
 from nnkiln.backends.opencl.image import ALIGNMENT, LONG_WORK, Argument, Image, Launch
 from nnkiln.backends.opencl.kernels import depthwise, operands
 from nnkiln.backends.opencl.kernels.contraction import generate_contraction
@@ -24,6 +22,7 @@ from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, P
 from nnkiln.compiler.ir.printing import format_program
 from nnkiln.compiler.memory.planner import plan_arena
 from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.half_storage import with_half_storage
 from nnkiln.compiler.passes.integer_rescale import without_double_rescales
 from nnkiln.compiler.passes.loops import merge_loops
 from nnkiln.compiler.passes.usage import Usage, drop_dead_kernels
@@ -41,7 +40,8 @@ def prepare(program: Program, half: bool) -> Program:
 
 def generate_program(program: Program, device: Device, half: bool) -> Image:
     dialect, usage = OpenClC(device), Usage(program)
-    codes = {kernel: generate_kernel(kernel, KernelWriter(dialect), half) for kernel in program.kernels()}
+    works = {k: serial_statements(k) if isinstance(k, Routine) else operations(k) for k in program.kernels()}
+    codes = {k: generate_kernel(k, KernelWriter(dialect, work >= LONG_WORK), half) for k, work in works.items()}
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
     weight_offsets, weight_bytes = _side_by_side(constants)
     sent = [buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()]
@@ -60,12 +60,7 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
                 f"a kernel's loops take {code.loop_rounds:,} rounds, and the driver of {device} ends them after "
                 f'{device.most_loop_rounds:,}. Use another `device`, or backend="cpu".'
             )
-        work = (
-            code.groups * code.items * serial_statements(kernel) if isinstance(kernel, Routine) else operations(kernel)
-        )
-        if work >= LONG_WORK:  # it may be launched in slices, and an offset moves only the global ids
-            group = f"(get_group_id(0) + get_global_offset(0) / {code.items})"
-            code = replace(code, definition=code.definition.replace("get_group_id(0)", group))
+        work = code.groups * code.items * works[kernel] if isinstance(kernel, Routine) else works[kernel]
         function = names.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
         functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)

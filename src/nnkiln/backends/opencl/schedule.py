@@ -4,25 +4,32 @@ from collections.abc import Mapping, Sequence
 
 from nnkiln.backends.opencl.image import Branch, Command, Launch, Loop, Repeat
 from nnkiln.compiler.ir import Buffer, If, Kernel, Map, Op, Step, While, const
+from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.passes.usage import Usage
 
 
 def schedule(
     steps: Sequence[Step], launches: Mapping[Kernel, Launch], offsets: Mapping[Buffer, int], usage: Usage
 ) -> tuple[Command, ...]:
-    def commands(block: Sequence[Step]) -> tuple[Command, ...]:
-        return tuple(command(step, block[:position]) for position, step in enumerate(block))
+    rounds: dict[Step, int] = {}
 
-    def command(step: Step, earlier: Sequence[Step]) -> Command:
-        if isinstance(step, If):
-            return Branch(offsets[step.condition], commands(step.then), commands(step.otherwise))
-        if not isinstance(step, While):
-            return launches[step]
-        if count := _rounds(step, earlier, usage):
-            return Repeat(count, commands(step.body))
-        return Loop(offsets[step.condition], commands(step.test), commands(step.body))
+    class Commands(Flow[Command]):
+        def block(self, steps: Sequence[Step]) -> list[Command]:
+            rounds.update({s: _rounds(s, steps[:at], usage) for at, s in enumerate(steps) if isinstance(s, While)})
+            return super().block(steps)
 
-    return commands(steps)
+        def call(self, kernel: Kernel) -> Command:
+            return launches[kernel]
+
+        def branch(self, step: If, then: Block[Command], otherwise: Block[Command]) -> Command:
+            return Branch(offsets[step.condition], tuple(then()), tuple(otherwise()))
+
+        def loop(self, step: While, test: Block[Command], body: Block[Command]) -> Command:
+            if rounds[step]:
+                return Repeat(rounds[step], tuple(body()))
+            return Loop(offsets[step.condition], tuple(test()), tuple(body()))
+
+    return tuple(Commands().block(steps))
 
 
 def _rounds(loop: While, earlier: Sequence[Step], usage: Usage) -> int:

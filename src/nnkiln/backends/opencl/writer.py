@@ -34,8 +34,10 @@ class KernelCode:
 class KernelWriter(Printer):
     dialect: OpenClC
 
-    def __init__(self, dialect: OpenClC) -> None:
+    def __init__(self, dialect: OpenClC, may_be_sliced: bool = False) -> None:
+        """A kernel that `may_be_sliced` is launched a few of its groups at a time."""
         super().__init__(dialect)
+        self._may_be_sliced = may_be_sliced
         self.device = dialect.device
         self._pointers: dict[Buffer, str] = {}
         self._aliases: dict[Buffer, Buffer] = {}
@@ -78,6 +80,12 @@ class KernelWriter(Printer):
     def work_item(self, function: str, extent: int) -> Expr:
         """The value of `get_local_id` or its like, which is below `extent`."""
         return self.variable(Type.I32, f"{function}(0)", (0, extent - 1)) if extent > 1 else const(0)
+
+    def group(self, groups: int, items: int) -> Expr:
+        """The work-group's number. A slice's offset moves only the global ids."""
+        if not self._may_be_sliced or groups == 1:
+            return self.work_item("get_group_id", groups)
+        return self.variable(Type.I32, f"(get_group_id(0) + get_global_offset(0) / {items})", (0, groups - 1))
 
     def barrier(self) -> None:
         self.line("barrier(CLK_LOCAL_MEM_FENCE);")

@@ -78,12 +78,13 @@ def index(number: "int | Value", element: str = INDEX) -> Value:
 
 
 class Builder:
-    """The body of one function."""
+    """The body of one function, for any machine. An `Isa` may bring a subclass."""
 
-    def __init__(self, index_type: str = INDEX, *, aligns_elements: bool = False) -> None:
-        self.index_type = index_type
-        self._aligns_elements = aligns_elements
-        self.declarations: dict[str, None] = {}
+    index_type = INDEX  # as wide as an address
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, None] = {}  # all that the module must have for this function's sake
+        self.elements: set[str] = set()  # the types that it computes in
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._count = 0
@@ -91,10 +92,15 @@ class Builder:
         self._halves: dict[Value, tuple[Value, Value]] = {}
 
     def body(self) -> str:
-        return "\n".join(["entry:", *self._prologue, *self._lines])
+        return f"entry:\n{self.instructions()}"
+
+    def instructions(self) -> str:
+        """The body but for the label of its first block, so that more may go before it."""
+        return "\n".join([*self._prologue, *self._lines])
 
     def emit(self, element: str, lanes: int, instruction: str, *, at_entry: bool = False) -> Value:
         self._count += 1
+        self.elements.add(element)
         name = f"%v{self._count}"
         (self._prologue if at_entry else self._lines).append(f"{name} = {instruction}")
         return Value(element, lanes, name)
@@ -203,15 +209,15 @@ class Builder:
 
     def load(self, pointer: Value, element: str, lanes: int = 1, *, afresh: bool = False) -> Value:
         """`afresh` keeps LLVM from holding the value in a register for an equal load."""
-        # Claiming no alignment also stops LLVM from widening a short vector's load past the end of a buffer.
-        operands = f"{vector_type(element, lanes)}, ptr {pointer.text}, {self._alignment(element)}"
+        operands = f"{vector_type(element, lanes)}, ptr {pointer.text}, align {self.alignment(element)}"
         return self.emit(element, lanes, f"load volatile {operands}" if afresh else f"load {operands}")
 
     def store(self, pointer: Value, value: Value) -> None:
-        self.statement(f"store {value}, {pointer}, {self._alignment(value.element)}")
+        self.statement(f"store {value}, {pointer}, align {self.alignment(value.element)}")
 
-    def _alignment(self, element: str) -> str:
-        return f"align {-(-element_bits(element) // 8) if self._aligns_elements else 1}"
+    def alignment(self, element: str) -> int:
+        """Claiming none also stops LLVM from widening a short vector's load past the end of a buffer."""
+        return 1
 
     def prefetch(self, pointer: Value, level: int) -> None:
         """Into the cache of that level."""

@@ -10,7 +10,7 @@ nonzero if this thread's last call did the items just before `begin`, and the re
 
 from dataclasses import dataclass, field
 
-from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant
+from nnkiln.codegen.llvm.builder import INDEX, Value, constant
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.polling import PollingBuilder
 from nnkiln.compiler.ir import Buffer, Role
@@ -19,19 +19,20 @@ PARAMETERS = f"ptr %bases, ptr %places, ptr %scratch, {INDEX} %begin, {INDEX} %e
 
 
 def definition(symbol: str, body: str, *, is_internal: bool = True) -> str:
-    return f"define {'internal ' * is_internal}i32 @{symbol}({PARAMETERS}) #0 {{\n{body}\n}}"
+    return f"define {'internal ' * is_internal}i32 @{symbol}({PARAMETERS}) #0 {{\nentry:\n{body}\n}}"
 
 
 @dataclass(frozen=True, eq=False)
 class KernelCode:
     name: str  # explains a row of a profile; equal bodies are compiled once, whatever their names
-    body: str
+    body: str  # without its first label
     declarations: tuple[str, ...]
     buffers: tuple[Buffer, ...]
     items: int
     cycles: float  # roughly, for all items: decides whether threads are worth waking
     scratch_bytes: int = 0
     problems: tuple[str, ...] = ()  # what a nonzero result may mean
+    elements: frozenset[str] = frozenset()  # the types that it computes in
 
 
 @dataclass
@@ -44,7 +45,7 @@ class KernelFunction:
 
     def __post_init__(self) -> None:
         isa = self.isa
-        self.b = PollingBuilder() if isa.polls else Builder(isa.index_type, aligns_elements=isa.aligns_elements)
+        self.b = PollingBuilder() if isa.polls else isa.builder()
         self.begin, self.end = (Value(self.b.index_type, 1, name) for name in ("%begin", "%end"))
 
     def pointer(self, buffer: Buffer) -> Value:
@@ -75,4 +76,14 @@ class KernelFunction:
     def finish(self, name: str, items: int, cycles: float, scratch_bytes: int = 0) -> KernelCode:
         self.b.statement(f"ret {self.b.load(self._failed, 'i32') if self._failed else constant('i32', 0)}")
         declarations, buffers = tuple(self.b.declarations), tuple(self._pointers)
-        return KernelCode(name, self.b.body(), declarations, buffers, items, cycles, scratch_bytes, (*self._problems,))
+        return KernelCode(
+            name,
+            self.b.instructions(),
+            declarations,
+            buffers,
+            items,
+            cycles,
+            scratch_bytes,
+            (*self._problems,),
+            frozenset(self.b.elements),
+        )

@@ -6,7 +6,7 @@ An instruction set overrides what it does better. Everything here is plain LLVM 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, element_bits, element_of
+from nnkiln.codegen.llvm.builder import Builder, Value, element_bits, element_of
 from nnkiln.graph import Array, DType
 
 
@@ -50,8 +50,6 @@ class Isa:
     features: tuple[str, ...] = ()  # that the CPU must have, as LLVM names them
     lanes = 4  # of 32 bits in a register
     registers = 16
-    index_type = INDEX  # as wide as an address
-    aligns_elements = False  # loads and stores say that an element is aligned, or they would be done byte by byte
     polls = False  # loops can be interrupted: see `polling`
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
@@ -64,6 +62,9 @@ class Isa:
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm
+
+    def builder(self) -> Builder:
+        return Builder()
 
     def pack_order(self) -> Sequence[int]:
         """For two registers of 32-bit lanes side by side, the position that `pack` gives each lane."""

@@ -120,6 +120,10 @@ class Filter(Map):
         """The input channel and the weight of one product."""
         raise NotImplementedError
 
+    def centred(self, weight: Expr, channel: Expr) -> Expr:
+        """A weight less its output channel's zero point."""
+        return weight - per_channel(self.weight_zero_points, channel, weight.type) if weight.type.is_integer else weight
+
     def reads(self) -> list[Buffer]:
         return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *self.loaded]))
 
@@ -137,8 +141,7 @@ class Filter(Map):
             row = y * window.stride[0] + tap_y * window.dilation[0] - window.padding[0]
             column = x * window.stride[1] + tap_x * window.dilation[1] - window.padding[1]
             pixel = self.input.get((batch, row, column, input_channel), self.input_zero_point)
-            if weight.type.is_integer:
-                weight -= per_channel(self.weight_zero_points, channel, weight.type)
+            weight = self.centred(weight, channel)
             return (pixel if type.is_float else pixel - self.input_zero_point).cast(type) * weight.cast(type)
 
         total = reduce(Op.ADD, (*self.taps, self.depth), product)

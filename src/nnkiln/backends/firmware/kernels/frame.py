@@ -18,21 +18,17 @@ from nnkiln.graph import DType
 _UNROLLED_TAPS = 9
 
 
-class Microcontroller(Isa):
-    name = "microcontroller"
-    lanes = 1
-    index_type = "i32"
-    aligns_elements = True
-
-
 class Frame:
     register_bytes: ClassVar[int]
 
-    def __init__(self, kernel: Filter, narrow: Narrow) -> None:
+    def __init__(self, kernel: Filter, narrow: Narrow, isa: Isa) -> None:
         self.kernel, self._narrow = kernel, narrow
-        self.function = KernelFunction(Microcontroller())
+        self.function = KernelFunction(isa)
         self.b = self.function.b
         self.windows = Windows(kernel, self.register_bytes)
+
+    def generate(self) -> KernelCode:
+        raise NotImplementedError
 
     def pack(self, steps: list[int], block_channels: int, dtype: DType = DType.INT8) -> None:
         """Lays out the weights for blocks of channels that take `steps` of the depth at a time."""

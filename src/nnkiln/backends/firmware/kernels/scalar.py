@@ -14,11 +14,11 @@ from nnkiln.compiler.ir import (
     const,
     load,
     mul_add,
-    per_channel,
 )
 from nnkiln.compiler.ir.expr import linear_sum
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.ir.statements import Assign, Write
+from nnkiln.compiler.zero_points import sum_type
 
 _CHANNELS = 4  # that share each input element
 _UNROLLED = (4, 3, 2, 1)  # steps of the depth in a round of the inner loop: the first that divides it
@@ -27,11 +27,6 @@ _UNROLLED = (4, 3, 2, 1)  # steps of the depth in a round of the inner loop: the
 def element_offset(view: View, indices: Sequence[Expr | int]) -> Expr:
     """Unchecked: the caller tests whether the element is inside."""
     return linear_sum(zip(map(const, indices), view.strides, strict=True), view.offset, Type.I32)
-
-
-def sum_type(kernel: Filter) -> Type:
-    accumulator = kernel.accumulator
-    return Type.I32 if accumulator.type is Type.I64 and accumulator.within(*Type.I32.limits) else accumulator.type
 
 
 def as_routine(kernel: Filter) -> Routine:
@@ -78,8 +73,7 @@ def _emit_tile(routine: RoutineBuilder, kernel: Filter, pixel: Sequence[Expr], f
     ):
         for inner in range(unrolled):
             input_channel, weight = kernel.operands(tap_y, tap_x, outer * unrolled + inner)
-            if weight.type.is_integer:
-                weight -= per_channel(kernel.weight_zero_points, kernel.indices[3], weight.type)
+            weight = kernel.centred(weight, kernel.indices[3])
             element = load(kernel.input.buffer, element_offset(kernel.input, (pixel[0], row, column, input_channel)))
             product = (element if type.is_float else element - kernel.input_zero_point).cast(type), weight.cast(type)
             for total, place in zip(totals, places, strict=True):

@@ -27,7 +27,7 @@ class _Generator:
         writer, problem = self.writer, self.problem
         self.width = min(problem.width, tile.columns)
         self.grid = problem.layers, -(-problem.rows // tile.height), -(-problem.columns // tile.width)
-        self.layer, down, across = unravel(writer.work_item("get_group_id", tile.groups(problem)), self.grid)
+        self.layer, down, across = unravel(writer.group(tile.groups(problem), tile.items), self.grid)
         self.top, self.left = down * tile.height, across * tile.width
         self.item = writer.work_item("get_local_id", tile.items)
         if tile.staged:

@@ -13,6 +13,7 @@ import numpy as np
 from nnkiln.backends.opencl.writer import KernelWriter
 from nnkiln.compiler.ir import Contraction, Expr, Op, Type, View, const, per_channel, select, unravel
 from nnkiln.compiler.ir.rewrite import substitute
+from nnkiln.compiler.zero_points import centred_weights, input_share, sum_type
 from nnkiln.graph import Array, DType
 
 _EACH_BYTE = 0x01010101
@@ -50,16 +51,11 @@ def operands_of(kernel: Contraction, writer: KernelWriter, half: bool) -> "Opera
     is_bytes = x.dtype.numpy.kind in "iu" and x.buffer.element_bytes == kernel.weights.buffer.element_bytes == 1
     is_short = math.prod(kernel.taps) * kernel.depth <= _MOST_BYTE_PRODUCTS and kernel.accumulator.type.is_integer
     is_shared = kernel.weights.shape[0] == 1
-    if weights is not None and is_shared and is_aligned and is_bytes and is_short and _sum_type(kernel) is Type.I32:
+    if weights is not None and is_shared and is_aligned and is_bytes and is_short and sum_type(kernel) is Type.I32:
         return ByteOperands(kernel, writer, weights)
     if weights is not None:
         kernel = replace(kernel, weights=_by_column(weights))
     return (HalfOperands if half and kernel.weights.dtype is DType.FLOAT16 else Operands)(kernel, writer)
-
-
-def _sum_type(kernel: Contraction) -> Type:
-    accumulator = kernel.accumulator
-    return Type.I32 if accumulator.type.is_integer and accumulator.within(*Type.I32.limits) else accumulator.type
 
 
 def _by_column(weights: Array) -> View:
@@ -72,7 +68,7 @@ class Operands:
 
     def __init__(self, kernel: Contraction, writer: KernelWriter) -> None:
         self.kernel, self.writer = kernel, writer
-        self.sum_type = _sum_type(kernel)
+        self.sum_type = sum_type(kernel)
         self.type = Type.F32 if self.sum_type.is_float else Type.I32  # of an element
         batch, height, width, channels = kernel.output.shape
         own, groups, step = kernel.weights.shape[0], kernel.groups, math.gcd(kernel.depth, 4)
@@ -151,21 +147,17 @@ class HalfOperands(Operands):
 
 
 class ByteOperands(Operands):
-    """Elements are words of four signed bytes, for a dot-product instruction.
-
-    With x and w as signed bytes, z the input's zero point and c a channel's,
-    Σ (x − z)(w − c) = Σ x·w − c Σ x − z Σ (w − c). The padding holds z, and the last term is a constant.
-    """
+    """Elements are words of four signed bytes, for a dot-product instruction. See `zero_points`."""
 
     def __init__(self, kernel: Contraction, writer: KernelWriter, weights: Array) -> None:
         x = kernel.input
         self._flip = 0x80 * _EACH_BYTE if x.dtype is DType.UINT8 else 0
         points = np.broadcast_to(kernel.weight_zero_points, weights.shape[1])
-        centred = weights.astype(np.int16) - points.astype(np.int16).reshape(-1, 1, 1, 1)
+        centred = centred_weights(kernel)
         fits = centred.min() >= -128 and centred.max() <= 127
         self._points = points * 0 if fits else points - (weights.dtype.kind == "u") * 128
         signed = (centred + self._points.astype(np.int16).reshape(-1, 1, 1, 1)).astype(np.int8, order="C")
-        self._offsets = -(kernel.input_zero_point - (128 if self._flip else 0)) * centred.sum((2, 3, 4), np.int64)
+        self._offsets = input_share(kernel, centred, kernel.input_zero_point - (128 if self._flip else 0))
         words = View(
             writer.as_words(x.buffer),
             (*x.shape[:3], x.shape[3] // 4),

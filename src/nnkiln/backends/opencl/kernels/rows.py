@@ -51,7 +51,7 @@ class Rows:
             slot, member = unravel(item, (self.per_group, self.team))
         else:
             member, slot = unravel(item, (self.team, self.per_group))
-        row = writer.work_item("get_group_id", groups) * self.per_group + slot
+        row = writer.group(groups, items) * self.per_group + slot
         _bind(writer, self.outer, minimum(row, self.count - 1))  # spare rows repeat the last, to meet every barrier
         for node in self.reductions:
             total = self._own_share(writer, node, member)

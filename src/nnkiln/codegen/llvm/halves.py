@@ -4,13 +4,19 @@ The C library has most of them: memcpy, rintf, fmaf. The float16 conversions bel
 only to recent ones, so they are written here.
 """
 
+from collections.abc import Mapping
+
 HALF_CONVERSIONS = frozenset({"__extendhfsf2", "__extendhfdf2", "__truncsfhf2", "__truncdfhf2"})
 
 
-def half_conversions() -> str:
-    """To narrow, add a power of two so large that the sum's last bit is the half's: the adder does the rounding."""
-    return f"""
-define float @__extendhfsf2(half %x) nounwind {{
+def half_conversions(linkage: str = "", attributes: str = "nounwind", names: Mapping[str, str] = {}) -> list[str]:
+    """Their definitions, and what those need declared. `names` has any that the machine calls otherwise.
+
+    To narrow, add a power of two so large that the sum's last bit is the half's: the adder does the rounding.
+    """
+    name = {each: names.get(each, each) for each in HALF_CONVERSIONS}
+    definitions = f"""
+define {linkage} float @{name["__extendhfsf2"]}(half %x) {attributes} {{
   %short = bitcast half %x to i16
   %bits = zext i16 %short to i32
   %magnitude = and i32 %bits, {0x7FFF}
@@ -30,13 +36,13 @@ define float @__extendhfsf2(half %x) nounwind {{
   ret float %result
 }}
 
-define double @__extendhfdf2(half %x) nounwind {{
-  %single = call float @__extendhfsf2(half %x)
+define {linkage} double @{name["__extendhfdf2"]}(half %x) {attributes} {{
+  %single = call float @{name["__extendhfsf2"]}(half %x)
   %result = fpext float %single to double
   ret double %result
 }}
 
-define half @__truncdfhf2(double %x) nounwind {{
+define {linkage} half @{name["__truncdfhf2"]}(double %x) {attributes} {{
   %bits = bitcast double %x to i64
   %magnitude = and i64 %bits, {(1 << 63) - 1}
   %bounded = call i64 @llvm.umin.i64(i64 %magnitude, i64 {1023 + 16 << 52})
@@ -62,12 +68,10 @@ define half @__truncdfhf2(double %x) nounwind {{
   ret half %result
 }}
 
-define half @__truncsfhf2(float %x) nounwind {{
+define {linkage} half @{name["__truncsfhf2"]}(float %x) {attributes} {{
   %wide = fpext float %x to double
-  %result = call half @__truncdfhf2(double %wide)
+  %result = call half @{name["__truncdfhf2"]}(double %wide)
   ret half %result
 }}
-
-declare i64 @llvm.umin.i64(i64, i64)
-declare i64 @llvm.umax.i64(i64, i64)
 """
+    return [definitions, *(f"declare i64 @llvm.{extremum}.i64(i64, i64)" for extremum in ("umin", "umax"))]

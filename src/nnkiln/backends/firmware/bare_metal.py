@@ -1,25 +1,43 @@
-"""Rounding and square roots for CPUs without those instructions. Firmware may have no C library to call."""
+"""A 32-bit core without vectors, and with no C library to call: it has its own rounding and square roots."""
 
-import re
 from collections.abc import Collection
 
-from nnkiln.codegen.llvm.builder import Builder, Value, constant
+from nnkiln.codegen.llvm.builder import Builder, Value, constant, element_bits
+from nnkiln.codegen.llvm.isa import Isa
 
-_CALL = re.compile(r"@llvm\.(floor|ceil|trunc|rint|sqrt)\.f(32|64)\b")
+_OF_THE_LIBRARY = ("floor", "ceil", "trunc", "rint", "sqrt")
 _FRACTION_BITS = {"float": 23, "double": 52}
 
 
-def with_own_mathematics(source: str, native: Collection[str]) -> str:
-    """`native` names the operations on float32 that need no replacing."""
-    wanted = {found[0]: found for found in _CALL.finditer(source) if found[2] == "64" or found[1] not in native}
-    for intrinsic, found in wanted.items():
-        b, x = Builder("i32"), Value("float" if found[2] == "32" else "double", 1, "%x")
-        b.statement(f"ret {_square_root(b, x) if found[1] == 'sqrt' else _rounded(b, x, found[1])}")
-        name = f"@own_{found[1]}_{x.element}"
-        source = source.replace(f"declare {x.type} {intrinsic}({x.type})", "").replace(f"{intrinsic}(", f"{name}(")
-        source += "".join(f"\n{line}" for line in b.declarations if line not in source)
-        source += f"\ndefine internal {x.type} {name}({x}) #0 {{\n{b.body()}\n}}\n"
-    return source
+class BareMetal(Isa):
+    name = "microcontroller"
+    lanes = 1
+
+    def __init__(self, native_floats: Collection[str]) -> None:
+        """`native_floats` names the operations on float32 that are instructions."""
+        self._native_floats = native_floats
+
+    def builder(self) -> Builder:
+        return _Builder(self._native_floats)
+
+
+class _Builder(Builder):
+    index_type = "i32"
+
+    def __init__(self, native_floats: Collection[str]) -> None:
+        super().__init__()
+        self._native_floats = native_floats
+
+    def alignment(self, element: str) -> int:
+        return -(-element_bits(element) // 8)  # or it would be loaded byte by byte
+
+    def intrinsic(self, name: str, first: Value, *others: Value | float) -> Value:
+        if name not in _OF_THE_LIBRARY or (first.element == "float" and name in self._native_floats):
+            return super().intrinsic(name, first, *others)
+        b, x, symbol = _Builder(()), Value(first.element, 1, "%x"), f"@own_{name}_{first.element}"
+        b.statement(f"ret {_square_root(b, x) if name == 'sqrt' else _rounded(b, x, name)}")
+        self.declarations |= b.declarations | {f"define internal {x.type} {symbol}({x}) #0 {{\n{b.body()}\n}}": None}
+        return self.call_pointer(symbol, first.element, 1, first)
 
 
 def _rounded(b: Builder, x: Value, operation: str) -> Value:

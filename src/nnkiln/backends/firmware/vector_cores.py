@@ -1,0 +1,22 @@
+"""Exports for x86-64 and Arm64, which take the CPU back end's passes and kernels. Nothing else here needs that."""
+
+from nnkiln.backends.cpu import codegen
+from nnkiln.backends.cpu.isa.choice import ISAS
+from nnkiln.backends.cpu.memory import ALIGNMENT
+from nnkiln.codegen.llvm.function import KernelCode
+from nnkiln.compiler.ir import Kernel, Program
+
+
+class VectorCore:
+    alignment = ALIGNMENT
+    writes_in_order = False
+    needs_optimising = False  # the kernels are written to need no passes
+
+    def __init__(self, isa: str) -> None:
+        self.isa = ISAS[isa]
+
+    def prepare(self, program: Program) -> Program:
+        return codegen.prepare(program, self.isa)
+
+    def generate(self, kernel: Kernel) -> KernelCode:
+        return codegen.generate_kernel(kernel, self.isa)
