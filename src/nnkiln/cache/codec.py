@@ -7,13 +7,18 @@ names: unlike a pickle, an entry cannot choose what runs.
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkiln.graph import Array, DType
+from nnkiln.graph import Array, DType, mapping
+
+# For arrays that are kept elsewhere: from one to its place, as JSON, or None; and back, given its size in bytes.
+PlaceOf: TypeAlias = Callable[[Array], object]
+Fetch: TypeAlias = Callable[[Any, int], Array]
 
 _SCALARS = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
@@ -27,7 +32,8 @@ def _field_names(kind: type) -> tuple[str, ...]:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, place_of: PlaceOf | None) -> None:
+        self._place_of = place_of
         self.blobs: list[Array] = []
         self._numbers: dict[tuple[int, int], int] = {}
 
@@ -42,6 +48,8 @@ class _Encoder:
         if kind is DType:
             return ["DType", value.name]
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            if self._place_of and isinstance(value, np.ndarray) and value.size and (place := self._place_of(value)):
+                return ["elsewhere", value.dtype.str, value.shape, place]
             return ["array", value.dtype.str, value.shape, self._blob(np.ascontiguousarray(value))]
         if isinstance(value, np.dtype):
             return ["dtype", value.str]
@@ -61,13 +69,13 @@ class _Encoder:
         return number
 
 
-def encode(value: Any) -> tuple[bytes, list[Array]]:
+def encode(value: Any, place_of: PlaceOf | None = None) -> tuple[bytes, list[Array]]:
     """The JSON, and the byte arrays that it refers to by number. Raises TypeError for what is not plain data."""
-    encoder = _Encoder()
+    encoder = _Encoder(place_of)
     return json.dumps(encoder.tree(value), separators=(",", ":")).encode(), encoder.blobs
 
 
-def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type]) -> Any:
+def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type], fetch: Fetch | None = None) -> Any:
     """What `encode` was given. Arrays are views of `blobs`. Raises LookupError for a dataclass not in `kinds`."""
     classes = {kind.__name__: kind for kind in kinds}
 
@@ -80,6 +88,9 @@ def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type]) -> Any:
                 return DType[parts[0]]
             case "array":
                 return np.frombuffer(blobs[parts[2]], parts[0]).reshape(parts[1])
+            case "elsewhere" if fetch:
+                nbytes = math.prod(parts[1]) * np.dtype(parts[0]).itemsize
+                return fetch(parts[2], nbytes).view(parts[0]).reshape(parts[1])
             case "dtype":
                 return np.dtype(parts[0])
             case "bytes":
@@ -91,9 +102,10 @@ def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type]) -> Any:
     return value(json.loads(text))
 
 
-def digest(value: Any) -> str:
-    text, blobs = encode(value)
+def digest(value: Any, place_of: PlaceOf | None = None) -> str:
+    text, blobs = encode(value, place_of)
     hasher = hashlib.sha256(b"%d:%b%r" % (len(text), text, [blob.size for blob in blobs]))
     for blob in blobs:
-        hasher.update(blob.data)
+        for part in mapping.passing_over(blob):
+            hasher.update(part)
     return hasher.hexdigest()

@@ -1,5 +1,6 @@
 """Plain data in and out of the store, by the digest of what it was made from."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,20 +31,24 @@ class DiskCache:
         """The name of the entry for `key`; empty if the cache is off."""
         return codec.digest((self._context, key)) if self._store else ""
 
-    def read(self, name: str, kinds: Iterable[type] = ()) -> Any:
+    def has(self, name: str) -> bool:
+        """Without looking whether the entry is sound."""
+        return self._store is not None and os.path.exists(self._store.folder / name)  # noqa: PTH110 (it never raises)
+
+    def read(self, name: str, kinds: Iterable[type] = (), fetch: codec.Fetch | None = None) -> Any:
         """None unless the entry is there and sound. `kinds` are the dataclasses that it may hold."""
         try:
             blobs = self._store.read(name) if self._store else None
-            return codec.decode(blobs[0].tobytes(), blobs[1:], kinds) if blobs else None
+            return codec.decode(blobs[0].tobytes(), blobs[1:], kinds, fetch) if blobs else None
         except (LookupError, TypeError, ValueError):  # the checksum is right, but something else wrote it
             return None
 
     def write(self, name: str, value: object) -> None:
         self.write_all({name: value})
 
-    def write_all(self, values: Mapping[str, object]) -> None:
+    def write_all(self, values: Mapping[str, object], place_of: codec.PlaceOf | None = None) -> None:
         if self._store and values and source_is_unchanged():
-            encoded = zip(values, map(codec.encode, values.values()), strict=True)
+            encoded = ((name, codec.encode(value, place_of)) for name, value in values.items())
             self._store.write({name: [np.frombuffer(text, np.uint8), *blobs] for name, (text, blobs) in encoded})
 
     def remember(self, name: str, make: Callable[[], _T], kinds: Iterable[type] = ()) -> _T:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from nnkiln.formats.files import read_stream
-from nnkiln.graph import Array
+from nnkiln.graph import Array, mapping
 
 MOST_ENTRIES = 4096  # each write lists them all
 _ALIGNMENT = 64
@@ -34,7 +34,7 @@ class Store:
         self._most_bytes = most_bytes
 
     def read(self, name: str) -> list[Array] | None:
-        """Copied rather than mapped: the code of a running network must not depend on what happens to a file."""
+        """What later happens to the file does not change the arrays."""
         path = self.folder / name
         try:
             with open(path, "rb", opener=_open_plainly) as stream:
@@ -117,7 +117,10 @@ def _packed(name: str, blobs: Sequence[Array]) -> Iterator[bytes | memoryview]:
 
 def _unpacked(name: str, data: Array) -> list[Array] | None:
     body, checksum = data[:-_CHECKSUM_BYTES], int.from_bytes(data[-_CHECKSUM_BYTES:].tobytes(), "little")
-    if body[: len(name)].tobytes() != name.encode() or zlib.crc32(body.data) != checksum:
+    found = 0
+    for part in mapping.passing_over(body):
+        found = zlib.crc32(part, found)
+    if found != checksum or body[: len(name)].tobytes() != name.encode():
         return None
     words = body[len(name) :].view(_WORD)
     sizes = words[1:][: words[0]].tolist()

@@ -1,4 +1,4 @@
-"""Whole files in and out: read once into memory, and written so that no reader ever sees half of one."""
+"""Whole files in and out: read or mapped once, and written so that no reader ever sees half of one."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from nnkiln.graph import Array, ModelError, memory
+from nnkiln.graph import Array, ModelError, mapping, memory
 
 _ALIGNMENT = 64
 _read_paths: ContextVar[list[Path]] = ContextVar("read_paths")
@@ -30,7 +30,7 @@ def noting_reads() -> Iterator[list[Path]]:
 
 
 def read_file(path: Path) -> Array:
-    """The file's bytes, read-only. A mapping would be quicker, but would fault once the file is replaced."""
+    """The file's bytes, read-only. What later happens to the file does not change them."""
     _read_paths.get([]).append(path)
     with path.open("rb") as stream:
         return read_stream(stream)
@@ -40,6 +40,8 @@ def read_stream(stream: BufferedReader) -> Array:
     status = os.fstat(stream.fileno())
     if stat.S_ISFIFO(status.st_mode):
         return np.frombuffer(stream.read(), np.uint8)
+    if (pages := mapping.mapped(stream.fileno(), status.st_size)) is not None:
+        return pages
     memory.require(status.st_size, "the file")
     block = np.empty(status.st_size + _ALIGNMENT, np.uint8)
     data = block[-block.ctypes.data % _ALIGNMENT :][: status.st_size]

@@ -1,8 +1,8 @@
 """A tensor's description: type, shape, quantisation and, for a constant, its bytes."""
 
 import math
+import weakref
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from nnkiln.graph import encoding, memory
 from nnkiln.graph.dtypes import Array, DType, Shape
 from nnkiln.graph.sparsity import Sparsity
+
+_KEPT_BYTES = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,8 +92,8 @@ class Tensor:
     @property
     def bytes_to_decode(self) -> int:
         """What `value` has yet to allocate, unless that is a view of `data`."""
-        is_at_hand = self.data is None or "value" in vars(self) or (self.data.size == self.nbytes and not self.sparsity)
-        return 0 if is_at_hand else self.nbytes
+        is_at_hand = self.data is None or (self.data.size == self.nbytes and not self.sparsity)
+        return 0 if is_at_hand or self._known_value() is not None else self.nbytes
 
     @property
     def scale(self) -> float:
@@ -102,22 +104,36 @@ class Tensor:
     def zero_point(self) -> int:
         return self.quantization.zero_point if self.quantization else 0
 
-    @cached_property
+    @property
     def value(self) -> Array | None:
-        """A constant's elements, dense and unpacked; None for any other tensor."""
+        """A constant's elements, dense and unpacked; None for any other tensor.
+
+        Large weights that had to be unpacked stay so only while somebody holds this array.
+        """
         if self.data is None:
             return None
+        if (value := self._known_value()) is None:
+            value = self._decoded(self.data)
+            is_kept = value.nbytes <= _KEPT_BYTES or np.may_share_memory(value, self.data)
+            vars(self)["_value"] = value if is_kept else weakref.ref(value)
+        return value
+
+    def _known_value(self) -> Array | None:
+        known: Array | weakref.ref[Array] | None = vars(self).get("_value")
+        return known() if isinstance(known, weakref.ref) else known
+
+    def _decoded(self, data: Array) -> Array:
         memory.require(self.bytes_to_decode * (1 if self.sparsity else 2), lambda: f"tensor {self}, unpacked")
         if self.sparsity is None:
-            return encoding.decode(self.data, self.dtype, self.shape)
+            return encoding.decode(data, self.dtype, self.shape)
         positions = self.sparsity.positions(self.shape)
         dense = np.zeros(self.size, self.dtype.numpy)
-        dense[positions] = encoding.decode(self.data, self.dtype, positions.shape)
+        dense[positions] = encoding.decode(data, self.dtype, positions.shape)
         dense.flags.writeable = False
         return dense.reshape(self.shape)
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: item for name, item in vars(self).items() if name != "value"}  # it follows from `data`
+        return {name: item for name, item in vars(self).items() if name != "_value"}  # it follows from `data`
 
     def with_shape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else replace(self, shape=shape)

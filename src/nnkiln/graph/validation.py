@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from nnkiln.graph import encoding, ggml
+from nnkiln.graph import encoding, ggml, mapping
 from nnkiln.graph.errors import Error, ModelError
 from nnkiln.graph.limits import MAX_OPERATORS, MAX_RANK, MAX_SUBGRAPH_NESTING, MAX_TENSOR_BYTES
 from nnkiln.graph.model import OMITTED, Model, Operator, Subgraph
@@ -47,6 +47,8 @@ def check_tensor(tensor: Tensor, index: int) -> None:
                 if not tensor.dtype.bits or tensor.dtype in ggml.BLOCKS:
                     raise ModelError("its type cannot be sparse")
                 stored_shape = (tensor.sparsity.count(tensor.shape),)
+            if mapping.LOST:
+                mapping.check_files([tensor.data])
             encoding.check(tensor.data, tensor.dtype, stored_shape)
     except ModelError as error:
         raise ModelError(f"tensor {index} {tensor!s:.300}: {error}") from None

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nnkiln.graph import Array, memory
+from nnkiln.graph import Array, mapping, memory
 from nnkiln.graph.deadlines import aside, is_timed
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Definition, definition_of, output_shapes, with_output_shapes
@@ -54,6 +54,8 @@ def evaluate(node: Node) -> list[Array]:
 
     is_own_work = not (definition.is_python or (node.operator.called_subgraphs and not definition.pure))
     arrays = _within_limits(node, definition, compute, None not in shapes) if is_own_work else compute()
+    if mapping.LOST:
+        mapping.check_files(node.values)
     for array, shape in zip(arrays, shapes, strict=True):
         assert shape in (None, array.shape), f"{node}: the rule gave {shape} and the reference {array.shape}"
     return arrays
@@ -72,4 +74,4 @@ def _is_borrowed(array: object) -> bool:
     """Whether its memory may be freed while it lives, as an NNAPI client's may."""
     while isinstance(array, np.ndarray):
         array = array.base
-    return not (array is None or isinstance(array, bytes))
+    return not (array is None or isinstance(array, bytes | mapping.MappedFile))

@@ -1,6 +1,6 @@
 """An operator together with its tensors: what a shape rule, a reference and a lowering rule all look at."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
@@ -25,6 +25,25 @@ class Host(Protocol):
     def call(self, node: "Node", subgraph: int, arguments: Sequence[Array]) -> list[Array]: ...
 
 
+class Constants(Sequence[Array | None]):
+    """The elements of those of a node's inputs that are constants. Each is unpacked when it is first asked for."""
+
+    def __init__(self, inputs: Sequence[Tensor | None]) -> None:
+        self._inputs = inputs
+        self._values: list[Array | None] = [None] * len(inputs)
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __getitem__(self, position: Any) -> Any:
+        if self._values[position] is None and (tensor := self._inputs[position]) and not tensor.is_variable:
+            self._values[position] = tensor.value
+        return self._values[position]
+
+    def __iter__(self) -> Iterator[Array | None]:
+        return map(self.__getitem__, range(len(self._inputs)))
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     operator: Operator
@@ -32,7 +51,7 @@ class Node:
     options: Mapping[str, Any]  # the operator's own, over its definition's defaults
     inputs: tuple[Tensor | None, ...]  # with this run's shapes; None where an optional input is left out
     outputs: tuple[Tensor, ...]  # their shapes are the file's until the shape rule has run
-    values: tuple[Array | None, ...]  # each input's elements, where they are known already
+    values: Sequence[Array | None]  # each input's elements, where they are known already
     intermediates: tuple[Tensor, ...] = ()
     subgraphs: Sequence[Subgraph] = ()  # all of the model's; empty while the model is still being built
     subgraph: int = 0  # the one that the operator is in

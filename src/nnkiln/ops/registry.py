@@ -20,7 +20,7 @@ from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Subgraph, Tenso
 from nnkiln.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
 from nnkiln.ops import families
 from nnkiln.ops.lazy_table import LazyTable
-from nnkiln.ops.node import Node
+from nnkiln.ops.node import Constants, Node
 
 Shapes: TypeAlias = Sequence[Shape | None]  # one per output; None where only the computation itself can tell
 ShapeRule: TypeAlias = Callable[[Node], Shapes]
@@ -110,7 +110,7 @@ def bind(
         {**definition_of(operator.name).defaults, **operator.options},
         inputs,
         tuple(tensors[number] for number in operator.outputs),
-        tuple(None if tensor is None or tensor.is_variable else tensor.value for tensor in inputs),
+        Constants(inputs),
         tuple(tensors[number] for number in operator.intermediates),
         subgraphs,
         subgraph,

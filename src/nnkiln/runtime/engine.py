@@ -40,7 +40,7 @@ from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
-from nnkiln.runtime.saved import cache_for, entry_name
+from nnkiln.runtime.saved import ModelCache, entry_name
 from nnkiln.runtime.settings import Settings
 from nnkiln.runtime.stages import Stages
 from nnkiln.runtime.steps import Region, Stage
@@ -67,7 +67,7 @@ class SharedCode:
             places = ((index, at) for index, graph in enumerate(model.subgraphs) for at in range(len(graph.operators)))
             self.fallbacks.add(dict.fromkeys(places, NO_LLVM))
         self.specializer = Specializer(model)
-        self._disk = cache_for(model, self.backend, cache_dir)
+        self._disk = ModelCache(model, self.backend, cache_dir)
         self._surveys: dict[Hashable, Survey] = {}
         self.stages = Stages(self.specializer, self.backend, self.fallbacks, self._disk, host)
 

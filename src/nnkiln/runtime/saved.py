@@ -1,8 +1,8 @@
 """What a network keeps in the disk cache.
 
-A region's entry holds its code and packed weights, and serves any model: with several regions, loops or state. A stage
-that is one region also gets a small entry that points to it. With that and the survey's, a new process can run a model
-without loading an operator's definition or any part of the compiler.
+A region's entry holds its code and refers to its weights, and serves any model: with several regions, loops or state.
+A stage that is one region also gets a small entry that points to it. With that and the survey's, a new process can run
+a model without loading an operator's definition or any part of the compiler.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -12,6 +12,7 @@ from pathlib import Path
 from nnkiln import debug
 from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
+from nnkiln.cache.weights import WeightStore
 from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
@@ -37,13 +38,21 @@ class SavedStage:
     position: int
 
 
-def cache_for(model: Model, backend: Backend | None, folder: Path | None) -> DiskCache:
-    if backend is None or debug.level():  # what is not compiled cannot be shown
-        return DiskCache()
-    return DiskCache(model.subgraphs, backend.name, backend.identity, folder=folder)
+class ModelCache:
+    """The disk cache for one model on one back end, with the model's weight store. That works without a disk too."""
+
+    def __init__(self, model: Model, backend: Backend | None = None, folder: Path | None = None) -> None:
+        is_off = backend is None or debug.level()  # what is not compiled cannot be shown
+        self._disk = DiskCache() if is_off else DiskCache(model.subgraphs, folder=folder)
+        self._backend = backend and self._disk.name(backend.name, backend.identity)
+        weights = WeightStore(model, self._disk)
+        self.read, self.write, self.remember = weights.read, self._disk.write, weights.remember
+
+    def name(self, *key: object) -> str:
+        return self._disk.name(self._backend, *key)
 
 
-def entry_name(cache: DiskCache, *key: object) -> str:
+def entry_name(cache: ModelCache, *key: object) -> str:
     """A Python function may take an operator's place at any time, and that changes what is compiled."""
     return cache.name(PYTHON_OPERATORS, *key)
 

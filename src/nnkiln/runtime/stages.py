@@ -15,7 +15,6 @@ from nnkiln import debug
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend
 from nnkiln.backends.locks import prepared
-from nnkiln.cache import DiskCache
 from nnkiln.graph import Array, Model, Shape, Tensor, TooLargeToCompile
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.text import spelled_out
@@ -27,7 +26,7 @@ from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.ordering import with_fewer_crossings
 from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
 from nnkiln.runtime.resizing import check_resize
-from nnkiln.runtime.saved import SavedRegion, SavedStage, beyond_the_model, entry_name, region_kinds
+from nnkiln.runtime.saved import ModelCache, SavedRegion, SavedStage, beyond_the_model, entry_name, region_kinds
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.specialize import KEY_ELEMENTS, Call, Specializer, Unresolved, Walk
 
@@ -54,7 +53,7 @@ class Stages:
         specializer: Specializer,
         backend: Backend | None,
         fallbacks: Fallbacks,
-        disk: DiskCache | None = None,
+        disk: ModelCache | None = None,
         host: Callable[[], Backend | None] | None = None,
     ) -> None:
         """`host` gives the back end for what an accelerator declines."""
@@ -64,7 +63,7 @@ class Stages:
         self._entries: defaultdict[int, _Entry] = defaultdict(_Entry)
         self._variants: defaultdict[tuple[int, int], int] = defaultdict(int)
         self._turns, self._making = Turns(), Turns()
-        self._disk = disk or DiskCache()
+        self._disk = disk or ModelCache(specializer.model)
 
     @property
     def model(self) -> Model:

@@ -21,7 +21,7 @@ from nnkiln.backends.cpu.kernels.packing import PackedContraction, pack
 from nnkiln.backends.cpu.kernels.routine import generate_routine
 from nnkiln.backends.cpu.kernels.rows import generate_row_chain
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
-from nnkiln.backends.cpu.memory import ALIGNMENT, aligned
+from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
 from nnkiln.backends.cpu.parallel import ParallelEmitter
 from nnkiln.backends.cpu.pieces import OneModule, Pieces
 from nnkiln.backends.cpu.sharing import sharing_of, threads_for
@@ -119,7 +119,7 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
         code=b"",
         pieces=(),
         piece_symbols=tuple(elsewhere),
-        constants=tuple(aligned(buffer.data) for buffer in bases if buffer.data is not None),
+        constants=tuple(as_constant(buffer.data) for buffer in bases if buffer.data is not None),
         places=np.array(places, np.int64),
         argument_count=len(program.arguments),
         arena_bytes=plan.arena_bytes,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nnkiln.cache import weights
 from nnkiln.graph import Array
 
 ALIGNMENT = 64
@@ -18,8 +19,10 @@ def aligned_zeros(shape: Sequence[int], dtype: DTypeLike = np.uint8) -> Array:
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def aligned(array: Array) -> Array:
-    """`array` itself if it is aligned and contiguous, and else a copy that is."""
+def as_constant(array: Array) -> Array:
+    """What an image holds of it: the weight store's, which may lie in the model as it is; or else an aligned one."""
+    if (stored := weights.shared(array)) is not None:
+        return stored
     if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
         return array
     copy = aligned_zeros(array.shape, array.dtype)

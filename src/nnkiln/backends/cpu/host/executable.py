@@ -16,6 +16,7 @@ from nnkiln.backends.cpu.memory import ALIGNMENT, aligned_zeros
 from nnkiln.backends.interface import Timer
 from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Header, Slot
 from nnkiln.graph import Array, OutOfMemory, memory
+from nnkiln.graph.mapping import LOST, check_files
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
 _BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word and a header; no two cores prefetch one cache line
@@ -94,6 +95,8 @@ class CpuExecutable:
         if status := self._entry(context.address, arguments):
             raise self._error(status, context)
         self._idle.append(context)
+        if LOST:
+            check_files(self.image.constants)
 
     def timer(self) -> Timer:
         context, totals = self._new_context(), np.zeros((len(self.image.kernels), 2), np.int64)

@@ -18,13 +18,14 @@ from nnkiln.backends.cpu.kernels.operands import (
 from nnkiln.backends.cpu.kernels.pairing import can_pair, weight_products
 from nnkiln.backends.cpu.kernels.small_pairs import has_small_pairs, weight_shift
 from nnkiln.backends.cpu.kernels.tiling import Depth, Tiling, choose_tiling
-from nnkiln.backends.cpu.memory import aligned_zeros
+from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
 from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.graph import Array, DType, memory
 
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
+_PACKED_AT_ONCE = 1 << 17  # weights, whose copies stay in the cache
 _FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
 
 
@@ -70,7 +71,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     order = channel_order(channels, tile, isa, in_pack_order=in_pack_order)
     order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
     lanes = kernel.weights.shape[0] * order.size * depth.total_steps * dot.depth
-    memory.require(3 * lanes * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
+    memory.require(2 * lanes * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
     weights = centred_weights(kernel, channel_axis=1) if is_constant else None
     kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
     initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0], order.size))
@@ -89,7 +90,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
         panels = packer.output.buffer
     sums = initial.astype(np.float32 if dot.input.is_float else np.int32)
-    packed = PackedContraction(
+    product = PackedContraction(
         **fields_of(kernel, Contraction),
         dot=dot,
         depth_runs=depth,
@@ -101,7 +102,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         order=order,
         initial_sums=Buffer.constant(sums) if sums.any() else None,
     )
-    return [*packers, packed]
+    return [*packers, product]
 
 
 def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
@@ -123,12 +124,22 @@ def _are_halves(weights: Array) -> bool:
 
 def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot: Dot, stored: DType) -> Array:
     batch, runs, steps = weights.shape[0], depth.rows * depth.columns, depth.parts * depth.steps
-    by_run = weights.reshape(batch, -1, runs, depth.run)[:, order]
-    if steps * dot.depth > depth.run:
-        by_run = np.pad(by_run, [(0, 0)] * 3 + [(0, steps * dot.depth - depth.run)])
-    panels = aligned_zeros((batch, order.size // tile, runs * steps, tile, dot.depth), stored.numpy)
-    panels[...] = by_run.reshape(batch, -1, tile, runs * steps, dot.depth).transpose(0, 1, 3, 2, 4)
-    return panels[:, :, 0::2] & 15 | panels[:, :, 1::2] << 4 if stored is DType.INT4 else panels
+
+    def fill(panels: Array) -> None:
+        some = max(_PACKED_AT_ONCE * order.size // (tile * weights.size), 1)
+        for first in range(0, panels.shape[1], some):
+            by_run = weights[:, order[first * tile : (first + some) * tile]].reshape(batch, -1, runs, depth.run)
+            if steps * dot.depth > depth.run:
+                by_run = np.pad(by_run, [(0, 0)] * 3 + [(0, steps * dot.depth - depth.run)])
+            part = np.ascontiguousarray(by_run, stored.numpy).reshape(batch, -1, tile, runs * steps, dot.depth)
+            # A step's weights move as one element, which is several times quicker.
+            whole = f"V{dot.depth * part.itemsize}"
+            if stored is DType.INT4:
+                part = part[:, :, :, 0::2] & 15 | part[:, :, :, 1::2] << 4
+            panels.view(whole)[:, first : first + some] = part.view(whole).transpose(0, 1, 3, 2, 4)
+
+    shape = batch, order.size // tile, runs * steps // (2 if stored is DType.INT4 else 1), tile, dot.depth
+    return packed(shape, stored.numpy, fill, "panels", weights, order, depth.run, stored)
 
 
 def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> Map:

@@ -16,6 +16,7 @@ from nnkiln.backends.cpu.kernels.tiling import choose_tiling
 from nnkiln.backends.cpu.kernels.winograd_guard import MIDDLE_PIXELS, Guard
 from nnkiln.backends.cpu.kernels.winograd_math import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
 from nnkiln.backends.cpu.memory import ALIGNMENT
+from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import (
     Buffer,
@@ -36,6 +37,7 @@ _FEWEST_CHANNELS = 12  # below this the transforms cost more than they save
 _MEMORY_BYTES_PER_CYCLE = 5  # transformed weights are larger, and large ones come from main memory
 _CACHED_WEIGHT_BYTES = 1 << 20
 _BLOCK_BYTES = 256 << 10
+_TRANSFORMED_AT_ONCE = 512  # filters: they stay in the cache, and BLAS starts no threads for them
 _FEWEST_TILES = 24
 _FEWEST_TILES_IN_A_BAND = 8
 
@@ -150,10 +152,18 @@ def _guard(kernel: Contraction, order: Array, isa: Isa, products: View, role: Ro
 
 def _transformed_weights(kernel: Contraction, transform: Transform, order: Array) -> Array:
     """G·g·Gᵀ of each filter. float32 holds the whole numbers of a quantised one exactly."""
-    matrix = transform.filter_matrix()
-    by_tap = centred_weights(kernel, channel_axis=1)[0, order].transpose(1, 2, 0, 3).reshape(9, -1)
-    product = np.kron(matrix, matrix).astype(np.float32) @ by_tap.astype(np.float32, copy=False)
-    return np.asarray(product, kernel.input.dtype.numpy).reshape(transform.size**2, order.size, 1, 1, kernel.depth)
+    weights, matrix = centred_weights(kernel, channel_axis=1), transform.filter_matrix()
+    both_ways = np.kron(matrix, matrix).astype(np.float32)
+
+    def fill(transformed: Array) -> None:
+        some = max(_TRANSFORMED_AT_ONCE // kernel.depth, 1)
+        for first in range(0, order.size, some):
+            by_tap = weights[0, order[first : first + some]].transpose(1, 2, 0, 3).reshape(9, -1)
+            part = transformed[:, first : first + some]
+            part[...] = (both_ways @ by_tap.astype(np.float32, copy=False)).reshape(part.shape)
+
+    shape = transform.size**2, order.size, 1, 1, kernel.depth
+    return packed(shape, kernel.input.dtype.numpy, fill, "Winograd", weights, order, transform)
 
 
 def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weight_bytes: int, threads: int) -> int:

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.tiling import input_offset
+from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, View, loop_index, unravel
-from nnkiln.graph import Array
+from nnkiln.graph import Array, mapping
 
 MIDDLE_PIXELS = 4
 _MOST_UNEVEN = 2.0**11  # in energy. An output's error is about 3e-7 of its window's own result times the root of this.
@@ -30,13 +31,19 @@ class Guard:
 
     @staticmethod
     def of(weights_ohwi: Array, biases: Array, order: Array, lanes: int, margins: View) -> "Guard":
-        by_strip = weights_ohwi[order].reshape(-1, lanes, 9, weights_ohwi.shape[3]).astype(np.float32, copy=False)
+        def fill(by_strip: Array) -> None:
+            for strip, channels in zip(by_strip, order.reshape(-1, lanes), strict=True):
+                strip[...] = weights_ohwi[channels].reshape(lanes, 9, -1).transpose(1, 2, 0)
+
+        shape = order.size // lanes, 9, weights_ohwi.shape[3], lanes
+        by_strip = packed(shape, np.float32, fill, "Winograd's guard", weights_ohwi, order)
         with np.errstate(all="ignore"):
-            squares = np.einsum("oltc,oltc->c", by_strip, by_strip, dtype=np.float64) / (order.size * 9)
+            squares = np.einsum("otcl,otcl->c", by_strip, by_strip, dtype=np.float64) / (order.size * 9)
             typical = max(squares.mean(), np.finfo(np.float64).tiny)
             floor = np.nan_to_num(np.float32(np.median(np.square(biases, dtype=np.float64)) / (9 * typical)))
             importance = Buffer.constant((squares / typical).astype(np.float32))
-        return Guard(margins, -float(floor), importance, Buffer.constant(by_strip.transpose(0, 2, 3, 1)))
+        mapping.release(by_strip)  # few runs read it
+        return Guard(margins, -float(floor), importance, Buffer.constant(by_strip))
 
     def no_energies(self, lanes: int) -> list[Value]:
         """Those of the middle pixels, and of all others together."""
