@@ -58,7 +58,7 @@ class Isa:
     paired_dot: Dot | None = None  # takes the operands of `word_dot`, where there are more adders than multipliers
     small_pairs_dot: Dot | None = None  # in place of `word_dot`, for inputs that are mostly small bytes
     converts_halves = False  # float16 to float32, in one instruction
-    has_byte_lookup = False
+    lookup_lanes = 0  # bytes that `look_up` finds at once
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm
@@ -78,11 +78,11 @@ class Isa:
         return b.convert("trunc", b.intrinsic("smin", b.intrinsic("smax", both, least), greatest), "i16")
 
     def arrange_table(self, table: Array) -> Array:
-        """256 bytes as `look_up` wants them, where `has_byte_lookup`."""
+        """256 bytes as `look_up` wants them."""
         return table
 
     def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
-        """16 bytes from an arranged table, where `has_byte_lookup`."""
+        """`lookup_lanes` bytes from an arranged table."""
         raise NotImplementedError
 
     def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:

@@ -9,20 +9,19 @@ from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import Buffer, Expr
 
-_LANES = 16
-
 
 def is_table_lookup(load: Expr, isa: Isa) -> bool:
     table: Buffer = load.attr
     is_small = table.data is not None and table.element_bytes == 1 and table.size <= 256
-    return isa.has_byte_lookup and is_small and len(load.args) == 1
+    return isa.lookup_lanes > 0 and is_small and len(load.args) == 1
 
 
 def look_up(function: KernelFunction, table: Buffer, indices: Value) -> Value:
     b, isa, lanes = function.b, function.isa, indices.lanes
     pointer = function.pointer(_arranged(table, isa))
-    narrow = b.shuffle(b.convert("trunc", indices, "i8"), [lane % lanes for lane in range(max(lanes, _LANES))])
-    return b.shuffle(b.concatenate([isa.look_up(b, pointer, part) for part in b.split(narrow, _LANES)]), range(lanes))
+    width = isa.lookup_lanes
+    narrow = b.shuffle(b.convert("trunc", indices, "i8"), [lane % lanes for lane in range(max(lanes, width))])
+    return b.shuffle(b.concatenate([isa.look_up(b, pointer, part) for part in b.split(narrow, width)]), range(lanes))
 
 
 @lru_cache(maxsize=8)  # so that the pixels of a tile share one copy

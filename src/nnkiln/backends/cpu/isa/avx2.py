@@ -35,7 +35,7 @@ class Avx2(Isa):
         DType.UINT8, DType.INT8, depth=4, temporaries=3, latency=1, needs_small_pairs=True
     )
     converts_halves = True
-    has_byte_lookup = True
+    lookup_lanes = 16
     has_masked_loads = True
     multiplies_even_lanes = True
 

@@ -35,7 +35,7 @@ class Neon(Isa):
     float_dot: Dot = ByLane(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyLong(DType.INT16, DType.INT16)
     converts_halves = True
-    has_byte_lookup = True
+    lookup_lanes = 16
     has_rounding_multiply = True
 
     def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
