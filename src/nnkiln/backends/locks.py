@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from nnkiln.backends import progress
 from nnkiln.graph.deadlines import aside
 from nnkiln.graph.limits import MAX_LATE_COMPILE_SECONDS
 
@@ -44,7 +45,12 @@ def prepared(make: Callable[[], _T]) -> _T:
 
     if threading.get_ident() in list(_PREPARING.values()):
         return make()
-    return aside(make_before_any_fork, grace=MAX_LATE_COMPILE_SECONDS)
+    shown = progress.current()
+    shown.begin()
+    try:
+        return aside(make_before_any_fork, grace=MAX_LATE_COMPILE_SECONDS, meanwhile=shown.meanwhile)
+    finally:
+        shown.end()
 
 
 def _take() -> None:

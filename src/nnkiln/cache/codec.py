@@ -20,15 +20,14 @@ from nnkiln.graph import Array, DType, mapping
 PlaceOf: TypeAlias = Callable[[Array], object]
 Fetch: TypeAlias = Callable[[Any, int], Array]
 
-_SCALARS = (type(None), bool, int, float, str)
+_SCALARS = {type(None), bool, int, float, str}
+_ARRAYS = (np.ndarray, np.generic)
 _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
 
 
 @cache
 def _field_names(kind: type) -> tuple[str, ...]:
-    if not dataclasses.is_dataclass(kind):
-        raise TypeError(f"a {kind.__name__} is not plain data")
-    return tuple(field.name for field in dataclasses.fields(kind))
+    return tuple(field.name for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
 
 
 class _Encoder:
@@ -41,38 +40,43 @@ class _Encoder:
         kind: type = type(value)
         if kind in _SCALARS:
             return value
-        if kind in (tuple, list):
-            return [kind.__name__, *map(self.tree, value)]
-        if kind in (set, frozenset):
-            return [kind.__name__, *map(self.tree, sorted(value, key=repr))]
+        if kind is tuple or kind is list:
+            return self._tagged(kind.__name__, value)
+        if names := _field_names(kind):
+            return self._tagged(kind.__name__, [getattr(value, name) for name in names])
         if kind is DType:
             return ["DType", value.name]
-        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        if isinstance(value, _ARRAYS) and not value.dtype.hasobject:
             if self._place_of and isinstance(value, np.ndarray) and value.size and (place := self._place_of(value)):
                 return ["elsewhere", value.dtype.str, value.shape, place]
-            return ["array", value.dtype.str, value.shape, self._blob(np.ascontiguousarray(value))]
+            return ["array", value.dtype.str, value.shape, self._blob(value)]
+        if kind in (set, frozenset):
+            return self._tagged(kind.__name__, sorted(value, key=repr))
         if isinstance(value, np.dtype):
             return ["dtype", value.str]
         if isinstance(value, bytes):
             return ["bytes", self._blob(np.frombuffer(value, np.uint8))]
         if isinstance(value, Mapping):
-            return ["dict", *map(self.tree, value.items())]
-        return [kind.__name__, *(self.tree(getattr(value, name)) for name in _field_names(kind))]
+            return self._tagged("dict", value.items())
+        raise TypeError(f"a {kind.__name__} is not plain data")
 
-    def _blob(self, array: Array) -> int:
+    def _tagged(self, tag: str, parts: Iterable[Any]) -> list[Any]:
+        return [tag] + [part if type(part) in _SCALARS else self.tree(part) for part in parts]
+
+    def _blob(self, value: Array | np.generic) -> int:
         """Many tensors may share one large buffer, which must not count many times."""
-        number = len(self.blobs)
+        array, number = value.ravel(), len(self.blobs)
         if array.nbytes > 4096:
             number = self._numbers.setdefault((array.ctypes.data, array.nbytes), number)
         if number == len(self.blobs):
-            self.blobs.append(array.reshape(-1).view(np.uint8))
+            self.blobs.append(array.view(np.uint8))
         return number
 
 
 def encode(value: Any, place_of: PlaceOf | None = None) -> tuple[bytes, list[Array]]:
     """The JSON, and the byte arrays that it refers to by number. Raises TypeError for what is not plain data."""
     encoder = _Encoder(place_of)
-    return json.dumps(encoder.tree(value), separators=(",", ":")).encode(), encoder.blobs
+    return json.dumps(encoder.tree(value), separators=(",", ":"), check_circular=False).encode(), encoder.blobs
 
 
 def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type], fetch: Fetch | None = None) -> Any:

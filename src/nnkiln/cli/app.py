@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import nnkiln
+from nnkiln.backends.progress import reported_to
 from nnkiln.cli import display
 from nnkiln.cli.commands import batch, bench, compare, convert, export, inspect, nnapi_lib, profile, run
 from nnkiln.graph import Error
@@ -46,6 +47,7 @@ def _options(
     """Compile and run TFLite and Circle models."""
     # Each command reports the operators that fell back in its own way.
     context.with_resource(warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning))
+    context.with_resource(reported_to(display.CompileProgress()))
 
 
 def run_command(arguments: Sequence[str] | None) -> None:

@@ -4,6 +4,8 @@ Names and labels come from files, so nothing is read as markup, and control char
 """
 
 import json
+import math
+import os
 import sys
 import time
 from collections import Counter
@@ -12,6 +14,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
 from nnkiln.backends import NO_LLVM
+from nnkiln.backends.progress import Progress
 from nnkiln.graph.text import spelled_out
 from nnkiln.tools.outputs.plain import finite
 
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     from nnkiln.runtime import Network
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 10
+_QUIET_SECONDS = 1
+_PAUSE_SECONDS = 0.2  # the longest between two parts of one compile
 
 
 def line(text: str = "") -> None:
@@ -82,6 +87,32 @@ def progress(done: int, total: int) -> Iterator[Callable[[int, Iterable[str]], N
                 notes([] if is_terminal else [f"{done:,} of {total:,} done"])
 
         yield advance
+
+
+class CompileProgress(Progress):
+    """One line on a terminal, once a compile has taken a second, until it ends."""
+
+    def __init__(self) -> None:
+        self._process, self._start, self._end, self._width = os.getpid(), 0.0, -math.inf, 0
+
+    def begin(self) -> None:
+        if time.monotonic() - self._end > _PAUSE_SECONDS:
+            self._start = time.monotonic()
+
+    def meanwhile(self) -> None:
+        seconds = time.monotonic() - self._start
+        if seconds > _QUIET_SECONDS and os.getpid() == self._process and sys.stderr.isatty():  # not in forked workers
+            self._show(f"compiling{f', kernel {self.done + 1} of {self.total}' * bool(self.total)}: {seconds:.1f} s")
+
+    def end(self) -> None:
+        super().end()
+        if self._width:
+            self._show("")
+        self._end = time.monotonic()
+
+    def _show(self, text: str) -> None:
+        print(f"\r{text:{self._width}}\r", end="", file=sys.stderr, flush=True)
+        self._width = len(text)
 
 
 def fallback_notes(network: "Network", backend: str) -> list[str]:

@@ -14,10 +14,31 @@ from nnkiln.graph.limits import MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, OSError)
 
 
+class _InPlace(io.RawIOBase):
+    """BytesIO would copy a whole model, to read the few labels at its end."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view, self._position = view, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if offset < 0 and whence == io.SEEK_SET:
+            raise ValueError("an offset lies before the start")
+        self._position = max((0, self._position, len(self._view))[whence] + offset, 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        part = bytes(self._view[self._position :][: None if size < 0 else size])
+        self._position += len(part)
+        return part
+
+
 class Archive:
     def __init__(self, data: Array) -> None:
         with _damage_reported():
-            self._zip = zipfile.ZipFile(io.BytesIO(data.data))
+            self._zip = zipfile.ZipFile(_InPlace(data.data))
         self._allowance = max(MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO * data.size)
         self.names = dict.fromkeys(name for name in self._zip.namelist() if not name.endswith("/")).keys()
 

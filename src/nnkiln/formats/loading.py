@@ -14,7 +14,7 @@ from nnkiln.formats.files import read_file, read_within
 from nnkiln.formats.reader import Configs, Opened, ReadSibling, read_model
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, dialect
 from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, UnsupportedError
-from nnkiln.graph.entries import entries
+from nnkiln.graph.entries import LateEntries, entries
 from nnkiln.graph.model import with_file_details
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -88,6 +88,10 @@ def _embedded_files(data: Array) -> Mapping[str, bytes]:
     record = tail[max(tail.rfind(_ZIP_END), 0) :]
     if not record.startswith(_ZIP_END) or len(record) < _ZIP_END_BYTES:
         return {}
+    return LateEntries(partial(_unpacked, data, record))  # no run needs them, and importing zipfile takes long
+
+
+def _unpacked(data: Array, record: bytes) -> Mapping[str, bytes]:
     from nnkiln.formats.archives import Archive
 
     try:

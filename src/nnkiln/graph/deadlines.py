@@ -87,18 +87,25 @@ class Holding:
         return self._lock.__exit__
 
 
-def aside(work: Callable[[], _T], *, grace: float = 0, is_abrupt: bool = False, must_end: bool = False) -> _T:
+def aside(
+    work: Callable[[], _T],
+    *,
+    grace: float = 0,
+    is_abrupt: bool = False,
+    must_end: bool = False,
+    meanwhile: Callable[[], object] = tuple,
+) -> _T:
     """Do `work`, but return to the caller as soon as its time is up or a signal handler raises.
 
     The work then ends at its next check of the time; if time was up, at the first after `grace` more seconds. If it
     `is_abrupt`, it ends at its next bytecode instead, so it may take no lock. If it `must_end`, the caller waits for
-    that.
+    that. While the caller waits, it calls `meanwhile` now and then.
     """
     if not is_timed() and threading.current_thread() is not threading.main_thread():
         return work()
     errand = _Errand(work, is_abrupt)
     try:
-        return errand.result() if errand.start() else work()
+        return errand.result(meanwhile) if errand.start() else work()
     except BaseException as error:
         errand.abandon(grace if isinstance(error, _Stop) else 0)
         if must_end:
@@ -124,9 +131,10 @@ class _Errand(Generic[_T]):
             return False
         return True
 
-    def result(self) -> _T:
+    def result(self, meanwhile: Callable[[], object]) -> _T:
         while not self._unfinished.acquire(timeout=_GLANCE_SECONDS):
             check_time()
+            meanwhile()
         self._thread.join()
         if self._errors:
             raise self._errors.pop()

@@ -58,10 +58,12 @@ def release(array: Array) -> None:
 
 def passing_over(data: Array) -> Iterator[memoryview]:
     """Flat bytes in parts, for one reading that leaves none of a mapped file resident."""
+    if data.size < mmap.PAGESIZE:
+        yield data.data
+        return
     for start in range(0, data.size, _CHUNK_BYTES):
         yield (part := data[start : start + _CHUNK_BYTES]).data
-        if part.size >= mmap.PAGESIZE:
-            release(part)
+        release(part)
 
 
 def check_files(arrays: Iterable[Array | None]) -> None:

@@ -25,6 +25,7 @@ from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
 from nnkiln.backends.cpu.parallel import ParallelEmitter
 from nnkiln.backends.cpu.pieces import OneModule, Pieces
 from nnkiln.backends.cpu.sharing import sharing_of, threads_for
+from nnkiln.backends.progress import counted
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.cache import DiskCache
 from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
@@ -102,7 +103,7 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
     calls: dict[Kernel, Call] = {}
     places: list[int] = []
     records, scratch_bytes = [], 0
-    for number, kernel in enumerate(program.kernels()):
+    for number, kernel in enumerate(counted(list(program.kernels()))):
         check_time()
         code, parameters, polls = _interruptible_code(kernel, isa)
         symbol = pieces.symbol_of(code, f"{code.name}_{number}")

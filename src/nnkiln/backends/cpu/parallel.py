@@ -15,6 +15,7 @@ from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph.deadlines import check_time, is_timed
 
 _MOST_HELPERS = 6  # Python writes modules no faster than these compile them
+_BACKLOG = 2  # modules for each helper; more would only take memory
 
 
 @dataclass(eq=False)
@@ -65,8 +66,7 @@ class ParallelEmitter:
         if len(self._helpers) < self._most_helpers:
             with suppress(RuntimeError):  # no thread may start
                 self._start_helper()
-        if not self._helpers:
-            self._work(self._target)
+        self._work(self._target, leaving=_BACKLOG * len(self._helpers))
         self._collect()
 
     def finish(self, last_source: str) -> list[bytes]:
@@ -105,9 +105,9 @@ class ParallelEmitter:
             self._most_helpers = 0
             raise
 
-    def _work(self, target: Any) -> None:
+    def _work(self, target: Any, leaving: int = 0) -> None:
         with suppress(IndexError):
-            while True:
+            while len(self._waiting) > leaving:
                 check_time()
                 job = self._waiting.popleft()
                 job.output = machine.generate(target, job.module)
