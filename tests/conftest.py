@@ -5,7 +5,9 @@ import pytest
 from support import BACKENDS, opencl, oracle, pocl
 from support.guard import hostile_arena
 
+import nnkiln
 from nnkiln.backends.cpu.host import executable
+from nnkiln.runtime import general
 
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
@@ -16,6 +18,19 @@ os.environ.update(pocl.SETTINGS)
 def hostile_arenas():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "aligned_zeros", hostile_arena)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def general_programs_fail_loudly():
+    """The product falls back on exact code whatever goes wrong in making a general program."""
+
+    def give_up(error):
+        if not isinstance(error, nnkiln.Error):
+            raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(general, "give_up", give_up)
         yield
 
 

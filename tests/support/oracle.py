@@ -6,7 +6,7 @@ import pytest
 import nnkiln
 from nnkiln.formats import serialize
 from nnkiln.graph import Model
-from support import opencl
+from support import opencl, sizes
 from support.guard import guarded, guarded_garbage
 from support.models import random_inputs
 
@@ -108,7 +108,24 @@ def check(
             results = network.run(*copies, out=[guarded_garbage(output) for output in outputs])
             _assert_all_match(results, outputs, f"{name} against reference, seed {seed}, run {run}", tolerance)
             _assert_all_match(copies, arrays, f"{name} changed an input", {"atol": 0, "ulps": 0})
+    if sizes.is_sampled(contents):
+        check_other_sizes(contents, arrays, rng, **tolerance)
     return outputs
+
+
+def check_other_sizes(contents, arrays, rng, **tolerance):
+    """A general program gives what the reference does at each size, or refuses it as that does."""
+    reference, network = nnkiln.compile(contents, "reference"), sizes.general_network(contents)
+    for resized in sizes.variations(arrays, rng):
+        what = f"a general program at {[array.shape for array in resized]}"
+        try:
+            outputs = reference.clone().run(*resized)
+        except nnkiln.Error as error:
+            with pytest.raises(type(error)):
+                network.clone().run(*resized)
+        else:
+            results = network.clone().run(*map(guarded, resized), out=[guarded_garbage(output) for output in outputs])
+            _assert_all_match(results, outputs, what, tolerance)
 
 
 def check_refused(model, match=None, *, format="tflite"):

@@ -52,7 +52,17 @@ class Executable(Protocol):
         """Like a call, for one thread, but it returns a row for each kernel: its nanoseconds and how often it ran."""
 
 
+class Resizable(Protocol):
+    """The executable of a back end that `takes_run_time_sizes`."""
+
+    def at(self, symbols: Sequence[int]) -> Executable:
+        """The same code and weights, for these values of its program's symbols."""
+
+
 class Backend(Protocol):
+    @property
+    def takes_run_time_sizes(self) -> bool: ...
+
     @property
     def name(self) -> str: ...
 

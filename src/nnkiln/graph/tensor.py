@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from nnkiln.graph import encoding, memory
 from nnkiln.graph.dtypes import Array, DType, Shape
+from nnkiln.graph.sizes import same
 from nnkiln.graph.sparsity import Sparsity
 
 _KEPT_BYTES = 4096
@@ -75,6 +76,7 @@ class Tensor:
     calibration: tuple[Array, Array] | None = None  # the least and the greatest real values that the converter saw
     has_rank: bool = True
     variant_elements: tuple["Tensor", ...] = ()
+    sizes: tuple[int, ...] | None = None  # in a general program: its elements, flat, where run-time sizes give them
 
     @property
     def rank(self) -> int:
@@ -136,11 +138,11 @@ class Tensor:
         return {name: item for name, item in vars(self).items() if name != "_value"}  # it follows from `data`
 
     def with_shape(self, shape: Shape) -> "Tensor":
-        return self if shape == self.shape else replace(self, shape=shape)
+        return self if same(shape, self.shape) else replace(self, shape=shape)
 
     def with_value(self, value: Array) -> "Tensor":
         """A constant of this name, type and quantisation."""
-        return replace(self, shape=value.shape, data=encoding.encode(value, self.dtype), sparsity=None)
+        return replace(self, shape=value.shape, data=encoding.encode(value, self.dtype), sparsity=None, sizes=None)
 
     def __str__(self) -> str:
         return f"{self.name!r} ({self.dtype}{list(self.shape)})"

@@ -8,12 +8,13 @@ The shape rule runs the formula on no elements, so whatever it rejects is reject
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor
+from nnkiln.graph.sizes import is_one, is_symbolic, sampled
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import MANY, Shapes, bounded, define
@@ -31,6 +32,20 @@ def same_types(node: Node) -> None:
         node.require_type(tensor, node.input(0).dtype)
 
 
+def broadcast_shape(shapes: Sequence[Shape]) -> Shape | None:
+    rank = max(map(len, shapes))
+    common = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if is_one(size) or is_one(common[axis]):
+                common[axis] *= size
+            elif size != common[axis] and size != 1:
+                if common[axis] != 1:
+                    return None
+                common[axis] = size
+    return tuple(common)
+
+
 def _own_shapes(node: Node) -> Sequence[Shape]:
     return [tensor.shape for tensor in operands_of(node)]
 
@@ -45,12 +60,10 @@ class Formula:
 
     def domain(self, node: Node) -> Shape:
         """The shape that the operands broadcast to."""
-        shapes = self.operand_shapes(node)
-        rank = max(map(len, shapes))
-        axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + s for s in shapes), strict=True)]
-        if any(len(sizes) > 1 for sizes in axes):
+        shape = broadcast_shape(self.operand_shapes(node))
+        if shape is None:
             node.reject(f"{' and '.join(map(str, operands_of(node)))} do not broadcast together")
-        return tuple(min(sizes, default=1) for sizes in axes)
+        return shape
 
     def shapes(self, node: Node) -> Shapes:
         self.check_types(node)
@@ -58,6 +71,8 @@ class Formula:
         if not self.reduced_shape:
             bounded(node, node.output, domain)  # NumPy refuses even an empty array whose other sizes overflow
         shape = self.reduced_shape(node) if self.reduced_shape else domain
+        if any(is_symbolic(*tensor.shape) for tensor in operands_of(node)):  # lowering runs the body on the sizes
+            node, domain = replace(node, inputs=sampled(node.inputs)), sampled(domain)
         self.apply(node, [np.empty((0, *domain), tensor.dtype.numpy) for tensor in operands_of(node)], domain)
         return [shape]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from nnkiln.graph import Array, DType, Shape, Tensor, ggml
 from nnkiln.graph.limits import MAX_RANK
+from nnkiln.graph.sizes import whole
 from nnkiln.ops.formula import NARROW
 from nnkiln.ops.node import Node
 
@@ -51,7 +52,7 @@ def index_vector(node: Node, position: int, length: int | None = None) -> Tensor
 def integers(node: Node, position: int, length: int | None = None) -> list[int]:
     """The values of a list of integers that the output's shape depends on."""
     index_vector(node, position, length)
-    return [int(value) for value in node.value(position)]
+    return list(map(whole, node.value(position)))
 
 
 def single(node: Node, position: int, *dtypes: DType) -> Tensor:
@@ -65,14 +66,14 @@ def single(node: Node, position: int, *dtypes: DType) -> Tensor:
 def integer(node: Node, position: int) -> int:
     """The value of one integer that the output's shape depends on."""
     single(node, position, *INDICES)
-    return int(node.value(position).item())
+    return whole(node.value(position).item())
 
 
 def shape_from(node: Node, position: int) -> Shape:
     """The shape that an input spells out."""
     node.require(index_vector(node, position).size <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
     sizes = integers(node, position)
-    node.require(min(sizes, default=0) >= 0, f"the shape {sizes} has a negative size")
+    node.require(all(size >= 0 for size in sizes), f"the shape {sizes} has a negative size")
     return tuple(sizes)
 
 

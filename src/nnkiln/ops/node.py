@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
+import numpy as np
+
 from nnkiln.graph import Array, DType, ExecutionError, Fault, ModelError, Operator, Subgraph, Tensor, UnsupportedError
 from nnkiln.ops.state import OPERATOR, State
 
@@ -79,9 +81,10 @@ class Node:
         return self.values[position] if position < len(self.values) else None
 
     def value(self, position: int) -> Array:
-        """The elements of an input that the output's shape depends on."""
-        self.input(position)
-        value = self.values[position]
+        """The elements of an input that the output's shape depends on. They are objects if one is a Size."""
+        tensor, value = self.input(position), self.values[position]
+        if tensor.sizes is not None:
+            return np.array(tensor.sizes, object).reshape(tensor.shape)
         if value is None:
             raise ValueNeeded(position)
         return value

@@ -18,6 +18,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Subgraph, Tensor, UnsupportedError
 from nnkiln.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
+from nnkiln.graph.sizes import whole
 from nnkiln.ops import families
 from nnkiln.ops.lazy_table import LazyTable
 from nnkiln.ops.node import Constants, Node
@@ -135,8 +136,8 @@ def output_shapes(node: Node) -> Shapes:
 
 def bounded(node: Node, output: Tensor, shape: Shape) -> Shape:
     """`shape`, if a tensor like `output` may have it."""
-    shape = tuple(map(int, shape))
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+    shape = tuple(map(whole, shape))
+    if len(shape) > MAX_RANK or any(size < 0 for size in shape):
         node.reject(f"no tensor can have the shape {list(shape[: MAX_RANK + 1])}")
     if math.prod(filter(None, shape)) * output.dtype.numpy.itemsize > MAX_TENSOR_BYTES:
         node.reject(f"an output of shape {list(shape)} is past the limit of {MAX_TENSOR_BYTES >> 30} GiB")

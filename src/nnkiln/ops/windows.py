@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.graph import Array, Shape
+from nnkiln.graph.sizes import is_symbolic, larger
 from nnkiln.ops.node import Node
 
 _LONGEST_STEP = (1 << 15) - 1  # LiteRT keeps strides and dilations in 16 bits
@@ -27,6 +28,8 @@ class Slide:
     @property
     def live_taps(self) -> range:
         """The taps outside this range never lie on the image."""
+        if is_symbolic(self.pixels, self.steps, self.padding):
+            return range(self.taps)
         first = -((self.padding - (self.steps - 1) * self.stride) // -self.dilation)
         return range(max(first, 0), min((self.pixels - 1 + self.padding) // self.dilation + 1, self.taps))
 
@@ -58,7 +61,7 @@ def slide(node: Node, padding: str, pixels: int, taps: int, stride: int, dilatio
     reach = pixels + stride - (1 if padding == "SAME" else span)
     node.require(reach > -stride, f"a filter that spans {span} pixels does not fit an image of {pixels}")
     steps = max(reach // stride, 0)
-    return Slide(pixels, steps, taps, stride, dilation, max((steps - 1) * stride + span - pixels, 0) // 2)
+    return Slide(pixels, steps, taps, stride, dilation, larger((steps - 1) * stride + span - pixels, 0) // 2)
 
 
 def slides(node: Node, pixels: Sequence[int], taps: Sequence[int]) -> tuple[Slide, ...]:

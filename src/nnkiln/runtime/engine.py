@@ -6,7 +6,7 @@ one entry point, runs its initialisation, surveys it, and asks `stages` for the 
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -36,17 +36,19 @@ from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import Layout, State
 from nnkiln.runtime import footprint
 from nnkiln.runtime.arguments import check_targets, chosen_shapes, describe, given_for_both, is_open, spelled
+from nnkiln.runtime.choosing import Stages
 from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
 from nnkiln.runtime.saved import ModelCache, entry_name
 from nnkiln.runtime.settings import Settings
-from nnkiln.runtime.stages import Stages
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.runtime.survey import OperatorSummary, Survey, survey
 from nnkiln.transform.liveness import has_effect
 from nnkiln.transform.specialize import Specializer
+
+_USUAL_OPEN_SIZE = 64
 
 
 class SharedCode:
@@ -143,7 +145,12 @@ class Engine:
 
     def prepare(self, shapes: Sequence[Shape] | None = None) -> Stage | None:
         """Compile for `shapes`, or for the engine's own, unless that takes the inputs' values."""
-        if self.code.stages.by_value(self.index) or (shapes is None and self.survey.contradiction):
+        if self.code.stages.by_value(self.index):
+            return None
+        if shapes is None and not self.is_exact(self.shapes):
+            with suppress(InputError, OutOfMemory):
+                return self.prepare([_in_place_of_placeholders(tensor) for tensor in self.inputs])
+        if shapes is None and self.survey.contradiction:
             return None
         with self.turn(), _compiling_within_memory():
             stage = self.stage(self.shapes if shapes is None else shapes, None)
@@ -156,7 +163,7 @@ class Engine:
             self._initialize()  # another signature's engine may have reset the state
         stages, layout = self.code.stages, self.state.layout
         try:
-            stage = stages.entry(self.index, shapes, arrays, layout)
+            stage = stages.entry(self.index, shapes, arrays, layout, self.is_exact(shapes))
         except ModelError as error:
             raise self.refusal(shapes, error) from None
         if stage.walk.layout == layout:
@@ -237,7 +244,7 @@ class Engine:
         return str(getattr(self.code.backend, "device", ""))
 
     def arena_bytes(self) -> int:
-        stage = self.prepare()
+        stage = self.prepare(None if self.survey.contradiction else self.shapes)
         return sum(step.executable.arena_bytes for step in (stage.steps if stage else ()) if isinstance(step, Region))
 
     def refusal(self, shapes: Sequence[Shape], error: ModelError) -> InputError:
@@ -295,6 +302,14 @@ class Engine:
                 seconds = limits.MAX_INITIALIZATION_SECONDS
                 work = partial(reference.run_node, node, {}, Execution(self.code.stages.uncompiled, state))
                 within(seconds, f"{node} was still running after {seconds:g} s", work)
+
+
+def _in_place_of_placeholders(tensor: Tensor) -> Shape:
+    """A size of 1 tends to be a special case, whose general program would serve no other."""
+    sizes = zip(tensor.shape_signature or tensor.shape, tensor.shape, strict=True)
+    return tuple(
+        _USUAL_OPEN_SIZE if axis and stated == -1 and size == 1 else size for axis, (stated, size) in enumerate(sizes)
+    )
 
 
 def _open_sizes(tensor: Tensor, shape: Shape) -> Shape | None:

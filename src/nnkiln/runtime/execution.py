@@ -14,7 +14,7 @@ from nnkiln.graph.deadlines import check_time, within
 from nnkiln.ops import Node
 from nnkiln.ops.state import Held, State
 from nnkiln.runtime.arguments import is_dense
-from nnkiln.runtime.stages import Stages
+from nnkiln.runtime.choosing import Stages
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.specialize import is_constant
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from nnkiln.graph import Model, Tensor, memory
 from nnkiln.graph.model import reachable_from
+from nnkiln.graph.sizes import sampled
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import only_moves
 from nnkiln.runtime.steps import Stage
@@ -29,7 +30,7 @@ def check_compiling(nodes: Sequence[Node], copies: int = 1) -> None:
     packed = {tensor for node in nodes if not only_moves(definition_of(node.name)) for tensor in node.inputs}
     tabled = (node for node in nodes if not (node.name in FORMULAS or only_moves(definition_of(node.name))))
     shapes = (t.shape[-1:] if node.name in _LAYERS else t.shape for node in tabled for t in node.outputs if t.size)
-    longest = max((size for shape in shapes for size in shape), default=0)
+    longest = max((size for shape in shapes for size in sampled(shape)), default=0)
     weights = _bytes(constants & packed) + (copies - 1) * _bytes(constants)
     memory.require(weights + _TABLE_BYTES * longest, "the compiled model's weights and tables")
 

@@ -12,10 +12,13 @@ from nnkiln.ops import Node
 from nnkiln.runtime.arguments import takes_any_rank
 
 
-def check_resize(subgraph: Subgraph, shapes: Sequence[Shape], nodes: Sequence[Node]) -> None:
-    """Raise ModelError if `nodes`, made for inputs of `shapes`, use their weights otherwise than in the file."""
-    if all(_is_foreseen(subgraph.tensors[n], shape) for n, shape in zip(subgraph.inputs, shapes, strict=True)):
-        return
+def is_foreseen(subgraph: Subgraph, shapes: Sequence[Shape]) -> bool:
+    """Whether the file allows these input shapes, which then need no check."""
+    return all(_is_foreseen(subgraph.tensors[n], shape) for n, shape in zip(subgraph.inputs, shapes, strict=True))
+
+
+def check_resize(subgraph: Subgraph, nodes: Sequence[Node]) -> None:
+    """Raise ModelError if `nodes` use their weights otherwise than in the file."""
     for node in nodes:
         if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") or node.constant(1) is None:
             continue

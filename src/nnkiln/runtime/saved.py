@@ -8,16 +8,20 @@ a model without loading an operator's definition or any part of the compiler.
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from nnkiln import debug
 from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
 from nnkiln.cache.weights import WeightStore
 from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
+from nnkiln.graph.formulas import Formulas, Word
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.custom import PYTHON_OPERATORS
 from nnkiln.transform.specialize import Call
+
+Form: TypeAlias = tuple[Shape, tuple[int, ...] | None]  # a tensor's shape and its `sizes`
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class SavedRegion:
     states: Mapping[Hashable, Tensor]
     updates: Mapping[int, int]
     calls_subgraphs: bool
+    conditions: Formulas  # on the run-time sizes
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,9 @@ class SavedStage:
     region: str  # the name of its entry
     inputs: Sequence[int]
     outputs: Sequence[int]
-    shapes: Sequence[Shape]  # of every tensor
+    conditions: Sequence[Formulas]
+    formulas: Formulas
+    forms: Sequence[Form]  # of every tensor
     layout: Layout
     position: int
 
@@ -58,7 +65,7 @@ def entry_name(cache: ModelCache, *key: object) -> str:
 
 
 def region_kinds(backend: Backend) -> tuple[type, ...]:
-    return SavedRegion, Tensor, Quantization, Sparsity, SparseLevel, *backend.image_kinds
+    return SavedRegion, Formulas, Word, Tensor, Quantization, Sparsity, SparseLevel, *backend.image_kinds
 
 
 def beyond_the_model(model: Model, nodes: Iterable[Node]) -> list[object]:
@@ -66,7 +73,7 @@ def beyond_the_model(model: Model, nodes: Iterable[Node]) -> list[object]:
 
     def specialized(subgraph: int, tensors: Iterable[tuple[int, Tensor | None]]) -> list[object]:
         originals = model.subgraphs[subgraph].tensors
-        return [t and (t.shape, t.data is originals[n].data or t.data) for n, t in tensors]
+        return [t and (t.shape, t.sizes, t.data is originals[n].data or t.data) for n, t in tensors]
 
     described: list[object] = []
     for node in nodes:

@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from nnkiln.backends.interface import Executable
 from nnkiln.graph import Tensor
+from nnkiln.graph.formulas import Formulas
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import working_bytes
 from nnkiln.transform.specialize import Call, Walk
@@ -22,6 +24,7 @@ class Region:
     updates: Mapping[int, int]  # by position, the outputs that must start as an input
     calls_subgraphs: bool
     saved_as: str  # in the disk cache
+    conditions: Formulas  # on the run-time sizes
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,7 @@ class Stage:
     releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
     walk: Walk  # as it stands at the end of the stage
     unresolved: Node | None  # the last step, if another stage must follow
+    source: tuple[Any, tuple[int, ...]] = None, ()  # its plan, and the numbers that it has put in for the symbols
 
     @cached_property
     def transient_bytes(self) -> tuple[int, str]:

@@ -1,20 +1,23 @@
 """Works out shapes and folds constants, for given input shapes, as far as that goes without computed data.
 
 A `Walk` steps through one subgraph. Each operator is folded, or becomes a node with fixed output shapes, or is
-`Unresolved`: then only running it can tell what comes out, and a new walk goes on from there.
+`Unresolved`: then only running it can tell what comes out, and a new walk goes on from there. A shape may hold
+sizes that come at run time (`graph.sizes`).
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from nnkiln import ops
 from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.sizes import is_symbolic, sampled
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
 from nnkiln.ops.state import Layout
 from nnkiln.transform.liveness import has_effect, live_operators, producers_of
+from nnkiln.transform.size_arithmetic import fold_sizes
 from nnkiln.transform.tensor_lists import rewrite_tensor_lists
 
 _MEASURES = ("SHAPE", "RANK")  # these read no element of their input
@@ -113,6 +116,8 @@ class Specializer:
                 tensors[number] = replace(
                     tensors[number], shape=argument.shape, data=argument.data, sparsity=argument.sparsity
                 )
+            elif argument.sizes is not None:
+                tensors[number] = replace(tensors[number], shape=argument.shape, sizes=argument.sizes)
             else:
                 tensors[number] = tensors[number].with_shape(argument.shape)
         return Walk(self, graph, tensors, layout, nested=nested)
@@ -120,6 +125,11 @@ class Specializer:
 
 def is_constant(tensor: Tensor) -> bool:
     return tensor.data is not None and not tensor.is_variable
+
+
+def is_known(tensor: Tensor) -> bool:
+    """Without running anything, once the input sizes are."""
+    return is_constant(tensor) or tensor.sizes is not None
 
 
 @dataclass(eq=False)
@@ -131,6 +141,8 @@ class Walk:
     position: int = 0  # in the graph's live operators
     nested: bool = False  # within a branch or a loop, so its operators may never run
     folded: int = 0  # elements
+    # The tensors that follow from sizes and constants alone but could not be folded, each with those sizes.
+    derived: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def is_done(self) -> bool:
@@ -141,7 +153,7 @@ class Walk:
         tensors = list(self.tensors)
         for number, shape in shapes:
             tensors[number] = tensors[number].with_shape(shape)
-        return replace(self, tensors=tensors, layout=layout)
+        return replace(self, tensors=tensors, layout=layout, derived=dict(self.derived))
 
     def advance(self) -> tuple[list[Node], Unresolved | None]:
         """Step to the end, or past the first unresolved operator. Returns the nodes before it that must run."""
@@ -171,6 +183,7 @@ class Walk:
         try:
             shapes = ops.output_shapes(node)
         except ValueNeeded as error:
+            self.fix_sizes_behind([operator.inputs[error.position]])
             tensor = node.input(error.position)
             reason = f"its output's shape depends on the elements of {tensor.name!r}"
             raise Unresolved(node, reason, operator.inputs[error.position]) from None
@@ -179,7 +192,8 @@ class Walk:
                 error.add_note(f"(with the constant{'s' * (len(fixed) > 1)} {', '.join(fixed[:3])})")
             raise
         node = ops.with_output_shapes(node, shapes)
-        if self._fold(node, fixed=None not in shapes):
+        is_fixed = all(shape is not None for shape in shapes)
+        if self._fold(node, is_fixed):
             return None
         if node.name == "CALL_ONCE":
             if callees(operator)[0] in self.layout.called_once:
@@ -189,10 +203,16 @@ class Walk:
             node = self._call(node)
         elif node.name in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
             node = self._access(node)
-        elif None in shapes:
+        elif not is_fixed:
             raise Unresolved(node, "its output's shape depends on its data")
         self._set(operator, node.outputs)
         return node
+
+    def fix_sizes_behind(self, numbers: Iterable[int]) -> None:
+        """The elements of these tensors are needed. Where constant sizes would give them, make those constants."""
+        for number in numbers:
+            if not is_symbolic(self.tensors[number].size):
+                list(map(int, self.derived.get(number, ())))
 
     def deciding_inputs(self, needed: int) -> set[int]:
         """The subgraph's inputs that the tensor `needed` follows from, if those are fit to be a key; else none."""
@@ -220,10 +240,23 @@ class Walk:
 
     def _fold(self, node: Node, fixed: bool) -> bool:
         given = [tensor for tensor in node.inputs if tensor is not None]
-        if node.name not in _MEASURES and not all(map(is_constant, given)):
+        numbers = [number for number in node.operator.inputs if number >= 0]
+        if node.name not in _MEASURES and not all(is_known(self.tensors[n]) or n in self.derived for n in numbers):
             return False
         if has_effect(node.operator, self.graph.subgraph) or any(t.dtype in _NEVER_CONSTANT for t in node.outputs):
             return False
+        if node.name in _MEASURES:
+            sizes = given[0].shape
+            node = replace(node, inputs=sampled(node.inputs)) if node.name == "RANK" else node
+        else:
+            sizes = tuple({size: None for n in numbers for size in self.tensors[n].sizes or self.derived.get(n, ())})
+        if is_symbolic(*sizes) and node.name != "RANK":
+            is_open = not fixed or (node.name != "SHAPE" and not all(map(is_known, given)))
+            if outputs := None if is_open else fold_sizes(node):
+                self._set(node.operator, outputs)
+            else:
+                self.derived.update(dict.fromkeys(node.operator.outputs, sizes))
+            return bool(outputs)
         elements = sum(t.size for t in node.outputs)
         if fixed and elements > max(_FOLDED_ELEMENTS, 4 * sum(t.size for t in given)):
             return False
@@ -252,7 +285,7 @@ class Walk:
             if held is None or held[2] != node.output.dtype.numpy:
                 raise Unresolved(node, "its variable has no value of that type yet")
             return ops.with_output_shapes(node, [held[1]])
-        entry = handle.item(), node.input(1).shape, node.input(1).dtype.numpy
+        entry = handle.item(), tuple(map(int, node.input(1).shape)), node.input(1).dtype.numpy
         if held is None and not self.nested:
             self.layout = replace(self.layout, variables=self.layout.variables | {entry})
         elif held != entry:
@@ -267,7 +300,9 @@ class Walk:
         elif node.name in LOOPS:
             body = self.specializer.graph(called[1]).subgraph
             invariant = (before == after for before, after in zip(body.inputs, body.outputs, strict=True))
-            arguments = [t if same else replace(t, data=None) for t, same in zip(arguments, invariant, strict=True)]
+            arguments = [
+                t if kept else replace(t, data=None, sizes=None) for t, kept in zip(arguments, invariant, strict=True)
+            ]
         bodies = tuple(self._body(node, index, arguments) for index in called)
         if sum(body.size for body in bodies) > _MOST_INLINED:
             raise Unresolved(node, "it calls too many operators to compile as one")

@@ -7,7 +7,7 @@ from nnkiln.backends.cpu.elf import Linked
 from nnkiln.backends.cpu.host.cores import allowed_cores, usable_cores
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_identity
-from nnkiln.backends.cpu.image import Image
+from nnkiln.backends.cpu.image import General, Image
 from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.cache import DiskCache
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 class CpuBackend:
     name = "cpu"
-    image_kinds = (Image, Linked, KernelRecord, Allocation)
+    takes_run_time_sizes = True
+    image_kinds = (Image, General, Linked, KernelRecord, Allocation)
 
     def __init__(self, threads: int | None = None, cache_dir: Path | None = None) -> None:
         self._cache_dir = cache_dir

@@ -1,6 +1,7 @@
 """From a lowered program to an image: the compiler's passes with this instruction set's answers, then the kernels."""
 
 import copy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from nnkiln import debug
 from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.entry import Call, entry_points
-from nnkiln.backends.cpu.image import Image
+from nnkiln.backends.cpu.image import General, Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
 from nnkiln.backends.cpu.kernels.attention import generate_attention
 from nnkiln.backends.cpu.kernels.contraction import generate_contraction
@@ -24,7 +25,7 @@ from nnkiln.backends.cpu.kernels.transposing import generate_transposing
 from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
 from nnkiln.backends.cpu.parallel import ParallelEmitter
 from nnkiln.backends.cpu.pieces import OneModule, Pieces
-from nnkiln.backends.cpu.sharing import sharing_of, threads_for
+from nnkiln.backends.cpu.sharing import share_out
 from nnkiln.backends.progress import counted
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.cache import DiskCache
@@ -41,8 +42,11 @@ from nnkiln.compiler.passes.storage import choose_storage
 from nnkiln.compiler.passes.usage import drop_dead_kernels
 from nnkiln.compiler.schedule.attention import Attention, fuse_attention
 from nnkiln.compiler.schedule.rows import RowChain, fuse_rows
+from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.compiler.target import InputFormat
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.formulas import Formulas
+from nnkiln.graph.sizes import is_symbolic, largest, typical
 
 # A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
 _LONG_CYCLES = 1 << 25
@@ -102,18 +106,19 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
     pieces = pieces or OneModule(machine.kernel_attributes(isa))
     calls: dict[Kernel, Call] = {}
     places: list[int] = []
-    records, scratch_bytes = [], 0
+    records, scratch = [], []
     for number, kernel in enumerate(counted(list(program.kernels()))):
         check_time()
-        code, parameters, polls = _interruptible_code(kernel, isa)
+        code, polls = _interruptible_code(kernel, isa)
+        if code.items < 1:
+            raise AssertionError("a kernel takes at least one item")
         symbol = pieces.symbol_of(code, f"{code.name}_{number}")
-        calls[kernel] = Call(number, symbol, len(places), code.items, bool(code.problems), code.cycles, polls)
-        places.extend(word for buffer in code.buffers for word in place_of(buffer))
-        places.extend(parameters)
+        calls[kernel] = Call(number, symbol, len(places), bool(code.problems), code.cycles, polls)
+        places += code.items, 1, 1
+        for place in code.places:
+            places += place_of(place) if isinstance(place, Buffer) else [place]
         records.append(KernelRecord.of(kernel, code.name, code.problems))
-        scratch_bytes = max(scratch_bytes, code.scratch_bytes)
-    threads = threads_for(sum(call.cycles for call in calls.values()), threads)
-    calls = {k: replace(call, sharing=sharing_of(call.items, call.cycles, threads)) for k, call in calls.items()}
+        scratch.append(code.scratch_bytes)
     elsewhere = pieces.close()
     entries = entry_points(program.steps, calls, place_of, len(program.arguments), elsewhere)
     image = Image(
@@ -121,30 +126,56 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
         pieces=(),
         piece_symbols=tuple(elsewhere),
         constants=tuple(as_constant(buffer.data) for buffer in bases if buffer.data is not None),
-        places=np.array(places, np.int64),
+        places=np.array([0 if is_symbolic(word) else word for word in places], np.int64),
         argument_count=len(program.arguments),
         arena_bytes=plan.arena_bytes,
-        scratch_bytes=-(-scratch_bytes // ALIGNMENT) * ALIGNMENT,
-        uses_threads=any(call.sharing.threads > 1 for call in calls.values()),
+        scratch_bytes=-(-largest(scratch) // ALIGNMENT) * ALIGNMENT,
+        uses_threads=False,
         kernels=tuple(records),
         allocations=allocations_of(program.kernels(), plan.offsets),
     )
-    return pieces.last(entries), image
+    if is_symbolic(*places, image.arena_bytes, image.scratch_bytes):
+        return pieces.last(entries), _general(image, places, calls)
+    uses_threads = share_out(image.places, {call.places: call.cycles for call in calls.values()}, threads)
+    return pieces.last(entries), replace(image, uses_threads=uses_threads)
 
 
-def _interruptible_code(kernel: Kernel, isa: Isa) -> tuple[KernelCode, list[int], bool]:
-    """The code, the words that follow its places, and whether it polls. Only its data tells how long a Routine is."""
+def _general(image: Image, places: Sequence[int], calls: Mapping[Kernel, Call]) -> Image:
+    """A kernel's cycles are taken to grow as its work does."""
+    positions = [position for position, word in enumerate(places) if is_symbolic(word)]
+    works = [_work(kernel) for kernel in calls]
+    sizes: Any = [places[position] for position in positions], works, image.arena_bytes, image.scratch_bytes
+    formulas, (words, work_words, arena_bytes, scratch_bytes) = Formulas.of(sizes)
+    shared = tuple(
+        (call.places, word.number, call.cycles / typical(work)) if is_symbolic(work) else (call.places, -1, call.cycles)
+        for call, work, word in zip(calls.values(), works, work_words, strict=True)
+    )
+    described, (kernels, allocations) = Formulas.of((image.kernels, image.allocations))
+    numbers = np.array([word.number for word in words], np.intp)
+    general = General(formulas, np.array(positions, np.intp), numbers, shared, described)
+    return replace(
+        image,
+        arena_bytes=arena_bytes,
+        scratch_bytes=scratch_bytes,
+        kernels=kernels,
+        allocations=allocations,
+        general=general,
+    )
 
-    def generated(isa: Isa) -> tuple[KernelCode, list[int], bool]:
-        return *(generate_fill(kernel, isa) or (generate_kernel(kernel, isa), [])), isa.polls
 
-    if not isinstance(kernel, Routine):
-        plain = generated(isa)
-        if plain[0].cycles < _LONG_CYCLES and kernel.output.size * kernel.output.buffer.element_bytes < _LONG_BYTES:
-            return plain
+def _work(kernel: Kernel) -> int:
+    return 1 if isinstance(kernel, Routine) else kernel.multiply_adds + operations(kernel)
+
+
+def _interruptible_code(kernel: Kernel, isa: Isa) -> tuple[KernelCode, bool]:
+    """The code, and whether it polls. Only a run tells how long a Routine takes, or a kernel of any size."""
+    if not isinstance(kernel, Routine) and not is_symbolic(_work(kernel)):
+        code = generate_fill(kernel, isa) or generate_kernel(kernel, isa)
+        if code.cycles < _LONG_CYCLES and kernel.output.size * kernel.output.buffer.element_bytes < _LONG_BYTES:
+            return code, False
     polling = copy.copy(isa)
     polling.polls = True
-    return generated(polling)
+    return generate_fill(kernel, polling) or generate_kernel(kernel, polling), True
 
 
 def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:

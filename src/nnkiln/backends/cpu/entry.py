@@ -9,7 +9,7 @@ They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong or was 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nnkiln.backends.cpu.sharing import ALONE, Sharing
+from nnkiln.backends.cpu.sharing import SHARING_WORDS
 from nnkiln.codegen.llvm import polling
 from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, index
 from nnkiln.codegen.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
@@ -25,12 +25,10 @@ _CYCLES_OF_A_CALL = 50
 class Call:
     number: int
     symbol: str
-    places: int  # where its buffers' places start in the table
-    items: int
+    places: int  # where its places start in the table
     can_fail: bool
     cycles: float
     polls: bool
-    sharing: Sharing = ALONE
 
 
 def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
@@ -81,7 +79,7 @@ def entry_points(
                 emit_branch(step)
             else:
                 call = calls[step]
-                numbers = map(index, (call.number, call.places, call.items, *call.sharing))
+                numbers = map(index, (call.number, call.places))
                 status = b.call_pointer("@step", "i32", 1, _CONTEXT, address_of(call.symbol), *numbers)
                 if call.can_fail or call.polls:  # the context tells if it was interrupted instead
                     b.return_if(b.compare("ne", status, 0), call.number + 1)
@@ -102,8 +100,9 @@ def _step() -> str:
     """Runs one kernel, here or on the pool, and times it if asked."""
     b = Builder()
     kernel = Value("ptr", 1, "%kernel")
-    numbers = [Value(INDEX, 1, f"%{name}") for name in ("number", "places", "items", *Sharing._fields)]
-    number, places, items, threads, _ = numbers
+    number, start = (Value(INDEX, 1, f"%{name}") for name in ("number", "start"))
+    places = b.advance(_slot(b, Slot.PLACES), start, INDEX)
+    items, threads, chunks = (b.load(b.advance(places, word, INDEX), INDEX) for word in range(SHARING_WORDS))
     status, profile = b.local("i32"), _slot(b, Slot.PROFILE)
     is_profiled = b.compare("ne", profile, Value("ptr", 1, "null"))
 
@@ -117,10 +116,10 @@ def _step() -> str:
 
     b.when(is_profiled, lambda: add_clock("sub"))
     pool = _slot(b, Slot.POOL)
-    tables = _slot(b, Slot.BASES), b.advance(_slot(b, Slot.PLACES), places, INDEX), _slot(b, Slot.SCRATCH)
+    tables = _slot(b, Slot.BASES), b.advance(places, SHARING_WORDS, INDEX), _slot(b, Slot.SCRATCH)
 
     def share() -> None:
-        job = kernel, *tables, _slot(b, Slot.SCRATCH_BYTES, INDEX), *numbers[2:]
+        job = kernel, *tables, _slot(b, Slot.SCRATCH_BYTES, INDEX), items, threads, chunks
         b.store(status, b.call_pointer(_slot(b, Slot.SHARE).text, "i32", 1, pool, *job))
 
     b.when(
@@ -130,7 +129,7 @@ def _step() -> str:
     )
     b.when(is_profiled, lambda: add_clock("add"))
     b.statement(f"ret {b.load(status, 'i32')}")
-    parameters = ", ".join(map(str, (_CONTEXT, kernel, *numbers)))
+    parameters = ", ".join(map(str, (_CONTEXT, kernel, number, start)))
     return f"define internal i32 @step({parameters}) noinline optnone {{\n{b.body()}\n}}"
 
 

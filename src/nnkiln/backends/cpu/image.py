@@ -1,10 +1,27 @@
 """A compiled program as plain data: machine code, constants and tables. It holds no address."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from nnkiln.backends.cpu.elf import Linked
+from nnkiln.backends.cpu.sharing import share_out
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
+from nnkiln.graph.formulas import Formulas, filled
+
+
+@dataclass(frozen=True, eq=False)
+class General:
+    """What an image lacks until its sizes are known. A Word stands for each such size."""
+
+    formulas: Formulas
+    positions: Array  # among the places
+    words: Array  # the number of the word for each
+    # Of each kernel: where its places start, the number of the word for its work or −1, and the cycles of a unit.
+    shared: tuple[tuple[int, int, float], ...]
+    described: Formulas  # for the words of the kernels' records and the allocations, which only a profile needs
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,10 +30,30 @@ class Image:
     pieces: Linked | tuple[bytes, ...]  # further code, of kernels alone
     piece_symbols: tuple[str, ...]
     constants: tuple[Array, ...]
-    places: Array  # pairs of a base's number and an offset from it
+    places: Array  # for each kernel: its items, threads and chunks; then its own, as `function` says
     argument_count: int
     arena_bytes: int
     scratch_bytes: int  # for each thread
     uses_threads: bool
     kernels: tuple[KernelRecord, ...]
     allocations: tuple[Allocation, ...]
+    general: General | None = None
+
+    def at(self, symbols: Sequence[int], threads: int) -> "Image":
+        """Ready to run, but not `described`."""
+        if self.general is None:
+            return self
+        words, places = self.general.formulas.at(symbols), self.places.copy()
+        places[self.general.positions] = np.array(words, np.int64)[self.general.words]
+        cycles = {start: words[work] * each if work >= 0 else each for start, work, each in self.general.shared}
+        arena_bytes, scratch_bytes = filled((self.arena_bytes, self.scratch_bytes), words)
+        uses_threads = share_out(places, cycles, threads)
+        return replace(
+            self, places=places, arena_bytes=arena_bytes, scratch_bytes=scratch_bytes, uses_threads=uses_threads
+        )
+
+    def described(self, symbols: Sequence[int]) -> "Image":
+        if self.general is None:
+            return self
+        kernels, allocations = filled((self.kernels, self.allocations), self.general.described.at(symbols))
+        return replace(self, kernels=kernels, allocations=allocations)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class OpenClBackend:
     name = "opencl"
+    takes_run_time_sizes = False
     image_kinds = KINDS
 
     def __init__(self, device: int | str | None = None, half: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.compiler.ir import Expr, Op, Type
+from nnkiln.graph.sizes import is_one, same
 
 ELEMENTS = {Type.BOOL: "i1", Type.I32: "i32", Type.I64: "i64", Type.F32: "float", Type.F64: "double"}
 
@@ -67,20 +68,26 @@ def apply(b: Builder, node: Expr, args: list[Value]) -> Value:
 def linear_sum(b: Builder, terms: list[tuple[Value, int]], offset: int) -> Value:
     """Scalar terms are summed before they are broadcast to the vector ones."""
     total: Value | None = None
-    for term, coefficient in sorted(terms, key=lambda pair: (pair[0].lanes, pair[1] == -1)):
-        if total is not None and coefficient == -1:
+    for term, coefficient in sorted(terms, key=lambda pair: (pair[0].lanes, same(pair[1], -1))):
+        if total is not None and same(coefficient, -1):
             total = b.binary("sub", b.splat(total, term.lanes), term)
             continue
-        scaled = term if coefficient == 1 else b.binary("mul", term, coefficient)
+        scaled = term if is_one(coefficient) else b.binary("mul", term, coefficient)
         total = scaled if total is None else b.binary("add", b.splat(total, term.lanes), scaled)
     assert total is not None
-    return b.binary("add", total, offset) if offset else total
+    return total if same(offset, 0) else b.binary("add", total, offset)
 
 
 def _divide(b: Builder, node: Expr, x: Value, y: Value) -> Value:
     dividend, divisor = node.args
     if dividend.bounds[0] >= 0 and divisor.op is Op.CONST and divisor.attr > 0:
         return b.binary("udiv" if node.op is Op.FLOOR_DIV else "urem", x, y)
+    if dividend.within(0, Type.I32.limits[1]) and divisor.op is Op.SIZE and 0 < divisor.attr <= Type.I32.limits[1]:
+        # As compilers divide by a constant. The multiplier has 32 bits, and is exact for 31.
+        shift = 31 + (divisor.attr - 1).bit_length()
+        product = b.binary("mul", b.convert("zext", x, "i64"), ((1 << shift) - 1) // divisor.attr + 1)
+        quotient = b.convert("trunc", b.binary("lshr", product, shift), x.element)
+        return quotient if node.op is Op.FLOOR_DIV else b.binary("sub", x, b.binary("mul", quotient, y))
     # The two divisors that can trap, 0 and -1, are replaced by 1. Unused lanes may hold anything.
     x, y = (b.emit(value.element, value.lanes, f"freeze {value}") for value in (x, y))
     is_special = b.compare("ule", b.binary("add", y, 1), 1)

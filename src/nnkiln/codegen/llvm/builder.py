@@ -7,8 +7,11 @@ start, and the hot ones step their own pointers.
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
+
+from nnkiln.graph.sizes import constant_term, is_symbolic
 
 INDEX = "i64"  # the type of loop counters and address arithmetic
 
@@ -89,6 +92,7 @@ class Builder:
         self._lines: list[str] = []
         self._count = 0
         self._block = "entry"
+        self.load_size: Callable[[int], Value]  # in a kernel: gives a size that comes at run time
         self._halves: dict[Value, tuple[Value, Value]] = {}
 
     def body(self) -> str:
@@ -115,12 +119,20 @@ class Builder:
         self._count += 1
         return f"v{self._count}"
 
+    def number(self, number: Any, element: str | None = None, lanes: int = 1) -> Value:
+        """A value as it is; or a constant or a run-time size, by default as an index."""
+        if isinstance(number, Value):
+            return number
+        if not is_symbolic(number):
+            return constant(element or self.index_type, number, lanes)
+        return self.splat(self.convert("trunc", self.load_size(number), element or self.index_type), lanes)
+
     def binary(self, operation: str, a: Value, b: Value | float) -> Value:
-        other = b if isinstance(b, Value) else constant(a.element, b, a.lanes)
+        other = b if isinstance(b, Value) else self.number(b, a.element, a.lanes)
         return self.emit(a.element, a.lanes, f"{operation} {a.type} {a.text}, {other.text}")
 
     def compare(self, predicate: str, a: Value, b: Value | float) -> Value:
-        other = b if isinstance(b, Value) else constant(a.element, b, a.lanes)
+        other = b if isinstance(b, Value) else self.number(b, a.element, a.lanes)
         return self.emit("i1", a.lanes, f"{'fcmp' if a.is_float else 'icmp'} {predicate} {a}, {other.text}")
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
@@ -153,7 +165,7 @@ class Builder:
 
     def intrinsic(self, name: str, first: Value, *others: Value | float) -> Value:
         """A target-independent intrinsic whose result has the type of its first argument."""
-        args = [arg if isinstance(arg, Value) else constant(first.element, arg, first.lanes) for arg in others]
+        args = [self.number(arg, first.element, first.lanes) for arg in others]
         return self.call(f"llvm.{name}.{first.suffix}", first.element, first.lanes, first, *args)
 
     def splat(self, value: Value, lanes: int) -> Value:
@@ -203,6 +215,9 @@ class Builder:
     def advance(self, pointer: Value, count: Value | int, element: str = "i8") -> Value:
         if isinstance(count, Value):
             return self.emit("ptr", 1, f"getelementptr {element}, ptr {pointer.text}, {count.type} {count.text}")
+        if is_symbolic(count):  # the constant part comes last, where an instruction can absorb it
+            further = constant_term(count)
+            return self.advance(self.advance(pointer, self.number(count - further), element), further, element)
         return (
             self.emit("ptr", 1, f"getelementptr {element}, ptr {pointer.text}, {INDEX} {count}") if count else pointer
         )
@@ -275,6 +290,11 @@ class Builder:
         """carried = body(i, carried) for each i from `begin` up to `end`, which takes one or more whole steps."""
         if isinstance(begin, int) and isinstance(end, int) and end == begin + step:
             return list(body(index(begin, self.index_type), list(carried)))
+        if is_symbolic(end):
+            length: int = end - begin  # type: ignore[operator]
+            if length <= 0 or length % step:
+                raise AssertionError("a loop must take whole steps")
+            end = self.number(end)
         before, head, after = self._block, self.fresh_name(), self.fresh_name()
         self.jump(head)
         self.start_block(head)

@@ -13,11 +13,12 @@ from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.tables import is_table_lookup, look_up
-from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index
+from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index, select
 from nnkiln.compiler.ir.rescaling import expand_rescale
-from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute
+from nnkiln.compiler.ir.rewrite import loads, steps_by_one, stride_along, substitute
 from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import at_most, constant_term, exact_quotient, is_symbolic, same, smaller
 
 _UNROLLED_REDUCTION = 9  # up to a 3 × 3 window
 _SHUFFLED_STRIDES = (2, 3, 4)  # loading all that lies between beats loading lane by lane
@@ -72,8 +73,8 @@ class Evaluator:
 
     def _compute(self, node: Expr) -> Value:
         match node.op:
-            case Op.CONST:
-                return constant(ELEMENTS[node.type], node.attr)
+            case Op.CONST | Op.SIZE:
+                return self.b.number(node.attr, ELEMENTS[node.type])
             case Op.VAR if self.lanes and node is self.lanes.index:
                 return constant_vector("i32", [min(element, self.lanes.active - 1) for element in self.lanes.order])
             case Op.VAR:
@@ -112,8 +113,8 @@ class Evaluator:
         """A scalar integer at the width of an address."""
         key = (INDEX, node)
         if key not in self.known:
-            if node.op is Op.CONST:
-                return constant(self.b.index_type, node.attr)
+            if node.is_number:
+                return self.b.number(node.attr)
             if node.op is Op.LINEAR and node.bounds != node.type.limits:
                 terms = [(self.index(term), factor) for term, factor in node.linear()[0].items()]
                 self.known[key] = arithmetic.linear_sum(self.b, terms, node.attr[1])
@@ -128,13 +129,15 @@ class Evaluator:
         if self.lanes:
             terms.pop(self.lanes.index, None)
         element = element_of(buffer.dtype.numpy)
-        key = (buffer, *terms.items())
+        further += displacement
+        varying = further - constant_term(further)
+        key = (buffer, varying, *terms.items())
         start = self.known.get(key)
         if start is None:
             scaled = [(self.index(term), factor) for term, factor in terms.items()]
-            distance = arithmetic.linear_sum(self.b, scaled, 0) if terms else 0
+            distance = arithmetic.linear_sum(self.b, scaled, varying) if terms else varying
             start = self.known[key] = self.b.advance(self.function.pointer(buffer), distance, element)
-        return self.b.advance(start, displacement + further, element)
+        return self.b.advance(start, further - varying, element)
 
     def lane_addresses(self, buffer: Buffer, offset: Expr, guard: Expr | None = None) -> list[Value]:
         """Of each active lane's element, in the order of the elements. Where `guard` is false, of the first."""
@@ -156,12 +159,12 @@ class Evaluator:
         stride = stride_along(offset, lanes.index) if lanes else 0
         if not self.is_vector(node) or lanes is None:
             stored = b.load(self._guarded_address(buffer, offset, guard), element)
-        elif stride != 1 and is_table_lookup(node, self.function.isa):
+        elif not same(stride, 1) and is_table_lookup(node, self.function.isa):
             stored = look_up(self.function, buffer, self.value(offset))
-        elif guard is None and stride in _SHUFFLED_STRIDES:
+        elif guard is None and not is_symbolic(stride) and stride in _SHUFFLED_STRIDES:
             span = b.load(self.address(buffer, offset), element, (lanes.active - 1) * stride + 1)
             stored = b.shuffle(span, [pick * stride for pick in lanes.from_memory])
-        elif stride != 1 or buffer.size < lanes.active:
+        elif not same(stride, 1) or (guard is not None and not at_most(lanes.active, buffer.size)):
             stored = self._gather(buffer, offset, guard)
         elif guard is None or not self.is_vector(guard):
             consecutive = b.load(self._guarded_address(buffer, offset, guard), element, lanes.active)
@@ -198,6 +201,8 @@ class Evaluator:
         combine, indices = node.attr
         body = node.args[0]
         self.hoist([body], indices)
+        if is_long_sum(combine, indices, body) and is_symbolic(*(index.extent for index in indices)):
+            return self.value(in_blocks(indices, body))
         total = identity_of(combine, node.type)
         if self.is_vector(node):
             return self._accumulate(combine, indices, body, self.vector(total))
@@ -218,7 +223,12 @@ class Evaluator:
             return self.b.binary("fadd", total, self.vector(in_blocks(indices, body)))
         outer, inner = indices[0], indices[1:]
         self.hoist([body], [*indices, *([self.lanes.index] if self.lanes else [])])
-        if outer.extent ** len(indices) <= _UNROLLED_REDUCTION and all(i.extent <= outer.extent for i in inner):
+        is_fixed = not is_symbolic(*(index.extent for index in indices))
+        if (
+            is_fixed
+            and outer.extent ** len(indices) <= _UNROLLED_REDUCTION
+            and all(i.extent <= outer.extent for i in inner)
+        ):
             for step in range(outer.extent):
                 total = self._accumulate(combine, inner, substitute(body, {outer: const(step)}), total)
             return total
@@ -230,6 +240,8 @@ class Evaluator:
 
     def _reduce_across_lanes(self, combine: Op, others: list[Expr], along: Expr, body: Expr) -> Value:
         """One scalar result: each lane takes a share of the index `along`, and the lanes are combined at the end."""
+        if is_symbolic(along.extent):
+            return self._reduce_any_length(combine, others, along, body)
         native = self.function.isa.lanes
         width = native * (4 if along.extent >= 8 * native else 1)  # several registers hide the latency of an add
         steps, rest = divmod(along.extent, width)
@@ -248,17 +260,40 @@ class Evaluator:
             part = substitute(body, {along: step * width + start + lanes.index})
             totals = inner._accumulate(combine, [*others, step], part, initial)
             totals = self.b.shuffle(totals, [k if k < active else lanes.count for k in range(lanes.count)], initial)
-            while totals.lanes > 1:
-                totals = arithmetic.combine(self.b, combine, *self.b.split(totals, totals.lanes // 2))
-            result = arithmetic.combine(self.b, combine, result, totals)
+            result = arithmetic.combine(self.b, combine, result, self._across(combine, totals))
         return result
+
+    def _reduce_any_length(self, combine: Op, others: list[Expr], along: Expr, body: Expr) -> Value:
+        """The last vector overlaps the one before, with the lanes that they share masked. A shorter row is scalar."""
+        b, length, lanes = self.b, along.extent, Lanes.natural(self.function.isa.lanes)
+        identity, width = identity_of(combine, body.type), lanes.count
+        first, fresh = loop_index(length - width + 1), loop_index(length)
+        part = select(first + lanes.index >= fresh, substitute(body, {along: first + lanes.index}), identity)
+
+        def add_vector(step: Value, totals: list[Value]) -> list[Value]:
+            start = b.binary("mul", step, width)
+            inner = self.scope({fresh: start, first: b.intrinsic("umin", start, length - width)}, lanes)
+            return [inner._accumulate(combine, others, part, totals[0])]
+
+        def add_element(at: Value, totals: list[Value]) -> list[Value]:
+            return [self._without_lanes().scope({along: at})._accumulate(combine, others, body, totals[0])]
+
+        has_vectors = smaller(length // width, 1)
+        steps, initial = -(-length // width) * has_vectors, b.splat(self.value(identity), width)
+        total = self._across(combine, b.loop_if_any(b.number(steps), add_vector, [initial])[0])
+        return b.loop_if_any(b.number(length * (1 - has_vectors)), add_element, [total])[0]
+
+    def _across(self, combine: Op, totals: Value) -> Value:
+        while totals.lanes > 1:
+            totals = arithmetic.combine(self.b, combine, *self.b.split(totals, totals.lanes // 2))
+        return totals
 
 
 def contiguous_index(body: Expr, indices: Sequence[Expr]) -> Expr | None:
     """An index of a reduction that is worth spreading over lanes: most of its loads are then of neighbours."""
     for index in reversed(indices):
-        strides = [stride_along(load.args[0], index) for load in loads(body) if index in load.variables]
-        if index.extent >= 4 and 2 * strides.count(1) >= len(strides):
+        neighbours = [steps_by_one(load.args[0], index) for load in loads(body) if index in load.variables]
+        if not at_most(index.extent, 3) and 2 * sum(neighbours) >= len(neighbours):
             return index
     return None
 
@@ -267,4 +302,4 @@ def _exact_quotient(node: Expr) -> Expr | None:
     """A RESCALE that halves an even number, as a quantised ADD does to one of its inputs, needs no rounding."""
     value, (terms, offset) = node.args[0], node.args[0].linear()
     halves = node.attr.factors.tolist() == [0.5] and value.type is Type.I32 and value.bounds != value.type.limits
-    return value // 2 if halves and not any(number % 2 for number in (offset, *terms.values())) else None
+    return value // 2 if halves and all(exact_quotient(n, 2) is not None for n in (offset, *terms.values())) else None

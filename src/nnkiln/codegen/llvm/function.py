@@ -3,11 +3,14 @@
     i32 kernel(ptr bases, ptr places, ptr scratch, i64 begin, i64 end)
 
 A kernel does the items `begin` to `end` of its work, at least one, and returns nonzero if a check on its data failed
-or it was interrupted. Its k-th buffer lies at bases[places[2k]] + places[2k + 1]: so code holds no address, and layers
-that differ only in their buffers share it. `scratch` is the calling thread's own. On the pool, its first word is
+or it was interrupted. `places` has two words for each of its buffers, the number of a base and an offset from that, and
+one for each size that comes at run time. So code holds no address, and layers that differ only in those share it.
+
+`scratch` is the calling thread's own. On the pool, its first word is
 nonzero if this thread's last call did the items just before `begin`, and the rest of it is then as that call left it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nnkiln.codegen.llvm.builder import INDEX, Value, constant
@@ -27,12 +30,16 @@ class KernelCode:
     name: str  # explains a row of a profile; equal bodies are compiled once, whatever their names
     body: str  # without its first label
     declarations: tuple[str, ...]
-    buffers: tuple[Buffer, ...]
+    places: tuple[Buffer | int, ...]
     items: int
-    cycles: float  # roughly, for all items: decides whether threads are worth waking
+    cycles: float  # roughly, for all items at typical sizes: decides whether threads are worth waking
     scratch_bytes: int = 0
     problems: tuple[str, ...] = ()  # what a nonzero result may mean
     elements: frozenset[str] = frozenset()  # the types that it computes in
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(place for place in self.places if isinstance(place, Buffer))
 
 
 @dataclass
@@ -40,6 +47,9 @@ class KernelFunction:
     isa: Isa
     scratch = Value("ptr", 1, "%scratch")
     _pointers: dict[Buffer, Value] = field(default_factory=dict)
+    _sizes: dict[int, Value] = field(default_factory=dict)
+    _places: list[Buffer | int] = field(default_factory=list)
+    _words: int = 0
     _problems: dict[str, None] = field(default_factory=dict)
     _failed: Value | None = None
 
@@ -47,23 +57,40 @@ class KernelFunction:
         isa = self.isa
         self.b = PollingBuilder() if isa.polls else isa.builder()
         self.begin, self.end = (Value(self.b.index_type, 1, name) for name in ("%begin", "%end"))
+        self.b.load_size = self._size
 
     def pointer(self, buffer: Buffer) -> Value:
         if buffer.role is Role.SCRATCH:
             return self.scratch
         if buffer not in self._pointers:
-
-            def at_entry(element: str, instruction: str) -> Value:
-                return self.b.emit(element, 1, instruction, at_entry=True)
-
-            slot = 2 * len(self._pointers)
-            base_number, offset = (
-                at_entry(INDEX, f"load {INDEX}, {at_entry('ptr', f'getelementptr {INDEX}, ptr %places, i32 {at}')}")
-                for at in (slot, slot + 1)
-            )
-            base = at_entry("ptr", f"load ptr, {at_entry('ptr', f'getelementptr ptr, ptr %bases, {base_number}')}")
-            self._pointers[buffer] = at_entry("ptr", f"getelementptr i8, {base}, {offset}")
+            base_number, offset = self._loaded(first := self.reserve([buffer])), self._loaded(first + 1)
+            base = self._at_entry(f"load ptr, {self._at_entry(f'getelementptr ptr, ptr %bases, {base_number}')}")
+            self._pointers[buffer] = self._at_entry(f"getelementptr i8, {base}, {offset}")
         return self._pointers[buffer]
+
+    def word(self, number: int) -> Value:
+        """`number` as data, so that kernels which differ in it still share their code."""
+        return self._loaded(self.reserve([number]))
+
+    def reserve(self, places: Sequence[Buffer | int]) -> int:
+        """Add to the kernel's places. Returns the number of the first word."""
+        first = self._words
+        self._places += places
+        self._words += sum(1 + isinstance(place, Buffer) for place in places)
+        return first
+
+    def _size(self, size: int) -> Value:
+        if size not in self._sizes:
+            self._sizes[size] = self.word(size)
+        return self._sizes[size]
+
+    def _loaded(self, word: int) -> Value:
+        return self._at_entry(
+            f"load {INDEX}, {self._at_entry(f'getelementptr {INDEX}, ptr %places, i32 {word}')}", INDEX
+        )
+
+    def _at_entry(self, instruction: str, element: str = "ptr") -> Value:
+        return self.b.emit(element, 1, instruction, at_entry=True)
 
     def fail_if(self, failed: Value, problem: str) -> None:
         self._problems[problem] = None
@@ -75,12 +102,12 @@ class KernelFunction:
 
     def finish(self, name: str, items: int, cycles: float, scratch_bytes: int = 0) -> KernelCode:
         self.b.statement(f"ret {self.b.load(self._failed, 'i32') if self._failed else constant('i32', 0)}")
-        declarations, buffers = tuple(self.b.declarations), tuple(self._pointers)
+        declarations, places = tuple(self.b.declarations), tuple(self._places)
         return KernelCode(
             name,
             self.b.instructions(),
             declarations,
-            buffers,
+            places,
             items,
             cycles,
             scratch_bytes,

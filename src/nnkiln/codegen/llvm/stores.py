@@ -3,14 +3,15 @@
 from nnkiln.codegen.llvm.builder import Value, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type
-from nnkiln.compiler.ir.rewrite import stride_along
+from nnkiln.compiler.ir.rewrite import steps_by_one
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import is_symbolic, same
 
 
 def store(scope: Evaluator, buffer: Buffer, offset: Expr, value: Expr) -> None:
     b, lanes = scope.b, scope.lanes
     stored = _packed(scope, buffer, value) or _narrowed(scope, buffer, value)
-    if lanes is None or stride_along(offset, lanes.index) == 1:
+    if lanes is None or steps_by_one(offset, lanes.index):
         b.store(scope.address(buffer, offset), stored)
         return
     for element, address in enumerate(scope.lane_addresses(buffer, offset)):
@@ -29,7 +30,11 @@ def _packed(scope: Evaluator, buffer: Buffer, value: Expr) -> Value | None:
     if lanes is None or lanes.count != 2 * isa.lanes or value.type is not Type.I32 or buffer.element_bytes > 2:
         return None
     terms, zero_point = value.linear()
-    if list(terms.values()) != [1] or not next(iter(terms)).within(*DType.INT16.limits):
+    if (
+        not same(tuple(terms.values()), (1,))
+        or is_symbolic(zero_point)
+        or not next(iter(terms)).within(*DType.INT16.limits)
+    ):
         return None
     inner = next(iter(terms))
     limits: dict[Op, int] = {}

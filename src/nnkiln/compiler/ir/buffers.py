@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from nnkiln.graph import Array, DType, TooLargeToCompile
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
+from nnkiln.graph.sizes import narrow
 
 
 class Role(Enum):
@@ -31,7 +32,7 @@ class Buffer:
     slack_bytes: int = 0  # past the end, that a kernel may read and ignore
 
     def __post_init__(self) -> None:
-        if self.size > MAX_COMPILED_ELEMENTS:
+        if not narrow(self.size) and self.size > MAX_COMPILED_ELEMENTS:
             raise TooLargeToCompile(f"a buffer of {self.size:,} elements")
 
     @staticmethod

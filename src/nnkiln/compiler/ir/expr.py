@@ -3,6 +3,7 @@
 Expressions are immutable and shared: equal ones are the same object. They are simplified as they are built, and each
 integer one knows the interval that it lies in. That interval proves loads to be in bounds, removes divisions from
 index arithmetic, and lets back ends choose narrower instructions.
+In a general program a coefficient may be a `Size`, and so may the ends of an interval.
 
 Integer arithmetic wraps. Float arithmetic is IEEE 754 and is never reassociated or fused, but for `mul_add` and the
 order of a sum. Both sides of a `select` are evaluated. Nothing traps. Types never mix without a `cast`.
@@ -19,7 +20,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkiln.graph import DType
+from nnkiln.graph import DType, sizes
+from nnkiln.graph.sizes import Size, at_most, exact_quotient, is_one, is_symbolic, same
 
 
 class Type(Enum):
@@ -47,6 +49,8 @@ class Type(Enum):
 
     def wrap(self, value: int) -> int:
         least, greatest = self.limits
+        if value.__class__ is Size:  # type: ignore[comparison-overlap]
+            return value
         return value if least <= value <= greatest else (value - least) % (1 << self.bits) + least
 
 
@@ -57,6 +61,7 @@ class Op(Enum):
     __hash__ = object.__hash__
 
     CONST = auto()  # attr: the value
+    SIZE = auto()  # attr: a Size, which stays the same throughout a run
     VAR = auto()  # a loop index, an accumulator or a local; attr: a number of its own
     LOAD = auto()  # attr: the buffer; args: the offset, and maybe a guard that gives zero, unread, where it is false
     LINEAR = auto()  # an integer sum of multiples of args; attr: (the coefficients, a constant)
@@ -94,7 +99,7 @@ class Op(Enum):
 
 
 # For the hottest paths: looking a member up on an Enum costs several times as much.
-_CONST, _VAR, _LINEAR, _MOD, _REDUCE = Op.CONST, Op.VAR, Op.LINEAR, Op.MOD, Op.REDUCE
+_CONST, _SIZE, _VAR, _LINEAR, _MOD, _REDUCE = Op.CONST, Op.SIZE, Op.VAR, Op.LINEAR, Op.MOD, Op.REDUCE
 
 Bounds: TypeAlias = tuple[int, int]
 Value: TypeAlias = "Expr | int | float | bool | np.generic"
@@ -107,7 +112,7 @@ _SERIALS = itertools.count()
 class Expr:
     """Build these with operators and the functions of `nnkiln.compiler.ir`. `==` is identity: see `equals`."""
 
-    __slots__ = ("__weakref__", "args", "attr", "bounds", "op", "serial", "type", "variables")
+    __slots__ = ("__weakref__", "args", "attr", "bounds", "op", "serial", "span", "type", "variables")
     __array_ufunc__ = None  # so that a NumPy scalar on the left defers to us
 
     def __init__(self, op: Op, type: Type, args: tuple["Expr", ...], attr: Any, bounds: Bounds) -> None:
@@ -115,7 +120,10 @@ class Expr:
         self.type = type
         self.args = args
         self.attr = attr
-        self.bounds = bounds  # means nothing for a float
+        self.span = self.bounds = bounds  # mean nothing for a float; only the span may hold a Size
+        if is_symbolic(*bounds):
+            least, greatest = sizes.interval(bounds[0])[0], sizes.interval(bounds[1])[1]
+            self.bounds = max(least, type.limits[0] + 1), min(greatest, type.limits[1] - 1)
         self.serial = next(_SERIALS)
         variables: frozenset[Expr] = args[0].variables if args else frozenset()
         for arg in args[1:]:
@@ -130,14 +138,29 @@ class Expr:
     @property
     def extent(self) -> int:
         """How many values a loop index takes."""
-        return self.bounds[1] + 1
+        return self.span[1] + 1
 
     def within(self, least: int, greatest: int) -> bool:
-        return least <= self.bounds[0] and self.bounds[1] <= greatest
+        """Whatever the sizes at run time."""
+        low, high = self.bounds
+        if self.span is self.bounds and not is_symbolic(least, greatest):
+            return least <= low and high <= greatest
+        is_above = at_most(least, low) or at_most(least, self.span[0])
+        return is_above and (at_most(self.span[1], greatest) or at_most(high, greatest))
+
+    def keep_within(self, least: int, greatest: int) -> None:
+        """What safety rests on. Where the intervals cannot prove it, it becomes a condition on the sizes."""
+        if not (self.within(least, greatest) or (least <= self.span[0] and self.span[1] <= greatest)):
+            raise AssertionError(f"a value in {self.span} may leave {least, greatest}")
+
+    @property
+    def is_number(self) -> bool:
+        """A constant or a size, which is its `attr`."""
+        return self.op is _CONST or self.op is _SIZE
 
     def linear(self) -> tuple[dict["Expr", int], int]:
         """An integer expression as coefficients of its terms, and a constant."""
-        if self.op is _CONST:
+        if self.op is _CONST or self.op is _SIZE:
             return {}, self.attr
         if self.op is _LINEAR:
             return dict(zip(self.args, self.attr[0], strict=True)), self.attr[1]
@@ -230,9 +253,11 @@ class Expr:
             return ~self.equals(0)
         if self.op is Op.CONST and not (self.type.is_float and type.is_integer and not math.isfinite(self.attr)):
             return const(self.attr, type)
+        if self.op is _SIZE and type is Type.I64:
+            return const(self.attr, type)
         if self.op is Op.CAST and self.type is Type.I64 and self.args[0].type is type is Type.I32:
             return self.args[0]
-        return make(Op.CAST, type, (self,), None, None if self.type.is_float else self.bounds)
+        return make(Op.CAST, type, (self,), None, None if self.type.is_float else self.span)
 
     def bitcast(self, type: Type) -> "Expr":
         assert type.bits == self.type.bits
@@ -244,14 +269,14 @@ class Expr:
         raise TypeError("an expression has no truth value at compile time: use select, & and |")
 
     def __repr__(self) -> str:
-        if self.op in (Op.CONST, Op.VAR):
+        if self.op in (Op.CONST, Op.SIZE, Op.VAR):
             return f"{'v' if self.op is Op.VAR else ''}{self.attr}"
         return f"<{self.op.name} {self.type.name}>"
 
 
 def make(op: Op, type: Type, args: tuple[Expr, ...], attr: Any = None, bounds: Bounds | None = None) -> Expr:
     """The one node with these parts, unsimplified. Bounds that leave the type mean that the value may wrap."""
-    if bounds is None or type.is_float or bounds[0] < type.limits[0] or bounds[1] > type.limits[1]:
+    if bounds is None or type.is_float or not _fit(bounds, type):
         bounds = type.limits
     key = (op, type, args, struct.pack("d", attr) if isinstance(attr, float) else attr)  # -0.0 is not 0.0
     node = _INTERNED.get(key)
@@ -259,6 +284,13 @@ def make(op: Op, type: Type, args: tuple[Expr, ...], attr: Any = None, bounds: B
         with _INTERNING:  # two models may compile at once
             node = _INTERNED.setdefault(key, Expr(op, type, args, attr, bounds))
     return node
+
+
+def _fit(bounds: Bounds, type: Type) -> bool:
+    least, greatest = type.limits
+    if not is_symbolic(*bounds):
+        return least <= bounds[0] and bounds[1] <= greatest
+    return all(map(sizes.narrow, bounds)) if type is Type.I32 else least < bounds[0] and bounds[1] < greatest
 
 
 _SMALL_NUMBERS = [make(Op.CONST, Type.I32, (), number, (number, number)) for number in range(17)]
@@ -271,6 +303,10 @@ def const(value: Value, type: Type | None = None) -> Expr:
     if isinstance(value, Expr):
         assert type in (None, value.type), f"{value.type} where {type} is needed"
         return value
+    if is_symbolic(value):
+        size = make(_SIZE, Type.I64 if type is Type.I64 else Type.I32, (), value, (value, value))  # type: ignore[arg-type]
+        size.keep_within(size.type.limits[0] + 1, size.type.limits[1])  # or it did not fit
+        return size.cast(type or size.type)
     number: Any = value.item() if isinstance(value, np.generic) else value
     type = type or (Type.BOOL if isinstance(number, bool) else Type.I32 if isinstance(number, int) else Type.F32)
     if type.is_float:
@@ -302,19 +338,21 @@ def linear_sum(terms: Iterable[tuple[Expr, int]], constant: int, type: Type) -> 
             constant += coefficient * term.attr[1]
             for atom, factor in zip(term.args, term.attr[0], strict=True):
                 merged[atom] = merged.get(atom, 0) + coefficient * factor
+        elif term.op is _SIZE:
+            constant += coefficient * term.attr
         elif not term.args and term.bounds[0] == term.bounds[1]:
             constant += coefficient * term.bounds[0]
         else:
             merged[term] = merged.get(term, 0) + coefficient
     for atom, coefficient in merged.items():
         # (x // n)·n + x % n is x: what a reshape leaves behind.
-        if atom.op is _MOD and atom.args[1].op is Op.CONST and coefficient * atom.args[1].attr in merged.values():
+        if atom.op is _MOD and atom.args[1].is_number and not same(coefficient, 0):
             dividend, divisor = atom.args
-            quotient = floor_divide(dividend, divisor)
-            if coefficient and merged.get(quotient) == coefficient * divisor.attr:
+            partners = [other for other, factor in merged.items() if same(factor, coefficient * divisor.attr)]
+            if partners and (quotient := floor_divide(dividend, divisor)) in partners:
                 rest = [(other, factor) for other, factor in merged.items() if other not in (atom, quotient)]
                 return linear_sum([*rest, (dividend, coefficient)], constant, type)
-    wrapped = sorted([(atom.serial, atom, c) for atom, factor in merged.items() if (c := type.wrap(factor))])
+    wrapped = sorted([(atom.serial, atom, c) for atom, factor in merged.items() if not same(c := type.wrap(factor), 0)])
     if not wrapped:
         return const(constant, type)
     _, atoms, coefficients = zip(*wrapped, strict=True)
@@ -323,11 +361,12 @@ def linear_sum(terms: Iterable[tuple[Expr, int]], constant: int, type: Type) -> 
 
 def _linear(atoms: tuple[Expr, ...], coefficients: tuple[int, ...], constant: int, type: Type) -> Expr:
     least = greatest = constant = type.wrap(constant)
-    if coefficients == (1,) and not constant:
+    if len(atoms) == 1 and is_one(coefficients[0]) and same(constant, 0):
         return atoms[0]
     for atom, coefficient in zip(atoms, coefficients, strict=True):
-        least += coefficient * atom.bounds[coefficient < 0]
-        greatest += coefficient * atom.bounds[coefficient > 0]
+        falls = coefficient < 0
+        least += coefficient * atom.span[falls]
+        greatest += coefficient * atom.span[not falls]
     return make(_LINEAR, type, atoms, (coefficients, constant), (least, greatest))
 
 
@@ -349,11 +388,11 @@ def subtract(a: Expr, b: Expr) -> Expr:
 
 
 def multiply(a: Expr, b: Expr) -> Expr:
-    if a.op is Op.CONST:
+    if a.is_number:
         a, b = b, a
     if a.type.is_float:
         return a if b.op is Op.CONST and b.attr == 1 else float_op(Op.MUL, a, b)
-    if b.op is Op.CONST:
+    if b.is_number:
         return linear_sum([(a, b.attr)], 0, a.type)
     corners = [x * y for x in a.bounds for y in b.bounds]
     return make(Op.MUL, a.type, (a, b), None, (min(corners), max(corners)))
@@ -367,11 +406,12 @@ def float_op(op: Op, *args: Expr) -> Expr:
 def _split(a: Expr, divisor: int) -> tuple[Expr, Expr]:
     """q and r with a = q × divisor + r, where q takes every term that the divisor divides."""
     terms, constant = a.linear()
-    if 0 <= a.bounds[0] < divisor and all(coefficient % divisor for coefficient in terms.values()):
+    shares = {term: exact_quotient(coefficient, divisor) for term, coefficient in terms.items()}
+    if a.bounds[0] >= 0 and at_most(a.span[0], divisor - 1) and all(share is None for share in shares.values()):
         return const(0, a.type), a
-    quotient = linear_sum([(t, c // divisor) for t, c in terms.items() if c % divisor == 0], 0, a.type)
-    rest = linear_sum([(t, c) for t, c in terms.items() if c % divisor], constant, a.type)
-    whole = rest.bounds[0] // divisor
+    quotient = linear_sum([(t, share) for t, share in shares.items() if share is not None], 0, a.type)
+    rest = linear_sum([(t, c) for t, c in terms.items() if shares[t] is None], constant, a.type)
+    whole = sizes.whole_part(rest.span[0], divisor)
     parts = quotient + whole, rest - whole * divisor
     may_have_wrapped = any(value.bounds == a.type.limits for value in (a, rest, *parts))
     return (const(0, a.type), a) if may_have_wrapped else parts
@@ -379,7 +419,8 @@ def _split(a: Expr, divisor: int) -> tuple[Expr, Expr]:
 
 def _common_factor(a: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
     """A factor g of the divisor, with q and r, such that a = q × g + r and 0 ≤ r < g."""
-    for factor in sorted({math.gcd(c, divisor) for c in a.linear()[0].values()} - {1, divisor}, reverse=True):
+    factors = dict.fromkeys(sizes.common_factor(c, divisor) for c in a.linear()[0].values())
+    for factor in sorted((f for f in factors if not (is_one(f) or same(f, divisor))), key=sizes.typical, reverse=True):
         quotient, rest = _split(a, factor)
         if rest.within(0, factor - 1):
             return factor, quotient, rest
@@ -388,10 +429,10 @@ def _common_factor(a: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
 
 def floor_divide(a: Expr, b: Expr) -> Expr:
     assert a.type.is_integer
-    if b.op is not Op.CONST or b.attr <= 0:
+    if not b.is_number or b.attr <= 0:
         return make(Op.FLOOR_DIV, a.type, (a, b), None, (0, a.bounds[1]) if min(a.bounds + b.bounds) >= 0 else None)
     divisor: int = b.attr
-    if divisor == 1:
+    if is_one(divisor):
         return a
     if a.within(0, divisor - 1):
         return const(0, a.type)
@@ -400,18 +441,18 @@ def floor_divide(a: Expr, b: Expr) -> Expr:
         return quotient
     if factored := _common_factor(rest, divisor):
         return quotient + factored[1] // (divisor // factored[0])
-    if rest.op is Op.FLOOR_DIV and rest.args[1].op is Op.CONST and 0 < rest.args[1].attr * divisor <= a.type.limits[1]:
-        return quotient + rest.args[0] // int(rest.args[1].attr * divisor)
-    low, high = rest.bounds
+    if rest.op is Op.FLOOR_DIV and rest.args[1].is_number and 0 < rest.args[1].attr * divisor <= a.type.limits[1]:
+        return quotient + floor_divide(rest.args[0], const(rest.args[1].attr * divisor, a.type))
+    low, high = rest.span
     return quotient + make(Op.FLOOR_DIV, a.type, (rest, b), None, (low // divisor, high // divisor))
 
 
 def modulo(a: Expr, b: Expr) -> Expr:
     assert a.type.is_integer
-    if b.op is not Op.CONST or b.attr <= 0:
+    if not b.is_number or b.attr <= 0:
         return make(Op.MOD, a.type, (a, b), None, (0, max(b.bounds[1] - 1, 0)) if b.bounds[0] >= 0 else None)
     divisor: int = b.attr
-    if divisor == 1:
+    if is_one(divisor):
         return const(0, a.type)
     rest = a if a.within(0, divisor - 1) else _split(a, divisor)[1]
     if rest.within(0, divisor - 1):
@@ -456,6 +497,9 @@ def compare(op: Op, a: Expr, b: Expr) -> Expr:
         a, b = a.cast(Type.I32), b.cast(Type.I32)
     if a.type.is_integer:
         least, greatest = (0, 0) if a is b else (a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0])  # of a − b
+        if a is not b and is_symbolic(*a.span, *b.span):
+            least = max(least, sizes.interval(a.span[0] - b.span[1])[0])
+            greatest = min(greatest, sizes.interval(a.span[1] - b.span[0])[1])
         always, never = {
             Op.LT: (greatest < 0, least >= 0),
             Op.LE: (greatest <= 0, least > 0),

@@ -8,6 +8,7 @@ import numpy as np
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, Value, const, float_op, loop_index, make, unify
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import at_most, is_long, is_symbolic, larger, smaller
 
 
 def load(buffer: Buffer, offset: Expr, guard: Expr | None = None) -> Expr:
@@ -41,7 +42,7 @@ def select(condition: Expr, if_true: Value, if_false: Value) -> Expr:
     a, b = unify(if_true, if_false)
     if condition.op is Op.CONST or a is b:
         return a if condition.attr else b
-    bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
+    bounds = smaller(a.span[0], b.span[0]), larger(a.span[1], b.span[1])
     return make(Op.SELECT, a.type, (condition, a, b), None, bounds)
 
 
@@ -64,10 +65,19 @@ def extremum(op: Op, a: Expr, b: Expr) -> Expr:
         has_no_effect = b.op is Op.CONST and b.attr == (math.inf if op is Op.MIN else -math.inf)
         return a if has_no_effect else make(op, a.type, (a, b))
     for lower, upper in ((a, b), (b, a)):
-        if lower.bounds[1] <= upper.bounds[0]:
+        if lower.bounds[1] <= upper.bounds[0] or at_most(lower.span[1], upper.span[0]):
             return lower if op is Op.MIN else upper
-    if a.op is Op.CONST:
+    if a.is_number and b.is_number:
+        return const((smaller if op is Op.MIN else larger)(a.attr, b.attr), a.type)
+    if a.is_number:
         a, b = b, a
+    if is_symbolic(*a.span, *b.span):
+        # At one end either operand's bound will do, and the plainer one proves more.
+        if op is Op.MIN:
+            span = smaller(a.span[0], b.span[0]), (a if at_most(a.span[1], b.span[1]) else b).span[1]
+        else:
+            span = (a if at_most(b.span[0], a.span[0]) else b).span[0], larger(a.span[1], b.span[1])
+        return make(op, a.type, (a, b), None, span)
     if b.op is Op.CONST and a.op is Op.LINEAR and a.attr[0] == (1,) and a.bounds != a.type.limits:
         # A zero point moves out of the clamp, where the next one to be subtracted cancels it.
         offset: int = a.attr[1]
@@ -134,7 +144,7 @@ def require(condition: Expr, value: Expr, problem: str) -> Expr:
     """`value`; the run ends in an ExecutionError after this kernel if `condition` was ever false."""
     if condition.op is Op.CONST and condition.attr:
         return value
-    return make(Op.REQUIRE, value.type, (condition, value), problem, value.bounds)
+    return make(Op.REQUIRE, value.type, (condition, value), problem, value.span)
 
 
 def checked_index(index: Expr, extent: int, problem: str = "an index is out of range") -> Expr:
@@ -154,7 +164,7 @@ def reduce(combine: Op, extents: Sequence[int], body: Callable[..., Expr]) -> Ex
     The extents must be positive.
     """
     assert all(extent > 0 for extent in extents)
-    indices = [loop_index(extent) if extent > 1 else const(0) for extent in extents]
+    indices = [loop_index(extent) if is_long(extent) else const(0) for extent in extents]
     return reduction(combine, tuple(index for index in indices if index.op is Op.VAR), body(*indices))
 
 
@@ -162,5 +172,5 @@ def reduction(combine: Op, indices: tuple[Expr, ...], body: Expr) -> Expr:
     if not indices:
         return extremum(combine, identity_of(combine, body.type), body) if combine in (Op.MIN, Op.MAX) else body
     count = math.prod(index.extent for index in indices)
-    bounds = {Op.ADD: (count * body.bounds[0], count * body.bounds[1]), Op.MUL: None}.get(combine, body.bounds)
+    bounds = {Op.ADD: (count * body.bounds[0], count * body.bounds[1]), Op.MUL: None}.get(combine, body.span)
     return make(Op.REDUCE, body.type, (body,), (combine, indices), bounds)

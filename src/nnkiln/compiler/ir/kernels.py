@@ -15,6 +15,7 @@ from nnkiln.compiler.ir.statements import Statement, Write, expressions_in, rewr
 from nnkiln.compiler.ir.views import View
 from nnkiln.graph import Array, Shape
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.sizes import is_long, same
 
 
 @dataclass(frozen=True, order=True)
@@ -44,7 +45,7 @@ class Map:
     @staticmethod
     def of(output: View, element: Callable[..., Expr], origins: tuple[Origin, ...] = ()) -> "Map":
         indices = tuple(map(loop_index, output.shape))
-        value = element(*(index if index.extent > 1 else const(0) for index in indices))
+        value = element(*(index if is_long(index.extent) else const(0) for index in indices))
         return Map(output=output, indices=indices, value=const(value, output.type), origins=origins)
 
     @property
@@ -306,7 +307,7 @@ def copied_buffer(step: Step) -> Buffer | None:
     if type(step) is not Map or step.value.op is not Op.LOAD or not step.output.is_whole:
         return None
     source: Buffer = step.value.attr
-    is_twin = (source.size, source.dtype) == (step.output.size, step.output.dtype)
+    is_twin = same((source.size, source.dtype), (step.output.size, step.output.dtype))
     return source if is_twin and step.value.args == (step.offset,) else None
 
 

@@ -9,6 +9,7 @@ from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op
 from nnkiln.compiler.ir.rescaling import unguarded_rescale
 from nnkiln.graph import Array
+from nnkiln.graph.sizes import is_symbolic, same
 
 
 def walk(*roots: Expr) -> list[Expr]:
@@ -45,12 +46,22 @@ def stride_along(offset: Expr, index: Expr) -> int | None:
     return terms.get(index, 0)
 
 
+def steps_by_one(offset: Expr, index: Expr) -> bool:
+    return same(stride_along(offset, index), 1)
+
+
+def is_scattered(offset: Expr, index: Expr) -> bool:
+    """Whether `index` moves `offset`, but not from each element to its neighbour."""
+    stride = stride_along(offset, index)
+    return not (same(stride, 0) or same(stride, 1))
+
+
 def constants_along(node: Expr, index: Expr) -> Array | None:
     """The values of `node` as `index` runs, if it loads a row of constants that nothing at run time chooses."""
     if node.op is not Op.LOAD or len(node.args) > 1 or node.attr.data is None:
         return None
     terms, first = node.args[0].linear()
-    if list(terms) != [index]:
+    if list(terms) != [index] or is_symbolic(first, terms[index], index.extent):
         return None
     return np.asarray(node.attr.data[first + terms[index] * np.arange(index.extent)])
 
@@ -118,4 +129,4 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
             return functions.reduction(node.attr[0], node.attr[1], args[0])
         case Op.REQUIRE:
             return functions.require(args[0], args[1], node.attr)
-    return expr.make(node.op, node.type, args, node.attr, node.bounds)
+    return expr.make(node.op, node.type, args, node.attr, node.span)

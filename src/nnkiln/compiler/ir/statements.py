@@ -89,7 +89,7 @@ class RoutineBuilder:
 
     def assign(self, local: Expr, value: Value) -> None:
         value = const(value, local.type)
-        assert value.within(*local.bounds), f"a value in {value.bounds} may leave {local.bounds}"
+        value.keep_within(*local.span)
         self.body.append(Assign(local, value))
 
     def store(self, view: View, indices: Sequence[Value], value: Value) -> None:

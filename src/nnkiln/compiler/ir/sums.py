@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from nnkiln.compiler.ir.expr import Expr, Op, Type, loop_index
 from nnkiln.compiler.ir.functions import reduction
 from nnkiln.compiler.ir.rewrite import substitute
+from nnkiln.graph.sizes import is_symbolic
 
 LONGEST_RUNNING_SUM = 512
 _BLOCK = 256
@@ -16,11 +17,13 @@ _BLOCK = 256
 
 def is_long_sum(combine: Op, indices: Sequence[Expr], body: Expr) -> bool:
     count = math.prod(index.extent for index in indices)
-    return combine is Op.ADD and body.type is Type.F32 and count > LONGEST_RUNNING_SUM
+    return combine is Op.ADD and body.type is Type.F32 and (is_symbolic(count) or count > LONGEST_RUNNING_SUM)
 
 
 def in_blocks(indices: Sequence[Expr], body: Expr) -> Expr:
-    """A long sum as a sum of short ones. The outer one may still be long."""
+    """A long sum as a sum of short ones. The outer one may still be long. One of any length is kept in float64."""
+    if is_symbolic(*(index.extent for index in indices)):
+        return reduction(Op.ADD, tuple(indices), body.cast(Type.F64)).cast(Type.F32)
     outer, inner, room = list(indices), list[Expr](), _BLOCK
     while outer[-1].extent <= room:
         room //= outer[-1].extent

@@ -11,6 +11,7 @@ from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, Value, const, linear_sum
 from nnkiln.compiler.ir.functions import load, select
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.sizes import exact_quotient, is_long, is_one, is_symbolic, same
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
@@ -23,7 +24,7 @@ def ravel(indices: Sequence[Value], shape: Sequence[int]) -> Expr:
 
 def unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     axes = zip(shape, dense_strides(shape), strict=True)
-    return tuple(const(0, flat.type) if size == 1 else flat // stride % size for size, stride in axes)
+    return tuple(const(0, flat.type) if is_one(size) else flat // stride % size for size, stride in axes)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ class View:
     shape: Shape
     strides: Shape  # in elements; zero repeats and negative reverses
     offset: int = 0
+
+    def __eq__(self, other: object) -> bool:
+        """Whatever the sizes at run time."""
+        return type(other) is type(self) and same(tuple(vars(self).values()), tuple(vars(other).values()))
 
     @staticmethod
     def dense(buffer: Buffer, shape: Sequence[int]) -> "View":
@@ -57,22 +62,22 @@ class View:
     @property
     def is_contiguous(self) -> bool:
         steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return all(size == 1 or stride == dense for size, stride, dense in steps)
+        return all(is_one(size) or same(stride, dense) for size, stride, dense in steps)
 
     @property
     def is_whole(self) -> bool:
         """It is all of its buffer, in order."""
-        return self.is_contiguous and self.size == self.buffer.size
+        return self.is_contiguous and same(self.size, self.buffer.size)
 
     @property
     def has_adjacent_channels(self) -> bool:
-        return self.shape[-1] == 1 or self.strides[-1] == 1
+        return is_one(self.shape[-1]) or is_one(self.strides[-1])
 
     @property
     def value(self) -> Array | None:
-        """The elements of a view of a constant."""
+        """The elements of a view of a constant, unless a size at run time chooses them."""
         data = self.buffer.data
-        if data is None:
+        if data is None or is_symbolic(*self.shape, *self.strides, self.offset):
             return None
         byte_strides = [stride * data.itemsize for stride in self.strides]
         return np.lib.stride_tricks.as_strided(data[self.offset :], self.shape, byte_strides, writeable=False)
@@ -83,7 +88,7 @@ class View:
     def offset_of(self, indices: Sequence[Value]) -> Expr:
         """Where an element lies. Each index must provably be in range: else use `get`, `clamp` or `checked_index`."""
         for index, size in zip(map(const, indices), self.shape, strict=True):
-            assert index.within(0, size - 1), f"an index in {index.bounds} may leave an axis of {size}"
+            index.keep_within(0, size - 1)
         return self._unchecked_offset(indices)
 
     def get(self, indices: Sequence[Value], fill: Value = 0) -> Expr:
@@ -108,19 +113,18 @@ class View:
             return View(self.buffer, tuple(shape), dense_strides(shape), self.offset)
         runs: list[list[int]] = []  # the size and the stride of each run of axes that step evenly
         for size, stride in zip(self.shape, self.strides, strict=True):
-            if runs and runs[-1][1] == size * stride:
+            if runs and same(runs[-1][1], size * stride):
                 runs[-1] = [runs[-1][0] * size, stride]
-            elif size > 1:
+            elif is_long(size):
                 runs.append([size, stride])
         strides = []
         for size in shape:
-            if size > 1 and runs[0][0] % size:
+            left = exact_quotient(runs[0][0], size) if is_long(size) and runs else None
+            if is_long(size) and left is None:
                 return None
-            if size > 1:
-                runs[0][0] //= size
-            strides.append(runs[0][0] * runs[0][1] if size > 1 else 0)
-            if size > 1 and runs[0][0] == 1:
-                runs.pop(0)
+            strides.append(0 if left is None else left * runs[0][1])
+            if left is not None:
+                runs[:1] = [] if is_one(left) else [[left, runs[0][1]]]
         return View(self.buffer, tuple(shape), tuple(strides), self.offset)
 
     def transposed(self, axes: Sequence[int]) -> "View":
@@ -129,9 +133,10 @@ class View:
 
     def sliced(self, axis: int, start: int, count: int, step: int = 1) -> "View":
         """`count` indices along `axis`, from `start` on."""
-        assert count == 0 or (0 <= start < self.shape[axis] and 0 <= start + (count - 1) * step < self.shape[axis])
+        for index in (start, start + (count - 1) * step) if count else ():
+            const(index, Type.I64).keep_within(0, self.shape[axis] - 1)
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = count, strides[axis] * step if count > 1 else strides[axis]
+        shape[axis], strides[axis] = count, strides[axis] * step if is_long(count) else strides[axis]
         return View(self.buffer, tuple(shape), tuple(strides), self.offset + (count and start * self.strides[axis]))
 
     def at(self, axis: int, index: int) -> "View":
@@ -142,6 +147,9 @@ class View:
 
     def broadcast_to(self, shape: Sequence[int]) -> "View":
         added = len(shape) - len(self.shape)
-        assert added >= 0 and all(old in (1, new) for old, new in zip(self.shape, shape[added:], strict=True))
-        strides = (stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        assert added >= 0 and all(
+            is_one(old) or old == new or old == 1 for old, new in zip(self.shape, shape[added:], strict=True)
+        )
+        axes = zip(self.shape, shape[added:], self.strides, strict=True)
+        strides = (stride if is_long(old) and old == new else 0 for old, new, stride in axes)
         return View(self.buffer, tuple(shape), (0,) * added + tuple(strides), self.offset)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nnkiln.compiler.ir import Buffer, Origin, Program, Role, Value, View
+from nnkiln.compiler.ir import Buffer, Expr, Origin, Program, Role, Type, Value, View, const, ravel, select
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.registry import rule_for
 from nnkiln.compiler.lowering.state_in_place import update_states_in_place
@@ -47,8 +47,25 @@ class Lowering(Emitter):
         if number not in self._views:
             if tensor.is_variable:
                 return self.state((self.subgraph, number), tensor)
-            self._views[number] = View.constant(self._node.value(position), tensor.name)
+            if tensor.sizes is not None:
+                return self.known(tensor)  # afresh, as this may be within a branch
+            self._views[number] = self.known(tensor)
         return self._views[number]
+
+    def known(self, tensor: Tensor) -> View:
+        """A constant, or a tensor whose elements are run-time sizes."""
+        if tensor.sizes is None:
+            assert tensor.value is not None
+            return View.constant(tensor.value, tensor.name)
+        first, *others = (const(size, Type.of(tensor.dtype)) for size in tensor.sizes)
+
+        def element(*at: Expr) -> Expr:
+            flat, value = ravel(at, tensor.shape), first
+            for position, size in enumerate(others, 1):
+                value = select(flat.equals(position), size, value)
+            return value
+
+        return self.compute(tensor.dtype, tensor.shape, element)
 
     def optional(self, position: int) -> View | None:
         return None if self._node.optional(position) is None else self.input(position)
@@ -82,7 +99,7 @@ class Lowering(Emitter):
     def state(self, key: Hashable, tensor: Tensor) -> View:
         """The storage that lasts between runs under `key`. A variable tensor's key is (subgraph, tensor index)."""
         if key not in self.states:
-            self.states[key] = View.dense(buffer_for(tensor, Role.STATE), tensor.shape)
+            self.states[key] = View.dense(buffer_for(tensor, Role.STATE), tuple(map(int, tensor.shape)))
             self.initial_states[key] = tensor
         return self.states[key]
 

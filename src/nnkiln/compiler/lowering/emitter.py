@@ -13,6 +13,7 @@ from nnkiln.compiler.ir import Buffer, Expr, Origin, Step, Type, Value, View, Wi
 from nnkiln.compiler.ir.kernels import accumulator_for
 from nnkiln.compiler.lowering.deep_filters import with_short_sums
 from nnkiln.graph import Array, DType
+from nnkiln.graph.sizes import is_one
 
 Element: TypeAlias = Callable[..., Value]
 
@@ -63,7 +64,7 @@ class Emitter:
         channels than `input` if the convolution is grouped. Sums are F32 or I32 unless `accumulate` says otherwise.
         """
         weights = weights.broadcast_to((1, *weights.shape)) if len(weights.shape) == 4 else weights
-        assert weights.shape[0] in (1, output.shape[0]) and weights.shape[1] == output.shape[3]
+        assert (is_one(weights.shape[0]) or weights.shape[0] == output.shape[0]) and weights.shape[1] == output.shape[3]
         assert not weights.size or input.shape[3] % weights.shape[4] == 0
         assert not weights.size or output.shape[3] % (input.shape[3] // weights.shape[4]) == 0
         by_channel = weights.transposed((1, 0, 2, 3, 4))
@@ -180,7 +181,7 @@ class Emitter:
 
     def repeat(self, count: int, body: Callable[[Expr], object]) -> None:
         """Repeat the steps of `body(index)`. To write the index-th slice of a buffer, see `store_at`."""
-        if count <= 1:
+        if not count or is_one(count):
             if count:
                 body(ir.const(0))
             return

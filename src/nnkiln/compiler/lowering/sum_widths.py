@@ -22,7 +22,10 @@ class SumWidths:
         if arithmetic.wide:
             return SumWidths(Type.I64, Type.I64, bias)
         largest_bias = 0 if bias is None else max(map(abs, bias.buffer.bounds))
-        reach = _reach(arithmetic, x, weights, enough=_MOST - largest_bias)
+        rough = _rough_reach(arithmetic, x, weights)
+        if rough + largest_bias <= _MOST:
+            return SumWidths(Type.I32, Type.I32, bias)
+        reach = np.array([int(rough)]) if weights.value is None else _reach(arithmetic, x, weights.value)
         if reach.max(initial=0) > _MOST:
             return SumWidths(Type.I64, Type.I64, bias)
         if bias is None or reach.max(initial=0) + largest_bias <= _MOST:
@@ -33,17 +36,22 @@ class SumWidths:
         return SumWidths(Type.I32, Type.I32, View.constant(fitted, bias.buffer.name))
 
 
-def _reach(arithmetic: Fixed, x: View, weights: View, enough: int) -> Array:
-    """No sum of products passes this, for each channel. A rough bound for all will do if it is within `enough`."""
+def _largest_input(arithmetic: Fixed, x: View) -> int:
+    return max(abs(end - arithmetic.input_zero_point) for end in x.buffer.bounds)
+
+
+def _rough_reach(arithmetic: Fixed, x: View, weights: View) -> int:
+    """No sum of products passes this."""
+    largest_weight = np.abs(np.subtract.outer(weights.buffer.bounds, arithmetic.weights.quantization.zero_points)).max()
+    return _largest_input(arithmetic, x) * int(largest_weight) * arithmetic.weights.depth
+
+
+def _reach(arithmetic: Fixed, x: View, weights: Array) -> Array:
+    """The same for each channel of constant weights."""
     described = arithmetic.weights
-    largest_input = max(abs(end - arithmetic.input_zero_point) for end in x.buffer.bounds)
-    largest_weight = int(np.abs(np.subtract.outer(weights.buffer.bounds, described.quantization.zero_points)).max())
-    rough = largest_input * largest_weight * described.depth
-    if rough <= enough or weights.value is None:
-        return np.array([rough])
-    sizes = np.abs(described.centred(weights.value.reshape(described.tensor.shape), np.int32))
+    sizes = np.abs(described.centred(weights.reshape(described.tensor.shape), np.int32))
     others = tuple(axis for axis in range(sizes.ndim) if axis != described.axis)
-    return np.asarray(largest_input * sizes.sum(others, np.int64))
+    return np.asarray(_largest_input(arithmetic, x) * sizes.sum(others, np.int64))
 
 
 def _fitted_biases(arithmetic: Fixed, biases: Array, reach: Array) -> Array | None:

@@ -9,6 +9,7 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.numerics import transcendental
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.sizes import is_one, same
 from nnkiln.ops import Node
 from nnkiln.ops.algebra import Algebra, Combination
 from nnkiln.ops.numerics.rescale import Rescale
@@ -20,7 +21,7 @@ class Symbolic(Algebra):
     def __init__(self, node: Node, emitter: Emitter, shape: Shape = ()) -> None:
         super().__init__(node, shape)
         self.emitter = emitter
-        self.at = [ir.const(0) if size == 1 else ir.loop_index(size) for size in shape]
+        self.at = [ir.const(0) if is_one(size) else ir.loop_index(size) for size in shape]
         self._reduced: set[Expr] = set()
 
     select = staticmethod(ir.select)
@@ -53,7 +54,7 @@ class Symbolic(Algebra):
     def write(self, output: View, x: Expr) -> None:
         """Fill a dense view. It has the shape of the operands, less the axes that `x` was reduced along."""
         shape = self.shape
-        if output.size != math.prod(shape):
+        if not same(output.size, math.prod(shape)):
             shape = tuple(1 if index in self._reduced else size for index, size in zip(self.at, shape, strict=True))
         self.emitter.map(View.dense(output.buffer, shape), lambda *at: self._moved(x, range(len(shape)), at))
 

@@ -13,6 +13,7 @@ from nnkiln.compiler.lowering.emitter import Element, Emitter
 from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
 from nnkiln.compiler.lowering.sum_widths import SumWidths
 from nnkiln.graph import Array, DType
+from nnkiln.graph.sizes import typical
 from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
 
 # From a sum, the indices of an input pixel or row that it is over, and its channel, to the output's element.
@@ -77,7 +78,7 @@ def multiply_by_blocks(
 def multiply(lowering: Lowering, output: View, left: View, right: View, finish: Element, options: SumOptions) -> None:
     """`Emitter.matmul`. Two 16-bit factors fill 32 bits at once, so such weights are taken a byte at a time."""
     is_wide = right.dtype is DType.INT16 and max(map(abs, right.buffer.bounds)) > _LARGEST_UNSPLIT_WEIGHT
-    is_reused = right.value is not None or left.shape[-2] >= _FEWEST_ROWS_TO_SPLIT
+    is_reused = right.value is not None or typical(left.shape[-2]) >= _FEWEST_ROWS_TO_SPLIT
     is_plain = left.type.is_integer and not np.any(options.get("weight_zero_points", 0))
     if not (is_wide and is_reused and is_plain) or lowering.spares_memory:
         lowering.matmul(output, left, right, finish, **options)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nnkiln.compiler.ir import Expr, View, Window
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.weighted import Operands, reshape_weights
+from nnkiln.graph.sizes import larger
 from nnkiln.ops.windows import Slide
 
 
@@ -37,7 +38,7 @@ def _trimmed(operands: Operands, slides: Sequence[Slide]) -> tuple[Operands, lis
     for axis, slide in enumerate(slides, start=1):
         live = slide.live_taps
         padding = slide.padding - live.start * slide.dilation if live else 0
-        skipped = max(-padding, 0)
+        skipped = larger(-padding, 0)
         x, weights = x.sliced(axis, skipped, slide.pixels - skipped), weights.sliced(axis, live.start, len(live))
         trimmed.append(replace(slide, pixels=x.shape[axis], taps=len(live), padding=padding + skipped))
     return replace(operands, input=x, weights=weights), trimmed

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, If, Role, Step, While
 from nnkiln.compiler.ir.kernels import blocks_of
+from nnkiln.graph.sizes import is_symbolic, larger, largest, typical
 
 _CACHED_BYTES = 256 << 10
 
@@ -27,31 +28,36 @@ def plan_for_threads(steps: Sequence[Step], alignment: int) -> Plan:
     """
     by_size: defaultdict[int, dict[Buffer, tuple[int, int]]] = defaultdict(dict)
     for buffer, span in lifetimes(steps).items():
-        by_size[min(buffer.nbytes, _CACHED_BYTES).bit_length()][buffer] = span
+        by_size[min(typical(buffer.nbytes), _CACHED_BYTES).bit_length()][buffer] = span
     offsets: dict[Buffer, int] = {}
     end = 0
     for spans in by_size.values():
         part = _plan(spans, alignment)
         offsets |= {buffer: end + offset for buffer, offset in part.offsets.items()}
-        end += part.arena_bytes + -part.arena_bytes % alignment
+        end += -(-part.arena_bytes // alignment) * alignment
     return Plan(offsets, end)
 
 
 def _plan(spans: dict[Buffer, tuple[int, int]], alignment: int) -> Plan:
-    """Largest first, each at the lowest offset that is free for its whole life."""
+    """Largest first, each at the lowest offset that is free for its whole life. Other sizes keep that order."""
     sizes = {buffer: -(-buffer.nbytes // alignment) * alignment for buffer in spans}
+    usual = {buffer: typical(size) for buffer, size in sizes.items()}
     neighbours = alive_together(spans)
     offsets: dict[Buffer, int] = {}
-    for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
+    for buffer in sorted(spans, key=lambda buffer: -usual[buffer]):
         offset = 0
-        for start, size in sorted((offsets[other], sizes[other]) for other in neighbours[buffer] if other in offsets):
-            if offset + sizes[buffer] <= start:
+        for start, size in sorted((offsets[other], usual[other]) for other in neighbours[buffer] if other in offsets):
+            if offset + usual[buffer] <= start:
                 break
             offset = max(offset, start + size)
         offsets[buffer] = offset
+    if is_symbolic(*sizes.values()):
+        order, offsets = sorted(offsets, key=offsets.__getitem__), {}
+        for buffer in order:
+            offsets[buffer] = largest(offsets[other] + sizes[other] for other in neighbours[buffer] if other in offsets)
     # Slack is only read, so it may lie over a neighbour.
-    ends = (offset + max(sizes[buffer], buffer.nbytes + buffer.slack_bytes) for buffer, offset in offsets.items())
-    return Plan(offsets, max(ends, default=0))
+    ends = (offset + larger(sizes[buffer], buffer.nbytes + buffer.slack_bytes) for buffer, offset in offsets.items())
+    return Plan(offsets, largest(ends))
 
 
 def lifetimes(

@@ -6,16 +6,18 @@ of a concatenation disappear into a convolution.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Map, Op, Program, Role, Step, as_stored, unravel
 from nnkiln.compiler.ir.kernels import copied_buffer, kernels_in, origins_of, transform_blocks, transform_kernels
-from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
 from nnkiln.compiler.ir.views import View
 from nnkiln.compiler.passes.layout import follow_input_layouts
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.graph import DType
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.sizes import is_long, typical
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
@@ -91,10 +93,10 @@ def _inline(writer: Map, reader: Map) -> Map | None:
         return None
     if any(len(load.args) > 1 or loads(load.args[0]) for load in reads):
         return None  # a guarded or data-dependent offset would spoil the writer's own loads
-    per_element = [node for node in _nodes(writer) if _evaluations(node, writer) == writer.output.size]
+    per_element = [node for node in _nodes(writer) if _evaluations(node, writer) == _elements(writer)]
     work = sum(node.op not in (Op.LOAD, Op.LINEAR) for node in per_element)
     is_copy = writer.value.op in (Op.LOAD, Op.CONST)
-    repeats = sum(_evaluations(load, reader) for load in reads) / writer.output.size
+    repeats = sum(_evaluations(load, reader) for load in reads) / _elements(writer)
     if not is_copy and repeats > (_CHEAP_REPEATS if work <= 1 else 1):
         return None
     stored = as_stored(writer.value, writer.output.dtype)
@@ -106,7 +108,7 @@ def _inline(writer: Map, reader: Map) -> Map | None:
         return None
     fused = replace(reader, value=substitute(reader.value, replacements))
     # A reduction moves only as a statistic of each of the reader's rows, and is computed no more often than before.
-    moved, rows = _reductions(*replacements.values()), [index for index in reader.indices if index.extent > 1][:-1]
+    moved, rows = _reductions(*replacements.values()), [index for index in reader.indices if is_long(index.extent)][:-1]
     if any(not node.variables <= set(rows) or not _runs_along_memory(node) for node in moved):
         return None
     before = sum(_evaluations(node, writer) for node in _reductions(stored))
@@ -117,7 +119,7 @@ def _runs_along_memory(reduction: Expr) -> bool:
     """If not, it fills vectors only by computing several results at once, which takes a kernel of its own."""
     indices = reduction.attr[1]
     reads = [load for load in loads(reduction) if load.variables.intersection(indices)]
-    return all(any(stride_along(load.args[0], index) == 1 for index in indices) for load in reads)
+    return all(any(steps_by_one(load.args[0], index) for index in indices) for load in reads)
 
 
 def _reductions(*values: Expr) -> list[Expr]:
@@ -131,7 +133,15 @@ def _evaluations(node: Expr, kernel: Map) -> int:
     if not node.variables <= enclosing:
         reductions = (reduction.attr[1] for reduction in _reductions(kernel.value))
         enclosing.update(*(indices for indices in reductions if node.variables.intersection(indices)))
-    return math.prod(index.extent for index in enclosing)
+    return _iterations(enclosing)
+
+
+def _elements(kernel: Map) -> int:
+    return _iterations(kernel.indices)
+
+
+def _iterations(indices: Iterable[Expr]) -> int:
+    return typical(math.prod(index.extent for index in indices))
 
 
 def _append_epilogue(writer: Map, reader: Map) -> Map | None:
@@ -139,14 +149,14 @@ def _append_epilogue(writer: Map, reader: Map) -> Map | None:
     if isinstance(reader, Filter) or _reductions(reader.value) or len(reads) != 1 or len(reads[0].args) > 1:
         return None
     offset = reads[0].args[0]
-    strides = [stride_along(offset, index) or 0 for index in reader.indices]
+    strides = [offset.linear()[0].get(index, 0) for index in reader.indices]
     read_view = View(writer.output.buffer, reader.output.shape, tuple(strides))
-    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    order = sorted(range(len(strides)), key=lambda axis: -typical(strides[axis]))
     if read_view.offset_of(reader.indices) is not offset or not read_view.transposed(order).is_whole:
         return None  # it does not read each element once
     reordered = reader.output.transposed(order)
     output = reordered.reshaped(writer.output.shape)
-    if output is None or (output.shape and output.shape[-1] > 1 and output.strides[-1] != 1):
+    if output is None or (output.shape and not output.has_adjacent_channels):
         return None
     indices = dict(zip((reader.indices[axis] for axis in order), unravel(writer.offset, reordered.shape), strict=True))
     value = substitute(reader.value, {**indices, reads[0]: as_stored(writer.value, writer.output.dtype)})

@@ -11,6 +11,7 @@ from nnkiln.compiler.ir.kernels import kernels_in, transform_kernels
 from nnkiln.compiler.ir.rewrite import loads, stride_along
 from nnkiln.compiler.passes.relocation import Storage, loads_stay_regular, relocate
 from nnkiln.compiler.passes.usage import Usage
+from nnkiln.graph.sizes import is_long, typical
 
 
 def follow_input_layouts(program: Program) -> Program:
@@ -36,9 +37,9 @@ def follow_input_layouts(program: Program) -> Program:
 
 def _input_order(kernel: Map) -> list[int] | None:
     """The axes from the slowest to the fastest in the first full-sized input, unless that is how they stand."""
-    long_axes = [axis for axis, size in enumerate(kernel.output.shape) if size > 1]
+    long_axes = [axis for axis, size in enumerate(kernel.output.shape) if is_long(size)]
     for load in loads(kernel.value):
-        strides = {axis: abs(stride_along(load.args[0], kernel.indices[axis]) or 0) for axis in long_axes}
+        strides = {axis: abs(typical(stride_along(load.args[0], kernel.indices[axis])) or 0) for axis in long_axes}
         if load.attr.role is not Role.CONSTANT and all(strides.values()):
             order = sorted(long_axes, key=lambda axis: -strides[axis])
             short_axes = [axis for axis in range(len(kernel.indices)) if axis not in strides]

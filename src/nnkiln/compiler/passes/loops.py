@@ -6,18 +6,19 @@ import numpy as np
 
 from nnkiln.compiler.ir import Expr, Map, Op, View, const, load, loop_index
 from nnkiln.compiler.ir.rewrite import constants_along, rewrite, substitute, walk
+from nnkiln.graph.sizes import at_most, is_long, is_one, is_symbolic, same, typical
 
 _MOST_REPEATS = 1024
 
 
 def merge_loops(kernel: Map) -> Map:
     """The same Map with no axis of size 1, and no two neighbouring axes that could be one."""
-    kept = [axis for axis, size in enumerate(kernel.output.shape) if size > 1]
+    kept = [axis for axis, size in enumerate(kernel.output.shape) if is_long(size)]
     indices, strides = [kernel.indices[axis] for axis in kept], [kernel.output.strides[axis] for axis in kept]
-    value = substitute(kernel.value, {index: const(0) for index in kernel.indices if index.extent == 1})
+    value = substitute(kernel.value, {index: const(0) for index in kernel.indices if is_one(index.extent)})
     for axis in reversed(range(len(indices) - 1)):
         outer, inner = indices[axis : axis + 2]
-        if strides[axis] == strides[axis + 1] * inner.extent and _always_together(value, outer, inner):
+        if same(strides[axis], strides[axis + 1] * inner.extent) and _always_together(value, outer, inner):
             merged = loop_index(outer.extent * inner.extent)
             value = substitute(value, {outer: const(0), inner: merged})
             indices[axis : axis + 2] = [merged]
@@ -32,9 +33,11 @@ def lengthen_short_rows(original: Map, least: int) -> Map:
     if all(buffer.data is None for buffer in original.loaded):
         return original
     kernel = merge_loops(original)
-    if len(kernel.indices) < 2 or kernel.output.shape[-1] >= least:
+    if len(kernel.indices) < 2 or not at_most(kernel.output.shape[-1], least - 1):
         return original
     outer, inner = kernel.indices[-2:]
+    if is_symbolic(outer.extent):
+        return original
     period = next(count for count in range(min(outer.extent, _MOST_REPEATS), 0, -1) if outer.extent % count == 0)
     rounds, within = loop_index(outer.extent // period), loop_index(period)
 
@@ -49,7 +52,7 @@ def lengthen_short_rows(original: Map, least: int) -> Map:
     output = replace(kernel.output, shape=shape, strides=(*strides, step * period, step, last))
     value = rewrite(substitute(kernel.value, {outer: rounds * period + within}), repeated)
     longer = merge_loops(replace(kernel, output=output, indices=indices, value=value))
-    return longer if longer.output.shape[-1] > max(inner.extent, period) else original
+    return longer if typical(longer.output.shape[-1]) > max(inner.extent, period) else original
 
 
 def _always_together(value: Expr, outer: Expr, inner: Expr) -> bool:
@@ -57,6 +60,6 @@ def _always_together(value: Expr, outer: Expr, inner: Expr) -> bool:
     for node in walk(value):
         if outer in node.args or inner in node.args:
             terms = node.linear()[0] if node.op is Op.LINEAR else {}
-            if not terms or terms.get(outer, 0) != terms.get(inner, 0) * inner.extent:
+            if not terms or not same(terms.get(outer, 0), terms.get(inner, 0) * inner.extent):
                 return False
     return value not in (outer, inner)

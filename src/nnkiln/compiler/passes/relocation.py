@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from nnkiln.compiler.ir import Buffer, Expr, Kernel, Map, Op, View, as_stored, const, load, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along
 from nnkiln.graph import Shape
+from nnkiln.graph.sizes import is_long, same
 
 
 @dataclass(frozen=True)
@@ -25,18 +26,18 @@ class Storage:
         """The same elements in the new buffer, if strides can describe them."""
         if self.interior.is_whole:
             return View(self.interior.buffer, old.shape, _without_idle_strides(old), old.offset)
-        if old.shape == self.interior.shape and old.is_whole:
+        if same(old.shape, self.interior.shape) and old.is_whole:
             return replace(self.interior, strides=_without_idle_strides(self.interior))
         indices = [loop_index(size) for size in old.shape]
         offset = self.offset(old.offset_of(indices))
-        strides = [stride_along(offset, index) for index in indices]
-        if None in strides:
+        if any(stride_along(offset, index) is None for index in indices):
             return None
-        return View(self.interior.buffer, old.shape, tuple(stride or 0 for stride in strides), offset.linear()[1])
+        strides, start = offset.linear()
+        return View(self.interior.buffer, old.shape, tuple(strides.get(index, 0) for index in indices), start)
 
 
 def _without_idle_strides(view: View) -> Shape:
-    return tuple(stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    return tuple(stride if is_long(size) else 0 for size, stride in zip(view.shape, view.strides, strict=True))
 
 
 def loads_stay_regular(reader: Kernel, buffer: Buffer, storage: Storage) -> bool:

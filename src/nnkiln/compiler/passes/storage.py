@@ -6,6 +6,7 @@ copied. A halo is shared between neighbouring rows and images, and is refilled o
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import reduce
 
 from nnkiln.compiler.ir import Buffer, Filter, Kernel, Map, Program, View
 from nnkiln.compiler.ir.kernels import transform_kernels
@@ -13,8 +14,10 @@ from nnkiln.compiler.passes.relocation import Storage, halo_fills, loads_stay_re
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.target import InputFormat, Target
 from nnkiln.graph import Shape
+from nnkiln.graph.sizes import interval, is_symbolic, larger, same
 
 _NO_BORDERS = (0, 0, 0, 0)
+_MOST_SPARE_PIXELS = 8
 
 
 def choose_storage(program: Program, target: Target) -> Program:
@@ -51,14 +54,20 @@ def _borders(kernel: Filter, format: InputFormat) -> Shape:
     borders: list[int] = []
     for axis, before in enumerate(kernel.window.padding):
         reach = (kernel.output.shape[axis + 1] - 1) * kernel.window.stride[axis] + kernel.span[axis]
-        borders += [max(before, 0), max(reach - before - kernel.input.shape[axis + 1], 0)]
+        borders += [_at_least_zero(before), _at_least_zero(reach - before - kernel.input.shape[axis + 1])]
     return tuple(borders)
+
+
+def _at_least_zero(border: int) -> int:
+    """One that varies a little with the image's size is always as wide as it can get."""
+    least, greatest = interval(larger(border, 0))
+    return greatest if greatest - least <= _MOST_SPARE_PIXELS else larger(border, 0)
 
 
 def _is_satisfied(kernel: Filter, format: InputFormat) -> bool:
     buffer = kernel.input.buffer
     is_stored_so = buffer.dtype is format.dtype and not format.bias and buffer.slack_bytes >= format.slack_bytes
-    return is_stored_so and kernel.input.has_adjacent_channels and _borders(kernel, format) == _NO_BORDERS
+    return is_stored_so and kernel.input.has_adjacent_channels and same(_borders(kernel, format), _NO_BORDERS)
 
 
 def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> Storage | None:
@@ -72,7 +81,7 @@ def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> S
         return None
     if not all(kernel.input.has_adjacent_channels for kernel in needs):
         return None
-    padded = {kernel.input for kernel, format in needs.items() if _borders(kernel, format) != _NO_BORDERS}
+    padded = {kernel.input for kernel, format in needs.items() if not same(_borders(kernel, format), _NO_BORDERS)}
     image = next(iter(padded), View.dense(buffer, (1, 1, 1, buffer.size)))
     if len(padded) > 1 or not image.is_whole:
         return None
@@ -87,9 +96,10 @@ def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> S
 
 def _allocate(image: View, needs: dict[Filter, InputFormat]) -> Storage:
     kernel, format = next(iter(needs.items()))
-    above, below, left, right = map(max, zip(*(_borders(*need) for need in needs.items()), strict=True))
+    sides = zip(*(_borders(*need) for need in needs.items()), strict=True)
+    above, below, left, right = (reduce(larger, widths) for widths in sides)
     batch, height, width, channels = image.shape
-    gap, blank_rows = max(left, right) * channels, max(above, below)
+    gap, blank_rows = larger(left, right) * channels, larger(above, below)
     row = width * channels + gap
     lead = blank_rows * row + gap
     pitch = (height + blank_rows) * row
@@ -101,7 +111,8 @@ def _allocate(image: View, needs: dict[Filter, InputFormat]) -> Storage:
         format.dtype, lead + batch * pitch, name=image.buffer.name, promised_bounds=bounds, slack_bytes=slack
     )
     between_images = View(buffer, (batch + 1, lead), (pitch, 1))
-    between_rows = View(buffer, (batch, height - 1, gap), (pitch, row, 1), lead + width * channels)
+    gaps = height if is_symbolic(height) else height - 1  # never none: the last is the next image's first
+    between_rows = View(buffer, (batch, gaps, gap), (pitch, row, 1), lead + width * channels)
     halo = tuple(view for view in (between_images, between_rows) if view.size)
     return Storage(View(buffer, image.shape, (pitch, row, channels, 1), lead), format.bias, fill, halo)
 
@@ -112,7 +123,7 @@ def _reading(kernel: Filter, storage: Storage, format: InputFormat, input: View 
     assert input is not None
     above, below, left, right = borders = _borders(kernel, format)
     window = kernel.window
-    if borders != _NO_BORDERS:
+    if not same(borders, _NO_BORDERS):
         interior = storage.interior
         batch, height, width, channels = interior.shape
         start = interior.offset - above * interior.strides[1] - left * channels

@@ -4,7 +4,6 @@ The pattern is a batched product, Maps that work within each of its matrices (sc
 batched product. The tensors in between shrink to one matrix each, in the thread's scratch.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.schedule.rows import ROW_ALIGNMENT
 from nnkiln.compiler.schedule.staged import Staged, is_balanced
+from nnkiln.graph.sizes import exact_quotient, interval, same, typical
 
 _CACHED_BYTES = 128 << 10  # smaller scores gain nothing
 _FARTHEST_STEP = 16  # from the first product to the second
@@ -48,8 +48,8 @@ def fuse_attention(program: Program, threads: int) -> Program:
 
 
 def _pays(scores: Contraction, threads: int) -> bool:
-    heads = scores.weights.shape[0]
-    return heads > 1 and is_balanced(heads, threads) and scores.output.buffer.nbytes > _CACHED_BYTES
+    heads = interval(scores.weights.shape[0])[0]
+    return heads > 1 and is_balanced(heads, threads) and typical(scores.output.buffer.nbytes) > _CACHED_BYTES
 
 
 def _stages(first: Contraction, following: Sequence[Step], usage: Usage) -> list[Map] | None:
@@ -67,7 +67,7 @@ def _stages(first: Contraction, following: Sequence[Step], usage: Usage) -> list
         if type(step) is Map and _stays_within_heads(step, inner, heads):
             stages.append(step)
             continue
-        if not isinstance(step, Contraction) or step.weights.shape[0] != heads or not step.input.is_whole:
+        if not isinstance(step, Contraction) or not same(step.weights.shape[0], heads) or not step.input.is_whole:
             return None
         if not inner.isdisjoint([step.weights.buffer, *step.loaded]):
             return None
@@ -82,7 +82,8 @@ def _is_internal(stage: Map, stages: Sequence[Kernel], usage: Usage) -> bool:
 
 
 def _stays_within_heads(kernel: Map, inner: set[Buffer], heads: int) -> bool:
-    if heads not in accumulate(kernel.output.shape[:-1], operator.mul) or kernel.output.size == heads:
+    counts = accumulate(kernel.output.shape[:-1], operator.mul)
+    if not any(same(count, heads) for count in counts) or same(kernel.output.size, heads):
         return False
     head = kernel.offset // (kernel.output.size // heads)
     reads = (read for read in loads(kernel.value) if read.attr in inner)
@@ -95,12 +96,12 @@ def _joined(stages: Sequence[Map]) -> Attention:
     for buffer in (stage.output.buffer for stage in stages[:-1]):
         start, size = used_bytes // buffer.element_bytes, buffer.size // heads
         matrices[buffer] = View(replace(buffer, role=Role.SCRATCH, size=start + size), (size,), (1,), start)
-        used_bytes += math.ceil((size * buffer.element_bytes + buffer.slack_bytes) / ROW_ALIGNMENT) * ROW_ALIGNMENT
+        used_bytes += -(-(size * buffer.element_bytes + buffer.slack_bytes) // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
     def moved_view(view: View) -> View:
         if (matrix := matrices.get(view.buffer)) is None:
             return view
-        strides = tuple(stride if stride < matrix.size else 0 for stride in view.strides)
+        strides = tuple(stride if exact_quotient(stride, matrix.size) is None else 0 for stride in view.strides)
         return View(matrix.buffer, view.shape, strides, matrix.offset)
 
     def moved_load(node: Expr) -> Expr | None:

@@ -13,6 +13,7 @@ from nnkiln.compiler.ir import Depthwise, Expr, Filter, Map, Op, Program, Role, 
 from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.schedule.staged import Staged
+from nnkiln.graph.sizes import is_one, is_symbolic, same, smaller, typical, whole_part
 
 ROW_ALIGNMENT = 64
 _CACHED_BYTES = 384 << 10  # a smaller tensor stays in L2 anyway
@@ -100,7 +101,7 @@ def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, u
 
 
 def _has_fixed_weights(kernel: Filter) -> bool:
-    return kernel.weights.value is not None and (isinstance(kernel, Depthwise) or kernel.weights.shape[0] == 1)
+    return kernel.weights.value is not None and (isinstance(kernel, Depthwise) or is_one(kernel.weights.shape[0]))
 
 
 def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:
@@ -110,25 +111,33 @@ def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:
         return False
     if not isinstance(reader, Depthwise) and (reader.taps != (1, 1) or not isinstance(writer, Depthwise)):
         return False
-    batch, height = writer.output.shape[:2]
+    batch, height = writer.output.shape[0], typical(writer.output.shape[1])
     bands = _bands(batch, threads)
     overlap = sum(stage.span[0] - stage.window.stride[0] for stage in (*chain[1:], reader))
     if bands > 1 and height // bands < max(_FEWEST_ROWS_PER_OVERLAP * overlap, 4):
         return False
-    is_large = writer.output.buffer.nbytes // batch > _CACHED_BYTES
-    return is_large and reader.output.shape[2] >= _NARROWEST_ROW and 4 * reader.span[0] <= height
+    is_large = typical(writer.output.buffer.nbytes) // typical(batch) > _CACHED_BYTES
+    return is_large and typical(reader.output.shape[2]) >= _NARROWEST_ROW and 4 * reader.span[0] <= height
 
 
 def _is_framed(interior: View, whole: View) -> bool:
-    if interior.strides[1:] != whole.strides[1:] or interior.shape[::3] != whole.shape[::3] or whole.strides[1] <= 0:
+    is_alike = same(interior.strides[1:], whole.strides[1:]) and same(interior.shape[::3], whole.shape[::3])
+    if not is_alike or whole.strides[1] <= 0:
         return False
-    above, left = divmod(interior.offset - whole.offset, whole.strides[1])
+    above, left = _corner(interior, whole)
     fits = above + interior.shape[1] <= whole.shape[1] and left // whole.shape[3] + interior.shape[2] <= whole.shape[2]
-    return above >= 0 and whole.strides[2] == whole.shape[3] and left % whole.shape[3] == 0 and fits
+    return above >= 0 and left >= 0 and whole.strides[2] == whole.shape[3] and left % whole.shape[3] == 0 and fits
+
+
+def _corner(interior: View, whole: View) -> tuple[int, int]:
+    """The rows above `interior`, and the elements to its left."""
+    distance = interior.offset - whole.offset
+    above = whole_part(distance, whole.strides[1] or 1)
+    return above, distance - above * whole.strides[1]
 
 
 def _bands(batch: int, threads: int) -> int:
-    return -(-threads // batch) if batch % threads else 1
+    return threads if is_symbolic(batch) else -(-threads // batch) if batch % threads else 1
 
 
 def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
@@ -137,7 +146,7 @@ def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
         writer, reader = stages[number - 1 : number + 1]
         whole, slots = reader.input, reader.span[0]
         size = whole.buffer.element_bytes
-        above, left = divmod(writer.output.offset - whole.offset, whole.strides[1] or 1)
+        above, left = _corner(writer.output, whole)
         row = -(-whole.shape[2] * whole.strides[2] * size // ROW_ALIGNMENT) * ROW_ALIGNMENT // size
         start, strides = used_bytes // size, (0, row, *whole.strides[2:])
         buffer = replace(whole.buffer, role=Role.SCRATCH, size=start + slots * row)
@@ -147,7 +156,7 @@ def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
         stages[number] = replace(reader, input=Ring(buffer, whole.shape, strides, start, slots))
         used_bytes = buffer.nbytes
     batch, height = chain[-1].output.shape[:2]
-    bands = min(_bands(batch, threads) * (_BANDS_PER_THREAD if threads > 1 else 1), height)
+    bands = smaller(_bands(batch, threads) * (_BANDS_PER_THREAD if threads > 1 else 1), height)
     return replace(
         RowChain(**fields_of(stages[-1], Map), stages=tuple(stages), bands=bands), origins=origins_of(stages)
     )

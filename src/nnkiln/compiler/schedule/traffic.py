@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Op, Role
 from nnkiln.compiler.ir.rewrite import loads, walk
 from nnkiln.compiler.ir.statements import Write, expressions_in, statements_in
+from nnkiln.graph.sizes import smaller
 
 
 def multiply_adds(kernel: Kernel) -> int:
@@ -42,7 +43,7 @@ def _bytes(buffers: list[Buffer], accesses: Iterator[tuple[Buffer, int]]) -> int
     for buffer, count in accesses:
         elements[buffer] += count
     outside = (buffer for buffer in set(buffers) if buffer.role is not Role.SCRATCH)
-    return sum(min(elements.get(buffer, buffer.size), buffer.size) * buffer.element_bytes for buffer in outside)
+    return sum(smaller(elements.get(buffer, buffer.size), buffer.size) * buffer.element_bytes for buffer in outside)
 
 
 def _reads(kernel: Kernel) -> Iterator[tuple[Buffer, int]]:
@@ -63,7 +64,7 @@ def _distinct(offset: Expr) -> int:
     """The most values that `offset` can take."""
 
     def span(value: Expr) -> int:
-        return value.bounds[1] - value.bounds[0] + 1
+        return value.span[1] - value.span[0] + 1
 
     ranges = (span(variable if variable.type.is_integer else offset) for variable in offset.variables)
-    return min(span(offset), math.prod(ranges))
+    return smaller(span(offset), math.prod(ranges))

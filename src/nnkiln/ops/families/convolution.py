@@ -77,8 +77,8 @@ def _convolve(window: Sequence[Slide], x: Array, weights: Array) -> Array:
 
 def _conv_shape(node: Node) -> Shapes:
     window, x, weights = convolution_window(node), node.input(0), node.input(1)
-    channels, depth = weights.shape[0], weights.shape[3]
-    fits = depth and x.shape[3] and x.shape[3] % depth == 0 and channels % (x.shape[3] // depth) == 0
+    channels, depth, given = weights.shape[0], weights.shape[3], int(x.shape[3])
+    fits = depth and given and given % depth == 0 and channels % (given // depth) == 0
     node.require(fits, f"the channels of {x} do not divide into groups for the filter {weights}")
     convolution_arithmetic(node)
     return [stepped_shape(x.shape[0], window, channels)]
@@ -94,7 +94,7 @@ def _conv_2d(node: Node, x: Array, weights: Array, bias: Array | None = None) ->
 def _depthwise_shape(node: Node) -> Shapes:
     """The depth multiplier follows from the shapes. LiteRT ignores the option too, which old files get wrong."""
     window, x, weights = convolution_window(node), node.input(0), node.input(1)
-    fits = weights.shape[0] == 1 and x.shape[3] and weights.shape[3] % x.shape[3] == 0
+    fits = weights.shape[0] == 1 and x.shape[3] and weights.shape[3] % int(x.shape[3]) == 0
     node.require(fits, f"the filter {weights} must be [1, height, width, a multiple of the channels of {x}]")
     convolution_arithmetic(node)
     return [stepped_shape(x.shape[0], window, weights.shape[3])]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from nnkiln.graph import Array, DType
+from nnkiln.graph.sizes import whole
 from nnkiln.ops.movement import (
     INDICES,
     MOVABLE,
@@ -49,7 +50,7 @@ def _range_shapes(node: Node) -> Shapes:
     leads_there = start <= limit if delta > 0 else delta < 0 and start >= limit
     node.require(leads_there, f"steps of {delta} do not lead from {start} to {limit}")
     if dtype.is_integer:
-        return [(-((int(start) - int(limit)) // int(delta)),)]
+        return [(-((whole(start) - whole(limit)) // int(delta)),)]
     with np.errstate(all="ignore"):
         steps = abs((limit - start) / delta)
     node.require(np.isfinite(steps), f"steps of {delta} from {start} to {limit} never end")

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.ops.custom_options import flex_options
-from nnkiln.ops.formula import FLOATS
+from nnkiln.ops.formula import FLOATS, broadcast_shape
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.products import matmul
 from nnkiln.ops.numerics.rescale import Rounding
@@ -58,9 +56,8 @@ def _shape(node: Node) -> Shapes:
     *left_batch, rows, depth = (left.shape[axis] for axis in left_axes)
     *right_batch, columns, right_depth = (right.shape[axis] for axis in right_axes)
     node.require(depth == right_depth, f"{left} has rows of {depth}, but {right} has columns of {right_depth}")
-    try:
-        batch = np.broadcast_shapes(tuple(left_batch), tuple(right_batch))
-    except ValueError:
+    batch = broadcast_shape([tuple(left_batch), tuple(right_batch)])
+    if batch is None:
         node.reject(f"the leading axes of {left} and {right} do not broadcast")
     matmul_arithmetic(node)
     return [(*batch, rows, columns)]

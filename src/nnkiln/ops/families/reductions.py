@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nnkiln.graph import DType, Shape
+from nnkiln.graph.sizes import larger, narrow, smaller
 from nnkiln.ops.algebra import Algebra, Combination, Number
 from nnkiln.ops.formula import FLOATS, NARROW, WIDE, Body, formula
 from nnkiln.ops.node import Node
@@ -57,7 +58,9 @@ def _centred_sum(m: Algebra, x: Number) -> Number:
     node = m.node
     node.require_quantized(node.input(0))
     x, offset = widened(m, x, _sum_reach(node)), _count(node) * node.input(0).zero_point
-    return m.reduce("sum", x, _axes(node)) - ((offset + 2**31) % 2**32 - 2**31 if m.is_narrow(x) else offset)
+    return m.reduce("sum", x, _axes(node)) - (
+        offset if narrow(offset) or not m.is_narrow(x) else (offset + 2**31) % 2**32 - 2**31
+    )
 
 
 @_reduction("SUM", (*_REAL, DType.BOOL))
@@ -78,10 +81,10 @@ def _mean(node: Node, m: Algebra, x: Number) -> Number:
     total, ratio = _centred_sum(m, x), scale_ratio(node)
     # The division joins the multiplier, which is not normalised again.
     multiplier, shift = map(int, quantize_multiplier(ratio))
-    extra = min(count.bit_length() - 1, 31 + shift)
+    extra = smaller(count.bit_length() - 1, 31 + shift)
     multiplier, shift = (multiplier << extra) // count, shift - extra
-    most = DType.INT32.limits[1] >> max(shift, 0)  # past this, LiteRT's sum overflows
-    steps = fixed_point.rescale(m, m.cast(total, DType.INT32), multiplier, min(shift, 30))
+    most = DType.INT32.limits[1] >> larger(shift, 0)  # past this, LiteRT's sum overflows
+    steps = fixed_point.rescale(m, m.cast(total, DType.INT32), multiplier, smaller(shift, 30))
     if _sum_reach(node) > most:
         steps = m.select(abs(total) <= most, steps, m.rescale(total, factor_of(node, ratio / count, Rounding.FLOAT64)))
     return stored(m, steps)

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.graph.limits import MAX_RANK
+from nnkiln.graph.sizes import is_one
 from nnkiln.ops.movement import (
     INDICES,
     MOVABLE,
@@ -30,14 +31,14 @@ def _requested_shape(node: Node) -> list[int]:
         node.require(given.size <= MAX_RANK, f"a tensor has at most {MAX_RANK} axes")
         return integers(node, 1)
     sizes = list(node.options["new_shape"] or ())
-    if node.input(0).size == 1:
+    if (not sizes or sizes == [0]) and node.input(0).size == 1:
         return [] if sizes == [0] else sizes  # old converters wrote a scalar's shape as [0]
     return sizes or list(node.output.shape)
 
 
 def _reshape_shapes(node: Node) -> Shapes:
     source, requested = moved(node), _requested_shape(node)
-    node.require(min(requested, default=0) >= -1, f"the shape {requested} has a negative size")
+    node.require(all(size >= -1 for size in requested), f"the shape {requested} has a negative size")
     node.require(requested.count(-1) <= 1, f"the shape {requested} leaves more than one size open")
     # An empty tensor fixes the open size only if the new shape has a zero too: then the other sizes must agree.
     held = math.prod(filter(None, source.shape)) if 0 in requested else source.size
@@ -51,7 +52,7 @@ def _squeeze_shapes(node: Node) -> Shapes:
     source = moved(node)
     axes = {node.axis(axis, source.rank) for axis in node.options["squeeze_dims"] or ()}
     node.require(all(source.shape[axis] == 1 for axis in axes), f"the axes {sorted(axes)} of {source} are not all 1")
-    return [tuple(size for axis, size in enumerate(source.shape) if size != 1 or (axes and axis not in axes))]
+    return [tuple(size for axis, size in enumerate(source.shape) if (axis not in axes if axes else size != 1))]
 
 
 def _expand_dims_shapes(node: Node) -> Shapes:
@@ -87,7 +88,7 @@ def _transpose(node: Node, x: Array, _: Array) -> Array:
 
 def _broadcast_to_shapes(node: Node) -> Shapes:
     source, shape = moved(node), shape_from(node, 1)
-    fits = all(old in (1, new) for old, new in zip(source.shape[::-1], shape[::-1], strict=False))
+    fits = all(is_one(old) or old in (new, 1) for old, new in zip(source.shape[::-1], shape[::-1], strict=False))
     node.require(fits and source.rank <= len(shape), f"{source} does not broadcast to {list(shape)}")
     return [shape]
 
@@ -114,7 +115,7 @@ def _broadcast_args(node: Node, first: Array, second: Array) -> Array:
 def _shape_shapes(node: Node) -> Shapes:
     node.require_type(node.output, DType.INT32, DType.INT64)
     node.require_type(node.output, node.options["out_type"])
-    fits = max(node.input(0).shape, default=0) <= node.output.dtype.limits[1]
+    fits = all(size <= node.output.dtype.limits[1] for size in node.input(0).shape)
     node.require(fits, f"{node.output.dtype} cannot hold the sizes of {node.input(0)}")
     return [(node.input(0).rank,)]
 

@@ -1,22 +1,28 @@
 """Operators that cut boxes out of a tensor, or write one into it."""
 
+import operator
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 
-from nnkiln.graph import Array
+from nnkiln.graph import Array, Tensor
 from nnkiln.graph.limits import MAX_RANK
+from nnkiln.graph.sizes import larger, smaller, whole
 from nnkiln.ops.movement import MOVABLE, box, index_vector, integer, integers, moved, moved_unscaled, with_size
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
+
+
+def _is_known(tensor: Tensor) -> bool:
+    return tensor.data is not None or tensor.sizes is not None
 
 
 def _slice_shapes(node: Node) -> Shapes:
     source = moved(node)
     begin, sizes = index_vector(node, 1, source.rank), integers(node, 2, source.rank)
     # Otherwise only the run can tell where the box lies, and the shape does not depend on it.
-    starts = integers(node, 1) if -1 in sizes or begin.data is not None else [0] * source.rank
+    starts = integers(node, 1) if -1 in sizes or _is_known(begin) else [0] * source.rank
     shape = []
     for start, size, extent in zip(starts, sizes, source.shape, strict=True):
         shape.append(extent - start if size == -1 else size)
@@ -39,10 +45,14 @@ class Cut:
     start: int = 0
     begin_entry: int | None = None  # of STRIDED_SLICE's `begin`, where that gives the start but not the count
 
-    def starts(self, extent: int) -> range:
-        """Where a cut that is not empty may start."""
+    def starts(self, extent: int) -> tuple[int, int]:
+        """The first and the last place where a cut that is not empty may start."""
         reach = (self.count - 1) * self.step
-        return range(max(0, -reach), extent - max(0, reach))
+        return (0, extent - 1 - reach) if self.step > 0 else (-reach, extent - 1)
+
+    def fits(self, extent: int) -> bool:
+        first, last = self.starts(extent)
+        return first <= self.start <= last
 
 
 def _cut(node: Node, x: Array, cuts: list[Cut]) -> Array:
@@ -50,7 +60,7 @@ def _cut(node: Node, x: Array, cuts: list[Cut]) -> Array:
         return np.empty(node.output.shape, x.dtype)
     index = []
     for cut, extent in zip(cuts, x.shape, strict=True):
-        if cut.start not in cut.starts(extent):
+        if not cut.fits(extent):
             node.fail(f"{cut.count} element(s) from the index {cut.start} on are out of range for an axis of {extent}")
         stop = cut.start + cut.count * cut.step
         index.append(slice(cut.start, stop if stop >= 0 else None, cut.step))
@@ -59,8 +69,8 @@ def _cut(node: Node, x: Array, cuts: list[Cut]) -> Array:
 
 def _clamped(index: int, extent: int, step: int) -> int:
     """As in Python's slices: negative counts from the end, and anything past either end stops just there."""
-    backward = step < 0
-    return min(max(index + extent if index < 0 else index, -backward), extent - backward)
+    backward = int(step < 0)
+    return smaller(larger(index + extent if index < 0 else index, -backward), extent - backward)
 
 
 def _is_set(node: Node, mask: str, entry: int) -> bool:
@@ -75,16 +85,16 @@ def _strided_cut(node: Node, entry: int, extent: int, step: int) -> Cut:
     first = 0 if step > 0 else extent - 1
     if shrinks or node.options["offset"]:
         count = 1 if shrinks else len(range(0, int(node.value(2)[entry]), step))
-        if has_begin and node.input(1).data is None:
+        if has_begin and not _is_known(node.input(1)):
             cut = Cut(count, step, first, entry)
         else:
-            cut = Cut(count, step, _clamped(int(node.value(1)[entry]), extent, step) if has_begin else first)
-        fits = not count or cut.start in cut.starts(extent)
+            cut = Cut(count, step, _clamped(whole(node.value(1)[entry]), extent, step) if has_begin else first)
+        fits = not count or cut.fits(extent)
         node.require(fits, f"entry {entry} of the slice is out of range for an axis of {extent}")
         return cut
-    start = _clamped(int(node.value(1)[entry]), extent, step) if has_begin else first
-    stop = _clamped(int(node.value(2)[entry]), extent, step) if has_end else extent if step > 0 else -1
-    return Cut(len(range(start, stop, step)), step, start)
+    start = _clamped(whole(node.value(1)[entry]), extent, step) if has_begin else first
+    stop = _clamped(whole(node.value(2)[entry]), extent, step) if has_end else extent if step > 0 else -1
+    return Cut(max(-((start - stop) // step), 0), step, start)
 
 
 def strided_cuts(node: Node) -> tuple[list[Cut], list[int]]:
@@ -106,9 +116,9 @@ def strided_cuts(node: Node) -> tuple[list[Cut], list[int]]:
     shape: list[int] = []
     for entry in range(entries + (not ellipses)):
         if entry == ellipsis:
-            whole = source.shape[len(cuts) : len(cuts) + unnamed]
-            cuts += map(Cut, whole)
-            shape += whole
+            extents = source.shape[len(cuts) : len(cuts) + unnamed]
+            cuts += map(Cut, extents)
+            shape += extents
         elif entry in new_axes:
             shape.append(1)
         else:
@@ -166,7 +176,10 @@ def parts(node: Node) -> Parts:
             sizes[sizes.index(-1)] = extent - (sum(sizes) + 1)
     else:
         sizes = [extent // count if node.name == "SPLIT" else 1] * count
-    node.require(min(sizes) >= 0 and sum(sizes) == extent, f"axis {axis} of {source} does not split into {sizes}")
+    node.require(
+        all(size >= 0 for size in sizes) and sum(sizes) == extent,
+        f"axis {axis} of {source} does not split into {sizes}",
+    )
     return Parts(position, axis, sizes)
 
 
@@ -189,7 +202,7 @@ def _update_slice_shapes(node: Node) -> Shapes:
     source, update = moved(node), moved(node, 1)
     index_vector(node, 2, source.rank)
     node.require_rank(update, source.rank)
-    node.require(np.less_equal(update.shape, source.shape).all(), f"{update} does not fit into {source}")
+    node.require(all(map(operator.le, update.shape, source.shape)), f"{update} does not fit into {source}")
     return [source.shape]
 
 

@@ -6,6 +6,7 @@ A number is an int32, and Qn means that n bits stand before the point. A product
 import math
 
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import Size, is_symbolic, larger
 from nnkiln.ops.algebra import Algebra, Number
 
 _LEAST, _GREATEST = DType.INT32.limits
@@ -17,13 +18,13 @@ def _fixed(real: float, integer_bits: int = 0) -> int:
 
 def multiply(m: Algebra, a: Number, b: Number) -> Number:
     """Rounded half up. Only `b` may be a plain number."""
-    wide = b if isinstance(b, int) else m.cast(b, DType.INT64)
+    wide = b if isinstance(b, int | Size) else m.cast(b, DType.INT64)
     return m.cast(m.cast(a, DType.INT64) * wide + (1 << 30) >> 31, DType.INT32)
 
 
 def shift_right(m: Algebra, x: Number, amount: Number) -> Number:
     """x / 2^amount, rounded half away from zero, for an amount from 0 to 31."""
-    mask = _GREATEST >> 31 - amount if isinstance(amount, int) else (1 << amount) - 1
+    mask = _GREATEST >> 31 - amount if isinstance(amount, int | Size) else (1 << amount) - 1
     rounds_up = x & mask > (mask >> 1) + m.cast(x < 0, DType.INT32)
     return (x >> amount) + m.cast(rounds_up, DType.INT32)
 
@@ -41,8 +42,8 @@ def shift_left(m: Algebra, x: Number, amount: Number) -> Number:
 
 def rescale(m: Algebra, x: Number, multiplier: Number, shift: Number) -> Number:
     """x × multiplier × 2^(shift − 31), rounded twice, where the multiplier and the shift may be data."""
-    if isinstance(shift, int):
-        return shift_right(m, multiply(m, x << max(shift, 0), multiplier), max(-shift, 0))
+    if isinstance(shift, int) or is_symbolic(shift):
+        return shift_right(m, multiply(m, x << larger(shift, 0), multiplier), larger(-shift, 0))
     return shift_right_far(m, multiply(m, x << m.clamp(shift, 0, 31), multiplier), m.maximum(-shift, 0))
 
 

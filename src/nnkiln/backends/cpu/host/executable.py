@@ -1,9 +1,11 @@
 """Runs an image in this process. Each call in progress has a context and an arena of its own."""
 
+import copy
 import ctypes
 import os
 import time
 import weakref
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -38,33 +40,44 @@ def _system_clock() -> int:
 
 class _Context:
     def __init__(self, image: Image, threads: int, kernels: Array, check: int) -> None:
-        scratch_stride = image.scratch_bytes + _BETWEEN_THREADS
-        memory.require(image.arena_bytes + threads * scratch_stride, "the arena of a run")
-        try:
-            self._arena = aligned_zeros([image.arena_bytes])
-            self._scratch = aligned_zeros([ALIGNMENT + threads * scratch_stride])
-        except MemoryError:
-            raise OutOfMemory(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
+        self.image: Image | None = None  # at the sizes that it is ready for
+        self._threads, self._check = threads, check
+        self._arena_bytes = self._scratch_bytes = -1
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
         self._bases = np.zeros(first_constant + len(image.constants), np.uintp)
-        self._bases[ARENA_BASE] = self._arena.ctypes.data
         self._bases[first_constant:] = [constant.ctypes.data for constant in image.constants]
         self.slots = np.zeros(len(Slot), np.uintp)
         self.slots[Slot.BASES] = self._bases.ctypes.data
-        self.slots[Slot.PLACES] = image.places.ctypes.data
-        self.slots[Slot.SCRATCH] = self._scratch.ctypes.data + ALIGNMENT
-        self.slots[Slot.SCRATCH_BYTES] = scratch_stride
         self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
-        if threads > 1:
-            self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
         if hasattr(time, "CLOCK_MONOTONIC"):
             self.slots[Slot.CLOCK], self.slots[Slot.CLOCK_ID] = _system_clock(), time.CLOCK_MONOTONIC
         self.address = self.slots.ctypes.data
-        for start in range(ALIGNMENT, ALIGNMENT + threads * scratch_stride, scratch_stride):
-            words = self._scratch[:start].view(np.uintp)
-            words[Header.SPENT], words[Header.CHECK], words[Header.CONTEXT] = 0, check, self.address
+
+    def fit(self, image: Image) -> None:
+        """The arena and the scratch only ever grow, so that sizes can take turns for nothing."""
+        self.image = None
+        threads = self._threads if image.uses_threads or image.general else 1
+        stride = image.scratch_bytes + _BETWEEN_THREADS
+        grows_arena, grows_scratch = image.arena_bytes > self._arena_bytes, image.scratch_bytes > self._scratch_bytes
+        memory.require(grows_arena * image.arena_bytes + grows_scratch * threads * stride, "the arena of a run")
+        try:
+            if grows_arena:
+                self._arena, self._arena_bytes = aligned_zeros([image.arena_bytes]), image.arena_bytes
+                self._bases[ARENA_BASE] = self._arena.ctypes.data
+            if grows_scratch:
+                self._scratch, self._scratch_bytes = aligned_zeros([ALIGNMENT + threads * stride]), image.scratch_bytes
+                self.slots[Slot.SCRATCH], self.slots[Slot.SCRATCH_BYTES] = self._scratch.ctypes.data + ALIGNMENT, stride
+                for start in range(ALIGNMENT, ALIGNMENT + threads * stride, stride):
+                    words = self._scratch[:start].view(np.uintp)
+                    words[Header.SPENT], words[Header.CHECK], words[Header.CONTEXT] = 0, self._check, self.address
+        except MemoryError:
+            raise OutOfMemory(f"there is no memory for an arena of {image.arena_bytes:,} bytes") from None
+        if image.uses_threads:
+            self.slots[Slot.POOL], self.slots[Slot.SHARE] = pool_of(threads).addresses
+        self.slots[Slot.PLACES] = image.places.ctypes.data
+        self.image = image
 
 
 class CpuExecutable:
@@ -72,26 +85,39 @@ class CpuExecutable:
     home = None
 
     def __init__(self, image: Image, threads: int) -> None:
-        self.image = image
-        self._threads = threads if image.uses_threads else 1
+        self._image, self._threads = image, threads
+        self._symbols: Sequence[int] = ()
+        self._general: CpuExecutable | None = None  # kept alive, as the one that is told of a fork
         self._code = LoadedCode(image.code)
         self._pieces = LoadedCode(image.pieces) if image.piece_symbols else self._code
         self._kernels = np.array([self._pieces.address(name) for name in image.piece_symbols], np.uintp)
         self._entry = _Entry(self._code.address("run_from_python"))
         self._idle: list[_Context] = []
-        if self._threads > 1:
+        if threads > 1 and (image.uses_threads or image.general):
             _THREADED.add(self)
             pool_code()  # so that a run has nothing left to compile
 
+    def at(self, symbols: Sequence[int]) -> "CpuExecutable":
+        """It shares this one's contexts too."""
+        bound = copy.copy(self)
+        bound._image, bound._symbols, bound._general = self._image.at(symbols, self._threads), symbols, self
+        return bound
+
+    @property
+    def image(self) -> Image:
+        return self._image.described(self._symbols)
+
     @property
     def arena_bytes(self) -> int:
-        return self.image.arena_bytes
+        return self._image.arena_bytes
 
     def __call__(self, arguments: tuple[Array, ...], /) -> None:
         try:
             context = self._idle.pop()
         except IndexError:
             context = self._new_context()
+        if context.image is not self._image:
+            context.fit(self._image)
         if status := self._entry(context.address, arguments):
             raise self._error(status, context)
         self._idle.append(context)
@@ -99,7 +125,8 @@ class CpuExecutable:
             check_files(self.image.constants)
 
     def timer(self) -> Timer:
-        context, totals = self._new_context(), np.zeros((len(self.image.kernels), 2), np.int64)
+        context, totals = self._new_context(), np.zeros((len(self._image.kernels), 2), np.int64)
+        context.fit(self._image)
         if not context.slots[Slot.CLOCK]:
             context.slots[Slot.CLOCK] = ctypes.cast(_python_clock, ctypes.c_void_p).value or 0
         context.slots[Slot.PROFILE] = totals.ctypes.data
@@ -113,12 +140,12 @@ class CpuExecutable:
         return timed
 
     def _new_context(self) -> _Context:
-        return _Context(self.image, self._threads, self._kernels, self._code.address("check"))
+        return _Context(self._image, self._threads, self._kernels, self._code.address("check"))
 
     def _error(self, status: int, context: _Context) -> BaseException:
         if context.interrupts.raised:
             return context.interrupts.raised.pop()
-        return self.image.kernels[status - 1].error()
+        return self._image.kernels[status - 1].error()
 
 
 _THREADED: weakref.WeakSet[CpuExecutable] = weakref.WeakSet()

@@ -14,7 +14,8 @@ from nnkiln.compiler.schedule.attention import Attention
 def generate_attention(kernel: Attention, isa: Isa, generate: Callable[[Kernel], KernelCode]) -> KernelCode:
     function, heads = KernelFunction(isa), kernel.heads
     codes = [generate_map(s, isa, fewest_items=heads) if type(s) is Map else generate(s) for s in kernel.stages]
-    assert all(code.items % heads == 0 for code in codes)
+    if any(code.items % heads for code in codes):
+        raise AssertionError("each head must have whole items")
     b, parts = function.b, Parts(function, codes)
 
     def emit_head(head: Value) -> None:

@@ -4,7 +4,12 @@ An item of work is one panel of weights over one block of pixel tiles. A tile's 
 to the store.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 from nnkiln.backends.cpu.kernels import small_pairs
+from nnkiln.backends.cpu.kernels.edges import emit_tile
 from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Pixel, strips_of
 from nnkiln.backends.cpu.kernels.operands import pixel_count
 from nnkiln.backends.cpu.kernels.packing import PackedContraction
@@ -15,14 +20,26 @@ from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import Expr, Type, clamp, const, loop_index, minimum, unravel, variable
+from nnkiln.graph.sizes import constant_term, is_symbolic, typical
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
 # After this many steps, finishing a tile in a loop over its pixels adds little to its time, and compiles much sooner.
 _STEPS_FOR_A_LOOP = 80
+_STEPS_FOR_HALF_TILES = 24  # at the end of a line whose length comes at run time
+_FEWEST_TILES = 4  # that a block of such lines is taken to have
 
 
 def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
     return _Generator(kernel, isa).generate()
+
+
+class _Panel(NamedTuple):
+    image: Expr
+    group: Expr
+    first_channel: Expr
+    first_lane: Expr
+    width: int  # in channels
+    panels: int  # in a group
 
 
 class _Generator:
@@ -35,19 +52,24 @@ class _Generator:
         self.tiles = pixel_count(kernel) // self.tiling.line * self.tiling.tiles_per_line
         self.block_tiles = self.tiling.block
         # Each tile of a block fetches its share of the next panel, so that memory and multipliers work at once.
-        prefetches = kernel.panels.nbytes >= _PREFETCHED_BYTES and self.block_tiles > 1
-        self.prefetched_per_step = -(-kernel.panel_step_bytes(isa) // self.block_tiles) if prefetches else 0
+        self.fetchers = (
+            min(typical(self.block_tiles), _FEWEST_TILES) if is_symbolic(self.block_tiles) else self.block_tiles
+        )
+        prefetches = typical(kernel.panels.nbytes) >= _PREFETCHED_BYTES and self.fetchers > 1
+        self.prefetched_per_step = -(-kernel.panel_step_bytes(isa) // self.fetchers) if prefetches else 0
         self.sum_element = "float" if kernel.dot.input.is_float else "i32"
+        pixels, together = self.tiling.pixels, kernel.dot.pixels
+        half = pixels // 2 // together * together if typical(self.depth.total_steps) >= _STEPS_FOR_HALF_TILES else 1
+        self.heights = list(dict.fromkeys([pixels, max(half, 1), 1]))
         has_surplus = kernel.dot.pairs_steps or kernel.weight_shift
-        self.surpluses = self.b.local("i32", self.block_tiles * self.tiling.pixels) if has_surplus else None
+        self.surpluses = self.b.local("i32", self.tiling.most_tiles * pixels) if has_surplus else None
         self.opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
-        self.byte_layout = small_pairs.Layout(self.tiling.pixels, self.depth.total_steps * kernel.dot.depth)
 
     def generate(self) -> KernelCode:
         kernel, tiling, b = self.kernel, self.tiling, self.b
         channels = kernel.output.shape[3] // kernel.groups
-        whole_panels, rest = divmod(channels, self.tile_channels)
-        panels = whole_panels + bool(rest)
+        panels = -(-channels // self.tile_channels)
+        whole_panels, rest = (panels, 0) if is_symbolic(channels) else divmod(channels, self.tile_channels)
         tiles, block_tiles = self.tiles, self.block_tiles
         work = (kernel.weights.shape[0], -(-tiles // block_tiles), kernel.groups, panels)
         item = loop_index(work[0] * work[1] * work[2] * work[3])
@@ -63,17 +85,18 @@ class _Generator:
                 scope.known[self.opens_block] = b.binary("or", scope.value(panel.equals(0)), is_first)
 
             def emit_panel(number: Expr, width: int) -> None:
-                inner, tile = scope.scope(), loop_index(tiles)
-                first_channel = group * channels + number * self.tile_channels
+                inner, tile, within = scope.scope(), loop_index(tiles), loop_index(block_tiles)
                 first_lane = (group * panels + number) * self.tile_channels
-                inner.hoist([first_channel, first_lane, image, group], [])
-                b.for_each(
-                    first,
-                    last,
-                    lambda at: self._tile(
-                        inner.scope({tile: at}), tile, image, group, first_channel, first_lane, width
-                    ),
-                )
+                place = _Panel(image, group, group * channels + number * self.tile_channels, first_lane, width, panels)
+                inner.hoist([place.first_channel, first_lane, image, group], [])
+
+                def emit_one(at: Value) -> None:
+                    own = inner.scope({tile: at, within: b.binary("sub", at, first)})
+                    line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
+                    emit = partial(self._tile, place, line, within)
+                    emit_tile(own, tile % tiling.tiles_per_line, tiling.line, self.heights, emit)
+
+                b.for_each(first, last, emit_one)
 
             def emit_whole() -> None:
                 emit_panel(clamp(panel, 0, whole_panels - 1), self.tile_channels)
@@ -89,70 +112,90 @@ class _Generator:
         b.for_each(self.function.begin, self.function.end, emit_item)
         dot = kernel.dot
         name = f"contraction_{dot.input}_{tiling.pixels}x{self.tile_channels}{'_paired' * dot.pairs_steps}"
-        scratch_bytes = block_tiles * self.byte_layout.nbytes if dot.needs_small_pairs else 0
+        scratch_bytes = block_tiles * self._byte_layout(tiling.pixels).nbytes if dot.needs_small_pairs else 0
         return self.function.finish(name, item.extent, tiling.cycles, scratch_bytes)
 
-    def _tile(
-        self, scope: Evaluator, tile: Expr, image: Expr, group: Expr, first_channel: Expr, first_lane: Expr, width: int
-    ) -> None:
+    def _byte_layout(self, pixels: int) -> small_pairs.Layout:
+        return small_pairs.Layout(pixels, self.depth.total_steps * self.kernel.dot.depth)
+
+    def _tile(self, panel: _Panel, line: Expr, tile: Expr, scope: Evaluator, start: Expr, count: int) -> None:
+        """`count` pixels of `line` from `start` on. `tile` counts within its block."""
         kernel, tiling, lanes = self.kernel, self.tiling, self.isa.lanes
+        image, group, first_channel, first_lane, width, panels = panel
         batch, height, row = kernel.output.shape[:3]
-        line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
-        start = minimum(tile % tiling.tiles_per_line * tiling.pixels, tiling.line - tiling.pixels)
         first = unravel(line * tiling.line + start, (batch, height, row))
 
         def pixel(k: Expr) -> Pixel:
-            is_in_first_row = first[2].bounds[1] + k.bounds[1] < row
-            return (
-                (*first[:2], first[2] + k)
-                if is_in_first_row
-                else unravel(line * tiling.line + start + k, (batch, height, row))
-            )
+            if (first[2] + k).within(0, row - 1):
+                return *first[:2], first[2] + k
+            return unravel(line * tiling.line + start + k, (batch, height, row))
 
-        pixels = [pixel(const(k)) for k in range(tiling.pixels)]
+        # An instruction that takes several pixels gets a lone one several times.
+        pixels = [pixel(const(min(k, count - 1))) for k in range(max(count, kernel.dot.pixels))]
         self.epilogue.prefetch(scope, pixels, first_channel, width)
         bases: dict[Expr, int] = {}
         places = []
         for at in pixels:
             offset = input_offset(kernel, at) + group * kernel.depth
-            distance = offset.linear()[1]
+            distance = constant_term(offset.linear()[1])
             places.append((bases.setdefault(offset + -distance, len(bases)), distance))
         pointers = [scope.address(kernel.input.buffer, base) for base in bases]
         products = Products(self.function, kernel, pointers, places, self.prefetched_per_step)
-        lane = image * kernel.order.size + first_lane
+        lane = image * (kernel.groups * panels * self.tile_channels) + first_lane
         panel_depth = self.depth.total_steps * kernel.dot.depth // kernel.steps_per_byte
         weights = scope.address(kernel.panels, lane * panel_depth)
         vectors = -(-width // lanes)
         initial = [constant(self.sum_element, 0, lanes)] * vectors
         if kernel.initial_sums:
-            addresses = (scope.address(kernel.initial_sums, lane + vector * lanes) for vector in range(vectors))
+            own = lane if kernel.initial_sums.size > kernel.order.size else first_lane
+            addresses = (scope.address(kernel.initial_sums, own + vector * lanes) for vector in range(vectors))
             initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
-        share = scope.index(tile % self.block_tiles * (self.prefetched_per_step * self.depth.total_steps))
+        share = scope.index(tile % self.fetchers * (self.prefetched_per_step * self.depth.total_steps))
         next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
         prefetched = self.b.advance(next_panel, share)
-        sums = self._sums(scope, products, tile % self.block_tiles, weights, prefetched, initial)
+        sums = self._sums(scope, products, tile, weights, prefetched, initial)
         strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
-        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(tiling.pixels)]
-        steps = self.depth.total_steps * (2 if kernel.dot.needs_small_pairs else 1)  # theirs take twice as long
-        if steps < _STEPS_FOR_A_LOOP or tiling.pixels < 3:
-            self.epilogue.emit(scope, pixels, by_pixel, strips, first_channel, first_lane)
-        else:
-            self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)
+        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(count)]
+        steps = typical(self.depth.total_steps) * (
+            2 if kernel.dot.needs_small_pairs else 1
+        )  # theirs take twice as long
+
+        def finish(scope: Evaluator, first_channel: Expr) -> None:
+            if (steps < _STEPS_FOR_A_LOOP and count == tiling.pixels) or count < 3:
+                self.epilogue.emit(scope, pixels[:count], by_pixel, strips, first_channel, first_lane)
+            else:
+                self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)
+
+        channels = kernel.output.shape[3]
+        if not is_symbolic(channels):
+            finish(scope, first_channel)
+            return
+        inside, at = loop_index(channels - width + 1), scope.index(first_channel)
+        self.b.when(
+            self.b.compare("sle", at, channels - width),
+            lambda: finish(scope.scope({inside: at}), inside),
+            lambda: self.epilogue.emit_to_the_end(scope, pixel, by_pixel, first_channel),
+        )
 
     def _sums(
         self, scope: Evaluator, products: Products, tile: Expr, weights: Value, prefetched: Value, initial: list[Value]
     ) -> list[Value]:
-        """`tile` counts within its block. The first panel to pass over a block prepares its inputs for the others."""
-        b, pixels, layout = self.b, self.tiling.pixels, self.byte_layout
+        """The first panel to pass over a block prepares its inputs for the others; but for low tiles, each does."""
+        b, pixels, tallest = self.b, len(products.places), self.tiling.pixels
         starts = initial * pixels
+
+        def prepare(work: Callable[[], object]) -> None:
+            b.when(scope.value(self.opens_block | (pixels < tallest)), work)
+
         if self.surpluses is not None:
-            first = b.advance(self.surpluses, scope.index(tile * pixels), "i32")
+            first = b.advance(self.surpluses, scope.index(tile * tallest), "i32")
             places = [b.advance(first, k, "i32") for k in range(pixels)]
-            b.when(scope.value(self.opens_block), lambda: list(map(b.store, places, products.surpluses())))
+            prepare(lambda: list(map(b.store, places, products.surpluses())))
             surpluses = [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]
             starts = [b.binary("sub", total, surplus) for surplus in surpluses for total in initial]
         if not self.kernel.dot.needs_small_pairs:
             return products.sum(weights, prefetched, starts)
-        copy = b.advance(self.function.scratch, scope.index(tile * layout.nbytes))
-        b.when(scope.value(self.opens_block), lambda: products.copy_to_bytes(layout, copy))
+        layout = self._byte_layout(pixels)
+        copy = b.advance(self.function.scratch, scope.index(tile * self._byte_layout(tallest).nbytes))
+        prepare(lambda: products.copy_to_bytes(layout, copy))
         return products.sum_of_bytes(layout, copy, weights, prefetched, starts)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from nnkiln.backends.cpu.kernels.edges import emit_tile
 from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Strip, channel_order, initial_sums, strips_of
 from nnkiln.backends.cpu.kernels.operands import centred_weights, dot_for
 from nnkiln.codegen.llvm.builder import Value, element_of
@@ -28,10 +29,10 @@ from nnkiln.compiler.ir import (
     View,
     const,
     loop_index,
-    minimum,
     unravel,
 )
 from nnkiln.compiler.ir.kernels import fields_of
+from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
 
 Tap: TypeAlias = tuple[int, int]
 _UNROLLED_TAPS = 9
@@ -39,7 +40,7 @@ _UNROLLED_TAPS = 9
 
 def as_suited(kernel: Kernel) -> list[Kernel]:
     """Gives a filter to the kind of kernel that fills its lanes, and leaves no depth multiplier."""
-    if isinstance(kernel, Contraction) and kernel.depth == 1 and kernel.weights.shape[:2] == (1, kernel.groups):
+    if isinstance(kernel, Contraction) and is_one(kernel.depth) and same(kernel.weights.shape[:2], (1, kernel.groups)):
         weights = kernel.weights.at(4, 0).at(0, 0).transposed((1, 2, 0))
         kernel = replace(Depthwise(**fields_of(kernel, Filter)), weights=weights)
     if not isinstance(kernel, Depthwise):
@@ -103,17 +104,19 @@ class _Generator:
 
     def _tile_pixels(self) -> int:
         width, vectors = self.kernel.output.shape[2], self.tile_channels // self.isa.lanes
-        most = min(width, self.isa.registers // 2 // vectors, 8)
+        most = min(interval(width)[1], self.isa.registers // 2 // vectors, 8)
+        if is_symbolic(width):
+            return most
         return min(range(1, most + 1), key=lambda pixels: -(-width // pixels) * (pixels + 1.5))
 
     def generate(self) -> KernelCode:
         b, (batch, height, width, channels) = self.b, self.kernel.output.shape
         whole, rest = divmod(channels, self.tile_channels)
         row, tile = loop_index(batch * height), loop_index(-(-width // self.pixels))
-        start = minimum(tile * self.pixels, width - self.pixels)
-        pixels = [(*unravel(row, (batch, height)), start + k) for k in range(self.pixels)]
+        heights = list(dict.fromkeys([self.pixels, max(self.pixels // 2, 1), 1]))
 
-        def emit_tiles(scope: Evaluator) -> None:
+        def emit_strips(scope: Evaluator, start: Expr, count: int) -> None:
+            pixels = [(*unravel(row, (batch, height)), start + k) for k in range(count)]
             scope.hoist(pixels[0], [])
             if whole:
                 strip = loop_index(whole)
@@ -123,11 +126,11 @@ class _Generator:
 
         def emit_row(counter: Value) -> None:
             scope = Evaluator(self.function).scope({row: counter})
-            b.for_each(0, tile.extent, lambda at: emit_tiles(scope.scope({tile: at})))
+            b.for_each(0, tile.extent, lambda at: emit_tile(scope.scope({tile: at}), tile, width, heights, emit_strips))
 
         b.for_each(self.function.begin, self.function.end, emit_row)
         name = f"depthwise_{self.dot.input}_{self.pixels}x{self.tile_channels}"
-        return self.function.finish(name, row.extent, self.kernel.multiply_adds / self.isa.lanes)
+        return self.function.finish(name, row.extent, typical(self.kernel.multiply_adds) / self.isa.lanes)
 
     def _tile(self, scope: Evaluator, pixels: Sequence[Sequence[Expr]], number: Expr, width: int) -> None:
         kernel, b, lanes, window = self.kernel, self.b, self.isa.lanes, self.kernel.window
@@ -137,7 +140,7 @@ class _Generator:
         top, left = y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1]
         element = element_of(self.initial_sums.dtype.numpy)
         addresses = (scope.address(self.initial_sums, first_channel + vector * lanes) for vector in range(vectors))
-        sums = [b.load(address, element, lanes) for address in addresses] * self.pixels
+        sums = [b.load(address, element, lanes) for address in addresses] * len(pixels)
 
         def add_band(scope: Evaluator, band: Expr, groups: Sequence[tuple[Tap, ...]], sums: list[Value]) -> list[Value]:
             rows = (band * self.dot.depth + row for row in range(groups[0][-1][0] + 1))
@@ -153,7 +156,7 @@ class _Generator:
             sums = b.loop(0, looped, lambda at, s: add_band(scope.scope({band: at}), band, self.bands[0][1], s), sums)
         for remaining in range(looped, len(self.bands)):
             sums = add_band(scope, const(remaining), self.bands[remaining][1], sums)
-        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(self.pixels)]
+        by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(len(pixels))]
         self.epilogue.emit(scope, pixels, by_pixel, [strip], first_channel, first_channel)
 
     def _add_band(
@@ -169,7 +172,7 @@ class _Generator:
         window, source = self.kernel.window, self.kernel.input
         element, vectors = element_of(dot.input.numpy), count // lanes
         uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}  # the pixels and multiplies that take each input
-        for pixel in range(self.pixels):
+        for pixel in range(len(sums) // vectors):
             for multiply, group in enumerate(groups):
                 taken = tuple((row, pixel * window.stride[1] + column * window.dilation[1]) for row, column in group)
                 uses.setdefault(taken, []).append((pixel, multiply))

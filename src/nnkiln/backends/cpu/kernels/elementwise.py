@@ -10,11 +10,13 @@ from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.stores import store
 from nnkiln.codegen.llvm.tables import is_table_lookup
 from nnkiln.compiler.ir import Expr, Map, Op, loop_index, unravel
-from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import is_scattered, loads, substitute, walk
 from nnkiln.compiler.passes.loops import merge_loops
 from nnkiln.compiler.schedule.traffic import operations
+from nnkiln.graph.sizes import at_most, is_symbolic, same, typical
 
 _ENOUGH_ITEMS = 32  # to share among threads
+_LONG_ROW = 1024
 
 
 def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> KernelCode:
@@ -25,7 +27,8 @@ def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> Ke
     if width > 1 and not outer:
         items = _emit_row(scope, kernel, width, (function.begin, function.end))
     else:
-        shared = next((n for n in range(len(outer)) if math.prod(kernel.output.shape[:n]) >= fewest_items), len(outer))
+        counts = (typical(math.prod(kernel.output.shape[:n])) for n in range(len(outer)))
+        shared = next((n for n, count in enumerate(counts) if count >= typical(fewest_items)), len(outer))
         items = math.prod(kernel.output.shape[:shared])
         item = loop_index(items)
 
@@ -36,7 +39,7 @@ def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> Ke
 
         scope.hoist([kernel.value], kernel.indices)
         function.b.for_each(function.begin, function.end, emit_item)
-    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, operations(kernel) / width / 2)
+    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, typical(operations(kernel)) / width / 2)
 
 
 def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int) -> None:
@@ -65,18 +68,25 @@ def _emit_row(scope: Evaluator, kernel: Map, width: int, share: tuple[Value, Val
         store(inner, kernel.output.buffer, substitute(kernel.offset, position), substitute(kernel.value, position))
 
     # A last step that overlaps the one before it needs no code of its own, but must not read what it writes.
-    overlaps = rest and whole_steps and kernel.output.buffer not in kernel.reads()
+    may_overlap, is_whole = kernel.output.buffer not in kernel.reads(), same(rest, 0)
 
     def emit_any_step(step: Value) -> None:
         start = b.binary("mul nuw nsw", step, width)
-        if overlaps:
+        if is_whole or same(whole_steps, 0):
+            emit_step(start, width if is_whole else rest)
+        elif may_overlap and at_most(width, along.extent):
             emit_step(b.intrinsic("umin", start, along.extent - width), width)
-        elif rest and whole_steps:
-            b.when(b.compare("ult", step, whole_steps), lambda: emit_step(start, width), lambda: emit_step(start, rest))
+        elif is_symbolic(along.extent):
+            fits = b.compare("sle", b.number(0) if may_overlap else start, along.extent - width)
+            b.when(
+                fits,
+                lambda: emit_step(b.intrinsic("umin", start, along.extent - width), width),
+                lambda: b.for_each(start, b.number(along.extent), lambda at: emit_step(at, 1)),
+            )
         else:
-            emit_step(start, rest or width)
+            b.when(b.compare("ult", step, whole_steps), lambda: emit_step(start, width), lambda: emit_step(start, rest))
 
-    steps = whole_steps + bool(rest)
+    steps = -(-along.extent // width)
     b.for_each(share[0] if share else 0, share[1] if share else steps, emit_any_step)
     return steps
 
@@ -94,10 +104,13 @@ def _vector_width(kernel: Map, isa: Isa) -> int:
         return 1
     registers = 1 if _gathers(kernel.value, along, isa) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
     candidates = [isa.lanes * count for count in (4, 2, 1) if count <= registers]
+    if is_symbolic(along.extent):  # a row that is shorter than a step goes element by element
+        is_safe = typical(along.extent) >= _LONG_ROW
+        return next((width for width in candidates if is_safe or at_most(width, along.extent)), isa.lanes)
     # The widest that redoes little of the row in its last step.
     return next((width for width in candidates if -along.extent % width * 8 <= along.extent), isa.lanes)
 
 
 def _gathers(value: Expr, along: Expr, isa: Isa) -> bool:
-    scattered = (load for load in loads(value) if stride_along(load.args[0], along) not in (0, 1))
+    scattered = (load for load in loads(value) if is_scattered(load.args[0], along))
     return not all(is_table_lookup(load, isa) for load in scattered)

@@ -3,21 +3,23 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from nnkiln.backends.cpu.memory import ALIGNMENT
-from nnkiln.codegen.llvm.builder import Value
+from nnkiln.codegen.llvm.arithmetic import ELEMENTS
+from nnkiln.codegen.llvm.builder import Builder, Value
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.stores import store
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index, variable
-from nnkiln.compiler.ir.rewrite import constants_along, loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import constants_along, loads, steps_by_one, substitute, walk
 from nnkiln.graph import Array, DType
+from nnkiln.graph.sizes import interval, is_symbolic, typical
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
 _FilterT = TypeVar("_FilterT", bound=Filter)
@@ -66,7 +68,12 @@ def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
     if biased is None or biased.op not in (Op.ADD, Op.LINEAR):
         return kernel, biases
     terms, offset = biased.linear() if biased.op is Op.LINEAR else (dict.fromkeys(biased.args, 1), 0)
-    if terms.pop(total) != 1 or list(terms.values()) not in ([], [1]) or not (terms or offset):
+    if (
+        is_symbolic(offset, *terms.values())
+        or terms.pop(total) != 1
+        or list(terms.values()) not in ([], [1])
+        or not (terms or offset)
+    ):
         return kernel, biases
     for term in terms:
         if (row := constants_along(term, channel)) is None:
@@ -109,7 +116,7 @@ class Epilogue:
 
     def prefetch(self, scope: Evaluator, pixels: Sequence[Pixel], first_channel: Expr, channels: int) -> None:
         """The lines of large tensors that a tile will finish in. They lie too far apart for the CPU to guess."""
-        for buffer, offset in self._far_places if channels < self._kernel.output.shape[3] else ():
+        for buffer, offset in self._far_places if channels < interval(self._kernel.output.shape[3])[0] else ():
             for pixel in pixels:
                 start = substitute(offset, dict(zip(self._kernel.indices, (*pixel, first_channel), strict=True)))
                 for further in range(0, channels, ALIGNMENT // buffer.element_bytes):
@@ -122,9 +129,9 @@ class Epilogue:
         return [
             (buffer, offset)
             for buffer, offset in [(kernel.output.buffer, kernel.offset), *reads]
-            if buffer.nbytes >= _UNCACHED_BYTES and buffer.role is not Role.SCRATCH
+            if typical(buffer.nbytes) >= _UNCACHED_BYTES and buffer.role is not Role.SCRATCH
             if offset.variables <= set(kernel.indices) and not loads(offset)
-            if stride_along(offset, kernel.indices[3]) == 1
+            if steps_by_one(offset, kernel.indices[3])
         ]
 
     def emit(
@@ -167,10 +174,7 @@ class Epilogue:
     ) -> None:
         """The same in much less code, with the sums on the stack. `pixel_at` takes a pixel's number in the tile."""
         b, k, vectors = scope.b, loop_index(len(sums)), len(sums[0])
-        element, lanes = sums[0][0].element, self._isa.lanes
-        spilled = b.local(sums[0][0].type, len(sums) * vectors)
-        for number, total in enumerate(itertools.chain(*sums)):
-            b.store(b.advance(spilled, number * lanes, element), total)
+        element, lanes, spilled = sums[0][0].element, self._isa.lanes, _spilled(b, sums)
 
         def finish_pixel(at: Value) -> None:
             own = b.advance(spilled, b.binary("mul", at, vectors * lanes), element)
@@ -178,3 +182,31 @@ class Epilogue:
             self.emit(scope.scope({k: at}), [pixel_at(k)], [registers], strips, first_channel, first_lane)
 
         b.for_each(0, len(sums), finish_pixel)
+
+    def emit_to_the_end(
+        self, scope: Evaluator, pixel_at: Callable[[Expr], Pixel], sums: Sequence[Sequence[Value]], first_channel: Expr
+    ) -> None:
+        """Finish a tile that sticks out over a number of channels that comes at run time, element by element."""
+        b, kernel, k = scope.b, self._kernel, loop_index(len(sums))
+        channel, element, spilled = kernel.indices[3], sums[0][0].element, _spilled(b, sums)
+        at, first = (*pixel_at(k), channel), scope.index(first_channel)
+        value = substitute(kernel.value, dict(zip(kernel.indices, at, strict=True)))
+
+        def finish(pixel: Value, number: Value) -> None:
+            inner = scope.scope({k: pixel, channel: number})
+            lane = b.binary(
+                "add", b.binary("mul", pixel, len(sums[0]) * self._isa.lanes), b.binary("sub", number, first)
+            )
+            total = b.load(b.advance(spilled, lane, element), element)
+            inner.known[kernel.accumulator] = b.convert("sext", total, ELEMENTS[kernel.accumulator.type])
+            store(inner, kernel.output.buffer, kernel.output.offset_of(at), value)
+
+        b.for_each(0, len(sums), lambda pixel: b.for_each(first, b.number(channel.extent), partial(finish, pixel)))
+
+
+def _spilled(b: Builder, sums: Sequence[Sequence[Value]]) -> Value:
+    registers = list(itertools.chain(*sums))
+    spilled = b.local(registers[0].type, len(registers))
+    for number, total in enumerate(registers):
+        b.store(b.advance(spilled, number * total.lanes, total.element), total)
+    return spilled

@@ -8,6 +8,7 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Contraction, Filter, Type
 from nnkiln.compiler.target import InputFormat
 from nnkiln.graph import Array, DType
+from nnkiln.graph.sizes import at_most, typical
 
 _SLACK_BYTES = 128  # a strip of the widest registers
 _FEWEST_PIXELS_TO_PACK = 5  # weights that arrive at run time
@@ -41,8 +42,8 @@ def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
 
 def _is_better_as_map(kernel: Contraction, isa: Isa) -> bool:
     """A Map reads the weights where they lie, and spreads the input channels over the lanes."""
-    packing_costs_more = kernel.weights.value is None and pixel_count(kernel) < _FEWEST_PIXELS_TO_PACK
-    leaves_lanes_idle = 4 * kernel.output.shape[3] < isa.lanes and kernel.depth >= 2 * isa.lanes
+    packing_costs_more = kernel.weights.value is None and at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PACK - 1)
+    leaves_lanes_idle = at_most(4 * kernel.output.shape[3], isa.lanes - 1) and typical(kernel.depth) >= 2 * isa.lanes
     return packing_costs_more or (leaves_lanes_idle and kernel.accumulator.type.is_float)
 
 

@@ -3,6 +3,7 @@
 A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed now; others by a kernel of their own.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +24,7 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
 from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.graph import Array, DType, memory
+from nnkiln.graph.sizes import at_most, is_symbolic, typical
 
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
 _PACKED_AT_ONCE = 1 << 17  # weights, whose copies stay in the cache
@@ -38,7 +40,7 @@ class PackedContraction(Contraction):
     steps_per_byte: int  # 2 for int4: an even step's weight in the low bits, and the next step's in the high ones
     weight_shift: int  # taken off each weight in the panels
     in_pack_order: bool
-    order: Array  # the channel of each lane, over all groups
+    order: Array  # the channel of each lane, over all groups; of one tile if their number comes at run time
     initial_sums: Buffer | None  # in that order
 
     def panel_step_bytes(self, isa: Isa) -> int:
@@ -50,9 +52,9 @@ class PackedContraction(Contraction):
 
 def _best_tiling(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[Dot, Tiling]:
     dots = [dot_for(kernel, isa)]
-    if dots[0] is isa.byte_dot and isa.matrix_dot and kernel.output.shape[2] >= isa.matrix_dot.pixels:
+    if dots[0] is isa.byte_dot and isa.matrix_dot and typical(kernel.output.shape[2]) >= isa.matrix_dot.pixels:
         dots.append(isa.matrix_dot)
-    if dots[0] is isa.word_dot and pixel_count(kernel) >= _FEWEST_PIXELS_TO_PREPARE:
+    if dots[0] is isa.word_dot and not at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PREPARE - 1):
         run = Depth.of(kernel, dots[0]).run
         if isa.paired_dot and can_pair(kernel, run):
             dots.append(isa.paired_dot)
@@ -68,13 +70,15 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
     is_constant = kernel.weights.value is not None
     in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
-    order = channel_order(channels, tile, isa, in_pack_order=in_pack_order)
+    order = channel_order(tile if is_symbolic(channels) else channels, tile, isa, in_pack_order=in_pack_order)
     order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
     lanes = kernel.weights.shape[0] * order.size * depth.total_steps * dot.depth
-    memory.require(2 * lanes * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
+    memory.require(2 * typical(lanes) * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
     weights = centred_weights(kernel, channel_axis=1) if is_constant else None
-    kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
-    initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0], order.size))
+    initial = np.zeros(tile)
+    if not is_symbolic(channels):
+        kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
+    initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0] if is_constant else 1, order.size))
     packers: list[Kernel] = []
     stored, shift = dot.weight, weight_shift(kernel) if dot.needs_small_pairs else 0
     if weights is not None:
@@ -107,7 +111,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
 
 def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
     """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
-    if pixel_count(kernel) > 2 * tiling.pixels or dot.pairs_steps or dot.needs_small_pairs:
+    if not at_most(pixel_count(kernel), 2 * tiling.pixels) or dot.pairs_steps or dot.needs_small_pairs:
         return dot.weight
     if weights.dtype.kind == "f":
         return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight
@@ -155,5 +159,5 @@ def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> M
             weight -= per_channel(kernel.weight_zero_points, channel % kernel.output.shape[3], weight.type)
         return select(along < depth.run, weight, 0).cast(Type.of(dot.weight))
 
-    panels = View.dense(Buffer(dot.weight, int(np.prod(shape))), shape)
+    panels = View.dense(Buffer(dot.weight, math.prod(shape)), shape)
     return Map.of(panels.transposed((0, 1, 2, 3, 4, 5, 7, 6)), element, kernel.origins)

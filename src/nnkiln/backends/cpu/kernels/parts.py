@@ -4,25 +4,22 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nnkiln.codegen.llvm.builder import INDEX, Value, index
+from nnkiln.codegen.llvm.builder import INDEX, Value
 from nnkiln.codegen.llvm.context import INTERRUPTED
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction, definition
 
 
 class Parts:
-    """The driver's own function must use no buffer but the scratch."""
-
     def __init__(self, function: KernelFunction, codes: Sequence[KernelCode]) -> None:
         self.codes = codes
         self._function = function
+        self._places = [function.reserve(code.places) for code in codes]
         self._symbols = [f"{code.name}_{hashlib.sha256(code.body.encode()).hexdigest()[:12]}" for code in codes]
 
     def call(self, number: int, begin: Value | int, end: Value | int) -> None:
         function, b = self._function, self._function.b
-        places = b.advance(
-            Value("ptr", 1, "%places"), sum(2 * len(code.buffers) for code in self.codes[:number]), INDEX
-        )
-        arguments = Value("ptr", 1, "%bases"), places, function.scratch, index(begin), index(end)
+        places = b.advance(Value("ptr", 1, "%places"), self._places[number], INDEX)
+        arguments = Value("ptr", 1, "%bases"), places, function.scratch, b.number(begin), b.number(end)
         status = b.call_pointer(f"@{self._symbols[number]}", "i32", 1, *arguments)
         if function.isa.polls:
             b.return_if(b.compare("eq", status, INTERRUPTED), INTERRUPTED)
@@ -33,4 +30,4 @@ class Parts:
         driver, codes = self._function.finish(name, items, cycles, scratch_bytes), self.codes
         definitions = map(definition, self._symbols, (code.body for code in codes))
         declarations = (*driver.declarations, *definitions, *(line for code in codes for line in code.declarations))
-        return replace(driver, declarations=declarations, buffers=tuple(b for code in codes for b in code.buffers))
+        return replace(driver, declarations=declarations)

@@ -14,6 +14,7 @@ from nnkiln.codegen.llvm.builder import Value, constant, element_bits, element_o
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.compiler.ir import loop_index, unravel
+from nnkiln.graph.sizes import exact_quotient
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Products:
         b, dot = self.function.b, self.kernel.dot
         element = element_of(dot.input.numpy)
         most = 4 if dot.pairs_steps else max(dot.steps_per_load, 2)
-        unroll = next(count for count in (most, 2, 3, 1) if steps % count == 0)
+        unroll = next(count for count in (most, 2, 3, 1) if exact_quotient(steps, count) is not None)
 
         def add_steps(along: Value, carried: list[Value]) -> list[Value]:
             weights, ahead, *sums = carried

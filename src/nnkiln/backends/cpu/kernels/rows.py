@@ -8,6 +8,7 @@ from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import Kernel
 from nnkiln.compiler.schedule.rows import ROW_ALIGNMENT, Ring, RowChain
+from nnkiln.graph.sizes import same
 
 
 def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], KernelCode]) -> KernelCode:
@@ -51,13 +52,13 @@ def generate_row_chain(kernel: RowChain, isa: Isa, generate: Callable[[Kernel], 
             b.advance(function.scratch, ring.offset, element),
             constant(element, stages[number + 1].input_zero_point, lanes),
         )
-        first, last = (b.binary("mul", index(slot), ring.strides[1] // lanes) for slot in (begin, end))
+        first, last = (b.binary("mul", b.number(slot), ring.strides[1] // lanes) for slot in (begin, end))
         b.for_each(first, last, lambda at: b.store(b.advance(start, b.binary("mul", at, ROW_ALIGNMENT)), line))
 
     def empty_rings() -> None:
         for number, counter in enumerate(next_rows):
             b.store(counter, index(0))
-            if stages[number + 1].input.shape[2] > stages[number].output.shape[2]:
+            if not same(stages[number + 1].input.shape[2], stages[number].output.shape[2]):
                 fill_slots(number, 0, stages[number + 1].span[0])  # for the halo at the sides
 
     def emit_band(item: Value) -> None:

@@ -13,6 +13,7 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import stride_along
 from nnkiln.compiler.schedule.rows import Ring
+from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
 _L2_BYTES = 192 << 10
@@ -23,7 +24,9 @@ _COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefe
 _PAIRED_STEP = 0.87  # of the time of a plain one
 _SMALL_PAIRS_STEP = 1.55  # for twice the depth, with some extra steps
 _MOST_PIXELS_WITH_SMALL_PAIRS = 6  # one large pair costs them all an extra step
-_MOST_PAIRED_PIXELS = 2048  # in a block, whose surpluses are on the stack
+_USUAL_PIXELS = 48  # at least, where their number comes at run time
+_WASTED_PIXELS = 2  # on average, by the tiles at the end of such a line
+MOST_PAIRED_PIXELS = 2048  # in a block, whose surpluses are on the stack
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Depth:
     def of(kernel: Contraction, dot: Dot) -> "Depth":
         rows, columns = kernel.taps
         run = kernel.depth
-        if kernel.input.strides[2] * kernel.window.dilation[1] == run:
+        if same(kernel.input.strides[2] * kernel.window.dilation[1], run):
             columns, run = 1, run * columns
         steps = -(-run // dot.depth)
         parts = -(-steps // (products_per_partial_sum(kernel) // dot.depth)) if needs_wide_sums(kernel) else 1
@@ -57,6 +60,7 @@ class Tiling:
     vectors: int
     line: int  # tiles cover this many consecutive pixels at a time; the last tile of a line overlaps the one before
     block: int  # tiles that pass over all the weights together
+    most_tiles: int  # in a block, at any size
     cycles: float
 
     @property
@@ -73,8 +77,9 @@ def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
 
 
 def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> Tiling:
-    depth, pixels = Depth.of(kernel, dot), pixel_count(kernel)
-    vectors = -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
+    steps, pixels, width = typical(Depth.of(kernel, dot).total_steps), pixel_count(kernel), kernel.output.shape[2]
+    usual_pixels = max(typical(pixels), _USUAL_PIXELS * is_symbolic(pixels))
+    vectors = 1 if is_symbolic(kernel.output.shape[3]) else -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
     flat = loop_index(pixels)
     at = unravel(flat, kernel.output.shape[:3])
     scattered_input = stride_along(input_offset(kernel, at), flat) is None
@@ -82,12 +87,12 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
     by_rows = isinstance(kernel.input, Ring) or isinstance(kernel.output, Ring)
     is_float = dot.input.is_float
     register_bytes = 4 * isa.lanes
-    weight_bytes = depth.total_steps * vectors * register_bytes * kernel.groups
+    weight_bytes = steps * vectors * register_bytes * kernel.groups
     bands = threads if _shares_by_pixels(kernel, weight_bytes, threads) else 1
 
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
         products, loads = rows * columns, rows / dot.steps_per_load + columns * dot.pixels
-        streams_weights = depth.total_steps * columns * register_bytes > _L1_BYTES // 2
+        streams_weights = steps * columns * register_bytes > _L1_BYTES // 2
         step = max(
             products / 2 + loads / 16,  # loads are not quite free, which breaks ties
             loads / 1.5,
@@ -96,37 +101,50 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
         step *= _PAIRED_STEP if dot.pairs_steps else _SMALL_PAIRS_STEP if dot.needs_small_pairs else 1
         step += columns * register_bytes / 256 if streams_weights else 0
         finishing = products * (1 if is_float else 3 + dot.pairs_steps / 2) + rows * addressing
-        return depth.total_steps * step + 16 + 12 * dot.needs_small_pairs + finishing
+        return steps * step + 16 + 12 * dot.needs_small_pairs + finishing
 
     def preparing_cycles(rows: int) -> float:
         """Once for all the panels."""
         if dot.needs_small_pairs:
-            return depth.total_steps * (rows + 2) / 4 + 24
-        return rows * (depth.total_steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
+            return steps * (rows + 2) / 4 + 24
+        return rows * (steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
+
+    def tiles_of(line: int, rows: int) -> float:
+        if not is_symbolic(pixels):
+            tiles = -(-line // rows) * (pixels // line)
+            return tiles + -tiles % bands
+        length = usual_pixels if line is pixels else typical(line)
+        return usual_pixels / length * ((length + _WASTED_PIXELS) / rows if is_symbolic(line) else -(-line // rows))
 
     def candidates() -> Iterator[tuple[float, int, int, int]]:
-        for line in {kernel.output.shape[2]} if by_rows else {pixels, kernel.output.shape[2]}:
-            crosses_rows = line > kernel.output.shape[2]
-            addressing = 2 * (scattered_input + scattered_output) if crosses_rows else 0
-            most_rows = _MOST_POINTERS if crosses_rows and scattered_input else _MOST_PIXELS
-            for rows in range(dot.pixels, min(line, most_rows) + 1, dot.pixels):
+        for number, line in enumerate(lines):
+            addressing = 2 * (scattered_input + scattered_output) if number else 0
+            most_rows = _MOST_POINTERS if number and scattered_input else _MOST_PIXELS
+            for rows in range(dot.pixels, min(interval(line)[1], most_rows) + 1, dot.pixels):
                 for columns in range(1, min(vectors, 8) + 1):
                     if not _fits_registers(rows, columns, dot, isa):
                         break
                     whole, rest = divmod(vectors, columns)
                     cycles = preparing_cycles(rows) + whole * tile_cycles(rows, columns, addressing)
                     cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
-                    tiles = -(-line // rows) * (pixels // line)
-                    yield cycles * (tiles + -tiles % bands), rows, columns, line
+                    yield cycles * tiles_of(line, rows), rows, columns, number
 
-    cycles, rows, columns, line = min(candidates())
+    lines = [width] if by_rows or same(width, pixels) else [width, pixels]  # the second crosses rows
+    cycles, rows, columns, number = min(candidates())
+    line = lines[number]
     block = -(-line // rows) if by_rows else _block(kernel, rows, weight_bytes)
-    if dot.pairs_steps and block * rows > _MOST_PAIRED_PIXELS:
-        block, cycles = _MOST_PAIRED_PIXELS // rows, math.inf if by_rows else cycles
+    if dot.pairs_steps and block * rows > MOST_PAIRED_PIXELS:
+        block, cycles = MOST_PAIRED_PIXELS // rows, math.inf if by_rows else cycles
     tiles = -(-line // rows) * (pixels // line)
-    blocks = -(-tiles // block)
-    block = -(-tiles // (blocks + -blocks % bands))
-    return Tiling(rows, columns, line, block, cycles * kernel.groups * kernel.weights.shape[0])
+    most_tiles = min(interval(block)[1], MOST_PAIRED_PIXELS // rows) if dot.pairs_steps else block
+    if not (by_rows and is_symbolic(tiles)):
+        blocks = -(-tiles // block)
+        block = -(-tiles // (blocks + -blocks % bands))
+    most_tiles = most_tiles if is_symbolic(block) else block
+    if is_symbolic(kernel.output.shape[3]):
+        cycles *= typical(kernel.output.shape[3]) / isa.lanes
+    cycles *= typical(pixels) / usual_pixels * kernel.groups * typical(kernel.weights.shape[0])
+    return Tiling(rows, columns, line, block, most_tiles, cycles)
 
 
 def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa) -> bool:
@@ -139,8 +157,8 @@ def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa) -> bool:
 
 def _shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:
     """Threads that take a band of pixels each keep their activations to themselves, but all read every weight."""
-    moved_bytes = sum(view.size * view.buffer.element_bytes for view in (kernel.input, kernel.output))
-    has_enough = kernel.weights.shape[0] == 1 and pixel_count(kernel) >= _FEWEST_PIXELS_IN_A_BAND * threads
+    moved_bytes = sum(typical(view.size) * view.buffer.element_bytes for view in (kernel.input, kernel.output))
+    has_enough = is_one(kernel.weights.shape[0]) and typical(pixel_count(kernel)) >= _FEWEST_PIXELS_IN_A_BAND * threads
     return has_enough and weight_bytes < _COST_OF_A_MOVED_BYTE * moved_bytes
 
 
@@ -148,7 +166,7 @@ def _block(kernel: Contraction, tile_pixels: int, weight_bytes: int) -> int:
     """Small weights are read again for few pixels, which then stay in L1; large ones for as many as L2 holds."""
 
     def pixel_bytes(view: View) -> int:
-        return view.shape[3] * view.buffer.element_bytes
+        return typical(view.shape[3]) * view.buffer.element_bytes
 
     tile_bytes = tile_pixels * (
         pixel_bytes(kernel.input) * math.prod(kernel.window.stride) + pixel_bytes(kernel.output)

@@ -10,8 +10,9 @@ from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.stores import store
 from nnkiln.compiler.ir import Buffer, Expr, Map, Op, load, loop_index, minimum, unravel
-from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import is_scattered, loads, substitute, walk
 from nnkiln.compiler.passes.loops import merge_loops
+from nnkiln.graph.sizes import interval, is_one, same, typical
 
 _TILE_BYTES = 16  # of a row: every instruction set interleaves this many in one step
 _MOST_NODES = 16  # each row of a tile repeats them
@@ -24,17 +25,18 @@ def generate_transposing(kernel: Map, isa: Isa) -> KernelCode | None:
     if isa.lanes == 1 or not is_light or not kernel.loaded or kernel.output.buffer in kernel.loaded:
         return None
     kernel = merge_loops(kernel)
-    if len(kernel.indices) < 2 or kernel.output.strides[-1] != 1:
+    if len(kernel.indices) < 2 or not is_one(kernel.output.strides[-1]):
         return None
     along = kernel.indices[-1]
-    scattered = [node for node in loads(kernel.value) if stride_along(node.args[0], along) not in (0, 1)]
+    scattered = [node for node in loads(kernel.value) if is_scattered(node.args[0], along)]
     if len(scattered) != 1 or len((read := scattered[0]).args) > 1:
         return None
     strides = read.args[0].linear()[0]
-    across = next((index for index in kernel.indices if strides.get(index) == 1), None)
+    across = next((index for index in kernel.indices if same(strides.get(index), 1)), None)
     if across is None or not strides.keys() <= set(kernel.indices):
         return None
-    side = min(_TILE_BYTES // read.attr.element_bytes, 1 << min(along.extent, across.extent).bit_length() - 1)
+    shortest = max(min(interval(along.extent)[0], interval(across.extent)[0]), 1)
+    side = min(_TILE_BYTES // read.attr.element_bytes, 1 << shortest.bit_length() - 1)
     return _generate(kernel, isa, read, across, side) if side >= 4 else None
 
 
@@ -53,7 +55,7 @@ def _generate(kernel: Map, isa: Isa, read: Expr, across: Expr, side: int) -> Ker
     registers = Buffer(source.dtype, side * side, promised_bounds=read.bounds)
 
     def emit_tile(scope: Evaluator) -> None:
-        start, stride = substitute(read.args[0], corner), stride_along(read.args[0], along) or 0
+        start, stride = substitute(read.args[0], corner), read.args[0].linear()[0].get(along, 0)
         element = element_of(source.dtype.numpy)
         columns = [b.load(scope.address(source, start, k * stride), element, side) for k in range(side)]
         inner = scope.scope(lanes=lanes)
@@ -70,7 +72,9 @@ def _generate(kernel: Map, isa: Isa, read: Expr, across: Expr, side: int) -> Ker
         b.for_each(0, tile.extent, lambda at: emit_tile(scope.scope({tile: at})))
 
     b.for_each(function.begin, function.end, emit_item)
-    return function.finish(f"map_{kernel.output.dtype}_{side}x{side}", item.extent, 3 * kernel.output.size / side)
+    return function.finish(
+        f"map_{kernel.output.dtype}_{side}x{side}", item.extent, 3 * typical(kernel.output.size) / side
+    )
 
 
 def _turned(b: Builder, rows: Sequence[Value]) -> Sequence[Value]:

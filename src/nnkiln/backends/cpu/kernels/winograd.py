@@ -32,6 +32,7 @@ from nnkiln.compiler.ir import (
 from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.compiler.schedule.staged import Staged, is_balanced
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.sizes import is_long, is_symbolic, larger, largest, typical
 
 _FEWEST_CHANNELS = 12  # below this the transforms cost more than they save
 _MEMORY_BYTES_PER_CYCLE = 5  # transformed weights are larger, and large ones come from main memory
@@ -58,7 +59,7 @@ class Stage(Contraction):
 
     @property
     def items_per_image(self) -> int:
-        return self.tiles[1] - bool(self.output.shape[1] % self.transform.outputs)
+        return self.output.shape[1] // self.transform.outputs
 
     @property
     def multiply_adds(self) -> int:
@@ -169,7 +170,10 @@ def _transformed_weights(kernel: Contraction, transform: Transform, order: Array
 def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weight_bytes: int, threads: int) -> int:
     """Each block reads all the weights, so it has at least their size, and enough tiles to fill the registers."""
     batch, rows, columns = _tiles(kernel, transform)
-    fewest = max(max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns), 2)
+    fewest = largest([max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns)], 2)
+    if is_symbolic(batch, rows, columns):
+        blocks = larger(rows // fewest, 1)
+        return -(-rows // blocks) if typical(blocks) >= max(threads, 2) else 0
     band = rows // threads if rows % threads == 0 and batch == 1 and threads > 1 else 0
     holds_an_item = band > bool(kernel.output.shape[1] % transform.outputs)  # the last may be two rows
     pays = band < fewest and band * columns >= _FEWEST_TILES_IN_A_BAND and weight_bytes < 2 * rows * row_bytes
@@ -189,7 +193,9 @@ def strip_channels(kernel: Contraction, isa: Isa) -> int:
 
 def _planes(dtype: DType, transform: Transform, tiles: int, channels: int, role: Role, start_bytes: int) -> View:
     line, start = ALIGNMENT // dtype.numpy.itemsize, start_bytes // dtype.numpy.itemsize
-    pitch = (-(-tiles * channels // line) | 1) * line  # an odd number of lines, so the planes spread over the cache
+    pitch = (
+        -(-tiles * channels // line) // 2 * 2 + 1
+    ) * line  # an odd number of lines, so the planes spread over the cache
     buffer = Buffer(dtype, start + transform.size**2 * pitch, role, slack_bytes=ALIGNMENT)
     return View(buffer, (transform.size**2, 1, tiles, channels), (pitch, 0, channels, 1), start)
 
@@ -197,7 +203,7 @@ def _planes(dtype: DType, transform: Transform, tiles: int, channels: int, role:
 def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
     window, (_, height, width, channels), dot = kernel.window, kernel.output.shape, dot_for(kernel, isa)
     is_plain = kernel.taps == (3, 3) and window.stride == window.dilation == (1, 1) and kernel.groups == 1
-    if not is_plain or kernel.weights.value is None or kernel.weights.shape[0] > 1 or dot is isa.byte_dot:
+    if not is_plain or kernel.weights.value is None or is_long(kernel.weights.shape[0]) or dot is isa.byte_dot:
         return None
     if min(channels, kernel.depth) < _FEWEST_CHANNELS:
         return None
@@ -209,14 +215,14 @@ def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
         return max(cycles, fetching) + min(cycles, fetching) / 3
 
     def cycles_of(transform: Transform) -> float:
-        points = math.prod(_tiles(kernel, transform)) * transform.size**2
+        points = typical(math.prod(_tiles(kernel, transform))) * transform.size**2
         products = -(-channels // isa.lanes) * (kernel.depth / dot.depth + 4) * 0.55
         return with_fetching(points * products, transform.size**2) + points * vectors * 2
 
     exact = FLOAT_TRANSFORMS if dot.input.is_float else [t for t in WHOLE_TRANSFORMS if _stays_exact(kernel, t)]
-    fitting = [each for each in exact if min(height, width) >= each.outputs]
-    best = min(fitting, key=cycles_of, default=None)
-    return best if best and cycles_of(best) < 0.9 * with_fetching(choose_tiling(kernel, isa, dot).cycles, 9) else None
+    direct = 0.9 * with_fetching(choose_tiling(kernel, isa, dot).cycles, 9)
+    faster = (each for each in sorted(exact, key=cycles_of) if cycles_of(each) < direct)
+    return next((each for each in faster if height >= each.outputs and width >= each.outputs), None)
 
 
 def _stays_exact(kernel: Contraction, transform: Transform) -> bool:

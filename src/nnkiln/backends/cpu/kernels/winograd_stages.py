@@ -23,6 +23,7 @@ from nnkiln.compiler.ir import (
     minimum,
     select,
 )
+from nnkiln.graph.sizes import typical
 
 
 def _combine(b: Builder, terms: Sequence[tuple[float, Value]]) -> Value:
@@ -62,7 +63,7 @@ def _emit_tiles(
 
     b.for_each(function.begin, function.end, emit_item)
     name = f"winograd_{'input' if isinstance(kernel, InputStage) else 'output'}_{step}x{step}"
-    return function.finish(name, item.extent, 2 * kernel.planes.size / function.isa.lanes)
+    return function.finish(name, item.extent, 2 * typical(kernel.planes.size) / function.isa.lanes)
 
 
 def generate_input_stage(kernel: InputStage, isa: Isa) -> KernelCode:
@@ -182,5 +183,5 @@ def generate_blocks(kernel: Blocks, isa: Isa, generate: Callable[[Kernel], Kerne
 
     function.b.for_each(function.begin, function.end, emit_block)
     name = f"winograd_{first.transform.outputs}x{first.transform.outputs}"
-    cycles = sum(code.cycles for code in parts.codes) * item.extent
+    cycles = sum(code.cycles for code in parts.codes) * typical(item.extent)
     return parts.finish(name, item.extent, cycles, (last.guard.margins if last.guard else last.planes).buffer.nbytes)

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr
+from nnkiln.graph.sizes import typical
 from nnkiln.ops import Node
 from nnkiln.ops.formula import BYTES, FORMULAS, operands_of
 
@@ -26,7 +27,7 @@ def fitted_line(node: Node, operands: Sequence[Expr]) -> Expr | None:
     tensors, output = operands_of(node), node.output
     if node.name not in _SIGNS or not all(t.dtype in BYTES and t.quantization for t in (*tensors, output)):
         return None
-    if len(tensors) > 1 and output.size < _WORTH_THE_SEARCH:
+    if len(tensors) > 1 and typical(output.size) < _WORTH_THE_SEARCH:
         return None
     codes = np.ix_(*(np.arange(t.dtype.limits[0], t.dtype.limits[1] + 1, dtype=np.int32) for t in tensors))
     steps = [code - tensor.zero_point for code, tensor in zip(codes, tensors, strict=True)]

@@ -11,7 +11,7 @@ from nnkiln.compiler.lowering.registry import can_lower, lowers
 from nnkiln.graph import DType, Tensor
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, COMPOSITE, LIST_SET_ITEM, LOOPS
-from nnkiln.transform.specialize import Body, Call
+from nnkiln.transform.specialize import Body, Call, is_known
 
 
 def _bodies_lower(node: Node) -> bool:
@@ -32,7 +32,7 @@ def _call(
     views = lowering.lower(
         body.nodes, {**dict(zip(body.inputs, arguments, strict=True)), **(targets or {})}, body.index
     )
-    return [views[n] if (value := body.tensors[n].value) is None else View.constant(value) for n in body.outputs]
+    return [lowering.known(body.tensors[n]) if is_known(body.tensors[n]) else views[n] for n in body.outputs]
 
 
 @lowers(COMPOSITE, *BRANCHES, when=_bodies_lower)

@@ -8,6 +8,7 @@ from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.compiler.lowering.weighted import prepare
 from nnkiln.compiler.lowering.windows import convolve
+from nnkiln.graph.sizes import same
 from nnkiln.ops import Node
 from nnkiln.ops.families.convolution import convolution_arithmetic, convolution_window, volume_arithmetic, volume_window
 from nnkiln.ops.windows import Slide
@@ -24,7 +25,7 @@ def _convolution(node: Node, lowering: Lowering) -> None:
 def _without_border(lowering: Lowering, x: View, slides: Sequence[Slide], zero: int) -> tuple[View, Sequence[Slide]]:
     """The image from before a PAD, with the slides moved to suit, if the border is one that adds nothing to a sum."""
     padded = lowering.padded.get(x)
-    if padded is None or padded.fill != zero or padded.source.shape[::3] != x.shape[::3]:
+    if padded is None or padded.fill != zero or not same(padded.source.shape[::3], x.shape[::3]):
         return x, slides
     borders = zip(slides, padded.source.shape[1:3], padded.before[1:3], strict=True)
     return padded.source, [

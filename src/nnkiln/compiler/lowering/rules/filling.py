@@ -6,6 +6,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import known_or_input, only_element
+from nnkiln.graph.sizes import is_symbolic
 from nnkiln.ops import Node
 from nnkiln.ops.families.filling import one_hot_axis, range_elements
 from nnkiln.ops.movement import stored_zero
@@ -24,7 +25,11 @@ def _zeros_like(node: Node, lowering: Lowering) -> None:
 
 @lowers("RANGE")
 def _range(node: Node, lowering: Lowering) -> None:
-    lowering.bind(View.constant(range_elements(node)))
+    start, step = node.value(0).item(), node.value(2).item()
+    if is_symbolic(start, step, node.output.size):  # and so they are integers
+        lowering.map(lowering.output(), lambda at: at.cast(Type.of(node.output.dtype)) * step + start)
+    else:
+        lowering.bind(View.constant(range_elements(node)))
 
 
 @lowers("ONE_HOT")

@@ -4,6 +4,7 @@ from nnkiln.compiler.ir import View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.compiler.lowering.weighted import as_signed, multiply, multiply_by_blocks, prepare, reshape_weights
+from nnkiln.graph.sizes import at_most
 from nnkiln.ops import Node
 from nnkiln.ops.families.fully_connected import SHUFFLED_TILE, fully_connected_arithmetic, is_shuffled, row_count
 from nnkiln.ops.weighted import Hybrid
@@ -22,7 +23,9 @@ def _fully_connected(node: Node, lowering: Lowering) -> None:
         strips = lowering.reshape(x, (rows, depth // SHUFFLED_TILE[1], SHUFFLED_TILE[1])).transposed((1, 0, 2))
         lowering.map(lowering.output(1, strips.shape), lambda *at: strips[at] ^ 0x80)
     arithmetic, output = fully_connected_arithmetic(node), lowering.output(0, (rows, channels))
-    if isinstance(arithmetic, Hybrid) and _BLOCK_ELEMENTS_PER_ROW * rows <= arithmetic.weights.quantization.block_size:
+    if isinstance(arithmetic, Hybrid) and at_most(
+        _BLOCK_ELEMENTS_PER_ROW * rows, arithmetic.weights.quantization.block_size
+    ):
         multiply_by_blocks(lowering, arithmetic, output, x, weights, lowering.optional(2))
         return
     operands = prepare(lowering, arithmetic, x, weights, lowering.optional(2))

@@ -7,6 +7,7 @@ from nnkiln.compiler.ir import Expr
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.compiler.lowering.weighted import multiply, prepare, reshape_weights
+from nnkiln.graph.sizes import is_long
 from nnkiln.ops import Node
 from nnkiln.ops.families.matmul import TENSORFLOW_MATMUL, matmul_arithmetic, operand_axes
 
@@ -21,7 +22,7 @@ def _batch_matmul(node: Node, lowering: Lowering) -> None:
     # The innermost batch axes that share one right matrix only add rows to the left one.
     right = operands.weights.transposed(right_axes)
     right_batch = (1,) * (len(outer) + 1 - len(right.shape)) + right.shape[:-2]
-    split = max((axis + 1 for axis, size in enumerate(right_batch) if size > 1), default=0)
+    split = max((axis + 1 for axis, size in enumerate(right_batch) if is_long(size)), default=0)
     batch, rows = math.prod(outer[:split]), math.prod(outer[split:])
     right = right.broadcast_to((*outer[:split], *right_batch[split:], columns, depth))
 

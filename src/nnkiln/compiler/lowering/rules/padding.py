@@ -4,6 +4,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op
 from nnkiln.compiler.lowering import Lowering, Padded, lowers
 from nnkiln.compiler.lowering.movement import only_element
+from nnkiln.graph.sizes import same
 from nnkiln.ops import Node
 from nnkiln.ops.families.padding import borders, dilations, mirror_skip
 from nnkiln.ops.movement import stored_zero
@@ -12,7 +13,7 @@ from nnkiln.ops.movement import stored_zero
 @lowers("PAD", "PADV2")
 def _pad(node: Node, lowering: Lowering) -> None:
     source = lowering.input(0)
-    if source.shape == node.output.shape:
+    if same(source.shape, node.output.shape):
         lowering.bind(source)
         return
     before = borders(node, 1, len(source.shape))[0]

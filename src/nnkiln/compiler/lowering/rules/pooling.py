@@ -8,6 +8,7 @@ from nnkiln.compiler.ir import Expr, Op, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.registry import lowers
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import is_symbolic, typical
 from nnkiln.ops import Node
 from nnkiln.ops.families.argmax_pooling import POOL, POSITION_MARGIN, UNPOOL, filter_size, with_pool_options
 from nnkiln.ops.families.pooling import lowest, pooling_window
@@ -26,8 +27,15 @@ def _over_window(combine: Op, window: Sequence[Slide], at: Sequence[Expr], term:
     return ir.reduce(combine, [len(slide.live_taps) for slide in window], at_tap)
 
 
+def _taps_inside(slide: Slide, step: Expr, type: Type) -> Expr:
+    if not is_symbolic(slide.pixels, slide.steps):
+        return ir.per_channel(slide.counts(), step, type)
+    first = step * slide.stride - slide.padding
+    return (ir.minimum(first + slide.taps, slide.pixels) - ir.maximum(first, 0)).cast(type)
+
+
 def _count(window: Sequence[Slide], at: Sequence[Expr], type: Type) -> Expr:
-    rows, columns = (ir.per_channel(slide.counts(), step, type) for slide, step in zip(window, at[1:3], strict=True))
+    rows, columns = (_taps_inside(slide, step, type) for slide, step in zip(window, at[1:3], strict=True))
     return ir.const(rows.attr * columns.attr, type) if rows.op is columns.op is Op.CONST else rows * columns
 
 
@@ -60,7 +68,7 @@ def _rows_first(lowering: Lowering, x: View, window: tuple[Slide, ...]) -> tuple
     """Where large windows overlap, take each row's maxima once. Returns what is left to pool, and over what window."""
     rows, columns = window
     height, width = len(rows.live_taps), len(columns.live_taps)
-    if 2 * (rows.pixels * width + rows.steps * height) > rows.steps * height * width:
+    if typical(2 * (rows.pixels * width + rows.steps * height)) > typical(rows.steps * height * width):
         return x, window
     across = Slide(rows.pixels, rows.pixels, 1, 1), columns
     shape = x.shape[0], rows.pixels, columns.steps, x.shape[3]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from nnkiln.compiler.ir import Expr, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.cell_algebra import SymbolicCells
+from nnkiln.graph.sizes import is_one
 from nnkiln.ops import Node
 from nnkiln.ops.recurrent.layer import Layer
 from nnkiln.ops.recurrent.operators import RECURRENCES, recurrence_of
@@ -55,7 +56,7 @@ def _emit_layer(layer: Layer, m: SymbolicCells, outputs: Sequence[View]) -> None
         if by_step:
             now = layer.project(m, *(m.store(x, v.shape[-1], v.dtype) for x, v in zip(now, sequences, strict=True)))
         for output, x in zip(outputs, layer.step(m, now), strict=True):
-            if output.shape[0] == 1:
+            if is_one(output.shape[0]):
                 m.write_rows(output.at(0, 0), x)
             else:
                 source = m.view_of(x, output.shape[2], output.dtype)

@@ -1,0 +1,258 @@
+"""Chooses the code for a call: exact code for the shapes that are worth it, and a general program for all others.
+
+Which that is follows from the shapes alone, so a result never depends on what ran before.
+"""
+
+import itertools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from nnkiln.backends.interface import Backend
+from nnkiln.backends.locks import prepared
+from nnkiln.graph import Array, DType, Model, Shape, Tensor
+from nnkiln.graph.deadlines import Holding
+from nnkiln.graph.formulas import Formulas, Word
+from nnkiln.graph.sizes import Scope
+from nnkiln.ops.state import Layout
+from nnkiln.runtime import footprint
+from nnkiln.runtime.general import Plan, StartOver, Symbol, generalized, symbols_of
+from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.placement import Fallbacks
+from nnkiln.runtime.resizing import check_resize, is_foreseen
+from nnkiln.runtime.saved import ModelCache, SavedStage, entry_name
+from nnkiln.runtime.stages import Cutter
+from nnkiln.runtime.steps import Region, Stage
+from nnkiln.transform.size_arithmetic import holding
+from nnkiln.transform.specialize import Specializer, Walk
+
+_MOST_PLANS = 128  # that stay in memory, with their code and arenas
+_MOST_STAGES = 4096  # each is a plan at some sizes, and is small
+_VALUE = Symbol(typical=8, least=0)  # an element of an input that gives shapes
+
+
+@dataclass(frozen=True)
+class _Request:
+    key: Hashable  # all that tells one stage from another, but for `numbers`
+    numbers: tuple[int, ...]
+    symbols: tuple[Symbol, ...]
+    make: Callable[[Scope], Stage]
+    saved_index: int | None = None  # the subgraph, if the key is plain data that can name an entry on disk
+
+
+class Stages:
+    """Makes stages on demand, and keeps those last used. Clones and signatures of a network share this."""
+
+    def __init__(
+        self,
+        specializer: Specializer,
+        backend: Backend | None,
+        fallbacks: Fallbacks,
+        disk: ModelCache | None = None,
+        host: Callable[[], Backend | None] | None = None,
+    ) -> None:
+        """`host` gives the back end for what an accelerator declines."""
+        self.specializer, self.backend, self.fallbacks = specializer, backend, fallbacks
+        self._disk = disk or ModelCache(specializer.model)
+        self._cutter = Cutter(specializer.model, backend, fallbacks, self._disk, host)
+        self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
+        self._plans: OrderedDict[Plan, Hashable] = OrderedDict()
+        self._by_value: defaultdict[int, set[int]] = defaultdict(set)
+        self._turns, self._making = Turns(), Turns()
+
+    @property
+    def model(self) -> Model:
+        return self.specializer.model
+
+    @cached_property
+    def uncompiled(self) -> "Stages":
+        """The same model on the reference, for what runs only once."""
+        return Stages(self.specializer, None, self.fallbacks)
+
+    def by_value(self, index: int) -> set[int]:
+        """The inputs of an entry subgraph whose elements give shapes."""
+        return self._by_value[index]
+
+    def entry(
+        self, index: int, shapes: Sequence[Shape], arrays: Sequence[Array] | None, layout: Layout, exact: bool
+    ) -> Stage:
+        """The first stage of a subgraph that the user runs. `arrays` may be left out if `by_value` is empty."""
+        subgraph, by_value = self.model.subgraphs[index], self.by_value(index)
+        given = {n: array for n, array in zip(subgraph.inputs, arrays or (), strict=False) if n in by_value}
+        call = index, tuple(shapes), tuple(array.tobytes() for array in given.values()), len(by_value), layout, exact
+        if stage := self._find(call):
+            return stage
+        stated = [subgraph.tensors[number] for number in subgraph.inputs]
+        given = {number: array.copy() for number, array in given.items()}  # the compile may outlast the call
+        counted = [n for n, array in given.items() if subgraph.tensors[n].dtype in (DType.INT32, DType.INT64)]
+        symbols = [symbols_of(tensor, shape) for tensor, shape in zip(stated, shapes, strict=True)]
+        symbols = [
+            (Symbol(0),) * len(own) if exact or number in given else own
+            for number, own in zip(subgraph.inputs, symbols, strict=True)
+        ] + [(_VALUE,) * given[number].size for number in counted]
+        groups = [*shapes, *(tuple(given[number].reshape(-1).tolist()) for number in counted)]
+        checks_resize = not is_foreseen(subgraph, shapes)
+
+        def make(scope: Scope) -> Stage:
+            parts = _grouped(scope.arguments, groups)
+            tensors = {n: t.with_shape(next(parts)) for n, t in zip(subgraph.inputs, stated, strict=True)}
+            tensors |= {n: tensors[n].with_value(array) for n, array in given.items()}
+            tensors |= {n: holding(tensors[n], np.array(next(parts), object).reshape(given[n].shape)) for n in counted}
+            walk = self.specializer.walk(index, list(tensors.values()), layout)
+            nodes, unresolved = walk.advance()
+            needed = None if arrays is None or unresolved is None else unresolved.needed
+            if needed is not None and not (wanted := walk.deciding_inputs(needed)) <= given.keys():
+                by_value.update(wanted)
+                raise StartOver
+            if checks_resize:
+                check_resize(subgraph, nodes)
+            return self._cutter.cut(walk, nodes, unresolved, scope, {})
+
+        others = tuple((n, array.tobytes()) for n, array in given.items() if n not in counted)
+        key = "entry", index, others, tuple(counted), layout, checks_resize
+        try:
+            return self._stage(call, self._request(key, groups, symbols, make, None if given else index))
+        except StartOver:
+            return self.entry(index, shapes, arrays, layout, exact)
+
+    def called(self, index: int, arrays: Sequence[Array], constants: Sequence[Tensor], layout: Layout) -> Stage:
+        """The first stage of a subgraph that an operator runs, to which it may pass some of its `constants`."""
+        by_value = {id(tensor.value): tensor for tensor in constants}
+        known, shapes = tuple(by_value.get(id(array)) for array in arrays), tuple(array.shape for array in arrays)
+        key = "called", index, known, layout
+        if stage := self._find((key, shapes)):
+            return stage
+        subgraph = self.model.subgraphs[index]
+        stated = [subgraph.tensors[number] for number in subgraph.inputs]
+
+        def make(scope: Scope) -> Stage:
+            tensors = map(Tensor.with_shape, stated, _grouped(scope.arguments, shapes))
+            arguments = [constant or tensor for constant, tensor in zip(known, tensors, strict=True)]
+            return self._advanced(self.specializer.walk(index, arguments, layout), scope)
+
+        return self._stage((key, shapes), self._request(key, shapes, _unless_stated(stated, shapes, known), make))
+
+    def after(self, stage: Stage, shapes: tuple[tuple[int, Shape], ...], layout: Layout) -> Stage:
+        """The stage that follows `stage`, whose last operator has given tensors of these `shapes`."""
+        if following := self._find((stage, shapes, layout)):
+            return following
+        plan, numbers = stage.source
+        outputs, groups = [number for number, _ in shapes], [numbers, *(shape for _, shape in shapes)]
+        stated = [stage.walk.graph.subgraph.tensors[number] for number in outputs]
+
+        def make(scope: Scope) -> Stage:
+            earlier, *new = _grouped(scope.arguments, groups)
+            return self._advanced(plan.walk_at(earlier).resumed(zip(outputs, new, strict=True), layout), scope)
+
+        symbols = [plan.symbols, *_unless_stated(stated, groups[1:], [None] * len(stated))]
+        return self._stage((stage, shapes, layout), self._request((plan, layout), groups, symbols, make))
+
+    def _advanced(self, walk: Walk, scope: Scope) -> Stage:
+        return self._cutter.cut(walk, *walk.advance(), scope, {})
+
+    def _request(
+        self,
+        key: Hashable,
+        groups: Sequence[Sequence[int]],
+        symbols: Sequence[Sequence[Symbol]],
+        make: Callable[[Scope], Stage],
+        saved_index: int | None = None,
+    ) -> _Request:
+        numbers, flat = tuple(itertools.chain(*groups)), tuple(itertools.chain(*symbols))
+        if not (self.backend and self.backend.takes_run_time_sizes):
+            flat = (Symbol(0),) * len(flat)
+        constants = tuple(number for number, symbol in zip(numbers, flat, strict=True) if not symbol.typical)
+        return _Request(
+            (key, tuple(map(len, groups)), tuple(map(tuple, flat)), constants), numbers, flat, make, saved_index
+        )
+
+    def _stage(self, call: Hashable, request: _Request) -> Stage:
+        def plan_in_turn() -> Plan:
+            with Holding(self._making.lock):
+                return self._plan_in_memory(request) or self._new_plan(request)
+
+        plan = self._plan_in_memory(request) or prepared(plan_in_turn)
+        self.fallbacks.warn()
+        stage = plan.at(request.numbers)
+        footprint.check_first_run(stage)
+        with self._turns.lock:
+            self._stages[call] = stage
+            if len(self._stages) > _MOST_STAGES:
+                self._stages.popitem(last=False)
+        return stage
+
+    def _find(self, call: Hashable) -> Stage | None:
+        with self._turns.lock:
+            if (stage := self._stages.get(call)) is not None:
+                self._stages.move_to_end(call)
+                if stage.source[0] in self._plans:
+                    self._plans.move_to_end(stage.source[0])
+            return stage
+
+    def _plan_in_memory(self, request: _Request) -> Plan | None:
+        with self._turns.lock:
+            plans = [plan for plan, key in self._plans.items() if key == request.key]
+        return next((plan for plan in plans if plan.serves(request.numbers)), None)
+
+    def _new_plan(self, request: _Request) -> Plan:
+        plan, name = self._restored(request)
+        if plan is None:
+            stage, scope = generalized(request.make, request.symbols, request.numbers)
+            plan = Plan.of(stage, scope, request.symbols)
+            self._save(name, plan)
+        with self._turns.lock:
+            self._plans[plan] = request.key
+            if len(self._plans) > _MOST_PLANS:
+                dropped = self._plans.popitem(last=False)[0]
+                for call in [call for call, stage in self._stages.items() if stage.source[0] is dropped]:
+                    del self._stages[call]
+        return plan
+
+    def _save(self, name: str, plan: Plan) -> None:
+        """Only a stage of one region that gives every output can do without its nodes and folded constants."""
+        walk, region = plan.stage.walk, plan.stage.steps[0] if len(plan.stage.steps) == 1 else None
+        is_whole = isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs)
+        if name and isinstance(region, Region) and is_whole and self._cutter.has_one_back_end:
+            ends, general = (list(region.inputs), list(region.outputs)), (plan.conditions, plan.formulas, plan.forms)
+            self._disk.write(name, SavedStage(region.saved_as, *ends, *general, walk.layout, walk.position))
+
+    def _restored(self, request: _Request) -> tuple[Plan | None, str]:
+        """The plan from the disk; or else the name to save it under, if it can have one."""
+        if request.saved_index is None:
+            return None, ""
+        for variant in itertools.count():
+            name = entry_name(self._disk, "stage", request.key, variant)
+            saved: SavedStage | None = self._disk.read(name, (SavedStage, Layout, Formulas, Word))
+            if saved is None or all(conditions.hold_at(request.numbers) for conditions in saved.conditions):
+                break
+        if saved is None:
+            return None, name
+        graph = self.specializer.graph(request.saved_index)
+        tensors = [
+            tensor.with_shape(shape) for tensor, (shape, _) in zip(graph.subgraph.tensors, saved.forms, strict=True)
+        ]
+        inputs, outputs = ({n: tensors[n] for n in numbers} for numbers in (saved.inputs, saved.outputs))
+        if (region := self._cutter.restored(saved.region, inputs, outputs)) is None:
+            return None, name
+        stage = Stage([region], [()], Walk(self.specializer, graph, tensors, saved.layout, saved.position), None)
+        return Plan(stage, request.symbols, saved.conditions, saved.formulas, saved.forms), name
+
+
+def _grouped(numbers: Sequence[int], like: Sequence[Sequence[int]]) -> Iterator[Shape]:
+    remaining = iter(numbers)
+    return (tuple(itertools.islice(remaining, len(group))) for group in like)
+
+
+def _unless_stated(
+    stated: Sequence[Tensor], shapes: Sequence[Shape], known: Sequence[Tensor | None]
+) -> list[tuple[Symbol, ...]]:
+    """The symbols of inner tensors. There are none if all have just the shapes in the file."""
+    pairs = list(zip(stated, shapes, strict=True))
+    is_exact = all((tensor.shape_signature or tensor.shape) == shape for tensor, shape in pairs)
+    return [
+        (Symbol(0),) * len(shape) if is_exact or constant else symbols_of(tensor, shape)
+        for (tensor, shape), constant in zip(pairs, known, strict=True)
+    ]
