@@ -156,10 +156,10 @@ def test_each_input_size_has_its_entry(builds):
 
 
 def test_values_that_are_compiled_in_are_part_of_the_key(builds):
-    model = single_op("PAD", [f32(3), i32(1, 2)], f32())
+    model = single_op("SUM", [f32(1, 3), i32(1)], f32())
     for _ in range(2):
         net = nnkiln.compile(model)
-        assert [net.run(X, [pads])[0].tolist() for pads in ([1, 0], [0, 1])] == [[0, 1, -2, 3], [1, -2, 3, 0]]
+        assert [net.run(X[None], [axis])[0].tolist() for axis in (0, 1)] == [[1, -2, 3], [2]]
     assert len(builds) == 2
 
 

@@ -7,7 +7,7 @@ from support import boolean, check, const, f16, f32, i32, i64, model_of, single_
 from support.flow import floats, graph, ints
 
 import nnkiln
-from nnkiln.runtime import stages
+from nnkiln.runtime import choosing
 
 
 def ramp(*shape):
@@ -19,14 +19,14 @@ def test_going_back_to_a_size_compiles_nothing(builds):
     for rows in (1, 4, 1, 2, 4, 4, 1):
         assert_array_equal(net.clone().run(ramp(rows, 3))[0], -ramp(rows, 3))
         assert_array_equal(net.run(ramp(rows, 3))[0], -ramp(rows, 3))
-    assert len(builds) == 3
+    assert len(builds) == 2
 
 
-def test_the_cache_drops_the_size_least_lately_used(builds, monkeypatch):
-    monkeypatch.setattr(stages, "MOST_STAGES", 2)
-    net = nnkiln.compile(single_op("NEG", [f32(1)], f32()))
-    for size, compiled in ((2, 2), (1, 2), (3, 3), (1, 3), (2, 4)):
-        assert_array_equal(net.run(ramp(size))[0], -ramp(size))
+def test_the_code_least_lately_used_is_dropped(builds, monkeypatch):
+    monkeypatch.setattr(choosing, "_MOST_PLANS", 2)
+    net = nnkiln.compile(single_op("SUM", [f32(2, 3, 4), i32(1)], f32()))
+    for axis, compiled in ((0, 1), (1, 2), (0, 2), (2, 3), (0, 3), (1, 4)):
+        assert_array_equal(net.run(ramp(2, 3, 4), [axis])[0], ramp(2, 3, 4).sum(axis))
         assert len(builds) == compiled
 
 
@@ -68,24 +68,22 @@ def test_weights_are_dequantised_once_and_dead_operators_dropped(builds):
     assert {origin.name for kernel in builds[-1].kernels() for origin in kernel.origins} == {"ADD"}
 
 
-def test_inputs_that_give_shapes_join_the_key_by_value(builds):
+def test_paddings_that_are_inputs_share_one_program(builds):
     model = model_of(graph([f32(2), i32(1, 2)], lambda g, x, edges: g.apply("NEG", g.apply("PAD", x, edges))))
     net, edges = nnkiln.compile(model, strict=True), np.zeros((1, 2), np.int32)
-    for edges[0] in ((1, 2), (2, 1), (1, 2)):
+    for edges[0] in ((1, 2), (2, 1), (0, 0), (40, 0), (1, 2)):
         assert_array_equal(net.run(ramp(2), edges)[0], -np.pad(ramp(2), edges))
-    assert len(builds) == 2
+    assert len(builds) == 1
     with pytest.raises(nnkiln.InputError, match=r"values of 'input_1'.*PAD"):
         net.run(ramp(2), [[-5, 0]])
 
 
-def test_an_input_that_keeps_changing_stops_being_compiled_in(builds, monkeypatch):
-    monkeypatch.setattr(stages, "MOST_VARIANTS", 2)
-    net = nnkiln.compile(model_of(graph([f32(9), i32(1)], lambda g, x, by: g.apply("NEG", g.apply("TILE", x, by)))))
-    with pytest.warns(nnkiln.FallbackWarning, match="TILE"):
-        for times in range(1, 9):
-            assert_array_equal(net.run(ramp(9), [times])[0], -np.tile(ramp(9), times))
-    assert len(builds) == 4
-    assert [place.backend for place in net.placement] == ["reference", "reference"]
+def test_an_input_that_keeps_changing_stays_compiled(builds):
+    model = model_of(graph([f32(9), i32(1)], lambda g, x, by: g.apply("NEG", g.apply("TILE", x, by))))
+    net = nnkiln.compile(model, strict=True)
+    for times in range(1, 40):
+        assert_array_equal(net.run(ramp(9), [times])[0], -np.tile(ramp(9), times))
+    assert len(builds) == 1
 
 
 def doubled_positives():
@@ -104,7 +102,7 @@ def test_what_follows_a_data_dependent_shape_is_compiled_for_it(builds):
         doubled, negated = net.run(x)
         assert_array_equal(doubled, 2 * x[x > 0])
         assert_array_equal(negated, -x)
-    assert len(builds) == 1 + 3
+    assert len(builds) == 1 + 2
     assert [place.backend for place in net.placement] == ["cpu", "reference", "cpu", "cpu", "cpu"]
     assert [operator.output_shapes for operator in net._engine.survey.operators[::2]] == [((20,),), (None,), ((20,),)]
 

@@ -178,7 +178,7 @@ class Size:
     __le__ = _arithmetic(lambda a, b: _is_natural(b - a), operator.le)[0]
     __gt__ = _arithmetic(lambda a, b: _is_natural(a - b - 1), operator.gt)[0]
     __lt__ = _arithmetic(lambda a, b: _is_natural(b - a - 1), operator.lt)[0]
-    __eq__ = _arithmetic(lambda a, b: _is_zero(a - b), operator.eq)[0]  # type: ignore[assignment]
+    __eq__ = _arithmetic(lambda a, b: _is_zero(a - b), operator.eq)[0]
 
     def __repr__(self) -> str:
         def name(number: int) -> str:
@@ -308,7 +308,7 @@ def map_sizes(change: Callable[[Any], Any], value: _T, kind: type = Size) -> _T:
     if all(map(operator.is_, changed.values(), parts.values())):
         return value
     item = replace(item, **changed) if is_dataclass(type(item)) else changed if type(item) is dict else None
-    return item if item is not None else type(value)(changed.values())  # type: ignore[call-arg,no-any-return]
+    return item if item is not None else type(value)(changed.values())  # type: ignore[call-arg]
 
 
 def sampled(value: _T) -> _T:
@@ -317,7 +317,7 @@ def sampled(value: _T) -> _T:
 
 
 def _sample(size: Any) -> int:
-    return size.sample if type(size) is Size else size  # type: ignore[no-any-return]
+    return size.sample if type(size) is Size else size
 
 
 def _sizes_among(values: Iterable[object]) -> list[Size]:

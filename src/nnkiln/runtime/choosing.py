@@ -216,8 +216,9 @@ class Stages:
         walk, region = plan.stage.walk, plan.stage.steps[0] if len(plan.stage.steps) == 1 else None
         is_whole = isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs)
         if name and isinstance(region, Region) and is_whole and self._cutter.has_one_back_end:
-            ends, general = (list(region.inputs), list(region.outputs)), (plan.conditions, plan.formulas, plan.forms)
-            self._disk.write(name, SavedStage(region.saved_as, *ends, *general, walk.layout, walk.position))
+            inputs, outputs = list(region.inputs), list(region.outputs)
+            general = plan.conditions, plan.formulas, plan.forms
+            self._disk.write(name, SavedStage(region.saved_as, inputs, outputs, *general, walk.layout, walk.position))
 
     def _restored(self, request: _Request) -> tuple[Plan | None, str]:
         """The plan from the disk; or else the name to save it under, if it can have one."""

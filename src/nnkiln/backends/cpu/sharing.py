@@ -13,7 +13,7 @@ SHARING_WORDS = 3  # that a kernel's places start with: its items, threads and c
 
 
 def share_out(places: Array, cycles: Mapping[int, float], threads: int) -> bool:
-    """Fill in the threads and chunks, given the cycles of the kernel at each position. Returns whether any is shared."""
+    """Fill in the threads and chunks, given the cycles of the kernel at each position. True if any is shared."""
     if threads == 1 or sum(cycles.values()) < _CYCLES_WORTH_WAKING:
         return False
     for start, own in cycles.items():

@@ -8,10 +8,11 @@ from nnkiln.compiler.ir import Expr, RoutineBuilder, View
 from nnkiln.compiler.ir.sums import LONGEST_RUNNING_SUM
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import at_most
 
 
 def drifts(dtype: DType, terms: int) -> bool:
-    return dtype is DType.FLOAT16 or (dtype is DType.FLOAT32 and terms > LONGEST_RUNNING_SUM)
+    return dtype is DType.FLOAT16 or (dtype is DType.FLOAT32 and not at_most(terms, LONGEST_RUNNING_SUM))
 
 
 def compensated_add(routine: RoutineBuilder, total: Expr, excess: Expr, term: Expr, dtype: DType) -> tuple[Expr, Expr]:

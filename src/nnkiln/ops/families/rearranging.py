@@ -27,7 +27,7 @@ from nnkiln.ops.registry import Shapes, define
 def _tile_shapes(node: Node) -> Shapes:
     source = moved(node)
     multiples = integers(node, 1, source.rank)
-    node.require(min(multiples, default=0) >= 0, f"the multiples {multiples} must not be negative")
+    node.require(all(count >= 0 for count in multiples), f"the multiples {multiples} must not be negative")
     return [tuple(size * multiple for size, multiple in zip(source.shape, multiples, strict=True))]
 
 

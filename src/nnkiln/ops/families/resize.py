@@ -30,14 +30,14 @@ def is_fixed_point(dtype: DType) -> bool:
     return dtype.is_integer and dtype is not DType.UINT8
 
 
-def _ratio(node: Node, axis: int) -> tuple[int, int]:
+def ratio(node: Node, axis: int) -> tuple[int, int]:
     """So many input pixels span so many output pixels."""
     pixels, count = node.input(0).shape[axis], node.output.shape[axis]
     return (pixels - 1, count - 1) if node.options["align_corners"] and count > 1 else (pixels, count)
 
 
 def _positions(node: Node, axis: int) -> Array:
-    pixels, count = _ratio(node, axis)
+    pixels, count = ratio(node, axis)
     outputs = np.arange(node.output.shape[axis], dtype=np.float32) + _HALF * node.options["half_pixel_centers"]
     return np.asarray(outputs * (np.float32(pixels) / np.float32(count)), np.float32)
 
@@ -51,7 +51,7 @@ def nearest(node: Node, axis: int) -> Array:
 def blend(node: Node, axis: int) -> Blend:
     last, centred = node.input(0).shape[axis] - 1, node.options["half_pixel_centers"]
     if is_fixed_point(node.output.dtype):
-        one, (pixels, count) = 1 << FRACTION_BITS, _ratio(node, axis)
+        one, (pixels, count) = 1 << FRACTION_BITS, ratio(node, axis)
         step = (one * pixels + count // 2) // count
         positions = np.arange(node.output.shape[axis]) * step + (step // 2 - one // 2 if centred else 0)
         whole, share = np.divmod(positions.clip(0, last * one), one)

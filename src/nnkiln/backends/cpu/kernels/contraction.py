@@ -170,10 +170,10 @@ class _Generator:
         if not is_symbolic(channels):
             finish(scope, first_channel)
             return
-        inside, at = loop_index(channels - width + 1), scope.index(first_channel)
+        inside, position = loop_index(channels - width + 1), scope.index(first_channel)
         self.b.when(
-            self.b.compare("sle", at, channels - width),
-            lambda: finish(scope.scope({inside: at}), inside),
+            self.b.compare("sle", position, channels - width),
+            lambda: finish(scope.scope({inside: position}), inside),
             lambda: self.epilogue.emit_to_the_end(scope, pixel, by_pixel, first_channel),
         )
 

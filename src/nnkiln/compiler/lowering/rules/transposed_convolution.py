@@ -74,7 +74,7 @@ def _phase(slide: Slide, phase: int) -> tuple[range, Slide]:
     stride, dilation, reach = slide.stride, slide.dilation, phase + slide.padding
     common = math.gcd(stride, dilation)
     last = next((tap for tap in reversed(range(slide.taps)) if (reach - tap * dilation) % stride == 0), -1)
-    taps, count = range(last, -1, -stride // common), len(range(phase, slide.pixels, stride))
+    taps, count = range(last, -1, -stride // common), -((phase - slide.pixels) // stride)
     return taps, Slide(slide.steps, count, len(taps), 1, dilation // common, (last * dilation - reach) // stride)
 
 
