@@ -55,7 +55,7 @@ def _varies(node: Node, axis: int) -> bool:
 
 def _position(node: Node, axis: int, index: Expr) -> Expr:
     pixels, count = (ir.const(size, Type.F32) for size in ratio(node, axis))
-    return (index.cast(Type.F32) + 0.5 * node.options["half_pixel_centers"]) * (pixels / count)
+    return (index.cast(Type.F32) + (0.5 if node.options["half_pixel_centers"] else 0.0)) * (pixels / count)
 
 
 def _pixels(node: Node, lowering: Lowering, axis: int, element: _Table) -> _Table:
