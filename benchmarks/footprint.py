@@ -1,6 +1,6 @@
 """Measures what nnkiln costs besides its run time: start-up, memory, and how they grow. Needs Linux.
 
-    python benchmarks/footprint.py [start] [peak] [leaks] [growth] --corpus FOLDER --json footprint.json
+    python benchmarks/footprint.py [start] [peak] [sizes] [leaks] [growth] --corpus FOLDER --json footprint.json
 
 It prints Markdown. Each figure but run time comes from a new process with a disk cache of its own.
 """
@@ -9,6 +9,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -31,6 +32,8 @@ from nnkiln.tools.bench.machine import cpu_name
 from nnkiln.tools.bench.timing import interleave
 
 Row = dict[str, Any]
+_EMPTY = "empty"  # the name of a disk cache that is emptied before each use
+_RESIZABLE = ("minilm_open_f32", "mobilenet_v2_224_f32")
 _BASE = {"side": 48, "channels": 64, "blocks": 4, "batch": 1}
 _LARGE = _BASE | {"side": round(48 * math.sqrt(10))}
 _TENFOLD = {
@@ -46,12 +49,20 @@ class Bench:
         self._arguments, self._scratch = arguments, scratch
 
     def probe(self, name: str, *arguments: object, cache: str = "") -> dict[str, float]:
-        """The probe's figures, and the seconds that its whole process took. `cache` names a disk cache to use."""
+        """The probe's figures, and the seconds that its whole process took. `cache` names a disk cache to use.
+
+        "earlier_compile" is "nnkiln_compile" in the installation that `--earlier` names.
+        """
+        python, name = (
+            (self._arguments.earlier, "nnkiln_compile") if name == "earlier_compile" else (sys.executable, name)
+        )
+        if cache == _EMPTY:
+            shutil.rmtree(self._scratch / cache, ignore_errors=True)
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
         environment["PYTHONPYCACHEPREFIX"] = str(self._scratch / "bytecode")  # all have it, as after an installation
         environment["NNKILN_CACHE_DIR"] = str(self._scratch / cache)
         environment["NNKILN_CACHE_MB"] = "" if cache else "0"
-        command = [sys.executable, Path(__file__).with_name("probes.py"), name, *map(str, arguments)]
+        command = [python, Path(__file__).with_name("probes.py"), name, *map(str, arguments)]
         start = time.perf_counter()
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         seconds = time.perf_counter() - start
@@ -70,20 +81,33 @@ class Bench:
     def start(self) -> Iterator[Row]:
         folders = {"int8": self._arguments.corpus or self._arguments.made, "f32": self._arguments.made}
         for path in _existing(*(folder / f"mobilenet_v2_224_{kind}.tflite" for kind, folder in folders.items())):
-            for threads in (1, 2):
-                cold = self.medians(["nnkiln_compile", "openvino_compile"], [path, threads], "seconds")
-                yield _against(path, f"cold compile, threads={threads}, ms", "OpenVINO", *(1e3 * s for s in cold))
+            cold = self.medians(["nnkiln_compile", "openvino_compile"], [path, 1], "seconds", _EMPTY)
+            yield _against(path, "cold compile, ms", "OpenVINO", *(1e3 * seconds for seconds in cold))
             warm = self.medians(["nnkiln_result", "litert_result"], [path], "process", "warm")
-            yield _against(
-                path, "process to first result, warm cache, ms", "LiteRT", *(1e3 * seconds for seconds in warm)
-            )
+            yield _against(path, "process to first result, warm, ms", "LiteRT", *(1e3 * seconds for seconds in warm))
+        if self._arguments.earlier and self._arguments.corpus:
+            for path in _existing(self._arguments.corpus / "more/yolo11n_int8.tflite"):
+                cold = self.medians(["nnkiln_compile", "earlier_compile"], [path, 1], "seconds", _EMPTY)
+                yield _against(path, "cold compile, ms", "earlier nnkiln", *(1e3 * seconds for seconds in cold))
 
     def peak(self) -> Iterator[Row]:
         for path in _existing(*(self._arguments.made / f"resnet50_{kind}.tflite" for kind in ("f32", "int8"))):
             theirs = self.probe("litert_result", path)["peak"]
             for state in ("cold", "warm"):
-                ours = self.probe("nnkiln_result", path, cache="peak")["peak"]
+                ours = self.probe("nnkiln_result", path, cache=path.stem)["peak"]
                 yield _against(path, f"peak memory, {state} cache, MB", "LiteRT", ours, theirs)
+
+    def sizes(self) -> Iterator[Row]:
+        """Over 40 lengths, or 20 picture sizes and batches."""
+        for path in _existing(*(self._arguments.made / f"{name}.tflite" for name in _RESIZABLE)):
+            theirs, cache = self.probe("litert_sizes", path)["peak"], f"sizes of {path.stem}"
+            for state in ("cold", "warm"):
+                ours = self.probe("nnkiln_sizes", path, cache=cache)["peak"]
+                yield _against(path, f"peak memory over all sizes, {state} cache, MB", "LiteRT", ours, theirs)
+            kept = sum(file.stat().st_size for file in (self._scratch / cache).rglob("*") if file.is_file())
+            yield _against(
+                path, "cache files after all sizes, MB", "the model's file", kept / 1e6, path.stat().st_size / 1e6
+            )
 
     def leaks(self) -> Iterator[Row]:
         for name, count, what in (
@@ -133,7 +157,13 @@ def _against(path: Path, what: str, peer: str, ours: float, theirs: float) -> Ro
     return {"model": path.stem, "what": what, "peer": peer} | figures
 
 
-SECTIONS = {"start": Bench.start, "peak": Bench.peak, "leaks": Bench.leaks, "growth": Bench.growth}
+SECTIONS = {
+    "start": Bench.start,
+    "peak": Bench.peak,
+    "sizes": Bench.sizes,
+    "leaks": Bench.leaks,
+    "growth": Bench.growth,
+}
 
 
 def main() -> None:
@@ -141,6 +171,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)} (default: all)")
     parser.add_argument("--corpus", type=Path, help=CORPUS_HELP)
     parser.add_argument("--made", type=Path, default=DEFAULT_FOLDER, help="the folder that make_models.py filled")
+    parser.add_argument("--earlier", type=Path, help="the Python of an earlier installation, to compile YOLO against")
     parser.add_argument("--repeats", type=int, default=5, help="of each start-up and compile")
     parser.add_argument("--rounds", type=int, default=1000, help="of compiling and dropping")
     parser.add_argument("--json", type=Path, help="write all figures here")

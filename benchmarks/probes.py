@@ -40,6 +40,40 @@ def litert_result(path: str) -> dict[str, float]:
     return {"peak": megabytes("VmHWM")}
 
 
+def _resized(shapes: list[tuple[int, ...]]) -> list[list[tuple[int, ...]]]:
+    """The inputs' shapes for each run: of pictures, or else of sequences of tokens."""
+    if len(shapes[0]) == 4:
+        return [[(1 + k % 2, 96 + 8 * k, 248 - 8 * k, shapes[0][3])] for k in range(20)]
+    return [[(1, length)] * len(shapes) for length in range(8, 128, 3)]
+
+
+def nnkiln_sizes(path: str) -> dict[str, float]:
+    import numpy as np
+
+    import nnkiln
+
+    network = nnkiln.compile(path, threads=1)
+    for shapes in _resized([info.shape for info in network.inputs]):
+        network.run(*(np.ones(shape, info.dtype) for shape, info in zip(shapes, network.inputs, strict=True)))
+    return {"peak": megabytes("VmHWM")}
+
+
+def litert_sizes(path: str) -> dict[str, float]:
+    import numpy as np
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(path, num_threads=1)
+    details = interpreter.get_input_details()
+    for shapes in _resized([tuple(detail["shape"]) for detail in details]):
+        for shape, detail in zip(shapes, details, strict=True):
+            interpreter.resize_tensor_input(detail["index"], shape)
+        interpreter.allocate_tensors()
+        for shape, detail in zip(shapes, details, strict=True):
+            interpreter.set_tensor(detail["index"], np.ones(shape, detail["dtype"]))
+        interpreter.invoke()
+    return {"peak": megabytes("VmHWM")}
+
+
 def nnkiln_compile(path: str, threads: str) -> dict[str, float]:
     """From the file. The compiler's own modules load within this time, as OpenVINO's plug-ins do within its."""
     from nnkiln import compile
