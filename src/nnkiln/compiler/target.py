@@ -1,9 +1,10 @@
-"""What the compiler asks a back end. The compiler itself names no instruction set."""
+"""What a back end tells the compiler. The compiler itself names no instruction set."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from enum import Flag, auto
 
-from nnkiln.compiler.ir import Filter
+from nnkiln.compiler.ir import Filter, Kernel
 from nnkiln.graph import DType
 
 
@@ -17,6 +18,26 @@ class InputFormat:
     slack_bytes: int = 0  # it may read this far past the end
 
 
-class Target(Protocol):
-    def input_format(self, kernel: Filter) -> InputFormat | None:
-        """None if the target has no such kernel, which then runs as a plain Map."""
+class Pass(Flag):
+    """Those that only some targets want. `pipeline` has their order."""
+
+    DEPTHWISE = auto()  # a filter of one channel per group becomes a Depthwise, with no multiplier
+    ONE_CHANNEL = auto()  # a Depthwise of a single channel becomes a Contraction
+    RESCALE_RULES = auto()  # a float64 rescale becomes a multiply and a shift, wherever that is proved right
+    INTEGER_RESCALES = auto()  # a float64 rescale is emulated
+    HALF_STORAGE = auto()
+    STORAGE = auto()  # each filter's input is stored as `input_format` asks
+    ROWS = auto()  # filters are chained through rings of rows
+    HEADS = auto()  # attention is chained head by head
+    LONG_ROWS = auto()  # a Map's short rows are joined, to fill the `lanes`
+
+
+@dataclass(frozen=True)
+class Target:
+    passes: Pass
+    lanes: int = 1
+    threads: int = 1
+    # None where the target has no such kernel, which then runs as a plain Map.
+    input_format: Callable[[Filter], InputFormat | None] = lambda kernel: None
+    # Comes last: gives a kernel the target's own schedule, and any kernels that must run before it for that.
+    schedule: Callable[[Kernel], list[Kernel]] | None = None

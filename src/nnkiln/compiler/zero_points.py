@@ -16,6 +16,7 @@ import numpy as np
 from nnkiln.compiler.ir import Depthwise, Filter, Op, Type, variable
 from nnkiln.compiler.ir.rewrite import constants_along, substitute, walk
 from nnkiln.graph import Array
+from nnkiln.graph.sizes import is_symbolic
 
 _FilterT = TypeVar("_FilterT", bound=Filter)
 
@@ -70,6 +71,8 @@ def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
     if len(users) != 1 or (biased := users[0]).op not in (Op.ADD, Op.LINEAR):
         return kernel, biases
     terms, offset = biased.linear() if biased.op is Op.LINEAR else (dict.fromkeys(biased.args, 1), 0)
+    if is_symbolic(offset, *terms.values()):
+        return kernel, biases
     if terms.pop(total) != 1 or list(terms.values()) not in ([], [1]) or not (terms or offset):
         return kernel, biases
     for term in terms:

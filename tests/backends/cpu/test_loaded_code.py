@@ -14,7 +14,8 @@ from support.layers import conv
 from support.processes import run_python
 
 import nnkiln
-from nnkiln.backends.cpu import elf, machine
+from nnkiln.backends import elf
+from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.host.loader import LoadedCode
 from nnkiln.codegen.llvm.isa import Isa
 

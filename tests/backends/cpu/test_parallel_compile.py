@@ -13,7 +13,8 @@ from support.layers import window
 from support.models import weights
 
 import nnkiln
-from nnkiln.backends.cpu import backend, codegen, elf, machine, parallel, pieces
+from nnkiln.backends import elf
+from nnkiln.backends.cpu import backend, codegen, machine, parallel, pieces
 from nnkiln.codegen.llvm.isa import Isa
 
 pytestmark = pytest.mark.skipif(not machine.ALLOWS_THREADS, reason="this system compiles on one thread")

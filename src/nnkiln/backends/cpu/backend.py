@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnkiln.backends.cpu.elf import Linked
 from nnkiln.backends.cpu.host.cores import allowed_cores, usable_cores
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_identity
 from nnkiln.backends.cpu.image import General, Image
 from nnkiln.backends.cpu.isa.choice import chosen_isa
+from nnkiln.backends.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.cache import DiskCache
 

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,10 @@ from nnkiln.backends.cpu.image import General, Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
 from nnkiln.backends.cpu.kernels.attention import generate_attention
 from nnkiln.backends.cpu.kernels.contraction import generate_contraction
-from nnkiln.backends.cpu.kernels.depthwise import as_suited, generate_depthwise
-from nnkiln.backends.cpu.kernels.elementwise import generate_map
+from nnkiln.backends.cpu.kernels.depthwise import generate_depthwise
 from nnkiln.backends.cpu.kernels.fill import generate_fill
 from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import PackedContraction, pack
-from nnkiln.backends.cpu.kernels.routine import generate_routine
 from nnkiln.backends.cpu.kernels.rows import generate_row_chain
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
 from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
@@ -32,33 +31,23 @@ from nnkiln.cache import DiskCache
 from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.codegen.llvm.function import KernelCode
 from nnkiln.codegen.llvm.isa import Isa
-from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Map, Program, Role, Routine
-from nnkiln.compiler.ir.kernels import transform_kernels
-from nnkiln.compiler.ir.printing import format_program
+from nnkiln.codegen.llvm.maps import generate_map
+from nnkiln.codegen.llvm.routines import generate_routine
+from nnkiln.compiler import pipeline
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Kernel, Program, Role, Routine
 from nnkiln.compiler.memory.planner import plan_arena, plan_for_threads
-from nnkiln.compiler.passes.fusion import fuse
-from nnkiln.compiler.passes.loops import lengthen_short_rows
-from nnkiln.compiler.passes.storage import choose_storage
-from nnkiln.compiler.passes.usage import drop_dead_kernels
-from nnkiln.compiler.schedule.attention import Attention, fuse_attention
-from nnkiln.compiler.schedule.rows import RowChain, fuse_rows
+from nnkiln.compiler.schedule.attention import Attention
+from nnkiln.compiler.schedule.rows import RowChain
 from nnkiln.compiler.schedule.traffic import operations
-from nnkiln.compiler.target import InputFormat
+from nnkiln.compiler.target import Pass, Target
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.formulas import Formulas
 from nnkiln.graph.sizes import is_symbolic, largest, typical
 
+_PASSES = Pass.DEPTHWISE | Pass.ONE_CHANNEL | Pass.STORAGE | Pass.ROWS | Pass.HEADS | Pass.LONG_ROWS
 # A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
 _LONG_CYCLES = 1 << 25
 _LONG_BYTES = 1 << 26  # that it writes: their pages may be new
-
-
-@dataclass(frozen=True)
-class _Target:
-    isa: Isa
-
-    def input_format(self, kernel: Filter) -> InputFormat | None:
-        return input_format(kernel, self.isa)
 
 
 def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cache: DiskCache | None = None) -> Image:
@@ -77,9 +66,6 @@ def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cach
 
 
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
-    program = transform_kernels(fuse(drop_dead_kernels(program)), as_suited)
-    program = fuse_attention(fuse_rows(choose_storage(program, _Target(isa)), threads), threads)
-
     def finished(kernel: Kernel) -> list[Kernel]:
         if isinstance(kernel, RowChain | Attention):
             packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in kernel.stages]
@@ -87,14 +73,13 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
             return [*(packer for kernels in packed for packer in kernels[:-1]), replace(kernel, stages=stages)]
         if isinstance(kernel, Contraction):
             return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
-        return [lengthen_short_rows(kernel, isa.lanes) if type(kernel) is Map else kernel]
+        return [kernel]
 
-    return transform_kernels(program, finished)
+    return pipeline.prepare(program, Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), finished))
 
 
 def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneModule | None = None) -> tuple[str, Image]:
     """The LLVM IR of a prepared program, less what `pieces` has elsewhere; and its image but for the code."""
-    debug.show(debug.Level.KERNELS, lambda: format_program(program))
     plan = (plan_for_threads if threads > 1 else plan_arena)(program.steps, ALIGNMENT)
     bases = {buffer: number for number, buffer in enumerate(program.arguments, FIRST_ARGUMENT_BASE)}
 

@@ -13,7 +13,9 @@ from nnkiln.backends.cpu.sharing import SHARING_WORDS
 from nnkiln.codegen.llvm import polling
 from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, index
 from nnkiln.codegen.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
-from nnkiln.compiler.ir import Buffer, If, Kernel, Step, While
+from nnkiln.codegen.llvm.flow import LlvmFlow
+from nnkiln.compiler.ir import Buffer, Kernel, Step, While
+from nnkiln.compiler.ir.flow import Block
 from nnkiln.compiler.ir.kernels import kernels_in
 
 _CONTEXT = Value("ptr", 1, "%context")
@@ -43,57 +45,55 @@ def entry_points(
     elsewhere: Sequence[str],
 ) -> list[str]:
     """`elsewhere` has the symbols of the kernels in the context's table."""
-    b, table = Builder(), {symbol: number for number, symbol in enumerate(elsewhere)}
-
-    def address_of(symbol: str) -> Value:
-        if symbol in table:
-            return b.load(b.advance(_slot(b, Slot.KERNELS), table[symbol], "ptr"), "ptr")
-        return Value("ptr", 1, f"@{symbol}")
-
-    def is_set(flag: Buffer) -> Value:
-        base, offset = place_of(flag)
-        address = b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
-        return b.compare("ne", b.load(address, "i8"), 0)
-
-    def cycles_of(step: Step) -> float:
-        return sum(calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
-
-    def emit_loop(step: While) -> None:
-        def test() -> Value:
-            polling.count(b, _slot(b, Slot.SCRATCH), int(cycles_of(step)))
-            emit_block(step.test)
-            return is_set(step.condition)
-
-        b.repeat_while(test, lambda: emit_block(step.body))
-
-    def emit_branch(step: If) -> None:
-        b.when(is_set(step.condition), lambda: emit_block(step.then), lambda: emit_block(step.otherwise))
-
-    def emit_block(block: Sequence[Step]) -> None:
-        unchecked = 0.0
-        for step in block:
-            unchecked += cycles_of(step)
-            if isinstance(step, While):
-                emit_loop(step)
-            elif isinstance(step, If):
-                emit_branch(step)
-            else:
-                call = calls[step]
-                numbers = map(index, (call.number, call.places))
-                status = b.call_pointer("@step", "i32", 1, _CONTEXT, address_of(call.symbol), *numbers)
-                if call.can_fail or call.polls:  # the context tells if it was interrupted instead
-                    b.return_if(b.compare("ne", status, 0), call.number + 1)
-            if unchecked > _CYCLES_BETWEEN_CHECKS:
-                b.return_if(polling.must_stop(b, _slot(b, Slot.SCRATCH)), INTERRUPTED)
-                unchecked = 0
-
-    emit_block(steps)
+    b = Builder()
+    _Run(b, calls, place_of, {symbol: number for number, symbol in enumerate(elsewhere)}).block(steps)
     # The wait for a worker may learn of a stop in a kernel that does not poll, and that then ends well.
     b.return_if(b.compare("ne", _slot(b, Slot.STOPPED, "i32"), 0), INTERRUPTED)
     b.statement("ret i32 0")
     # Nothing here gains from optimisation, and a long model would pay for it.
     run = f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}"
     return [run, _step(), _from_python(arguments), polling.check_function()]
+
+
+@dataclass
+class _Run(LlvmFlow):
+    b: Builder
+    calls: Mapping[Kernel, Call]
+    place_of: Callable[[Buffer], tuple[int, int]]
+    elsewhere: Mapping[str, int]
+
+    def address(self, buffer: Buffer) -> Value:
+        b, (base, offset) = self.b, self.place_of(buffer)
+        return b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
+
+    def call(self, kernel: Kernel) -> None:
+        b, call = self.b, self.calls[kernel]
+        function = Value("ptr", 1, f"@{call.symbol}")
+        if call.symbol in self.elsewhere:
+            function = b.load(b.advance(_slot(b, Slot.KERNELS), self.elsewhere[call.symbol], "ptr"), "ptr")
+        status = b.call_pointer("@step", "i32", 1, _CONTEXT, function, index(call.number), index(call.places))
+        if call.can_fail or call.polls:  # the context tells if it was interrupted instead
+            b.return_if(b.compare("ne", status, 0), call.number + 1)
+
+    def loop(self, step: While, test: Block[None], body: Block[None]) -> None:
+        def counted() -> list[None]:
+            polling.count(self.b, _slot(self.b, Slot.SCRATCH), int(self._cycles(step)))
+            return test()
+
+        super().loop(step, counted, body)
+
+    def block(self, steps: Sequence[Step]) -> list[None]:
+        b, unchecked = self.b, 0.0
+        for step in steps:
+            self.step(step)
+            unchecked += self._cycles(step)
+            if unchecked > _CYCLES_BETWEEN_CHECKS:
+                b.return_if(polling.must_stop(b, _slot(b, Slot.SCRATCH)), INTERRUPTED)
+                unchecked = 0
+        return []
+
+    def _cycles(self, step: Step) -> float:
+        return sum(self.calls[kernel].cycles + _CYCLES_OF_A_CALL for kernel in kernels_in([step]))
 
 
 def _step() -> str:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnkiln.backends.cpu.elf import Linked
 from nnkiln.backends.cpu.sharing import share_out
+from nnkiln.backends.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 from nnkiln.graph.formulas import Formulas, filled

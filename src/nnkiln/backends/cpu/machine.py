@@ -2,8 +2,6 @@
 
 import ctypes
 import sys
-import threading
-import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -14,22 +12,14 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from nnkiln.backends import FORBIDDEN
-from nnkiln.backends.cpu.elf import undefined_symbols
 from nnkiln.backends.cpu.host.processor import host_architecture, host_cpu, host_features
-from nnkiln.backends.locks import TAKEN_BY_A_FORK, before_any_fork
+from nnkiln.backends.elf import undefined_symbols
+from nnkiln.backends.llvm_switches import switched_off
 from nnkiln.codegen.llvm.halves import HALF_CONVERSIONS, half_conversions
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph import BackendError
-from nnkiln.graph.deadlines import check_time
 
 ALLOWS_THREADS = sys.platform == "linux"  # where llvmlite's LLVM is known to be built for threads
-
-# llvmlite lets one thread into LLVM at a time, and the collector may free an engine in any thread.
-with before_any_fork():
-    TAKEN_BY_A_FORK.append(ffi.lib._lock._lock)
-
-_SWITCHING = threading.Lock()
-_SWITCHED: dict[object, tuple[str, ...]] = {}  # the passes that each visit wants off
 
 # Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
 # and the machine combiner reorders a tile's sums until they spill.
@@ -58,36 +48,6 @@ def kernel_attributes(isa: Isa) -> str:
     width = 32 * isa.lanes
     tuning = f'"tune-cpu"="{host_cpu()}"' if isa.architecture in ("", host_architecture()) else ""
     return f'attributes #0 = {{ nounwind {tuning} "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
-
-
-@contextmanager
-def switched_off(passes: tuple[str, ...] = ()) -> Iterator[None]:
-    """LLVM's switches are global, and Numba may share them. Threads that want the same ones may be in this at once."""
-
-    def switch(is_off: bool) -> None:
-        for name in passes:
-            llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
-
-    def enter() -> bool:
-        with _SWITCHING:
-            if any(other != passes for other in _SWITCHED.values()):
-                return False
-            _SWITCHED[visit] = passes
-            if len(_SWITCHED) == 1:
-                switch(True)
-            return True
-
-    visit = object()
-    with before_any_fork():
-        try:
-            while not enter():
-                check_time()
-                time.sleep(0.01)
-            yield
-        finally:
-            with _SWITCHING:
-                if _SWITCHED.pop(visit, None) and not _SWITCHED:
-                    switch(False)
 
 
 def without_idle_passes(isa: Isa) -> AbstractContextManager[None]:

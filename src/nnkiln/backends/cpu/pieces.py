@@ -7,7 +7,7 @@ is named by the digest of its text, so the disk cache serves it to any model, si
 import hashlib
 from collections.abc import Iterable
 
-from nnkiln.backends.cpu import elf
+from nnkiln.backends import elf
 from nnkiln.backends.cpu.parallel import ParallelEmitter
 from nnkiln.cache import DiskCache
 from nnkiln.codegen.llvm.function import KernelCode, definition

@@ -3,18 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nnkiln.backends.cpu.kernels.depthwise import as_suited
+from nnkiln.backends.firmware import targets
 from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.backends.firmware.kernels.scalar import as_routine
 from nnkiln.backends.firmware.rescaling import with_scalar_rescales
-from nnkiln.backends.firmware.targets import Kernels, Target
-from nnkiln.compiler.ir import Buffer, Depthwise, Filter, Kernel, Origin, Program, Step
-from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler import pipeline
+from nnkiln.compiler.ir import Buffer, Filter, Kernel, Origin, Program, Step
 from nnkiln.compiler.memory.overlap import Overlap, overlaps_of
 from nnkiln.compiler.memory.tight_planner import TightPlan, plan_tightly
-from nnkiln.compiler.passes.fusion import fuse
-from nnkiln.compiler.passes.rescale_rules import without_doubles
-from nnkiln.compiler.passes.usage import drop_dead_kernels
+from nnkiln.compiler.target import Pass, Target
 
 WORD_BYTES = 4  # every buffer starts on a word
 
@@ -56,18 +53,12 @@ class Firmware:
     def arena_bytes(self) -> int:
         return max(self.plan.arena_bytes, 1)  # C has no empty arrays
 
-    def needs_coprocessor(self, target: Target) -> bool:
-        return self.uses_fpu or target.kernels is Kernels.HELIUM
+    def needs_coprocessor(self, target: targets.Target) -> bool:
+        return self.uses_fpu or target.kernels is targets.Kernels.HELIUM
 
 
 def for_microcontrollers(program: Program) -> Program:
-    """Fused, and with no rescale in float64."""
-
-    def adapted(kernel: Kernel) -> list[Kernel]:
-        has_one_channel = isinstance(kernel, Depthwise) and kernel.input.shape[3] == 1  # so it is a convolution
-        return [part.rewritten(without_doubles) for part in (as_suited(kernel) if has_one_channel else [kernel])]
-
-    return transform_kernels(fuse(drop_dead_kernels(program)), adapted)
+    return pipeline.prepare(program, Target(Pass.ONE_CHANNEL | Pass.RESCALE_RULES))
 
 
 def as_scalar_code(kernel: Kernel, narrow: Narrower) -> Kernel:

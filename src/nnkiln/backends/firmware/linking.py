@@ -2,7 +2,7 @@
 
 import struct
 
-from nnkiln.backends.cpu.elf import IN_MEMORY, ObjectFile
+from nnkiln.backends.elf import IN_MEMORY, ObjectFile
 
 _ARM = 40
 _ARM_ATTRIBUTES = 0x70000003  # a kind of section, whose number RISC-V uses too

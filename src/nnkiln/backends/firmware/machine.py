@@ -6,11 +6,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from nnkiln.backends.cpu.elf import undefined_symbols
-from nnkiln.backends.cpu.machine import switched_off
+from nnkiln.backends.elf import undefined_symbols
 from nnkiln.backends.firmware.linking import flash_bytes, for_bare_metal
 from nnkiln.backends.firmware.stack import stack_bytes
 from nnkiln.backends.firmware.targets import Target
+from nnkiln.backends.llvm_switches import switched_off
 from nnkiln.codegen.llvm.halves import HALF_CONVERSIONS, half_conversions
 from nnkiln.graph import BackendError
 

@@ -1,7 +1,5 @@
 """Which code each kernel gets on a microcontroller."""
 
-from nnkiln.backends.cpu.kernels.elementwise import generate_map
-from nnkiln.backends.cpu.kernels.routine import generate_routine
 from nnkiln.backends.firmware.bare_metal import BareMetal
 from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.backends.firmware.firmware import WORD_BYTES, as_scalar_code, for_microcontrollers
@@ -10,6 +8,8 @@ from nnkiln.backends.firmware.kernels.frame import Frame
 from nnkiln.backends.firmware.kernels.operands import has_fast_kernel
 from nnkiln.backends.firmware.targets import Kernels, Target
 from nnkiln.codegen.llvm.function import KernelCode
+from nnkiln.codegen.llvm.maps import generate_map
+from nnkiln.codegen.llvm.routines import generate_routine
 from nnkiln.compiler.ir import Depthwise, Filter, Kernel, Program, Routine
 
 _FAMILIES: dict[Kernels, tuple[type[Frame], type[Frame]]] = {

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from nnkiln import debug
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.image import ALIGNMENT, LONG_WORK, Argument, Image, Launch
@@ -18,24 +17,20 @@ from nnkiln.backends.opencl.kernels.tiling import best_tile
 from nnkiln.backends.opencl.schedule import schedule
 from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with_plain_rescales
 from nnkiln.backends.records import KernelRecord, allocations_of
+from nnkiln.compiler import pipeline
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
-from nnkiln.compiler.ir.printing import format_program
 from nnkiln.compiler.memory.planner import plan_arena
-from nnkiln.compiler.passes.fusion import fuse
-from nnkiln.compiler.passes.half_storage import with_half_storage
-from nnkiln.compiler.passes.integer_rescale import without_double_rescales
 from nnkiln.compiler.passes.loops import merge_loops
-from nnkiln.compiler.passes.usage import Usage, drop_dead_kernels
+from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.schedule.traffic import operations
+from nnkiln.compiler.target import Pass, Target
 from nnkiln.graph import Array, BackendError
 from nnkiln.graph.deadlines import check_time
 
 
 def prepare(program: Program, half: bool) -> Program:
-    program = without_double_rescales(fuse(drop_dead_kernels(program)))
-    program = with_half_storage(program) if half else program
-    debug.show(debug.Level.KERNELS, lambda: format_program(program))
-    return program
+    passes = Pass.INTEGER_RESCALES | Pass.HALF_STORAGE if half else Pass.INTEGER_RESCALES
+    return pipeline.prepare(program, Target(passes))
 
 
 def generate_program(program: Program, device: Device, half: bool) -> Image:

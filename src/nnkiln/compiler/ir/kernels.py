@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeGuard
 
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, const, loop_index, variable
@@ -302,9 +302,14 @@ def origins_of(kernels: Iterable[Kernel]) -> tuple[Origin, ...]:
     return tuple(sorted({origin for kernel in kernels for origin in kernel.origins}))
 
 
+def is_plain_map(step: Step) -> TypeGuard[Map]:
+    """Whether its `value` is all that there is to it."""
+    return type(step) is Map
+
+
 def copied_buffer(step: Step) -> Buffer | None:
     """The buffer that `step` does nothing but duplicate."""
-    if type(step) is not Map or step.value.op is not Op.LOAD or not step.output.is_whole:
+    if not is_plain_map(step) or step.value.op is not Op.LOAD or not step.output.is_whole:
         return None
     source: Buffer = step.value.attr
     is_twin = same((source.size, source.dtype), (step.output.size, step.output.dtype))

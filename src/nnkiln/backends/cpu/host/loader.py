@@ -9,8 +9,7 @@ import mmap
 from collections.abc import Callable
 from functools import cache
 
-from nnkiln.backends import FORBIDDEN
-from nnkiln.backends.cpu import elf
+from nnkiln.backends import FORBIDDEN, elf
 from nnkiln.backends.locks import before_any_fork
 from nnkiln.graph import BackendError
 

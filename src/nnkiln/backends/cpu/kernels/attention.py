@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from nnkiln.backends.cpu.kernels.elementwise import generate_map
 from nnkiln.backends.cpu.kernels.parts import Parts
 from nnkiln.codegen.llvm.builder import Value
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.codegen.llvm.maps import generate_map
 from nnkiln.compiler.ir import Kernel, Map
 from nnkiln.compiler.schedule.attention import Attention
 

@@ -5,58 +5,32 @@ taps are interleaved: from two rows where possible, since neighbouring pixels th
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache
 from typing import TypeAlias
 
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.edges import emit_tile
-from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Strip, channel_order, initial_sums, strips_of
-from nnkiln.backends.cpu.kernels.operands import centred_weights, dot_for
+from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Strip, channel_order, strips_of
+from nnkiln.backends.cpu.kernels.operands import dot_for
 from nnkiln.codegen.llvm.builder import Value, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import (
     Buffer,
-    Contraction,
     Depthwise,
     Expr,
-    Filter,
-    Kernel,
-    Map,
     View,
     const,
     loop_index,
     unravel,
 )
-from nnkiln.compiler.ir.kernels import fields_of
-from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
+from nnkiln.compiler.zero_points import centred_weights, initial_sums
+from nnkiln.graph.sizes import interval, is_symbolic, typical
 
 Tap: TypeAlias = tuple[int, int]
 _UNROLLED_TAPS = 9
-
-
-def as_suited(kernel: Kernel) -> list[Kernel]:
-    """Gives a filter to the kind of kernel that fills its lanes, and leaves no depth multiplier."""
-    if isinstance(kernel, Contraction) and is_one(kernel.depth) and same(kernel.weights.shape[:2], (1, kernel.groups)):
-        weights = kernel.weights.at(4, 0).at(0, 0).transposed((1, 2, 0))
-        kernel = replace(Depthwise(**fields_of(kernel, Filter)), weights=weights)
-    if not isinstance(kernel, Depthwise):
-        return [kernel]
-    source = kernel.input
-    if source.shape[3] == 1:
-        weights = kernel.weights.broadcast_to((1, 1, *kernel.weights.shape)).transposed((0, 4, 2, 3, 1))
-        return [replace(Contraction(**fields_of(kernel, Filter)), weights=weights)]
-    if kernel.multiplier == 1:
-        return [kernel]
-    bounds = source.buffer.bounds if source.dtype.is_integer else None
-    repeated = Buffer(source.dtype, source.size * kernel.multiplier, promised_bounds=bounds)
-    repeat = Map.of(
-        View.dense(repeated, (*source.shape, kernel.multiplier)), lambda *at: source[at[:4]], kernel.origins
-    )
-    return [repeat, replace(kernel, input=View.dense(repeated, (*source.shape[:3], kernel.output.shape[3])))]
 
 
 def generate_depthwise(kernel: Depthwise, isa: Isa) -> KernelCode:
@@ -78,8 +52,8 @@ class _Generator:
         self.b = self.function.b
         self.tile_channels = isa.lanes * (1 if self.dot.input.is_float else 2)
         order = channel_order(kernel.output.shape[3], self.tile_channels, isa, in_pack_order=True)
-        weights = centred_weights(kernel, channel_axis=2)
-        kernel, initial = initial_sums(kernel, weights, summed_axes=(0, 1))
+        weights = centred_weights(kernel)
+        kernel, initial = initial_sums(kernel, weights)
         self.kernel, self.epilogue = kernel, Epilogue(kernel, isa, order)
         self.initial_sums = Buffer.constant(initial[order])
         rows, columns = kernel.taps

@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,13 +16,12 @@ from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.stores import store
-from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index, variable
-from nnkiln.compiler.ir.rewrite import constants_along, loads, steps_by_one, substitute, walk
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index
+from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
 from nnkiln.graph import Array, DType
-from nnkiln.graph.sizes import interval, is_symbolic, typical
+from nnkiln.graph.sizes import interval, typical
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
-_FilterT = TypeVar("_FilterT", bound=Filter)
 
 _UNCACHED_BYTES = 256 << 10
 
@@ -58,43 +57,6 @@ def channel_order(channels: int, tile: int, isa: Isa, *, in_pack_order: bool) ->
 def _only_user(value: Expr, node: Expr) -> Expr | None:
     users = [other for other in walk(value) if node in other.args]
     return users[0] if len(users) == 1 else None
-
-
-def split_bias(kernel: _FilterT) -> tuple[_FilterT, Array]:
-    """`kernel` with each channel's sum starting from its constant bias, which saves an add; and those biases."""
-    channel, total = kernel.indices[3], kernel.accumulator
-    biases = np.zeros(channel.extent, total.type.numpy)
-    biased = _only_user(kernel.value, total)
-    if biased is None or biased.op not in (Op.ADD, Op.LINEAR):
-        return kernel, biases
-    terms, offset = biased.linear() if biased.op is Op.LINEAR else (dict.fromkeys(biased.args, 1), 0)
-    if (
-        is_symbolic(offset, *terms.values())
-        or terms.pop(total) != 1
-        or list(terms.values()) not in ([], [1])
-        or not (terms or offset)
-    ):
-        return kernel, biases
-    for term in terms:
-        if (row := constants_along(term, channel)) is None:
-            return kernel, biases
-        biases += row.astype(biases.dtype)
-    accumulator = variable(total.type, biased.bounds)
-    value = substitute(kernel.value, {biased: accumulator})
-    return replace(kernel, accumulator=accumulator, value=value), biases + offset
-
-
-def initial_sums(kernel: _FilterT, weights: Array | None, summed_axes: tuple[int, ...]) -> tuple[_FilterT, Array]:
-    """What each channel's sum starts from: its bias, less what the input's zero point will add; and `kernel` for that.
-
-    `weights` are centred. They are None if they come at run time, and the input is then stored centred.
-    """
-    initial = np.zeros(kernel.output.shape[3], np.int32)
-    if kernel.accumulator.type is not Type.I64:
-        kernel, initial = split_bias(kernel)
-    if kernel.input_zero_point and weights is not None:
-        initial = (initial - kernel.input_zero_point * weights.sum(axis=summed_axes, dtype=np.int64)).astype(np.int32)
-    return kernel, initial
 
 
 class Epilogue:

@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
-
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Contraction, Filter, Type
 from nnkiln.compiler.target import InputFormat
-from nnkiln.graph import Array, DType
+from nnkiln.compiler.zero_points import sum_type, weight_bounds
+from nnkiln.graph import DType
 from nnkiln.graph.sizes import at_most, typical
 
 _SLACK_BYTES = 128  # a strip of the widest registers
@@ -59,23 +58,8 @@ def dot_for(kernel: Filter, isa: Isa) -> Dot:
     return isa.byte_dot if isa.byte_dot and kernel.input.dtype.bits == 8 else isa.word_dot
 
 
-def weight_bounds(kernel: Filter) -> tuple[int, int]:
-    """Of integer weights less their zero points."""
-    least, greatest = kernel.weights.buffer.bounds
-    return least - int(kernel.weight_zero_points.max()), greatest - int(kernel.weight_zero_points.min())
-
-
-def centred_weights(kernel: Filter, channel_axis: int) -> Array:
-    weights = kernel.weights.value
-    assert weights is not None
-    if not kernel.weight_zero_points.any() or weights.dtype.kind == "f":
-        return weights
-    shape = [-1 if axis == channel_axis else 1 for axis in range(weights.ndim)]
-    return np.asarray(weights.astype(np.int32) - kernel.weight_zero_points.astype(np.int32).reshape(shape))
-
-
 def needs_wide_sums(kernel: Filter) -> bool:
-    return kernel.accumulator.type is Type.I64 and not kernel.accumulator.within(*Type.I32.limits)
+    return sum_type(kernel) is Type.I64
 
 
 def products_per_partial_sum(kernel: Filter) -> int:

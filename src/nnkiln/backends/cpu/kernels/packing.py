@@ -8,21 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnkiln.backends.cpu.kernels.epilogue import channel_order, initial_sums
-from nnkiln.backends.cpu.kernels.operands import (
-    centred_weights,
-    dot_for,
-    pixel_count,
-    weight_bounds,
-    within,
-)
+from nnkiln.backends.cpu.kernels.epilogue import channel_order
+from nnkiln.backends.cpu.kernels.operands import dot_for, pixel_count, within
 from nnkiln.backends.cpu.kernels.pairing import can_pair, weight_products
 from nnkiln.backends.cpu.kernels.small_pairs import has_small_pairs, weight_shift
 from nnkiln.backends.cpu.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Dot, Isa
-from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, per_channel, select
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, select
 from nnkiln.compiler.ir.kernels import fields_of
+from nnkiln.compiler.zero_points import centred_weights, initial_sums, weight_bounds
 from nnkiln.graph import Array, DType, memory
 from nnkiln.graph.sizes import at_most, is_symbolic, typical
 
@@ -74,10 +69,10 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
     lanes = kernel.weights.shape[0] * order.size * depth.total_steps * dot.depth
     memory.require(2 * typical(lanes) * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
-    weights = centred_weights(kernel, channel_axis=1) if is_constant else None
+    weights = centred_weights(kernel) if is_constant else None
     initial = np.zeros(tile)
     if not is_symbolic(channels):
-        kernel, initial = initial_sums(kernel, weights, summed_axes=(2, 3, 4))
+        kernel, initial = initial_sums(kernel, weights)
     initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0] if is_constant else 1, order.size))
     packers: list[Kernel] = []
     stored, shift = dot.weight, weight_shift(kernel) if dot.needs_small_pairs else 0
@@ -156,7 +151,7 @@ def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> M
         at = (batch, channel, y, x + along // kernel.depth, along % kernel.depth)
         weight = weights.get(at)
         if weight.type.is_integer:
-            weight -= per_channel(kernel.weight_zero_points, channel % kernel.output.shape[3], weight.type)
+            weight = kernel.centred(weight, channel % kernel.output.shape[3])
         return select(along < depth.run, weight, 0).cast(Type.of(dot.weight))
 
     panels = View.dense(Buffer(dot.weight, math.prod(shape)), shape)

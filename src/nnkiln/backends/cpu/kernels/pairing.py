@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, weight_bounds, within
+from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, within
 from nnkiln.codegen.llvm.builder import Builder, Value
 from nnkiln.codegen.llvm.isa import Dot
 from nnkiln.compiler.ir import Contraction
+from nnkiln.compiler.zero_points import weight_bounds
 from nnkiln.graph import Array, DType
 
 _NARROWEST_LOAD = 8  # elements

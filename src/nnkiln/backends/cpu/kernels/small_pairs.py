@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, weight_bounds, within
+from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, within
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, index
 from nnkiln.compiler.ir import Contraction
+from nnkiln.compiler.zero_points import weight_bounds
 from nnkiln.graph import DType
 
 _SAFE_INPUT = 128

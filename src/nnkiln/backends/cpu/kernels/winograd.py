@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnkiln.backends.cpu.kernels.epilogue import channel_order, split_bias
-from nnkiln.backends.cpu.kernels.operands import centred_weights, dot_for, weight_bounds
+from nnkiln.backends.cpu.kernels.epilogue import channel_order
+from nnkiln.backends.cpu.kernels.operands import dot_for
 from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.tiling import choose_tiling
 from nnkiln.backends.cpu.kernels.winograd_guard import MIDDLE_PIXELS, Guard
@@ -31,6 +31,7 @@ from nnkiln.compiler.ir import (
 )
 from nnkiln.compiler.ir.kernels import fields_of
 from nnkiln.compiler.schedule.staged import Staged, is_balanced
+from nnkiln.compiler.zero_points import centred_weights, split_bias, weight_bounds
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.graph.sizes import is_long, is_symbolic, larger, largest, typical
 
@@ -148,12 +149,12 @@ def _guard(kernel: Contraction, order: Array, isa: Isa, products: View, role: Ro
     start, tiles = products.buffer.size if role is Role.SCRATCH else 0, products.shape[2]
     buffer = Buffer(DType.FLOAT32, start + tiles * MIDDLE_PIXELS, role)
     margins = View(buffer, (tiles, MIDDLE_PIXELS), (MIDDLE_PIXELS, 1), start)
-    return Guard.of(centred_weights(kernel, channel_axis=1)[0], split_bias(kernel)[1], order, isa.lanes, margins)
+    return Guard.of(centred_weights(kernel)[0], split_bias(kernel)[1], order, isa.lanes, margins)
 
 
 def _transformed_weights(kernel: Contraction, transform: Transform, order: Array) -> Array:
     """G·g·Gᵀ of each filter. float32 holds the whole numbers of a quantised one exactly."""
-    weights, matrix = centred_weights(kernel, channel_axis=1), transform.filter_matrix()
+    weights, matrix = centred_weights(kernel), transform.filter_matrix()
     both_ways = np.kron(matrix, matrix).astype(np.float32)
 
     def fill(transformed: Array) -> None:

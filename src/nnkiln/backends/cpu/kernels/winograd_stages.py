@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Pixel, split_bias, strips_of
+from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Pixel, strips_of
 from nnkiln.backends.cpu.kernels.parts import Parts
 from nnkiln.backends.cpu.kernels.tiling import input_offset
 from nnkiln.backends.cpu.kernels.winograd import Blocks, InputStage, OutputStage, Stage, strip_channels
@@ -23,6 +23,7 @@ from nnkiln.compiler.ir import (
     minimum,
     select,
 )
+from nnkiln.compiler.zero_points import split_bias
 from nnkiln.graph.sizes import typical
 
 
