@@ -40,7 +40,7 @@ class Narrowed(Exception):
     """A symbol has turned out to be a constant, or another symbol. Start over, with the scope's `arguments`."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Atom:
     function: str  # empty for a symbol
     operands: tuple[Any, ...]
@@ -82,6 +82,15 @@ class Scope:
             self.zeros[self.size({(symbol,): 1}) - new] = None
             self.arguments = [new if argument is old else argument for argument in self.arguments]
 
+    def assume_nonzero(self, size: "Size") -> None:
+        """Nearly every operator asks this first of its sizes, and much follows from it."""
+        self.nonzeros[size] = None
+        for atom in (self.atoms[number] for number in next(iter(size.terms))) if len(size.terms) == 1 else ():
+            if atom.interval[0] == 0:
+                atom.interval = 1, atom.interval[1]
+                for other in self._sizes.values():
+                    other.forget_interval()
+
     def size(self, terms: Terms) -> Any:
         if not terms.keys() - {()}:
             return terms.get((), 0)
@@ -105,23 +114,28 @@ def _arithmetic(
 ) -> tuple[Callable[["Size", Any], Any], Callable[["Size", Any], Any]]:
     """An operator and its reflection. Floats and arrays need the integer."""
 
-    def forward(self: "Size", other: Any) -> Any:
-        if isinstance(other, Size | int | np.integer):
-            return symbolic(self, other if isinstance(other, Size) else int(other))
-        return plain(int(self), other) if isinstance(other, float | np.generic | np.ndarray) else NotImplemented
+    def remembering(is_reflected: bool) -> Callable[["Size", Any], Any]:
+        def apply(self: "Size", other: Any) -> Any:
+            if type(other) is not int and type(other) is not Size:
+                if not isinstance(other, int | float | np.generic | np.ndarray):
+                    return NotImplemented
+                if not isinstance(other, int | np.integer):
+                    return plain(other, int(self)) if is_reflected else plain(int(self), other)
+                other = int(other)
+            result = self.results.get((apply, other))
+            if result is None:
+                result = self.results[apply, other] = symbolic(other, self) if is_reflected else symbolic(self, other)
+            return result
 
-    def reflected(self: "Size", other: Any) -> Any:
-        if isinstance(other, int | np.integer):
-            return symbolic(int(other), self)
-        return plain(other, int(self)) if isinstance(other, float | np.generic | np.ndarray) else NotImplemented
+        return apply
 
-    return forward, reflected
+    return remembering(False), remembering(True)
 
 
 class Size:
     """Equal polynomials are one object."""
 
-    __slots__ = ("_interval", "sample", "scope", "terms")
+    __slots__ = ("_interval", "results", "sample", "scope", "terms")
     __array_ufunc__ = None  # so that NumPy's numbers defer to us
     __hash__ = object.__hash__
 
@@ -129,6 +143,7 @@ class Size:
         self.scope, self.terms = scope, terms
         self.sample = polynomials.evaluate(terms.items(), lambda atom: scope.atoms[atom].sample)
         self._interval: Interval | None = None
+        self.results: dict[object, Any] = {}  # of operators: a kernel's generator asks the same again and again
 
     @property
     def symbols(self) -> frozenset[int]:
@@ -139,6 +154,9 @@ class Size:
         if self._interval is None:
             self._interval = _least(self.scope, self.terms), -_least(self.scope, polynomials.scaled(self.terms, -1))
         return self._interval
+
+    def forget_interval(self) -> None:
+        self._interval = None
 
     def __index__(self) -> int:
         for symbol in self.symbols:
@@ -258,17 +276,16 @@ def exact_quotient(a: int, b: int) -> int | None:
     """a / b, if that is whole whatever the symbols are."""
     if not is_symbolic(a, b):
         return None if a % b else a // b
-    quotient, remainder = polynomials.divided(_terms(a), _terms(b))
-    return None if remainder else _scope_of(a, b).size(quotient)
+    quotient, remainder = _divided(a, b)
+    return quotient if same(remainder, 0) else None
 
 
 def whole_part(a: int, b: int) -> int:
     """a // b for integers; else the part of it that is a polynomial."""
     if not is_symbolic(a, b):
         return a // b
-    quotient, remainder = polynomials.divided(_terms(a), _terms(b))
-    part: int = _scope_of(a, b).size(quotient)
-    return part if is_symbolic(b) else part + remainder.get((), 0) // b
+    quotient, remainder = _divided(a, b)
+    return quotient if is_symbolic(b) else quotient + constant_term(remainder) // b
 
 
 def common_factor(a: int, b: int) -> int:
@@ -336,6 +353,13 @@ def _combined(combine: Callable[[Terms, Terms], Terms], a: Any, b: Any) -> Any:
     return (a if type(a) is Size else b).scope.size(combine(_terms(a), _terms(b)))
 
 
+def _divided(a: int, b: int) -> tuple[int, int]:
+    size = _sizes_among((a, b))[0]
+    if (parts := size.results.get((a, b))) is None:
+        parts = size.results[a, b] = tuple(map(size.scope.size, polynomials.divided(_terms(a), _terms(b))))
+    return parts  # type: ignore[no-any-return]
+
+
 def _power(exponent: int) -> int:
     if not is_symbolic(exponent) or not 0 <= exponent < 63:
         return 1 << exponent
@@ -354,7 +378,7 @@ def _quotient(a: int, b: int) -> int:
         if same(rest, 0) or same(rest, -1):
             return quotient + rest
         least, greatest = interval(a)
-        return scope.apply("quotient", (a, b), (min(least, 0), max(greatest, 0)))
+        return scope.apply("quotient", (a, b), (min(least, 0), max(greatest, -1)))
     varying = {monomial: c for monomial, c in _terms(rest).items() if monomial}
     if not varying:
         return quotient
@@ -405,7 +429,7 @@ def _is_zero(size: Any) -> bool:
         return least == greatest == 0
     scope = size.scope
     if size.sample:
-        scope.nonzeros[size] = None
+        scope.assume_nonzero(size)
         return False
     scope.zeros[size] = None
     symbols = sorted(size.symbols)

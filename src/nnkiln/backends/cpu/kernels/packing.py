@@ -65,8 +65,9 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
     is_constant = kernel.weights.value is not None
     in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
-    order = channel_order(tile if is_symbolic(channels) else channels, tile, isa, in_pack_order=in_pack_order)
-    order = (np.arange(kernel.groups)[:, None] * channels + order).reshape(-1)
+    ordered = tile if is_symbolic(channels) else channels
+    order = channel_order(ordered, tile, isa, in_pack_order=in_pack_order)
+    order = (np.arange(kernel.groups)[:, None] * ordered + order).reshape(-1)
     lanes = kernel.weights.shape[0] * order.size * depth.total_steps * dot.depth
     memory.require(2 * typical(lanes) * dot.weight.numpy.itemsize * is_constant, "packing a layer's weights")
     weights = centred_weights(kernel) if is_constant else None
