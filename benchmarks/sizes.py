@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from make_models import DEFAULT_FOLDER
-from open_length import with_open_length
 
 import nnkiln
 from nnkiln.backends.cpu import CpuBackend
@@ -69,10 +68,6 @@ def seconds_of(call: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-
 def over_all_sizes(path: Path, shapes: Sequence[Shape], compiles: list[Any], cache: Path) -> dict[str, str]:
     """The general program is made at a size that is not among `shapes`. The two runtimes then take turns at each."""
     net, peer = nnkiln.compile(path, threads=1), resizing_litert(path)
@@ -89,6 +84,7 @@ def over_all_sizes(path: Path, shapes: Sequence[Shape], compiles: list[Any], cac
         for actual, expected in zip(net.run(*inputs), peer(*inputs), strict=True):
             if not np.abs(actual - expected).max() <= 1e-3 * np.abs(expected).max():
                 raise SystemExit(f"{path.name} at {shape}: the results differ from LiteRT's")
+    cached = sum(file.stat().st_size for file in cache.rglob("*") if file.is_file())
     return {
         "sizes": str(len(shapes)),
         "first other size": f"{making:.2f} s",
@@ -96,7 +92,7 @@ def over_all_sizes(path: Path, shapes: Sequence[Shape], compiles: list[Any], cac
         "first call less a later one, worst": f"{1e3 * max(delays):.1f} ms",
         "all first calls": f"{sum(ours):.2f} s",
         "LiteRT": f"{sum(theirs):.2f} s",
-        "cache over the model's size": f"{sum(f.stat().st_size for f in cache.rglob('*') if f.is_file()) / path.stat().st_size:.2f}",
+        "cache over the model's size": f"{cached / path.stat().st_size:.2f}",
     }
 
 
@@ -123,9 +119,10 @@ def main() -> None:
     CpuBackend.compile = lambda backend, program: compiles.append(None) or compile_program(backend, program)
     columns = {}
     with tempfile.TemporaryDirectory() as folder:
-        minilm = Path(folder, "minilm_f32.tflite")
-        nnkiln.save(with_open_length(nnkiln.load(arguments.models / "minilm_128_f32.tflite")), minilm)
-        for path, shapes in ((minilm, LENGTHS), (arguments.models / "mobilenet_v2_224_f32.tflite", PICTURES)):
+        for path, shapes in (
+            (arguments.models / "minilm_open_f32.tflite", LENGTHS),
+            (arguments.models / "mobilenet_v2_224_f32.tflite", PICTURES),
+        ):
             os.environ["NNKILN_CACHE_DIR"] = str(cache := Path(folder, path.stem))
             columns[path.stem] = over_all_sizes(path, shapes, compiles, cache)
             columns[path.stem] |= against_exact(path, shapes[:: arguments.every], arguments.seconds)

@@ -35,6 +35,7 @@ from nnkiln.codegen.llvm.maps import generate_map
 from nnkiln.codegen.llvm.routines import generate_routine
 from nnkiln.compiler import pipeline
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir.kernels import conditions_in
 from nnkiln.compiler.memory.planner import plan_arena, plan_for_threads
 from nnkiln.compiler.schedule.attention import Attention
 from nnkiln.compiler.schedule.rows import RowChain
@@ -105,7 +106,11 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
         records.append(KernelRecord.of(kernel, code.name, code.problems))
         scratch.append(code.scratch_bytes)
     elsewhere = pieces.close()
-    entries = entry_points(program.steps, calls, place_of, len(program.arguments), elsewhere)
+    flags = {}
+    for flag in conditions_in(program.steps):
+        flags[flag] = len(places)
+        places += place_of(flag)
+    entries = entry_points(program.steps, calls, flags, len(program.arguments), elsewhere)
     image = Image(
         code=b"",
         pieces=(),

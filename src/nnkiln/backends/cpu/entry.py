@@ -6,7 +6,7 @@ i32 run_from_python(ptr context, ptr tuple_of_arrays)
 They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong or was interrupted.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.cpu.sharing import SHARING_WORDS
@@ -40,13 +40,13 @@ def _slot(b: Builder, slot: Slot, element: str = "ptr") -> Value:
 def entry_points(
     steps: Sequence[Step],
     calls: Mapping[Kernel, Call],
-    place_of: Callable[[Buffer], tuple[int, int]],
+    flags: Mapping[Buffer, int],
     arguments: int,
     elsewhere: Sequence[str],
 ) -> list[str]:
     """`elsewhere` has the symbols of the kernels in the context's table."""
     b = Builder()
-    _Run(b, calls, place_of, {symbol: number for number, symbol in enumerate(elsewhere)}).block(steps)
+    _Run(b, calls, flags, {symbol: number for number, symbol in enumerate(elsewhere)}).block(steps)
     # The wait for a worker may learn of a stop in a kernel that does not poll, and that then ends well.
     b.return_if(b.compare("ne", _slot(b, Slot.STOPPED, "i32"), 0), INTERRUPTED)
     b.statement("ret i32 0")
@@ -59,11 +59,12 @@ def entry_points(
 class _Run(LlvmFlow):
     b: Builder
     calls: Mapping[Kernel, Call]
-    place_of: Callable[[Buffer], tuple[int, int]]
+    flags: Mapping[Buffer, int]  # where the place of each condition stands in the table
     elsewhere: Mapping[str, int]
 
     def address(self, buffer: Buffer) -> Value:
-        b, (base, offset) = self.b, self.place_of(buffer)
+        b, places = self.b, _slot(self.b, Slot.PLACES)
+        base, offset = (b.load(b.advance(places, self.flags[buffer] + word, INDEX), INDEX) for word in (0, 1))
         return b.advance(b.load(b.advance(_slot(b, Slot.BASES), base, "ptr"), "ptr"), offset)
 
     def call(self, kernel: Kernel) -> None:

@@ -68,7 +68,10 @@ def mirror_skip(node: Node) -> int:
 def _mirror_pad_shapes(node: Node) -> Shapes:
     source, skip = moved_unscaled(node), mirror_skip(node)
     for axis, (extent, *widths) in enumerate(zip(source.shape, *borders(node, 1, source.rank), strict=True)):
-        node.require(max(widths) <= max(extent - skip, 0), f"axis {axis} of {source} is too short to mirror {widths}")
+        node.require(
+            all(width <= max(extent - skip, 0) for width in widths),
+            f"axis {axis} of {source} is too short to mirror {widths}",
+        )
     return [_padded_shape(node)]
 
 

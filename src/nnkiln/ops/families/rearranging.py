@@ -181,7 +181,7 @@ def _space_to_batch(node: Node, x: Array, *_: Array) -> Array:
 def _batch_to_space_shapes(node: Node) -> Shapes:
     layout = blocks(node)
     shape = tuple(size - a - b for size, a, b in zip(layout.whole, layout.before, layout.after, strict=True))
-    node.require(min(shape) >= 0, f"the crops take more than the shape {list(layout.whole)} has")
+    node.require(all(size >= 0 for size in shape), f"the crops take more than the shape {list(layout.whole)} has")
     return [shape]
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
+from nnkiln.graph.sizes import larger
 from nnkiln.ops.custom_options import with_struct_options
 from nnkiln.ops.families.convolution import OPTIONS_3D, quantized_convolution
 from nnkiln.ops.formula import FLOATS
@@ -56,7 +57,7 @@ def _given_window(node: Node, taps: list[int], channels: int) -> tuple[Slide, ..
     node.require(source.shape == (x.rank,), f"the output shape {source} must have {x.rank} elements")
     shape = node.value(0).tolist()
     problem = f"the output shape {shape} in {source} does not suit {x} and the filter {node.input(1)}"
-    node.require(min(shape) >= 0 and shape[-1] == channels, problem)
+    node.require(all(size >= 0 for size in shape) and shape[-1] == channels, problem)
     window = slides(node, shape[1:-1], taps)
     # As on LiteRT's default path the batch is the input's, so a model saved for one image takes several.
     node.require(stepped_shape(x.shape[0], window, x.shape[-1]) == x.shape, problem)
@@ -69,7 +70,7 @@ def _implied_window(node: Node, taps: list[int]) -> tuple[Slide, ...]:
     for forward in slides(replace(node, options={**node.options, "padding": "SAME"}), node.input(0).shape[1:3], taps):
         steps, stride, padding = forward.pixels, forward.stride, node.options["padding"]
         node.require(padding in ("SAME", "VALID"), f"the padding {padding} is neither SAME nor VALID")
-        trimmed = max(forward.taps - (steps - 1) % stride - 1, 0) if padding == "SAME" else 0
+        trimmed = larger(forward.taps - (steps - 1) % stride - 1, 0) if padding == "SAME" else 0
         pixels = max(stride * (steps - 1) + forward.taps - trimmed, 0)
         window.append(Slide(pixels, steps, forward.taps, stride, padding=trimmed // 2))
     return tuple(window)
