@@ -14,8 +14,9 @@ import math
 import struct
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -104,7 +105,9 @@ _CONST, _SIZE, _VAR, _LINEAR, _MOD, _REDUCE = Op.CONST, Op.SIZE, Op.VAR, Op.LINE
 Bounds: TypeAlias = tuple[int, int]
 Value: TypeAlias = "Expr | int | float | bool | np.generic"
 
-_INTERNED: "weakref.WeakValueDictionary[Hashable, Expr]" = weakref.WeakValueDictionary()
+# Weakly, but not in a WeakValueDictionary, whose Python code would be a tenth of the time of writing kernels.
+_INTERNED: "dict[Hashable, Callable[[], Expr | None]]" = {}
+_nothing: Callable[[], None] = type(None)
 _INTERNING = threading.Lock()
 _SERIALS = itertools.count()
 
@@ -279,10 +282,12 @@ def make(op: Op, type: Type, args: tuple[Expr, ...], attr: Any = None, bounds: B
     if bounds is None or type.is_float or not _fit(bounds, type):
         bounds = type.limits
     key = (op, type, args, struct.pack("d", attr) if isinstance(attr, float) else attr)  # -0.0 is not 0.0
-    node = _INTERNED.get(key)
+    node = _INTERNED.get(key, _nothing)()
     if node is None:
         with _INTERNING:  # two models may compile at once
-            node = _INTERNED.setdefault(key, Expr(op, type, args, attr, bounds))
+            if (node := _INTERNED.get(key, _nothing)()) is None:
+                node = Expr(op, type, args, attr, bounds)
+                _INTERNED[key] = weakref.ref(node, partial(_INTERNED.pop, key))
     return node
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, Expr, Origin, Program, Role, Type, Value, View, const, ravel, select
 from nnkiln.compiler.lowering.emitter import Emitter
+from nnkiln.compiler.lowering.numerics.gates import Gates
 from nnkiln.compiler.lowering.registry import rule_for
 from nnkiln.compiler.lowering.state_in_place import update_states_in_place
 from nnkiln.graph import DType, Shape, Tensor
@@ -38,6 +39,7 @@ class Lowering(Emitter):
         self.states: dict[Hashable, View] = {}
         self.initial_states: dict[Hashable, Tensor] = {}
         self.padded: dict[View, Padded] = {}
+        self.gates = Gates()
         self.subgraph = 0
         self._views: dict[int, View] = {}
         self._node: Node

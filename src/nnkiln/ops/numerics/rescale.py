@@ -61,14 +61,18 @@ class Rescale:
     @cached_property
     def fixed_point(self) -> tuple[Array, Array]:
         """The multipliers and the shifts. Both are zero for a factor that is too large for this rounding."""
-        multiplier, shift = (np.where(self._is_too_large, 0, part) for part in quantize_multiplier(self.factors))
+        multiplier, shift = (np.where(self._is_too_large, 0, part) for part in self._quantized)
         if self.rounding is Rounding.Q15:
             multiplier = np.minimum((multiplier + (1 << 15)) >> 16, 0x7FFF)
         return multiplier, shift
 
     @cached_property
+    def _quantized(self) -> tuple[Array, Array]:
+        return quantize_multiplier(self.factors)
+
+    @cached_property
     def _is_too_large(self) -> Array:
-        return quantize_multiplier(self.factors)[1] > (14 if self.rounding is Rounding.Q15 else 30)
+        return self._quantized[1] > (14 if self.rounding is Rounding.Q15 else 30)
 
     @cached_property
     def safe_inputs(self) -> tuple[Array, Array]:
@@ -92,11 +96,13 @@ class Rescale:
 
     def apply(self, x: Array) -> Array:
         wide = np.asarray(x).astype(np.int64)
+        if not wide.size:  # as when a shape rule tries a formula out
+            return wide.astype(np.int32)
         if self.rounding is Rounding.FLOAT64:
             result = np.clip(round_half_away(wide * self.factors), -(2**31), 2**31 - 1)
         else:
             result, (least, greatest) = self._in_fixed_point(wide), self.safe_inputs
-            if wide.size and (wide.min() < least.max() or wide.max() > greatest.min()):
+            if wide.min() < least.max() or wide.max() > greatest.min():
                 result = np.where((least <= wide) & (wide <= greatest), result, self.in_float64.apply(wide))
         return np.asarray(result.astype(np.int32).reshape(wide.shape))
 

@@ -23,8 +23,6 @@ from nnkiln.compiler.ir import Expr, Type, clamp, const, loop_index, minimum, un
 from nnkiln.graph.sizes import constant_term, is_symbolic, typical
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
-# After this many steps, finishing a tile in a loop over its pixels adds little to its time, and compiles much sooner.
-_STEPS_FOR_A_LOOP = 80
 _STEPS_FOR_HALF_TILES = 24  # at the end of a line whose length comes at run time
 _FEWEST_TILES = 4  # that a block of such lines is taken to have
 
@@ -161,7 +159,7 @@ class _Generator:
         )  # theirs take twice as long
 
         def finish(scope: Evaluator, first_channel: Expr) -> None:
-            if (steps < _STEPS_FOR_A_LOOP and count == tiling.pixels) or count < 3:
+            if (not self.epilogue.suits_a_loop(steps) and count == tiling.pixels) or count < 3:
                 self.epilogue.emit(scope, pixels[:count], by_pixel, strips, first_channel, first_lane)
             else:
                 self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)

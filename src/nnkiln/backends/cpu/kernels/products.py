@@ -16,6 +16,8 @@ from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.compiler.ir import loop_index, unravel
 from nnkiln.graph.sizes import exact_quotient
 
+_LONG_STEP = 256  # lanes of sums, beside which the loop itself costs nothing; unrolling it would cost compile time
+
 
 @dataclass(frozen=True)
 class Products:
@@ -126,6 +128,8 @@ class Products:
         element = element_of(dot.input.numpy)
         most = 4 if dot.pairs_steps else max(dot.steps_per_load, 2)
         unroll = next(count for count in (most, 2, 3, 1) if exact_quotient(steps, count) is not None)
+        if most == 2 and self.kernel.steps_per_byte == 1 and (len(carried) - 2) * self.function.isa.lanes >= _LONG_STEP:
+            unroll = 1
 
         def add_steps(along: Value, carried: list[Value]) -> list[Value]:
             weights, ahead, *sums = carried

@@ -16,8 +16,10 @@ def _formula(node: Node, lowering: Lowering) -> None:
     m = Symbolic(node, lowering, formula.domain(node))
     shapes = formula.operand_shapes(node)
     operands = [m.read(lowering.reshape(lowering.input(k), shape)) for k, shape in enumerate(shapes)]
-    line = fitted_line(node, operands)
-    m.write(lowering.output(), formula.body(node, m, *operands) if line is None else line)
+    lowering.gates.note(node)
+    if (value := lowering.gates.product(node, operands)) is None and (value := fitted_line(node, operands)) is None:
+        value = formula.body(node, m, *operands)
+    m.write(lowering.output(), value)
 
 
 def _moves_bits_exactly(node: Node) -> bool:
