@@ -1,6 +1,6 @@
 """What a back end tells the compiler. The compiler itself names no instruction set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 
@@ -40,4 +40,4 @@ class Target:
     # None where the target has no such kernel, which then runs as a plain Map.
     input_format: Callable[[Filter], InputFormat | None] = lambda kernel: None
     # Comes last: gives a kernel the target's own schedule, and any kernels that must run before it for that.
-    schedule: Callable[[Kernel], list[Kernel]] | None = None
+    schedule: Callable[[Kernel], Sequence[Kernel]] | None = None

@@ -15,6 +15,7 @@ from nnkiln.backends.cpu import backend, codegen
 from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.cpu.kernels import packing, winograd
 from nnkiln.compiler.schedule import attention, rows
+from nnkiln.compiler.schedule.chains import Chain
 from nnkiln.graph import DType
 
 
@@ -111,8 +112,8 @@ def test_winograd_with_one_row_of_tiles_for_each_thread(threads, height, builds,
     x = random_inputs(model, np.random.default_rng(0))
     alone = nnkiln.compile(model, threads=1).run(*x)[0]
     for kernel in codegen.prepare(builds[-1], chosen_isa(), threads).kernels():
-        if isinstance(kernel, winograd.Blocks):  # a block with no item would never end
-            assert kernel.count <= kernel.stages[0].items_per_image
+        if isinstance(chain := kernel.schedule, Chain):  # a block with no item would never end
+            assert chain.piece.extent <= chain.spans[0].rows
     monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
     np.testing.assert_array_equal(nnkiln.compile(model, threads=threads).run(*x)[0], alone)
 
@@ -172,11 +173,9 @@ def test_a_matrix_vector_product_reads_weights_at_their_stored_width(scheme, bit
     model = fully_connected(scheme, (1, 208), (128, 208))
     weights, bias = (tensor.value for tensor in model.subgraphs[0].tensors[1:3])
     check(model, expected=(lambda x: x @ weights.T + bias) if bits == 16 else None)  # LiteRT takes no float16 weights
-    (kernel,) = (
-        k for k in codegen.prepare(builds[-1], chosen_isa()).kernels() if isinstance(k, packing.PackedContraction)
-    )
-    lanes = kernel.order.size
-    assert kernel.panels.nbytes * 8 == 208 * lanes * (32 if bits == 16 and not chosen_isa().converts_halves else bits)
+    (tiled,) = (k.schedule for k in codegen.prepare(builds[-1], chosen_isa()).kernels() if k.schedule)
+    lanes = tiled.order.size
+    assert tiled.panels.nbytes * 8 == 208 * lanes * (32 if bits == 16 and not chosen_isa().converts_halves else bits)
 
 
 def test_a_transpose_and_its_inverse_cost_nothing(builds):

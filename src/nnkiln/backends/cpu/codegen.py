@@ -13,13 +13,13 @@ from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.entry import Call, entry_points
 from nnkiln.backends.cpu.image import General, Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
-from nnkiln.backends.cpu.kernels.attention import generate_attention
+from nnkiln.backends.cpu.kernels.chains import generate_chain
 from nnkiln.backends.cpu.kernels.contraction import generate_contraction
 from nnkiln.backends.cpu.kernels.depthwise import generate_depthwise
 from nnkiln.backends.cpu.kernels.fill import generate_fill
+from nnkiln.backends.cpu.kernels.microkernels.plain import Tiled
 from nnkiln.backends.cpu.kernels.operands import input_format
-from nnkiln.backends.cpu.kernels.packing import PackedContraction, pack
-from nnkiln.backends.cpu.kernels.rows import generate_row_chain
+from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
 from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
 from nnkiln.backends.cpu.parallel import ParallelEmitter
@@ -34,11 +34,10 @@ from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.maps import generate_map
 from nnkiln.codegen.llvm.routines import generate_routine
 from nnkiln.compiler import pipeline
-from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Kernel, Map, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import conditions_in
 from nnkiln.compiler.memory.planner import plan_arena, plan_for_threads
-from nnkiln.compiler.schedule.attention import Attention
-from nnkiln.compiler.schedule.rows import RowChain
+from nnkiln.compiler.schedule.chains import Chain
 from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.compiler.target import Pass, Target
 from nnkiln.graph.deadlines import check_time
@@ -67,16 +66,16 @@ def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cach
 
 
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
-    def finished(kernel: Kernel) -> list[Kernel]:
-        if isinstance(kernel, RowChain | Attention):
-            packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in kernel.stages]
-            stages: Any = tuple(kernels[-1] for kernels in packed)
-            return [*(packer for kernels in packed for packer in kernels[:-1]), replace(kernel, stages=stages)]
+    def scheduled(kernel: Kernel) -> Sequence[Kernel]:
         if isinstance(kernel, Contraction):
             return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
-        return [kernel]
+        if isinstance(kernel, Routine) or not isinstance(chain := kernel.schedule, Chain):
+            return [kernel]
+        packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in chain.stages]
+        packers, stages = [each for kernels in packed for each in kernels[:-1]], [kernels[-1] for kernels in packed]
+        return [*packers, replace(kernel, schedule=replace(chain, stages=tuple(stages)))]
 
-    return pipeline.prepare(program, Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), finished))
+    return pipeline.prepare(program, Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), scheduled))
 
 
 def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneModule | None = None) -> tuple[str, Image]:
@@ -170,20 +169,16 @@ def _interruptible_code(kernel: Kernel, isa: Isa) -> tuple[KernelCode, bool]:
 
 def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
     match kernel:
-        case PackedContraction():
-            return generate_contraction(kernel, isa)
-        case winograd.InputStage():
-            return winograd_stages.generate_input_stage(kernel, isa)
-        case winograd.OutputStage():
-            return winograd_stages.generate_output_stage(kernel, isa)
-        case winograd.Blocks():
-            return winograd_stages.generate_blocks(kernel, isa, lambda stage: generate_kernel(stage, isa))
-        case Depthwise():
-            return generate_depthwise(kernel, isa)
-        case Attention():
-            return generate_attention(kernel, isa, lambda stage: generate_kernel(stage, isa))
-        case RowChain():
-            return generate_row_chain(kernel, isa, lambda stage: generate_kernel(stage, isa))
         case Routine():
             return generate_routine(kernel, isa)
+        case Map(schedule=Chain() as chain):
+            return generate_chain(chain, isa, generate_kernel)
+        case Contraction(schedule=Tiled() as tiled):
+            return generate_contraction(kernel, tiled, isa)
+        case Contraction(schedule=winograd.InputTransform() as first):
+            return winograd_stages.generate_input_transform(kernel, first, isa)
+        case Contraction(schedule=winograd.OutputTransform() as last):
+            return winograd_stages.generate_output_transform(kernel, last, isa)
+        case Depthwise():
+            return generate_depthwise(kernel, isa)
     return generate_transposing(kernel, isa) or generate_map(kernel, isa)

@@ -3,8 +3,9 @@
 An instruction set overrides what it does better. Everything here is plain LLVM IR, right on any CPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 from nnkiln.codegen.llvm.builder import Builder, Value, element_bits, element_of
 from nnkiln.graph import Array, DType
@@ -21,8 +22,6 @@ class Dot:
     latency: int = 4  # cycles from one step's sum to the next
     pixels: int = 1  # that one instruction serves
     steps_per_load: int = 1  # that one register of inputs lasts for
-    pairs_steps: bool = False  # one multiplication serves two steps: see `kernels.pairing`
-    needs_small_pairs: bool = False  # of inputs, or it saturates: see `kernels.small_pairs`
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
         if total.is_float:
@@ -55,8 +54,8 @@ class Isa:
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
-    paired_dot: Dot | None = None  # takes the operands of `word_dot`, where there are more adders than multipliers
-    small_pairs_dot: Dot | None = None  # in place of `word_dot`, for inputs that are mostly small bytes
+    # Other ways to do the work of `word_dot`: the name of each microkernel, and what it multiplies with.
+    microkernels: Mapping[str, Dot] = MappingProxyType({})
     converts_halves = False  # float16 to float32, in one instruction
     lookup_lanes = 0  # bytes that `look_up` finds at once
     has_masked_loads = False

@@ -29,6 +29,24 @@ class Origin:
     output_shapes: tuple[Shape, ...] = field(default=(), compare=False)
 
 
+class Schedule:
+    """How a kernel runs, where that is not simply as it is defined: in tiles, as a transform, or chained with others.
+
+    It is data beside the kernel, which the last passes add. It may touch other buffers than the definition does.
+    """
+
+    stages: tuple["Map", ...] = ()  # the kernels that it runs, if it runs others
+
+    def reads(self, kernel: Any) -> list[Buffer]:
+        raise NotImplementedError
+
+    def writes(self, kernel: "Map") -> list[Buffer]:
+        return [kernel.output.buffer]
+
+    def multiply_adds(self, defined: int) -> int:
+        return defined
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Map:
     """output[indices] = value, for every element of `output` and in any order.
@@ -41,6 +59,7 @@ class Map:
     indices: tuple[Expr, ...]  # a loop index for each axis of `output`
     value: Expr
     origins: tuple[Origin, ...] = ()
+    schedule: Schedule | None = None
 
     @staticmethod
     def of(output: View, element: Callable[..., Expr], origins: tuple[Origin, ...] = ()) -> "Map":
@@ -54,10 +73,10 @@ class Map:
 
     @property
     def multiply_adds(self) -> int:
-        return 0
+        return self.schedule.multiply_adds(0) if self.schedule else 0
 
     def reads(self) -> list[Buffer]:
-        return self.loaded
+        return self.schedule.reads(self) if self.schedule else self.loaded
 
     @cached_property
     def loaded(self) -> list[Buffer]:
@@ -65,7 +84,7 @@ class Map:
         return list(dict.fromkeys(node.attr for node in loads(self.value)))
 
     def writes(self) -> list[Buffer]:
-        return [self.output.buffer]
+        return self.schedule.writes(self) if self.schedule else [self.output.buffer]
 
     def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
         return replace(self, value=change(self.value))
@@ -115,7 +134,8 @@ class Filter(Map):
 
     @property
     def multiply_adds(self) -> int:
-        return self.output.size * math.prod(self.taps) * self.depth
+        defined = self.output.size * math.prod(self.taps) * self.depth
+        return self.schedule.multiply_adds(defined) if self.schedule else defined
 
     def operands(self, tap_y: Expr, tap_x: Expr, depth: Expr) -> tuple[Expr, Expr]:
         """The input channel and the weight of one product."""
@@ -126,6 +146,8 @@ class Filter(Map):
         return weight - per_channel(self.weight_zero_points, channel, weight.type) if weight.type.is_integer else weight
 
     def reads(self) -> list[Buffer]:
+        if self.schedule:
+            return self.schedule.reads(self)
         return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *self.loaded]))
 
     def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
@@ -304,7 +326,7 @@ def origins_of(kernels: Iterable[Kernel]) -> tuple[Origin, ...]:
 
 def is_plain_map(step: Step) -> TypeGuard[Map]:
     """Whether its `value` is all that there is to it."""
-    return type(step) is Map
+    return isinstance(step, Map) and not isinstance(step, Filter) and step.schedule is None
 
 
 def copied_buffer(step: Step) -> Buffer | None:

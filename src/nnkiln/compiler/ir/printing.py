@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from nnkiln.compiler.ir.buffers import Buffer, Role
 from nnkiln.compiler.ir.expr import Expr, Op
@@ -55,15 +56,17 @@ class _Printer:
                 reads, writes = (
                     ", ".join(map(self._buffer, dict.fromkeys(end))) for end in (step.reads(), step.writes())
                 )
-                heading = f"{self._fresh('kernel ')}: {type(step).__name__}({reads}) -> {writes}"
+                how = f" as {type(step.schedule).__name__}" if isinstance(step, Map) and step.schedule else ""
+                heading = f"{self._fresh('kernel ')}: {type(step).__name__}({reads}) -> {writes}{how}"
                 yield f"{heading}  # {operators}" if operators else heading
                 yield from _indented(self._kernel(step))
 
     def _kernel(self, kernel: Kernel) -> Iterator[str]:
         self._variables.clear()
         self._counts["i"] = self._counts["v"] = 0
-        for stage in getattr(kernel, "stages", [kernel]):  # a chain of filters runs them all, row by row
-            yield from self._map(stage) if isinstance(stage, Map) else self._statements(stage.body)
+        if not isinstance(kernel, Map):
+            return self._statements(kernel.body)
+        return chain.from_iterable(map(self._map, (kernel.schedule and kernel.schedule.stages) or [kernel]))
 
     def _map(self, kernel: Map) -> Iterator[str]:
         if kernel.output.buffer not in kernel.writes():  # an early part of a filter that a back end has split

@@ -6,28 +6,33 @@ batched product. The tensors in between shrink to one matrix each, in the thread
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 
-from nnkiln.compiler.ir import Buffer, Contraction, Expr, If, Kernel, Map, Op, Program, Role, Step, View, While, load
-from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
+from nnkiln.compiler.ir import (
+    Buffer,
+    Contraction,
+    Expr,
+    If,
+    Kernel,
+    Map,
+    Op,
+    Program,
+    Role,
+    Step,
+    View,
+    While,
+    load,
+    loop_index,
+)
+from nnkiln.compiler.ir.kernels import is_plain_map, transform_blocks
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.compiler.passes.usage import Usage
-from nnkiln.compiler.schedule.rows import ROW_ALIGNMENT
-from nnkiln.compiler.schedule.staged import Staged, is_balanced
+from nnkiln.compiler.schedule.chains import ROW_ALIGNMENT, Chain, Span, is_balanced
 from nnkiln.graph.sizes import exact_quotient, interval, same, typical
 
 _CACHED_BYTES = 128 << 10  # smaller scores gain nothing
 _FARTHEST_STEP = 16  # from the first product to the second
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Attention(Staged):
-    """The items of each stage divide evenly among the heads, in order."""
-
-    stages: tuple[Map, ...]
-    heads: int
-    scratch_bytes: int
 
 
 def fuse_attention(program: Program, threads: int) -> Program:
@@ -64,7 +69,7 @@ def _stages(first: Contraction, following: Sequence[Step], usage: Usage) -> list
             return None
         if inner.isdisjoint(step.reads()):
             continue
-        if type(step) is Map and _stays_within_heads(step, inner, heads):
+        if is_plain_map(step) and _stays_within_heads(step, inner, heads):
             stages.append(step)
             continue
         if not isinstance(step, Contraction) or not same(step.weights.shape[0], heads) or not step.input.is_whole:
@@ -90,7 +95,7 @@ def _stays_within_heads(kernel: Map, inner: set[Buffer], heads: int) -> bool:
     return all(len(read.args) == 1 and read.args[0] // (read.attr.size // heads) is head for read in reads)
 
 
-def _joined(stages: Sequence[Map]) -> Attention:
+def _joined(stages: Sequence[Map]) -> Map:
     heads, used_bytes = stages[0].output.shape[0], 0
     matrices: dict[Buffer, View] = {}
     for buffer in (stage.output.buffer for stage in stages[:-1]):
@@ -112,6 +117,7 @@ def _joined(stages: Sequence[Map]) -> Attention:
         stage = replace(stage, output=moved_view(stage.output), value=rewrite(stage.value, moved_load))
         return replace(stage, input=moved_view(stage.input)) if isinstance(stage, Contraction) else stage
 
-    shared = fields_of(stages[-1], Map)
-    shared["origins"] = origins_of(stages)
-    return Attention(**shared, stages=tuple(map(moved, stages)), heads=heads, scratch_bytes=used_bytes)
+    head = loop_index(heads)
+    spans = (Span(heads, head),) * len(stages)
+    chain = Chain(name="attention", stages=tuple(map(moved, stages)), piece=head, spans=spans, scratch_bytes=used_bytes)
+    return chain.kernel()

@@ -6,40 +6,19 @@ thread takes neighbouring bands of output rows, and recomputes the few rows that
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Depthwise, Expr, Filter, Map, Op, Program, Role, Step, View
-from nnkiln.compiler.ir.kernels import fields_of, origins_of, transform_blocks
+from nnkiln.compiler.ir import Depthwise, Filter, Map, Op, Program, Role, Step, Type, View, loop_index
+from nnkiln.compiler.ir.kernels import is_plain_map, transform_blocks
 from nnkiln.compiler.passes.usage import Usage
-from nnkiln.compiler.schedule.staged import Staged
+from nnkiln.compiler.schedule.chains import ROW_ALIGNMENT, Chain, Ring, Span
 from nnkiln.graph.sizes import is_one, is_symbolic, same, smaller, typical, whole_part
 
-ROW_ALIGNMENT = 64
 _CACHED_BYTES = 384 << 10  # a smaller tensor stays in L2 anyway
 _NARROWEST_ROW = 48  # pixels; in a shorter one too much of the last tile is wasted
 _FEWEST_ROWS_PER_OVERLAP = 8  # of a band, for the rows that its neighbour computes too not to matter
 _BANDS_PER_THREAD = 4  # so that a thread that is done can help a slower one
-
-
-@dataclass(frozen=True)
-class Ring(View):
-    """An image of which only `slots` rows exist at a time."""
-
-    slots: int = 1
-    first_row: int = 0  # counted from the top of the halo
-
-    def offset_of(self, indices: Sequence[ir.Value]) -> Expr:
-        _, y, x, channel = indices
-        return super().offset_of((0, 0, x, channel)) + (ir.const(y) + self.first_row) % self.slots * self.strides[1]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RowChain(Staged):
-    """Its scratch starts with a word for each stage, which the rings follow."""
-
-    stages: tuple[Filter, ...]
-    bands: int  # of each image
 
 
 def fuse_rows(program: Program, threads: int) -> Program:
@@ -60,7 +39,7 @@ def fuse_rows(program: Program, threads: int) -> Program:
         for step in block:
             if (
                 chain
-                and type(step) is Map
+                and is_plain_map(step)
                 and step.value.op is Op.CONST
                 and step.output.buffer is chain[-1].output.buffer
             ):
@@ -140,7 +119,7 @@ def _bands(batch: int, threads: int) -> int:
     return threads if is_symbolic(batch) else -(-threads // batch) if batch % threads else 1
 
 
-def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
+def _chained(chain: Sequence[Filter], threads: int) -> Map:
     stages, used_bytes = list(chain), -(-8 * len(chain) // ROW_ALIGNMENT) * ROW_ALIGNMENT
     for number in range(1, len(stages)):
         writer, reader = stages[number - 1 : number + 1]
@@ -157,6 +136,13 @@ def _chained(chain: Sequence[Filter], threads: int) -> RowChain:
         used_bytes = buffer.nbytes
     batch, height = chain[-1].output.shape[:2]
     bands = smaller(_bands(batch, threads) * (_BANDS_PER_THREAD if threads > 1 else 1), height)
-    return replace(
-        RowChain(**fields_of(stages[-1], Map), stages=tuple(stages), bands=bands), origins=origins_of(stages)
-    )
+    piece = loop_index(batch * bands)
+    begin, end = ((piece % bands + later).cast(Type.I64) * height // bands for later in (0, 1))
+    supplied = (Span(batch, rows=stage.output.shape[1]) for stage in stages[:-1])
+    return Chain(
+        name="_".join(["rows", *(type(stage).__name__.lower() for stage in stages)]),
+        stages=tuple(stages),
+        piece=piece,
+        spans=(*supplied, Span(batch, piece // bands, height, begin, end)),
+        scratch_bytes=used_bytes + max(stage.input.buffer.slack_bytes for stage in stages[1:]),
+    ).kernel()

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Op, Role
+from nnkiln.compiler.ir.kernels import is_plain_map
 from nnkiln.compiler.ir.rewrite import loads, walk
 from nnkiln.compiler.ir.statements import Write, expressions_in, statements_in
 from nnkiln.graph.sizes import smaller
@@ -12,7 +13,7 @@ from nnkiln.graph.sizes import smaller
 
 def multiply_adds(kernel: Kernel) -> int:
     """A filter knows its own. A plain Map has them where it sums products, as in a small or a 16-bit matrix product."""
-    if type(kernel) is not Map:
+    if not is_plain_map(kernel):
         return kernel.multiply_adds
     sums = (node.args[0] for node in walk(kernel.value) if node.op is Op.REDUCE and node.attr[0] is Op.ADD)
     terms = (term.args[0] if term.op is Op.CAST else term for term in sums)

@@ -1,7 +1,8 @@
 """AVX2 with FMA. Integer sums use `vpmaddwd` on int16, and `vpmaddubsw` only on inputs that cannot saturate it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 from nnkiln.codegen.llvm.builder import Builder, Value, constant, constant_vector
 from nnkiln.codegen.llvm.isa import Dot, Isa
@@ -30,9 +31,11 @@ class Avx2(Isa):
     lanes = 8
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32)
     word_dot: Dot = MultiplyAddWords(DType.INT16, DType.INT16, depth=2, temporaries=1, latency=1)
-    paired_dot: Dot | None = replace(word_dot, temporaries=2, pairs_steps=True)
-    small_pairs_dot: Dot | None = MultiplyAddBytes(
-        DType.UINT8, DType.INT8, depth=4, temporaries=3, latency=1, needs_small_pairs=True
+    microkernels: Mapping[str, Dot] = MappingProxyType(
+        {
+            "paired": replace(word_dot, temporaries=2),  # there are more adders than multipliers
+            "small_pairs": MultiplyAddBytes(DType.UINT8, DType.INT8, depth=4, temporaries=3, latency=1),
+        }
     )
     converts_halves = True
     lookup_lanes = 16

@@ -1,7 +1,11 @@
 """AVX-512 without VNNI: AVX2's instructions, on twice as many registers of twice the width."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from nnkiln.backends.cpu.isa.avx2 import Avx2
 from nnkiln.codegen.llvm.builder import Builder, Value
+from nnkiln.codegen.llvm.isa import Dot
 from nnkiln.graph import Array
 
 
@@ -10,7 +14,7 @@ class Avx512(Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl")
     lanes = 16
     registers = 30  # of 32: LLVM spills from a tile that leaves it fewer to spare
-    paired_dot = None
+    microkernels: Mapping[str, Dot] = MappingProxyType({"small_pairs": Avx2.microkernels["small_pairs"]})
     lookup_lanes = 32
 
     def arrange_table(self, table: Array) -> Array:

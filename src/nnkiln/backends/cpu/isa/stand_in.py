@@ -13,9 +13,8 @@ class StandIn(Isa):
         self.lanes, self.registers = original.lanes, original.registers
         self.multiplies_even_lanes = original.multiplies_even_lanes
         self.float_dot, self.word_dot = Dot(*astuple(original.float_dot)), Dot(*astuple(original.word_dot))
-        self.byte_dot, self.paired_dot, self.small_pairs_dot = (
-            dot and Dot(*astuple(dot)) for dot in (original.byte_dot, original.paired_dot, original.small_pairs_dot)
-        )
+        self.byte_dot = original.byte_dot and Dot(*astuple(original.byte_dot))
+        self.microkernels = {name: Dot(*astuple(dot)) for name, dot in original.microkernels.items()}
 
     def pack_order(self) -> Sequence[int]:
         return self._original.pack_order()

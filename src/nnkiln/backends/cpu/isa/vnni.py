@@ -3,7 +3,7 @@
 from nnkiln.backends.cpu.isa.avx2 import Avx2
 from nnkiln.backends.cpu.isa.avx512 import Avx512
 from nnkiln.codegen.llvm.builder import Builder, Value
-from nnkiln.codegen.llvm.isa import Dot
+from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.graph import DType
 
 
@@ -22,7 +22,7 @@ class AvxVnni(Avx2):
     features = (*Avx2.features, "avxvnni")
     word_dot = _WORD_DOT
     byte_dot = _BYTE_DOT
-    paired_dot = small_pairs_dot = None
+    microkernels = Isa.microkernels
 
 
 class Avx512Vnni(Avx512):
@@ -30,4 +30,4 @@ class Avx512Vnni(Avx512):
     features = (*Avx512.features, "avx512vnni")
     word_dot = _WORD_DOT
     byte_dot = _BYTE_DOT
-    paired_dot = small_pairs_dot = None
+    microkernels = Isa.microkernels

@@ -4,22 +4,19 @@ An item of work is one panel of weights over one block of pixel tiles. A tile's 
 to the store.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from nnkiln.backends.cpu.kernels import small_pairs
 from nnkiln.backends.cpu.kernels.edges import emit_tile
 from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Pixel, strips_of
+from nnkiln.backends.cpu.kernels.microkernels.plain import Tile, Tiled
 from nnkiln.backends.cpu.kernels.operands import pixel_count
-from nnkiln.backends.cpu.kernels.packing import PackedContraction
-from nnkiln.backends.cpu.kernels.products import Products
 from nnkiln.backends.cpu.kernels.tiling import input_offset
 from nnkiln.codegen.llvm.builder import Value, constant
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
-from nnkiln.compiler.ir import Expr, Type, clamp, const, loop_index, minimum, unravel, variable
+from nnkiln.compiler.ir import Contraction, Expr, clamp, const, loop_index, minimum, unravel
 from nnkiln.graph.sizes import constant_term, is_symbolic, typical
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
@@ -27,8 +24,8 @@ _STEPS_FOR_HALF_TILES = 24  # at the end of a line whose length comes at run tim
 _FEWEST_TILES = 4  # that a block of such lines is taken to have
 
 
-def generate_contraction(kernel: PackedContraction, isa: Isa) -> KernelCode:
-    return _Generator(kernel, isa).generate()
+def generate_contraction(kernel: Contraction, tiled: Tiled, isa: Isa) -> KernelCode:
+    return _Generator(kernel, tiled, isa).generate()
 
 
 class _Panel(NamedTuple):
@@ -41,11 +38,11 @@ class _Panel(NamedTuple):
 
 
 class _Generator:
-    def __init__(self, kernel: PackedContraction, isa: Isa) -> None:
-        self.kernel, self.isa, self.tiling, self.depth = kernel, isa, kernel.tiling, kernel.depth_runs
+    def __init__(self, kernel: Contraction, tiled: Tiled, isa: Isa) -> None:
+        self.kernel, self.tiled, self.isa, self.tiling, self.depth = kernel, tiled, isa, tiled.tiling, tiled.depth
         self.function = KernelFunction(isa)
         self.b = self.function.b
-        self.epilogue = Epilogue(kernel, isa, kernel.order)
+        self.epilogue = Epilogue(kernel, isa, tiled.order)
         self.tile_channels = self.tiling.vectors * isa.lanes
         self.tiles = pixel_count(kernel) // self.tiling.line * self.tiling.tiles_per_line
         self.block_tiles = self.tiling.block
@@ -53,15 +50,13 @@ class _Generator:
         self.fetchers = (
             min(typical(self.block_tiles), _FEWEST_TILES) if is_symbolic(self.block_tiles) else self.block_tiles
         )
-        prefetches = typical(kernel.panels.nbytes) >= _PREFETCHED_BYTES and self.fetchers > 1
-        self.prefetched_per_step = -(-kernel.panel_step_bytes(isa) // self.fetchers) if prefetches else 0
-        self.sum_element = "float" if kernel.dot.input.is_float else "i32"
-        pixels, together = self.tiling.pixels, kernel.dot.pixels
+        prefetches = typical(tiled.panels.nbytes) >= _PREFETCHED_BYTES and self.fetchers > 1
+        self.prefetched_per_step = -(-tiled.panel_step_bytes(isa) // self.fetchers) if prefetches else 0
+        self.sum_element = "float" if tiled.dot.input.is_float else "i32"
+        pixels, together = self.tiling.pixels, tiled.dot.pixels
         half = pixels // 2 // together * together if typical(self.depth.total_steps) >= _STEPS_FOR_HALF_TILES else 1
         self.heights = list(dict.fromkeys([pixels, max(half, 1), 1]))
-        has_surplus = kernel.dot.pairs_steps or kernel.weight_shift
-        self.surpluses = self.b.local("i32", self.tiling.most_tiles * pixels) if has_surplus else None
-        self.opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
+        self.microkernel = tiled.microkernel(self.function, kernel, tiled, self.prefetched_per_step)
 
     def generate(self) -> KernelCode:
         kernel, tiling, b = self.kernel, self.tiling, self.b
@@ -77,10 +72,7 @@ class _Generator:
             scope = Evaluator(self.function).scope({item: counter})
             first = scope.index(block * block_tiles)
             last = scope.index(minimum((block + 1) * block_tiles, tiles))
-
-            if kernel.dot.pairs_steps or kernel.dot.needs_small_pairs:
-                is_first = b.compare("eq", counter, self.function.begin)
-                scope.known[self.opens_block] = b.binary("or", scope.value(panel.equals(0)), is_first)
+            self.microkernel.start_item(scope, counter, panel)
 
             def emit_panel(number: Expr, width: int) -> None:
                 inner, tile, within = scope.scope(), loop_index(tiles), loop_index(block_tiles)
@@ -108,17 +100,12 @@ class _Generator:
                 (emit_rest if rest else emit_whole)()
 
         b.for_each(self.function.begin, self.function.end, emit_item)
-        dot = kernel.dot
-        name = f"contraction_{dot.input}_{tiling.pixels}x{self.tile_channels}{'_paired' * dot.pairs_steps}"
-        scratch_bytes = block_tiles * self._byte_layout(tiling.pixels).nbytes if dot.needs_small_pairs else 0
-        return self.function.finish(name, item.extent, tiling.cycles, scratch_bytes)
-
-    def _byte_layout(self, pixels: int) -> small_pairs.Layout:
-        return small_pairs.Layout(pixels, self.depth.total_steps * self.kernel.dot.depth)
+        name = f"contraction_{self.tiled.dot.input}_{tiling.pixels}x{self.tile_channels}{self.microkernel.suffix}"
+        return self.function.finish(name, item.extent, tiling.cycles, self.microkernel.scratch_bytes())
 
     def _tile(self, panel: _Panel, line: Expr, tile: Expr, scope: Evaluator, start: Expr, count: int) -> None:
         """`count` pixels of `line` from `start` on. `tile` counts within its block."""
-        kernel, tiling, lanes = self.kernel, self.tiling, self.isa.lanes
+        kernel, tiled, tiling, lanes = self.kernel, self.tiled, self.tiling, self.isa.lanes
         image, group, first_channel, first_lane, width, panels = panel
         batch, height, row = kernel.output.shape[:3]
         first = unravel(line * tiling.line + start, (batch, height, row))
@@ -129,7 +116,7 @@ class _Generator:
             return unravel(line * tiling.line + start + k, (batch, height, row))
 
         # An instruction that takes several pixels gets a lone one several times.
-        pixels = [pixel(const(min(k, count - 1))) for k in range(max(count, kernel.dot.pixels))]
+        pixels = [pixel(const(min(k, count - 1))) for k in range(max(count, tiled.dot.pixels))]
         self.epilogue.prefetch(scope, pixels, first_channel, width)
         bases: dict[Expr, int] = {}
         places = []
@@ -138,25 +125,22 @@ class _Generator:
             distance = constant_term(offset.linear()[1])
             places.append((bases.setdefault(offset + -distance, len(bases)), distance))
         pointers = [scope.address(kernel.input.buffer, base) for base in bases]
-        products = Products(self.function, kernel, pointers, places, self.prefetched_per_step)
         lane = image * (kernel.groups * panels * self.tile_channels) + first_lane
-        panel_depth = self.depth.total_steps * kernel.dot.depth // kernel.steps_per_byte
-        weights = scope.address(kernel.panels, lane * panel_depth)
+        panel_depth = self.depth.total_steps * tiled.dot.depth // tiled.steps_per_byte
+        weights = scope.address(tiled.panels, lane * panel_depth)
         vectors = -(-width // lanes)
         initial = [constant(self.sum_element, 0, lanes)] * vectors
-        if kernel.initial_sums:
-            own = lane if kernel.initial_sums.size > kernel.order.size else first_lane
-            addresses = (scope.address(kernel.initial_sums, own + vector * lanes) for vector in range(vectors))
+        if tiled.initial_sums:
+            own = lane if tiled.initial_sums.size > tiled.order.size else first_lane
+            addresses = (scope.address(tiled.initial_sums, own + vector * lanes) for vector in range(vectors))
             initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
         share = scope.index(tile % self.fetchers * (self.prefetched_per_step * self.depth.total_steps))
-        next_panel = scope.address(kernel.panels, (lane + self.tile_channels) * panel_depth)
+        next_panel = scope.address(tiled.panels, (lane + self.tile_channels) * panel_depth)
         prefetched = self.b.advance(next_panel, share)
-        sums = self._sums(scope, products, tile, weights, prefetched, initial)
-        strips = strips_of(width, self.isa, in_pack_order=kernel.in_pack_order)
+        sums = self.microkernel.sums(scope, Tile(tile, pointers, places), weights, prefetched, initial)
+        strips = strips_of(width, self.isa, in_pack_order=tiled.in_pack_order)
         by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(count)]
-        steps = typical(self.depth.total_steps) * (
-            2 if kernel.dot.needs_small_pairs else 1
-        )  # theirs take twice as long
+        steps = typical(self.depth.total_steps) * self.microkernel.passes
 
         def finish(scope: Evaluator, first_channel: Expr) -> None:
             if (not self.epilogue.suits_a_loop(steps) and count == tiling.pixels) or count < 3:
@@ -174,26 +158,3 @@ class _Generator:
             lambda: finish(scope.scope({inside: position}), inside),
             lambda: self.epilogue.emit_to_the_end(scope, pixel, by_pixel, first_channel),
         )
-
-    def _sums(
-        self, scope: Evaluator, products: Products, tile: Expr, weights: Value, prefetched: Value, initial: list[Value]
-    ) -> list[Value]:
-        """The first panel to pass over a block prepares its inputs for the others; but for low tiles, each does."""
-        b, pixels, tallest = self.b, len(products.places), self.tiling.pixels
-        starts = initial * pixels
-
-        def prepare(work: Callable[[], object]) -> None:
-            b.when(scope.value(self.opens_block | (pixels < tallest)), work)
-
-        if self.surpluses is not None:
-            first = b.advance(self.surpluses, scope.index(tile * tallest), "i32")
-            places = [b.advance(first, k, "i32") for k in range(pixels)]
-            prepare(lambda: list(map(b.store, places, products.surpluses())))
-            surpluses = [b.splat(b.load(place, "i32"), self.isa.lanes) for place in places]
-            starts = [b.binary("sub", total, surplus) for surplus in surpluses for total in initial]
-        if not self.kernel.dot.needs_small_pairs:
-            return products.sum(weights, prefetched, starts)
-        layout = self._byte_layout(pixels)
-        copy = b.advance(self.function.scratch, scope.index(tile * self._byte_layout(tallest).nbytes))
-        prepare(lambda: products.copy_to_bytes(layout, copy))
-        return products.sum_of_bytes(layout, copy, weights, prefetched, starts)

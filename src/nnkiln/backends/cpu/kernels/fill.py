@@ -5,7 +5,8 @@ import numpy as np
 from nnkiln.codegen.llvm.builder import Value
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
-from nnkiln.compiler.ir import Kernel, Map, Op
+from nnkiln.compiler.ir import Kernel, Op
+from nnkiln.compiler.ir.kernels import is_plain_map
 from nnkiln.graph.sizes import at_most, is_one, typical
 
 _STEP_BYTES = 32
@@ -13,7 +14,7 @@ _STEP_BYTES = 32
 
 def generate_fill(kernel: Kernel, isa: Isa) -> KernelCode | None:
     """None if `kernel` is not such a fill."""
-    if type(kernel) is not Map or kernel.value.op is not Op.CONST or kernel.output.dtype.numpy.kind not in "iuf":
+    if not is_plain_map(kernel) or kernel.value.op is not Op.CONST or kernel.output.dtype.numpy.kind not in "iuf":
         return None
     view, size = kernel.output, kernel.output.buffer.element_bytes
     if len(view.shape) not in (2, 3) or not is_one(view.strides[-1]) or not at_most(_STEP_BYTES, view.shape[-1] * size):

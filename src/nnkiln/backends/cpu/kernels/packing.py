@@ -4,63 +4,44 @@ A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.epilogue import channel_order
+from nnkiln.backends.cpu.kernels.microkernels.paired import Paired
+from nnkiln.backends.cpu.kernels.microkernels.plain import Microkernel, Tiled
+from nnkiln.backends.cpu.kernels.microkernels.small_pairs import SmallPairs
 from nnkiln.backends.cpu.kernels.operands import dot_for, pixel_count, within
-from nnkiln.backends.cpu.kernels.pairing import can_pair, weight_products
-from nnkiln.backends.cpu.kernels.small_pairs import has_small_pairs, weight_shift
 from nnkiln.backends.cpu.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Dot, Isa
-from nnkiln.compiler.ir import Buffer, Contraction, Expr, Kernel, Map, Type, View, select
-from nnkiln.compiler.ir.kernels import fields_of
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, select
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, weight_bounds
 from nnkiln.graph import Array, DType, memory
 from nnkiln.graph.sizes import at_most, is_symbolic, typical
 
+_MICROKERNELS: dict[str, type[Microkernel]] = {"paired": Paired, "small_pairs": SmallPairs}
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
 _PACKED_AT_ONCE = 1 << 17  # weights, whose copies stay in the cache
 _FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PackedContraction(Contraction):
-    dot: Dot
-    depth_runs: Depth
-    tiling: Tiling
-    panels: Buffer
-    steps_per_byte: int  # 2 for int4: an even step's weight in the low bits, and the next step's in the high ones
-    weight_shift: int  # taken off each weight in the panels
-    in_pack_order: bool
-    order: Array  # the channel of each lane, over all groups; of one tile if their number comes at run time
-    initial_sums: Buffer | None  # in that order
-
-    def panel_step_bytes(self, isa: Isa) -> int:
-        return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes // self.steps_per_byte
-
-    def reads(self) -> list[Buffer]:
-        return [self.input.buffer, self.panels, *self.loaded]
+def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[type[Microkernel], Dot, Tiling]:
+    dot = dot_for(kernel, isa)
+    ways = [(Microkernel, dot)]
+    if dot is isa.byte_dot and isa.matrix_dot and typical(kernel.output.shape[2]) >= isa.matrix_dot.pixels:
+        ways.append((Microkernel, isa.matrix_dot))
+    if dot is isa.word_dot and not at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PREPARE - 1):
+        others, run = ((_MICROKERNELS[name], own) for name, own in isa.microkernels.items()), Depth.of(kernel, dot).run
+        ways += [(kind, own) for kind, own in others if kind.suits(kernel, run, has_scratch)]
+    tilings = ((kind, own, choose_tiling(kernel, isa, own, kind.costs, threads)) for kind, own in ways)
+    return min(tilings, key=lambda way: way[2].cycles)
 
 
-def _best_tiling(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[Dot, Tiling]:
-    dots = [dot_for(kernel, isa)]
-    if dots[0] is isa.byte_dot and isa.matrix_dot and typical(kernel.output.shape[2]) >= isa.matrix_dot.pixels:
-        dots.append(isa.matrix_dot)
-    if dots[0] is isa.word_dot and not at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PREPARE - 1):
-        run = Depth.of(kernel, dots[0]).run
-        if isa.paired_dot and can_pair(kernel, run):
-            dots.append(isa.paired_dot)
-        if isa.small_pairs_dot and has_scratch and has_small_pairs(kernel, run):
-            dots.append(isa.small_pairs_dot)
-    return min(((dot, choose_tiling(kernel, isa, dot, threads)) for dot in dots), key=lambda pair: pair[1].cycles)
-
-
-def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool = False) -> list[Kernel]:
+def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool = False) -> list[Map]:
     """A stage of another kernel runs on one thread, and leaves the scratch to that kernel."""
-    dot, tiling = _best_tiling(kernel, isa, threads, has_scratch)
+    microkernel, dot, tiling = _fastest(kernel, isa, threads, has_scratch)
     depth = Depth.of(kernel, dot)
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
     is_constant = kernel.weights.value is not None
@@ -75,25 +56,24 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     if not is_symbolic(channels):
         kernel, initial = initial_sums(kernel, weights)
     initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0] if is_constant else 1, order.size))
-    packers: list[Kernel] = []
-    stored, shift = dot.weight, weight_shift(kernel) if dot.needs_small_pairs else 0
+    packers: list[Map] = []
+    stored, shift = dot.weight, microkernel.weight_shift(kernel)
     if weights is not None:
         weights = weights - shift if shift else weights
-        stored = _stored_type(kernel, isa, dot, tiling, depth, weights)
+        stored = _stored_type(kernel, isa, dot, tiling, depth, weights) if microkernel.widens_weights else stored
         arranged = _constant_panels(weights, order, tile, depth, dot, stored)
         panels = Buffer.constant(arranged, kernel.weights.buffer.name)
-        if dot.pairs_steps:
-            initial = initial - weight_products(arranged)
+        initial = initial - microkernel.surplus_of_weights(arranged)
         # Only their shape matters from here on, and a large model's should not be kept twice.
         kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
     else:
         packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
         panels = packer.output.buffer
     sums = initial.astype(np.float32 if dot.input.is_float else np.int32)
-    product = PackedContraction(
-        **fields_of(kernel, Contraction),
+    tiled = Tiled(
+        microkernel=microkernel,
         dot=dot,
-        depth_runs=depth,
+        depth=depth,
         tiling=tiling,
         panels=panels,
         steps_per_byte=2 if stored is DType.INT4 else 1,
@@ -102,12 +82,12 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         order=order,
         initial_sums=Buffer.constant(sums) if sums.any() else None,
     )
-    return [*packers, product]
+    return [*packers, replace(kernel, schedule=tiled)]
 
 
 def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:
     """Weights that are used once or twice cost mainly their trip from memory, so they stay narrow until loaded."""
-    if not at_most(pixel_count(kernel), 2 * tiling.pixels) or dot.pairs_steps or dot.needs_small_pairs:
+    if not at_most(pixel_count(kernel), 2 * tiling.pixels):
         return dot.weight
     if weights.dtype.kind == "f":
         return DType.FLOAT16 if isa.converts_halves and _are_halves(weights) else dot.weight

@@ -5,28 +5,23 @@ broadcasts `pixels` inputs and multiplies each pair. The model counts two multip
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, pixel_count, products_per_partial_sum
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import stride_along
-from nnkiln.compiler.schedule.rows import Ring
+from nnkiln.compiler.schedule.chains import Ring
 from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
 _L2_BYTES = 192 << 10
-_MOST_PIXELS = 12  # a taller tile saves no loads worth having
 _MOST_POINTERS = 8  # that stay in general registers through the inner loop
 _FEWEST_PIXELS_IN_A_BAND = 12
 _COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefetched
-_PAIRED_STEP = 0.87  # of the time of a plain one
-_SMALL_PAIRS_STEP = 1.55  # for twice the depth, with some extra steps
-_MOST_PIXELS_WITH_SMALL_PAIRS = 6  # one large pair costs them all an extra step
 _USUAL_PIXELS = 48  # at least, where their number comes at run time
 _WASTED_PIXELS = 2  # on average, by the tiles at the end of such a line
-MOST_PAIRED_PIXELS = 2048  # in a block, whose surpluses are on the stack
 
 
 @dataclass(frozen=True)
@@ -55,6 +50,20 @@ class Depth:
 
 
 @dataclass(frozen=True)
+class Costs:
+    """What a microkernel tells the model of itself. The defaults are the plain one's."""
+
+    step: float = 1  # of the time of a plain step
+    finishing: float = 0  # further cycles for each register of integer sums
+    tile: float = 0  # further cycles for each tile
+    preparing: Callable[[int, int, int], float] = lambda pixels, steps, lanes: 0  # cycles for a tile, for all panels
+    most_pixels: int = 12  # a taller tile saves no loads worth having
+    most_vectors: int = 8
+    held_registers: int = 0  # of operands, if that does not follow from the tile
+    most_in_a_block: int = 0  # pixels, if there is a limit
+
+
+@dataclass(frozen=True)
 class Tiling:
     pixels: int
     vectors: int
@@ -76,7 +85,7 @@ def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
     )
 
 
-def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> Tiling:
+def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, costs: Costs, threads: int = 1) -> Tiling:
     steps, pixels, width = typical(Depth.of(kernel, dot).total_steps), pixel_count(kernel), kernel.output.shape[2]
     usual_pixels = max(typical(pixels), _USUAL_PIXELS * is_symbolic(pixels))
     vectors = 1 if is_symbolic(kernel.output.shape[3]) else -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
@@ -98,16 +107,10 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
             loads / 1.5,
             dot.latency * 1.2,
         )
-        step *= _PAIRED_STEP if dot.pairs_steps else _SMALL_PAIRS_STEP if dot.needs_small_pairs else 1
+        step *= costs.step
         step += columns * register_bytes / 256 if streams_weights else 0
-        finishing = products * (1 if is_float else 3 + dot.pairs_steps / 2) + rows * addressing
-        return steps * step + 16 + 12 * dot.needs_small_pairs + finishing
-
-    def preparing_cycles(rows: int) -> float:
-        """Once for all the panels."""
-        if dot.needs_small_pairs:
-            return steps * (rows + 2) / 4 + 24
-        return rows * (steps / isa.lanes + 4) + 8 if dot.pairs_steps else 0
+        finishing = products * (1 if is_float else 3 + costs.finishing) + rows * addressing
+        return steps * step + 16 + costs.tile + finishing
 
     def tiles_of(line: int, rows: int) -> float:
         if not is_symbolic(pixels):
@@ -119,13 +122,13 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
     def candidates() -> Iterator[tuple[float, int, int, int]]:
         for number, line in enumerate(lines):
             addressing = 2 * (scattered_input + scattered_output) if number else 0
-            most_rows = _MOST_POINTERS if number and scattered_input else _MOST_PIXELS
+            most_rows = min(costs.most_pixels, _MOST_POINTERS) if number and scattered_input else costs.most_pixels
             for rows in range(dot.pixels, min(interval(line)[1], most_rows) + 1, dot.pixels):
-                for columns in range(1, min(vectors, 8) + 1):
-                    if not _fits_registers(rows, columns, dot, isa):
+                for columns in range(1, min(vectors, costs.most_vectors) + 1):
+                    if not _fits_registers(rows, columns, dot, isa, costs):
                         break
                     whole, rest = divmod(vectors, columns)
-                    cycles = preparing_cycles(rows) + whole * tile_cycles(rows, columns, addressing)
+                    cycles = costs.preparing(rows, steps, isa.lanes) + whole * tile_cycles(rows, columns, addressing)
                     cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
                     yield cycles * tiles_of(line, rows), rows, columns, number
 
@@ -133,10 +136,10 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
     cycles, rows, columns, number = min(candidates())
     line = lines[number]
     block = -(-line // rows) if by_rows else _block(kernel, rows, weight_bytes)
-    if dot.pairs_steps and block * rows > MOST_PAIRED_PIXELS:
-        block, cycles = MOST_PAIRED_PIXELS // rows, math.inf if by_rows else cycles
+    if costs.most_in_a_block and block * rows > costs.most_in_a_block:
+        block, cycles = costs.most_in_a_block // rows, math.inf if by_rows else cycles
     tiles = -(-line // rows) * (pixels // line)
-    most_tiles = min(interval(block)[1], MOST_PAIRED_PIXELS // rows) if dot.pairs_steps else block
+    most_tiles = min(interval(block)[1], costs.most_in_a_block // rows) if costs.most_in_a_block else block
     if not (by_rows and is_symbolic(tiles)):
         blocks = -(-tiles // block)
         block = -(-tiles // (blocks + -blocks % bands))
@@ -147,12 +150,9 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, threads: int = 1) -> 
     return Tiling(rows, columns, line, block, most_tiles, cycles)
 
 
-def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa) -> bool:
-    if (dot.pairs_steps and columns > 2) or (dot.needs_small_pairs and rows > _MOST_PIXELS_WITH_SMALL_PAIRS):
-        return False
-    held = rows + 1 if dot.steps_per_load > 1 else min(rows, columns)
-    # Paired steps hold two inputs and two registers of weights, and read any other weights from memory.
-    return rows * columns + (4 if dot.pairs_steps else held + 1) + dot.temporaries <= isa.registers
+def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa, costs: Costs) -> bool:
+    held = costs.held_registers or (rows + 1 if dot.steps_per_load > 1 else min(rows, columns)) + 1
+    return rows * columns + held + dot.temporaries <= isa.registers
 
 
 def _shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from nnkiln.backends.cpu.kernels.epilogue import channel_order
 from nnkiln.backends.cpu.kernels.operands import dot_for
 from nnkiln.backends.cpu.kernels.packing import pack
-from nnkiln.backends.cpu.kernels.tiling import choose_tiling
+from nnkiln.backends.cpu.kernels.tiling import Costs, choose_tiling
 from nnkiln.backends.cpu.kernels.winograd_guard import MIDDLE_PIXELS, Guard
 from nnkiln.backends.cpu.kernels.winograd_math import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
 from nnkiln.backends.cpu.memory import ALIGNMENT
@@ -26,11 +26,12 @@ from nnkiln.compiler.ir import (
     Role,
     Type,
     View,
+    clamp,
     loop_index,
     variable,
 )
-from nnkiln.compiler.ir.kernels import fields_of
-from nnkiln.compiler.schedule.staged import Staged, is_balanced
+from nnkiln.compiler.ir.kernels import Schedule
+from nnkiln.compiler.schedule.chains import Chain, Span, is_balanced
 from nnkiln.compiler.zero_points import centred_weights, split_bias, weight_bounds
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.graph.sizes import is_long, is_symbolic, larger, largest, typical
@@ -45,63 +46,39 @@ _FEWEST_TILES_IN_A_BAND = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Stage(Contraction):
-    """Its items are rows of tiles. An image's last row overlaps its neighbour and rounds differently, so one item takes
-    both, and the same one always wins."""
+class Transforming(Schedule):
+    """Makes a convolution do just its first or its last step. Its items are rows of tiles.
+
+    An image's last row overlaps its neighbour and rounds differently, so one item takes both, and the same one wins.
+    """
 
     transform: Transform
     planes: View  # [position in a tile, 1, tile, channel]
     block_rows: int  # of tiles that the planes hold, counted from an image's bottom; 0 if they hold the whole batch
     guard: Guard | None  # for floats
 
-    @property
-    def tiles(self) -> Shape:
-        return _tiles(self, self.transform)
-
-    @property
-    def items_per_image(self) -> int:
-        return self.output.shape[1] // self.transform.outputs
-
-    @property
-    def multiply_adds(self) -> int:
+    def multiply_adds(self, defined: int) -> int:
         return 0
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class InputStage(Stage):
-    def reads(self) -> list[Buffer]:
-        return [self.input.buffer]
+class InputTransform(Transforming):
+    def reads(self, kernel: Contraction) -> list[Buffer]:
+        return [kernel.input.buffer]
 
-    def writes(self) -> list[Buffer]:
+    def writes(self, kernel: Map) -> list[Buffer]:
         return [self.planes.buffer, *([self.guard.margins.buffer] if self.guard else [])]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class OutputStage(Stage):
+class OutputTransform(Transforming):
     order: Array
 
-    def reads(self) -> list[Buffer]:
-        guarded = [self.guard.margins.buffer, self.input.buffer] if self.guard else []
-        return [self.planes.buffer, *guarded, *self.loaded]
+    def reads(self, kernel: Contraction) -> list[Buffer]:
+        guarded = [self.guard.margins.buffer, kernel.input.buffer] if self.guard else []
+        return [self.planes.buffer, *guarded, *kernel.loaded]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Blocks(Staged):
-    """The three kernels over a few rows of tiles at a time, with the planes in the thread's scratch."""
-
-    stages: tuple[InputStage, Kernel, OutputStage]
-
-    @property
-    def count(self) -> int:
-        """For each image."""
-        return -(-self.stages[0].tiles[1] // self.stages[0].block_rows)
-
-    @property
-    def multiply_adds(self) -> int:
-        return self.stages[1].multiply_adds * self.count * self.output.shape[0]
-
-
-def _tiles(kernel: Contraction, transform: Transform) -> Shape:
+def tiles_of(kernel: Contraction, transform: Transform) -> Shape:
     batch, height, width = kernel.output.shape[:3]
     return batch, -(-height // transform.outputs), -(-width // transform.outputs)
 
@@ -113,7 +90,7 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
         return None
     order = channel_order(kernel.output.shape[3], strip_channels(kernel, isa), isa, in_pack_order=True)
     weights = _transformed_weights(kernel, transform, order)
-    sum_type, (batch, rows, columns) = DType.of(kernel.accumulator.type.numpy), _tiles(kernel, transform)
+    sum_type, (batch, rows, columns) = DType.of(kernel.accumulator.type.numpy), tiles_of(kernel, transform)
     row_bytes = transform.size**2 * columns * (kernel.depth * weights.itemsize + order.size * sum_type.numpy.itemsize)
     block_rows = _block_rows(kernel, transform, row_bytes, weights.nbytes, threads)
     tiles, role = (block_rows * columns, Role.SCRATCH) if block_rows else (batch * rows * columns, Role.TEMPORARY)
@@ -133,15 +110,28 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
         accumulator=total,
         weight_zero_points=np.zeros(1, np.int64),
     )
-    shared = fields_of(kernel, Contraction)
     guard = _guard(kernel, order, isa, products, role) if sum_type.is_float else None
-    shared.update(transform=transform, block_rows=block_rows, guard=guard)
-    stages = (
-        InputStage(**shared, planes=inputs),
-        pack(multiply, isa)[0],
-        OutputStage(**shared, planes=products, order=order),
-    )
-    return [Blocks(**fields_of(kernel, Map), stages=stages)] if block_rows else list(stages)
+    first = InputTransform(transform=transform, planes=inputs, block_rows=block_rows, guard=guard)
+    last = OutputTransform(transform=transform, planes=products, block_rows=block_rows, guard=guard, order=order)
+    stages = replace(kernel, schedule=first), pack(multiply, isa)[0], replace(kernel, schedule=last)
+    return [_in_blocks(stages, last)] if block_rows else list(stages)
+
+
+def _in_blocks(stages: tuple[Contraction, Map, Contraction], last: OutputTransform) -> Map:
+    """A few rows of tiles at a time, with the planes in the thread's scratch."""
+    (batch, rows, _), held, step = tiles_of(stages[0], last.transform), last.block_rows, last.transform.outputs
+    blocks, items = -(-rows // held), stages[0].output.shape[1] // step  # of each image
+    piece = loop_index(batch * blocks)
+    top = piece % blocks * held - -rows % held
+    span = Span(batch, piece // blocks, items, clamp(top, 0, items), clamp(top + held, 0, items))
+    return Chain(
+        name=f"winograd_{step}x{step}",
+        stages=stages,
+        piece=piece,
+        spans=(span, Span(), span),
+        scratch_bytes=(last.guard.margins if last.guard else last.planes).buffer.nbytes,
+        repeats=piece.extent,
+    ).kernel()
 
 
 def _guard(kernel: Contraction, order: Array, isa: Isa, products: View, role: Role) -> Guard:
@@ -170,7 +160,7 @@ def _transformed_weights(kernel: Contraction, transform: Transform, order: Array
 
 def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weight_bytes: int, threads: int) -> int:
     """Each block reads all the weights, so it has at least their size, and enough tiles to fill the registers."""
-    batch, rows, columns = _tiles(kernel, transform)
+    batch, rows, columns = tiles_of(kernel, transform)
     fewest = largest([max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns)], 2)
     if is_symbolic(batch, rows, columns):
         blocks = larger(rows // fewest, 1)
@@ -216,12 +206,12 @@ def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
         return max(cycles, fetching) + min(cycles, fetching) / 3
 
     def cycles_of(transform: Transform) -> float:
-        points = typical(math.prod(_tiles(kernel, transform))) * transform.size**2
+        points = typical(math.prod(tiles_of(kernel, transform))) * transform.size**2
         products = -(-channels // isa.lanes) * (kernel.depth / dot.depth + 4) * 0.55
         return with_fetching(points * products, transform.size**2) + points * vectors * 2
 
     exact = FLOAT_TRANSFORMS if dot.input.is_float else [t for t in WHOLE_TRANSFORMS if _stays_exact(kernel, t)]
-    direct = 0.9 * with_fetching(choose_tiling(kernel, isa, dot).cycles, 9)
+    direct = 0.9 * with_fetching(choose_tiling(kernel, isa, dot, Costs()).cycles, 9)
     faster = (each for each in sorted(exact, key=cycles_of) if cycles_of(each) < direct)
     return next((each for each in faster if height >= each.outputs and width >= each.outputs), None)
 

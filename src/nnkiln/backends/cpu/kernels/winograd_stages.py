@@ -1,12 +1,11 @@
-"""The code of the Winograd transforms, and the driver that runs them block by block."""
+"""The code of the Winograd transforms."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Pixel, strips_of
-from nnkiln.backends.cpu.kernels.parts import Parts
 from nnkiln.backends.cpu.kernels.tiling import input_offset
-from nnkiln.backends.cpu.kernels.winograd import Blocks, InputStage, OutputStage, Stage, strip_channels
+from nnkiln.backends.cpu.kernels.winograd import InputTransform, OutputTransform, Transforming, strip_channels, tiles_of
 from nnkiln.backends.cpu.kernels.winograd_guard import Energies, Guard, emit_directly
 from nnkiln.codegen.llvm.builder import Builder, Value, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
@@ -14,10 +13,9 @@ from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import (
     Buffer,
+    Contraction,
     Expr,
-    Kernel,
     Type,
-    clamp,
     const,
     loop_index,
     minimum,
@@ -43,12 +41,15 @@ def _combine(b: Builder, terms: Sequence[tuple[float, Value]]) -> Value:
 
 
 def _emit_tiles(
-    kernel: Stage, function: KernelFunction, emit: Callable[[Evaluator, tuple[Expr, ...], Expr], None]
+    kernel: Contraction,
+    schedule: Transforming,
+    function: KernelFunction,
+    emit: Callable[[Evaluator, tuple[Expr, ...], Expr], None],
 ) -> KernelCode:
     """Calls `emit` with each tile's first pixel and its number."""
-    b, (batch, rows, columns), step = function.b, kernel.tiles, kernel.transform.outputs
+    b, (batch, rows, columns), step = function.b, tiles_of(kernel, schedule.transform), schedule.transform.outputs
     height, width = kernel.output.shape[1:3]
-    items, held = kernel.items_per_image, kernel.block_rows
+    items, held = height // step, schedule.block_rows
     item, row, column = loop_index(batch * items), loop_index(rows), loop_index(columns)
     corner = (item // items, minimum(row * step, height - step), minimum(column * step, width - step))
     number = ((row + -rows % held) % held if held else corner[0] * rows + row) * columns + column
@@ -63,16 +64,16 @@ def _emit_tiles(
         b.for_each(scope.index(first), scope.index(select(first.equals(items - 1), rows, first + 1)), emit_row)
 
     b.for_each(function.begin, function.end, emit_item)
-    name = f"winograd_{'input' if isinstance(kernel, InputStage) else 'output'}_{step}x{step}"
-    return function.finish(name, item.extent, 2 * typical(kernel.planes.size) / function.isa.lanes)
+    name = f"winograd_{'input' if isinstance(schedule, InputTransform) else 'output'}_{step}x{step}"
+    return function.finish(name, item.extent, 2 * typical(schedule.planes.size) / function.isa.lanes)
 
 
-def generate_input_stage(kernel: InputStage, isa: Isa) -> KernelCode:
-    function, size, planes = KernelFunction(isa), kernel.transform.size, kernel.planes
+def generate_input_transform(kernel: Contraction, schedule: InputTransform, isa: Isa) -> KernelCode:
+    function, size, planes = KernelFunction(isa), schedule.transform.size, schedule.planes
     b, strides, element = function.b, kernel.input.strides, element_of(planes.dtype.numpy)
     lanes = min(strip_channels(kernel, isa), 1 << kernel.depth.bit_length() - 1)
-    vector, transform = loop_index(-(-kernel.depth // lanes)), partial(kernel.transform.data, partial(_combine, b))
-    channel, guard = minimum(vector * lanes, kernel.depth - lanes), kernel.guard
+    vector, transform = loop_index(-(-kernel.depth // lanes)), partial(schedule.transform.data, partial(_combine, b))
+    channel, guard = minimum(vector * lanes, kernel.depth - lanes), schedule.guard
 
     def emit_vector(scope: Evaluator, corner: tuple[Expr, ...], number: Expr, totals: list[Value]) -> list[Value]:
         source = scope.address(kernel.input.buffer, input_offset(kernel, corner) + channel)
@@ -99,19 +100,22 @@ def generate_input_stage(kernel: InputStage, isa: Isa) -> KernelCode:
         if guard:
             guard.record(scope, number, totals)
 
-    return _emit_tiles(kernel, function, emit_tile)
+    return _emit_tiles(kernel, schedule, function, emit_tile)
 
 
-def generate_output_stage(kernel: OutputStage, isa: Isa) -> KernelCode:
+def generate_output_transform(kernel: Contraction, schedule: OutputTransform, isa: Isa) -> KernelCode:
     kernel, biases = split_bias(kernel)
-    function, size, planes = KernelFunction(isa), kernel.transform.size, kernel.planes
+    function, size, planes = KernelFunction(isa), schedule.transform.size, schedule.planes
     b, element, width = function.b, element_of(planes.dtype.numpy), strip_channels(kernel, isa)
-    epilogue, transform = Epilogue(kernel, isa, kernel.order), partial(kernel.transform.result, partial(_combine, b))
-    ordered_biases = Buffer.constant(biases[kernel.order])
+    epilogue, transform = (
+        Epilogue(kernel, isa, schedule.order),
+        partial(schedule.transform.result, partial(_combine, b)),
+    )
+    ordered_biases = Buffer.constant(biases[schedule.order])
 
     def without_gain(total: Value) -> Value:
-        inverse = Type.I32.wrap(pow(kernel.transform.odd_factor, -1, 1 << 32))
-        return b.binary("ashr", b.binary("mul", total, inverse), kernel.transform.shift)
+        inverse = Type.I32.wrap(pow(schedule.transform.odd_factor, -1, 1 << 32))
+        return b.binary("ashr", b.binary("mul", total, inverse), schedule.transform.shift)
 
     def bias_at(scope: Evaluator, lane: Expr) -> Value:
         return b.load(scope.address(ordered_biases, lane), element, isa.lanes)
@@ -125,14 +129,14 @@ def generate_output_stage(kernel: OutputStage, isa: Isa) -> KernelCode:
         return [_combine(b, [(1, total if total.is_float else without_gain(total)), (1, bias)]) for total in sums]
 
     def emit_strip(scope: Evaluator, corner: tuple[Expr, ...], number: Expr, first: Expr, channels: int) -> None:
-        strips, steps = strips_of(channels, isa, in_pack_order=True), range(kernel.transform.outputs)
+        strips, steps = strips_of(channels, isa, in_pack_order=True), range(schedule.transform.outputs)
         registers = [register_sums(scope, number, first + lane) for lane in range(0, channels, isa.lanes)]
         pixels = [(corner[0], corner[1] + y, corner[2] + x) for x in steps for y in steps]
         epilogue.emit(scope, pixels, list(zip(*registers, strict=True)), strips, first, first)
 
     def emit_direct_strip(guard: Guard, scope: Evaluator, corner: tuple[Expr, ...], first: Expr, channels: int) -> None:
         """Two rows at a time, whose sums fit any set of registers."""
-        step, strips = kernel.transform.outputs, strips_of(channels, isa, in_pack_order=True)
+        step, strips = schedule.transform.outputs, strips_of(channels, isa, in_pack_order=True)
         pair = loop_index(step // 2)
 
         def pixel_at(k: Expr) -> Pixel:
@@ -160,29 +164,9 @@ def generate_output_stage(kernel: OutputStage, isa: Isa) -> KernelCode:
         def directly(guard: Guard) -> None:
             for_each_strip(scope, lambda inner, *strip: emit_direct_strip(guard, inner, corner, *strip))
 
-        if kernel.guard:
-            b.when(kernel.guard.is_even(scope, number), transformed, partial(directly, kernel.guard))
+        if schedule.guard:
+            b.when(schedule.guard.is_even(scope, number), transformed, partial(directly, schedule.guard))
         else:
             transformed()
 
-    return _emit_tiles(kernel, function, emit_tile)
-
-
-def generate_blocks(kernel: Blocks, isa: Isa, generate: Callable[[Kernel], KernelCode]) -> KernelCode:
-    function, (first, _, last) = KernelFunction(isa), kernel.stages
-    parts = Parts(function, [generate(stage) for stage in kernel.stages])
-    (batch, rows, _), held, items = first.tiles, first.block_rows, first.items_per_image
-    item = loop_index(batch * kernel.count)
-    top = item % kernel.count * held - -rows % held
-
-    def emit_block(counter: Value) -> None:
-        scope = Evaluator(function).scope({item: counter})
-        begin, end = (scope.index(item // kernel.count * items + clamp(row, 0, items)) for row in (top, top + held))
-        parts.call(0, begin, end)
-        parts.call(1, 0, parts.codes[1].items)
-        parts.call(2, begin, end)
-
-    function.b.for_each(function.begin, function.end, emit_block)
-    name = f"winograd_{first.transform.outputs}x{first.transform.outputs}"
-    cycles = sum(code.cycles for code in parts.codes) * typical(item.extent)
-    return parts.finish(name, item.extent, cycles, (last.guard.margins if last.guard else last.planes).buffer.nbytes)
+    return _emit_tiles(kernel, schedule, function, emit_tile)
