@@ -357,7 +357,7 @@ def _divided(a: int, b: int) -> tuple[int, int]:
     size = _sizes_among((a, b))[0]
     if (parts := size.results.get((a, b))) is None:
         parts = size.results[a, b] = tuple(map(size.scope.size, polynomials.divided(_terms(a), _terms(b))))
-    return parts  # type: ignore[no-any-return]
+    return parts
 
 
 def _power(exponent: int) -> int:
