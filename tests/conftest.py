@@ -6,7 +6,7 @@ from support import BACKENDS, opencl, oracle, pocl
 from support.guard import hostile_arena
 
 import nnkiln
-from nnkiln.backends.cpu.host import executable
+from nnkiln.backends.cpu.host import executable, script
 from nnkiln.runtime import general
 
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
@@ -18,6 +18,7 @@ os.environ.update(pocl.SETTINGS)
 def hostile_arenas():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "aligned_zeros", hostile_arena)
+        patch.setattr(script, "aligned_zeros", hostile_arena)
         yield
 
 

@@ -40,7 +40,16 @@ def two_regions():
     return model_of(graph([f32(6)], build))
 
 
+def with_a_fallback():
+    def build(b, x):
+        ids = b.apply("CAST", b.apply("GREATER", x, floats(b, -99), like=boolean()), like=i32())
+        return b.apply("NEG", b.apply("SEGMENT_SUM", x, ids))
+
+    return model_of(graph([f32(300)], build))
+
+
 MODELS = {
+    "a fallback": with_a_fallback,
     "one region": layer,
     "two regions": two_regions,
     "a loop": lambda: counted_loop([f32(3)], lambda b, i, x: [b.apply("ADD", x, x)], count=3),
@@ -178,10 +187,11 @@ def test_a_python_operator_is_seen_after_the_model_was_cached(monkeypatch):
 
 def test_a_fallback_is_still_told_and_still_refused():
     for _ in range(2):
-        with pytest.warns(nnkiln.FallbackWarning, match="WHERE"):
-            assert [place.backend for place in nnkiln.compile(two_regions()).placement] == ["cpu", "reference", "cpu"]
-    with pytest.raises(nnkiln.UnsupportedError, match="WHERE"):
-        nnkiln.compile(two_regions(), strict=True)
+        with pytest.warns(nnkiln.FallbackWarning, match="SEGMENT_SUM"):
+            places = [place.backend for place in nnkiln.compile(with_a_fallback()).placement]
+        assert places == ["cpu", "cpu", "reference", "cpu"]
+    with pytest.raises(nnkiln.UnsupportedError, match="SEGMENT_SUM"):
+        nnkiln.compile(with_a_fallback(), strict=True)
 
 
 def test_cached_code_still_names_the_operator_whose_data_is_wrong():

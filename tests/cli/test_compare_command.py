@@ -118,7 +118,7 @@ def test_shapes_that_follow_from_data(command):
     np.save("x.npy", np.array([4, 4, 2, 4, 9], np.int32))
     result = command("compare", model, "x.npy", "--tolerance", 0, "--json").json
     assert [layer["shape"] for layer in result["layers"]] == [[3], [5], [3]]
-    assert "fell back" in result["notes"][0]
+    assert not any("fell back" in note for note in result["notes"])
 
 
 def test_every_tensor_is_saved_and_names_stay_text(command):

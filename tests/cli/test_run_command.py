@@ -128,11 +128,11 @@ def test_a_signature_chooses_the_subgraph_and_the_names(command):
 
 @pytest.mark.filterwarnings("error")
 def test_falling_back_is_said_or_refused(command):
-    tensors = (Tensor("x", DType.BOOL, (3,)), Tensor("y", DType.INT64, (1, 1)))
-    model = Model((Subgraph(tensors, (Operator("WHERE", (0,), (1,)),), (0,), (1,)),))
-    assert "1 of 1 operators fell back" in command("run", model, npy([0, 1, 1], bool)).err
+    tensors = (Tensor("x", DType.INT32, (300,)), Tensor("y", DType.INT32, (1,)))
+    model = Model((Subgraph(tensors, (Operator("SEGMENT_SUM", (0, 0), (1,)),), (0,), (1,)),))
+    assert "1 of 1 operators fell back" in command("run", model, npy([0] * 300, np.int32)).err
     assert command("run", model, "x.npy", "--backend", "reference").err == ""
-    assert "WHERE" in command("run", model, "x.npy", "--strict", status=1).err
+    assert "SEGMENT_SUM" in command("run", model, "x.npy", "--strict", status=1).err
 
 
 def test_text_from_files_stays_text(command):

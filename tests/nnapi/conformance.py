@@ -28,7 +28,6 @@ from nnapi.library import NULL, Failure, Library, counted, ffi, operand_type
 from nnkiln.nnapi import OperandCode, OperationCode, ResultCode
 from nnkiln.nnapi.c.build import build_library
 from nnkiln.nnapi.operands import DTYPES
-from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
 from nnkiln.runtime.placement import Fallbacks
 
 CASES = Path(__file__).resolve().parents[3] / "shared/nnapi/cts-vectors.jsonl.xz"
@@ -242,10 +241,9 @@ def _check_outputs(run, results):
 
 
 def _may_fall_back(case):
-    """The operators whose shapes depend on data, as do those of a loop's state that is not declared."""
+    """A loop whose state is not declared may change its shapes."""
     states = (graph["operands"][n] for graph in case["referenced"] for n in graph["inputs"])
-    may_grow = any(not operand["dims"] or 0 in operand["dims"] for operand in states)
-    return {BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS} | ({"WHILE"} if may_grow else set())
+    return {"WHILE"} if any(not operand["dims"] or 0 in operand["dims"] for operand in states) else set()
 
 
 def check_case(nn, case, device):

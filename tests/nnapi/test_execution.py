@@ -284,12 +284,14 @@ def test_threads_share_a_compilation(device):
     assert results == dict.fromkeys(range(4), True)
 
 
-def test_a_fallback_is_visible():
+def test_a_fallback_is_visible(monkeypatch):
     net = Net()
     scores = net.op("RELU", [net.input(F32, 1, 2)], F32)
     model = net.finish(
         net.op("BOX_WITH_NMS_LIMIT", [scores, floats(1, 8), [0], 0.0, -1, 0, 0.5, 1.0, 0.0], F32, F32, I32, I32)[0]
     )
+    assert compiled(model).fallbacks == []
+    monkeypatch.setattr("nnkiln.compiler.lowering.registry.MAX_COMPILED_ELEMENTS", 7)  # which the boxes exceed
     with pytest.warns(FallbackWarning, match="BOX_WITH_NMS_LIMIT"):
         assert compiled(model).fallbacks == [1]
     assert compiled(model, nnapi.devices()[1]).fallbacks == []

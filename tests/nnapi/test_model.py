@@ -191,10 +191,8 @@ def test_devices_tell_what_they_run_themselves():
     kept = net.op("BOX_WITH_NMS_LIMIT", [scores, floats(1, 8), [0], 0.0, -1, 0, 0.5, 1.0, 0.0], F32, F32, I32, I32)
     impossible = net.op("RESHAPE", [scores, [3]], F32)
     model = net.finish(kept[0], impossible)
-    assert model.supported_operations([cpu]) == [True, False, False]
-    assert (
-        model.supported_operations([reference]) == model.supported_operations([cpu, reference]) == [True, True, False]
-    )
+    for devices in ([cpu], [reference], [cpu, reference]):
+        assert model.supported_operations(devices) == [True, True, False]
     assert counter().supported_operations([cpu]) == [True]
     for chosen in ([], [cpu, cpu], ["cpu"]):
         with fails("BAD_DATA", "devices"):

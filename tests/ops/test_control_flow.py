@@ -46,9 +46,8 @@ def test_a_constant_condition_takes_one_branch_whatever_the_others_shape():
     check(choice(negated, doubled_rows, condition=[False]))
 
 
-@falls_back
 def test_branches_of_different_shapes():
-    check(choice(negated, doubled_rows), runs=6, compiled=False)
+    check(choice(negated, doubled_rows), runs=6)
 
 
 @pytest.mark.parametrize("index", [-1, 0, 1, 2, 3])
@@ -128,8 +127,7 @@ def test_loops_and_branches_nest():
 def test_a_loop_whose_shapes_grow():
     model = counted_loop([f32(1, 2)], lambda g, i, x: [negated(g, doubled_rows(g, x))], count=3)
     assert check(model, compiled=False)[0].shape == (8, 2)
-    with pytest.raises(nnkiln.UnsupportedError, match=r"WHILE \(operator 0\): its shapes change"):
-        nnkiln.compile(model, strict=True)
+    assert nnkiln.compile(model, strict=True).placement[0].backend == "cpu"
 
 
 def tensor_list(count=None, after=1, reads_old=False, skipped=0):

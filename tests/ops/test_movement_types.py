@@ -94,7 +94,7 @@ def test_type(name, dtype):
         operands[1] = weights(operands[1])  # LiteRT cannot be fed a scalar string
     model = single_op(name, operands, outputs, **options)
     inputs = random_inputs(model, np.random.default_rng(0))
-    compiled = dtype is not DType.STRING and name not in ("UNIQUE", "WHERE")
+    compiled = dtype is not DType.STRING
     if dtype not in UNCHECKED_IN_LITERT.get(name, ()) and litert_runs(model, inputs):
         check(model, inputs, compiled=compiled, atol=0, ulps=0)
         return
@@ -113,7 +113,7 @@ def test_another_scale_is_ignored_or_refused_as_in_litert(name):
     operands, _, options = CASES[name](partial(tensor, DType.UINT8, scale=0.5))
     model = single_op(name, operands, CASES[name](partial(tensor, DType.UINT8, scale=0.25))[1], **options)
     if litert_runs(model, random_inputs(model, np.random.default_rng(0))):
-        check(model, compiled=name not in ("UNIQUE", "WHERE"))
+        check(model)
     else:
         check_refused(model, "quantisation|must be")
 
@@ -122,4 +122,4 @@ def test_another_scale_is_ignored_or_refused_as_in_litert(name):
 def test_every_operand_may_arrive_at_run_time(name):
     operands, outputs, options = CASES[name](partial(tensor, DType.FLOAT32))
     operands = [operand if operand.value is None else given(operand.value) for operand in operands]
-    check(single_op(name, operands, outputs, **options), compiled=name not in ("UNIQUE", "WHERE"), runs=2)
+    check(single_op(name, operands, outputs, **options), runs=2)

@@ -4,8 +4,6 @@ from support import boolean, check, check_refused, const, f32, f64, given, i8, i
 
 from nnkiln.graph import DType
 
-pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
-
 
 @pytest.mark.parametrize(
     ("shape", "count"), [((1,), 1), ((3, 50), 1), ((2, 2, 50), 7), ((50,), 50), ((2, 5), 0), ((0, 5), 2)]
@@ -22,12 +20,24 @@ def test_top_k_ranks_nan_last():
 
 @pytest.mark.parametrize("values", [[3.0, -0.0, 3.0, 0.0, -1.0], [7.0], np.zeros(0, np.float32)])
 def test_unique(values):
-    check(single_op("UNIQUE", [given(values)], [f32(), i64()], idx_out_type=DType.INT64), compiled=False)
+    check(single_op("UNIQUE", [given(values)], [f32(), i64()], idx_out_type=DType.INT64))
 
 
-@pytest.mark.parametrize("condition", [boolean(2, 3, 4), given([False, False]), given([0.0, -0.0, np.nan, 2.0])])
+@pytest.mark.parametrize("values", [i8(300), i32(97, span=(-20, 20)), i64(500)])
+def test_unique_integers(values):
+    check(single_op("UNIQUE", [values], [values, i32()], idx_out_type=DType.INT32), runs=2)
+
+
+def test_all_nans_are_one_element():
+    model = single_op("UNIQUE", [given([np.nan, 1.0, -np.nan])], [f32(), i32()], idx_out_type=DType.INT32)
+    check(model, expected=[[np.nan, 1], [0, 1, 0]])
+
+
+@pytest.mark.parametrize(
+    "condition", [boolean(2, 3, 4), given([False, False]), given([0.0, -0.0, np.nan, 2.0]), boolean(0), boolean(67)]
+)
 def test_where(condition):
-    check(single_op("WHERE", [condition], i64()), compiled=False, runs=3)
+    check(single_op("WHERE", [condition], i64()), runs=3)
 
 
 @pytest.mark.parametrize("boundaries", [(0.0,), (-3.0, 0.5, 0.5, 2.0), tuple(np.arange(-9, 9, 0.5).tolist())])

@@ -51,9 +51,9 @@ def test_loops_routines_and_reductions_read_as_code(shown):
 
 @pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 def test_a_fallback_is_shown_with_its_reason(shown):
-    model = model_of(graph([i32(4)], lambda b, x: b.apply_many("UNIQUE", [x], [i32(), i32()])))
-    assert "on reference:\n    UNIQUE (operator 0)" in (placement := shown(1, model)["placement"])
-    assert "depends on its data" in placement
+    model = model_of(graph([i32(300)], lambda b, x: b.apply("SEGMENT_SUM", x, b.apply("ABS", x))))
+    assert "on reference:\n    SEGMENT_SUM (operator 1)" in (placement := shown(1, model)["placement"])
+    assert "depends on the elements of" in placement
 
 
 def test_names_stay_text(shown):

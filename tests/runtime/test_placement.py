@@ -66,8 +66,11 @@ def test_falling_back_warns_once_and_strict_refuses():
 
 
 def test_strict_refuses_a_later_stage_before_anything_runs():
-    model = model_of(graph([f32(4)], lambda g, x: g.apply("WHERE", g.apply("LESS", x, x, like=boolean()), like=i64())))
-    with pytest.raises(nnkiln.UnsupportedError, match="WHERE"):
+    def build(g, x):
+        return g.apply("GATHER", g.add(const([b"a", b"b"])), g.apply("WHERE", x, like=i64(1, 1)))
+
+    model = model_of(graph([boolean(2)], build))
+    with pytest.raises(nnkiln.UnsupportedError, match="GATHER"):
         nnkiln.compile(model, strict=True)
 
 

@@ -86,27 +86,6 @@ def test_an_input_that_keeps_changing_stays_compiled(builds):
     assert len(builds) == 1
 
 
-def doubled_positives():
-    def build(g, x):
-        places = g.apply("WHERE", g.apply("GREATER", x, floats(g, 0), like=boolean()), like=i64())
-        return [g.apply("MUL", g.apply("GATHER_ND", x, places), floats(g, 2)), g.apply("NEG", x)]
-
-    return model_of(graph([f32(20)], build))
-
-
-def test_what_follows_a_data_dependent_shape_is_compiled_for_it(builds):
-    with pytest.warns(nnkiln.FallbackWarning, match=r"WHERE \(operator 1\): its output's shape depends on its data"):
-        net = nnkiln.compile(doubled_positives())
-    for count in (3, 0, 3, 7, 3):
-        x = count - ramp(20)
-        doubled, negated = net.run(x)
-        assert_array_equal(doubled, 2 * x[x > 0])
-        assert_array_equal(negated, -x)
-    assert len(builds) == 1 + 2
-    assert [place.backend for place in net.placement] == ["cpu", "reference", "cpu", "cpu", "cpu"]
-    assert [operator.output_shapes for operator in net._engine.survey.operators[::2]] == [((20,),), (None,), ((20,),)]
-
-
 def test_a_contradiction_that_only_data_shows_fails_the_run():
     def build(g, x):
         places = g.apply("WHERE", x, like=i64(2, 1))

@@ -101,7 +101,8 @@ class Interpreter:
         self._main.set(tensor_index, value)
 
     def invoke(self) -> None:
-        self._ensure_safe()
+        if self._loans is not None:
+            self._ensure_safe()
         self._main.invoke()
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:

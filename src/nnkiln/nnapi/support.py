@@ -1,16 +1,12 @@
 """Which of a model's operations a device runs by itself, as far as can be told before any input is known."""
 
 from nnkiln import graph
-from nnkiln.backends import reference
-from nnkiln.nnapi.codes import OperationCode
 from nnkiln.nnapi.device import Device
 from nnkiln.nnapi.operands import Definition, Lifetime, Operation
 from nnkiln.nnapi.translation import Question, translate
 from nnkiln.nnapi.validation import may_omit_an_input
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.settings import Settings
-
-_DATA_DEPENDENT = (OperationCode.BOX_WITH_NMS_LIMIT, OperationCode.GENERATE_PROPOSALS)
 
 
 def supported_operations(model: Definition, device: Device) -> list[bool]:
@@ -25,8 +21,6 @@ def _alone(operation: Operation) -> Definition:
 
 
 def _is_supported(operation: Operation, device: Device) -> bool:
-    if operation.code in _DATA_DEPENDENT and device.backend != reference.NAME:
-        return False
     model = _alone(operation)
     try:
         # Strict, and without compiling: the engine only looks over what it would have to run.

@@ -50,6 +50,8 @@ class Definition:
     note: str = ""  # for the table of operators: weight types, limits
     is_python: bool = False  # a user's function
     workspace: Workspace = _no_workspace
+    # The greatest shape of each output, where data decides how many rows some have. Those all have as many.
+    bounds: Callable[[Node], Sequence[Shape]] | None = None
 
 
 _DEFINITIONS: LazyTable[Definition] = LazyTable(families)
@@ -72,13 +74,25 @@ def define(
     pure: bool = True,
     note: str = "",
     workspace: Workspace = _no_workspace,
+    bounds: Callable[[Node], Sequence[Shape]] | None = None,
 ) -> Callable[[_ReferenceT], _ReferenceT]:
     """Register the decorated function as the reference of the operator `name`."""
 
     def register(reference: _ReferenceT) -> _ReferenceT:
         counts = (inputs, inputs) if isinstance(inputs, int) else inputs
         _DEFINITIONS.registered[name] = Definition(
-            name, shapes, reference, tuple(types), counts, typed_input, defaults or {}, pure, note, workspace=workspace
+            name,
+            shapes,
+            reference,
+            tuple(types),
+            counts,
+            typed_input,
+            defaults or {},
+            pure,
+            note,
+            False,
+            workspace,
+            bounds,
         )
         return reference
 

@@ -17,6 +17,8 @@ from nnkiln.graph import Array, DType, Model, Shape, Tensor
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.formulas import Formulas, Word
 from nnkiln.graph.sizes import Scope
+from nnkiln.ops import Node
+from nnkiln.ops.families.control_flow import BRANCHES, LOOPS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime import footprint
 from nnkiln.runtime.general import Plan, StartOver, Symbol, generalized, symbols_of
@@ -27,16 +29,17 @@ from nnkiln.runtime.saved import ModelCache, SavedStage, entry_name
 from nnkiln.runtime.stages import Cutter
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.size_arithmetic import holding
-from nnkiln.transform.specialize import Specializer, Walk
+from nnkiln.transform.specialize import Specializer, Walk, is_constant
 
 _MOST_PLANS = 128  # that stay in memory, with their code and arenas
 _MOST_STAGES = 4096  # each is a plan at some sizes, and is small
-_VALUE = Symbol(typical=8, least=0)  # an element of an input that gives shapes
+_VALUE = Symbol(typical=8, least=0)  # an element of a tensor that gives shapes
+_COUNT = Symbol(typical=64)
 
 
 @dataclass(frozen=True)
 class _Request:
-    key: Hashable  # all that tells one stage from another, but for `numbers`
+    key: tuple[Hashable, ...]  # all that tells one stage from another, but for `numbers`
     numbers: tuple[int, ...]
     symbols: tuple[Symbol, ...]
     make: Callable[[Scope], Stage]
@@ -59,9 +62,10 @@ class Stages:
         self._disk = disk or ModelCache(specializer.model)
         self._cutter = Cutter(specializer.model, backend, fallbacks, self._disk, host)
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
-        self._plans: OrderedDict[Plan, Hashable] = OrderedDict()
+        self._plans: OrderedDict[Plan, tuple[Hashable, ...]] = OrderedDict()
         self._by_value: defaultdict[int, set[int]] = defaultdict(set)
         self._turns, self._making = Turns(), Turns()
+        self.plans_made = 0
 
     @property
     def model(self) -> Model:
@@ -111,6 +115,8 @@ class Stages:
                 check_resize(subgraph, nodes)
             return self._cutter.cut(walk, nodes, unresolved, scope, {})
 
+        if not (self.backend and self.backend.takes_run_time_sizes):
+            symbols = [(Symbol(0),) * len(own) for own in symbols]
         others = tuple((n, array.tobytes()) for n, array in given.items() if n not in counted)
         key = "entry", index, others, tuple(counted), layout, checks_resize
         try:
@@ -118,37 +124,70 @@ class Stages:
         except StartOver:
             return self.entry(index, shapes, arrays, layout, exact)
 
-    def called(self, index: int, arrays: Sequence[Array], constants: Sequence[Tensor], layout: Layout) -> Stage:
-        """The first stage of a subgraph that an operator runs, to which it may pass some of its `constants`."""
-        by_value = {id(tensor.value): tensor for tensor in constants}
-        known, shapes = tuple(by_value.get(id(array)) for array in arrays), tuple(array.shape for array in arrays)
-        key = "called", index, known, layout
+    def called(self, index: int, arrays: Sequence[Array], known: tuple[Tensor | None, ...], layout: Layout) -> Stage:
+        """The first stage of a subgraph that an operator runs. `known` is from `constant_arguments`."""
+        key, shapes = ("called", index, known, layout), tuple(array.shape for array in arrays)
         if stage := self._find((key, shapes)):
             return stage
         subgraph = self.model.subgraphs[index]
         stated = [subgraph.tensors[number] for number in subgraph.inputs]
 
         def make(scope: Scope) -> Stage:
-            tensors = map(Tensor.with_shape, stated, _grouped(scope.arguments, shapes))
+            tensors = map(_unlike_the_file, stated, _grouped(scope.arguments, shapes))
             arguments = [constant or tensor for constant, tensor in zip(known, tensors, strict=True)]
             return self._advanced(self.specializer.walk(index, arguments, layout), scope)
 
-        return self._stage((key, shapes), self._request(key, shapes, _unless_stated(stated, shapes, known), make))
+        symbols = [
+            _unless_stated(constant or t, shape) for constant, t, shape in zip(known, stated, shapes, strict=True)
+        ]
+        return self._stage((key, shapes), self._request(key, shapes, symbols, make))
 
-    def after(self, stage: Stage, shapes: tuple[tuple[int, Shape], ...], layout: Layout) -> Stage:
-        """The stage that follows `stage`, whose last operator has given tensors of these `shapes`."""
-        if following := self._find((stage, shapes, layout)):
+    def constant_arguments(self, node: Node, tensors: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        """Those that are constants among a plan's `tensors`, and that a loop passes on from round to round."""
+        passed = [tensors[number] for number in node.operator.inputs[node.name in BRANCHES :]]
+        lasts = [True] * len(passed)
+        if node.name in LOOPS:
+            body = self.specializer.graph(callees(node.operator)[1]).subgraph
+            lasts = [before == after for before, after in zip(body.inputs, body.outputs, strict=True)]
+        return tuple(t if is_lasting and is_constant(t) else None for t, is_lasting in zip(passed, lasts, strict=True))
+
+    def after(self, stage: Stage, found: tuple[tuple[int, ...], ...], layout: Layout) -> Stage:
+        """The stage that follows `stage`, given the numbers of its pause, or the shapes that its last operator gave."""
+        if following := self._find((stage, found, layout)):
             return following
-        plan, numbers = stage.source
-        outputs, groups = [number for number, _ in shapes], [numbers, *(shape for _, shape in shapes)]
-        stated = [stage.walk.graph.subgraph.tensors[number] for number in outputs]
+        (plan, numbers), pause, tensors = stage.source, stage.pause, stage.walk.graph.subgraph.tensors
+        groups, outputs = [numbers, *found], stage.given_by_reference
+        symbols: list[tuple[Symbol, ...]]
+        if pause and pause.counted:
+            symbols = [(_COUNT,)]
+        elif pause:
+            kinds = [Symbol(0) if tensors[number].dtype is DType.BOOL else _VALUE for number in pause.awaited]
+            symbols = [(kind,) * len(elements) for kind, elements in zip(kinds, found, strict=True)]
+        else:
+            symbols = [_unless_stated(tensors[number], shape) for number, shape in zip(outputs, found, strict=True)]
 
         def make(scope: Scope) -> Stage:
             earlier, *new = _grouped(scope.arguments, groups)
-            return self._advanced(plan.walk_at(earlier).resumed(zip(outputs, new, strict=True), layout), scope)
+            walk = plan.walk_at(earlier)
+            if pause:
+                return self._advanced(pause.resumed(walk, new, layout), scope)
+            shapes = [(n, _unlike_the_file(tensors[n], shape).shape) for n, shape in zip(outputs, new, strict=True)]
+            return self._advanced(walk.resumed(shapes, layout), scope)
 
-        symbols = [plan.symbols, *_unless_stated(stated, groups[1:], [None] * len(stated))]
-        return self._stage((stage, shapes, layout), self._request((plan, layout), groups, symbols, make))
+        return self._stage(
+            (stage, found, layout), self._request((plan, layout), groups, [plan.symbols, *symbols], make)
+        )
+
+    def plans_after(self, plan: Plan, layout: Layout) -> list[Plan]:
+        """Those that `after` has made, the last used first. Their conditions tell which it gives for any numbers."""
+        return self._plans_for((plan, layout))
+
+    def plans_called(self, index: int, known: tuple[Tensor | None, ...], layout: Layout) -> list[Plan]:
+        return self._plans_for(("called", index, known, layout))
+
+    def _plans_for(self, key: Hashable) -> list[Plan]:
+        with self._turns.lock:
+            return [plan for plan, (own, *_) in reversed(self._plans.items()) if own == key]
 
     def _advanced(self, walk: Walk, scope: Scope) -> Stage:
         return self._cutter.cut(walk, *walk.advance(), scope, {})
@@ -162,7 +201,10 @@ class Stages:
         saved_index: int | None = None,
     ) -> _Request:
         numbers, flat = tuple(itertools.chain(*groups)), tuple(itertools.chain(*symbols))
-        if not (self.backend and self.backend.takes_run_time_sizes):
+        if not (
+            self.backend
+            and (self.backend.takes_run_time_sizes or (any(s.typical for s in flat) and self._cutter.has_general_host))
+        ):
             flat = (Symbol(0),) * len(flat)
         constants = tuple(number for number, symbol in zip(numbers, flat, strict=True) if not symbol.typical)
         return _Request(
@@ -205,6 +247,7 @@ class Stages:
             self._save(name, plan)
         with self._turns.lock:
             self._plans[plan] = request.key
+            self.plans_made += 1
             if len(self._plans) > _MOST_PLANS:
                 dropped = self._plans.popitem(last=False)[0]
                 for call in [call for call, stage in self._stages.items() if stage.source[0] is dropped]:
@@ -215,7 +258,7 @@ class Stages:
         """Only a stage of one region that gives every output can do without its nodes and folded constants."""
         walk, region = plan.stage.walk, plan.stage.steps[0] if len(plan.stage.steps) == 1 else None
         is_whole = isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs)
-        if name and isinstance(region, Region) and is_whole and self._cutter.has_one_back_end:
+        if name and isinstance(region, Region) and is_whole and not plan.stage.pause and self._cutter.has_one_back_end:
             inputs, outputs = list(region.inputs), list(region.outputs)
             general = plan.conditions, plan.formulas, plan.forms
             self._disk.write(name, SavedStage(region.saved_as, inputs, outputs, *general, walk.layout, walk.position))
@@ -247,13 +290,17 @@ def _grouped(numbers: Sequence[int], like: Sequence[Sequence[int]]) -> Iterator[
     return (tuple(itertools.islice(remaining, len(group))) for group in like)
 
 
-def _unless_stated(
-    stated: Sequence[Tensor], shapes: Sequence[Shape], known: Sequence[Tensor | None]
-) -> list[tuple[Symbol, ...]]:
-    """The symbols of inner tensors. There are none if all have just the shapes in the file."""
-    pairs = list(zip(stated, shapes, strict=True))
-    is_exact = all((tensor.shape_signature or tensor.shape) == shape for tensor, shape in pairs)
-    return [
-        (Symbol(0),) * len(shape) if is_exact or constant else symbols_of(tensor, shape)
-        for (tensor, shape), constant in zip(pairs, known, strict=True)
-    ]
+def _fixed_sizes(stated: Tensor, rank: int) -> Shape:
+    return (stated.shape_signature or stated.shape) if stated.rank == rank else (-1,) * rank
+
+
+def _unless_stated(stated: Tensor, shape: Shape) -> tuple[Symbol, ...]:
+    """The symbols of an inner tensor. A size that is just as the file fixes it has none."""
+    sizes = zip(symbols_of(stated, shape), shape, _fixed_sizes(stated, len(shape)), strict=True)
+    return tuple(Symbol(0) if size == fixed or is_constant(stated) else symbol for symbol, size, fixed in sizes)
+
+
+def _unlike_the_file(stated: Tensor, shape: Shape) -> Tensor:
+    """The comparison makes it a condition of the plan that `_unless_stated` gives these symbols."""
+    _ = [size == fixed for size, fixed in zip(shape, _fixed_sizes(stated, len(shape)), strict=True)]
+    return stated.with_shape(shape)

@@ -73,6 +73,32 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
 
     nbytes = sum(tensor.nbytes for tensor in region.outputs.values())
     direct = call if nbytes < memory.UNCHECKED_BYTES else _checking_memory(call, nbytes)
+    return _in_turn(direct, state, turns)
+
+
+def routed_call(
+    run: Callable[[tuple[Array, ...], tuple[int, ...]], list[Array]], stage: Stage, state: State, turns: Turns | None
+) -> Direct:
+    """The short way to `run` a route, for the inputs that `stage` is the first for."""
+    tensors = [stage.walk.tensors[number] for number in stage.walk.graph.subgraph.inputs]
+    wanted, numbers = [(tensor.shape, tensor.dtype.numpy) for tensor in tensors], stage.source[1]
+    count = len(wanted)
+
+    def call(inputs: tuple[Any, ...], out: Any) -> list[Array] | None:
+        if out is not None or len(inputs) != count:
+            return None
+        position = 0
+        for shape, dtype in wanted:
+            x = inputs[position]
+            if type(x) is not ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & DENSE != DENSE:
+                return None
+            position += 1  # noqa: SIM113
+        return run(inputs, numbers)
+
+    return _in_turn(call, state, turns)
+
+
+def _in_turn(direct: Direct, state: State, turns: Turns | None) -> Direct:
     if turns is None:
         return direct
     layout = state.layout
@@ -102,7 +128,7 @@ def rewired_call(stage: Stage, state: State, turns: Turns | None) -> Direct | No
     subgraph, tensors = stage.walk.graph.subgraph, stage.walk.tensors
     region = stage.steps[0] if len(stage.steps) == 1 else None
     ends = [tensors[number] for number in (*subgraph.inputs, *subgraph.outputs)]
-    if not isinstance(region, Region) or any(t.is_variable or t.dtype.numpy.hasobject for t in ends):
+    if not isinstance(region, Region) or stage.pause or any(t.is_variable or t.dtype.numpy.hasobject for t in ends):
         return None
     if sum(tensors[number].nbytes for number in subgraph.outputs) >= memory.UNCHECKED_BYTES:
         return None

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnkiln.backends import NO_LLVM, reference
 from nnkiln.backends.locks import before_any_fork, prepared
@@ -35,9 +35,9 @@ from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
 from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import Layout, State
 from nnkiln.runtime import footprint
-from nnkiln.runtime.arguments import check_targets, chosen_shapes, describe, given_for_both, is_open, spelled
+from nnkiln.runtime.arguments import check_targets, chosen_shapes, describe, given_for_both, is_dense, is_open, spelled
 from nnkiln.runtime.choosing import Stages
-from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call
+from nnkiln.runtime.direct import Direct, decline, direct_call, rewired_call, routed_call
 from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks, Placement
@@ -48,7 +48,11 @@ from nnkiln.runtime.survey import OperatorSummary, Survey, survey
 from nnkiln.transform.liveness import has_effect
 from nnkiln.transform.specialize import Specializer
 
+if TYPE_CHECKING:
+    from nnkiln.runtime.routes import Route
+
 _USUAL_OPEN_SIZE = 64
+_MOST_DIRECTS, _MOST_ROUTES = 256, 8
 
 
 class SharedCode:
@@ -76,7 +80,7 @@ class SharedCode:
     def survey(self, index: int, shapes: tuple[Shape, ...], layout: Layout) -> Survey:
         def look_over() -> Survey:
             footprint.check_decoding(self.model, index)
-            return survey(self.specializer, index, shapes, layout, self.backend is not None)
+            return survey(self.specializer, index, shapes, layout, self.backend)
 
         if (key := (index, shapes, layout)) not in self._surveys:
             name, kinds = entry_name(self._disk, "survey", *key), (Survey, OperatorSummary)
@@ -106,6 +110,8 @@ class Engine:
         self.state: State = sibling.state if sibling else State()
         self.turns: Turns | None = sibling.turns if sibling else None
         self.direct: Direct = decline  # the short way to run the shapes that were last used
+        self._directs: dict[tuple[Shape, ...], Direct] = {}
+        self._routes: dict[object, Route] = {}  # from each first plan
 
         names = (entry.inputs, entry.outputs) if entry and signature is not None else ({}, {})
         self._stated = self._named(subgraph.inputs, names[0])
@@ -166,12 +172,33 @@ class Engine:
             stage = stages.entry(self.index, shapes, arrays, layout, self.is_exact(shapes))
         except ModelError as error:
             raise self.refusal(shapes, error) from None
-        if stage.walk.layout == layout:
-            if region := stage.whole:
-                self.direct = direct_call(region, self.state, self.turns)
-            elif not stages.by_value(self.index):
-                self.direct = rewired_call(stage, self.state, self.turns) or self.direct
+        if stage.walk.layout == layout and (direct := self._direct_for(stage)):
+            self.direct = self._directs[tuple(shapes)] = direct
+            if len(self._directs) > _MOST_DIRECTS:
+                self._directs = {tuple(shapes): direct}
         return stage
+
+    def _direct_for(self, stage: Stage) -> Direct | None:
+        if region := stage.whole:
+            return direct_call(region, self.state, self.turns)
+        if self.code.stages.by_value(self.index):
+            return None
+        if route := self._route_from(stage):
+            return routed_call(route.run, stage, self.state, self.turns)
+        return rewired_call(stage, self.state, self.turns)
+
+    def _route_from(self, stage: Stage) -> "Route | None":
+        if not (stage.pause or stage.grows) or not (self.code.backend and self.code.backend.takes_run_time_sizes):
+            return None
+        from nnkiln.runtime.routes import Route, is_native  # few models need it
+
+        plan, route = stage.source[0], self._routes.get(stage.source[0])
+        if not (route and route.layout is self.state.layout):
+            if not is_native(plan, self.state):
+                return None
+            route = Route(self.code.stages, plan, self.state)
+            self._routes = (self._routes if len(self._routes) < _MOST_ROUTES else {}) | {plan: route}
+        return route
 
     def run(
         self,
@@ -182,18 +209,25 @@ class Engine:
     ) -> list[Array]:
         """Run on one array of the right type and rank for each input."""
         is_plain = loop_timeout is None and execution is Execution
-        if is_plain and (outputs := self.direct(tuple(arrays), out)) is not None:
+        shapes = tuple([array.shape for array in arrays])
+        if is_plain and (direct := self._directs.get(shapes)) and (outputs := direct(tuple(arrays), out)) is not None:
+            self.direct = direct
             return outputs
         with self.turn():
             try:
-                stage = self.stage([array.shape for array in arrays], arrays)
+                stage = self.stage(shapes, arrays)
                 spent = []
                 if out is not None:  # refuse it before the state moves on, if that can be told
-                    shapes = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
-                    targets = check_targets(self.outputs, out, None if stage.unresolved else shapes)
+                    made = [stage.walk.tensors[n].shape for n in stage.walk.graph.subgraph.outputs]
+                    targets = check_targets(self.outputs, out, None if stage.unresolved else made)
                     if any(isinstance(step, Region) and step.updates for step in stage.steps):
                         spent = given_for_both(stage.walk.graph.subgraph, arrays, targets)
-                results, fresh = execution(self.code.stages, self.state, loop_timeout).run(stage, arrays, spent)
+                running = execution(self.code.stages, self.state, loop_timeout)
+                if execution is Execution and not spent and (route := self._route_from(stage)):
+                    results = route.run(tuple(x if is_dense(x) else x.copy() for x in arrays), stage.source[1], running)
+                    fresh = set(map(id, results))
+                else:
+                    results, fresh = running.run(stage, arrays, spent)
             except OutOfMemory:
                 raise
             except MemoryError:
@@ -221,6 +255,7 @@ class Engine:
         if self.turns is not None:
             with self.turns.lock:
                 twin.state, twin.turns, twin.direct = self.state.copy(), Turns(), decline
+                twin._directs, twin._routes = {}, {}
         return twin
 
     def turn(self) -> AbstractContextManager[None]:

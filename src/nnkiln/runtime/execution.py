@@ -9,14 +9,13 @@ import numpy as np
 
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Arguments, Call
-from nnkiln.graph import Array, ExecutionError, Fault, ModelError, memory
+from nnkiln.graph import Array, ExecutionError, Fault, ModelError, Tensor, memory
 from nnkiln.graph.deadlines import check_time, within
 from nnkiln.ops import Node
 from nnkiln.ops.state import Held, State
 from nnkiln.runtime.arguments import is_dense
 from nnkiln.runtime.choosing import Stages
 from nnkiln.runtime.steps import Region, Stage
-from nnkiln.transform.specialize import is_constant
 
 _T = TypeVar("_T")
 
@@ -46,11 +45,12 @@ class Execution:
         self._stages = stages
         self._loop_timeout = loop_timeout
         self._loop_deadline: float | None = None
+        self._planned: dict[int, Sequence[Tensor]] = {}  # the tensors of the plan that each subgraph is in
 
     def call(self, node: Node, subgraph: int, arguments: Sequence[Array]) -> list[Array]:
-        constants = [tensor for tensor in node.inputs if tensor is not None and is_constant(tensor)]
+        known = self._stages.constant_arguments(node, self._planned.get(node.subgraph, ()))
         started = time.monotonic()
-        stage = self._stages.called(subgraph, arguments, constants, self.state.layout)
+        stage = self._stages.called(subgraph, arguments, known, self.state.layout)
         if self._loop_deadline is not None:
             self._loop_deadline += time.monotonic() - started
 
@@ -58,7 +58,7 @@ class Execution:
             check_time()  # a body may have no steps
             return self.run(stage, arguments)[0]
 
-        return self._in_a_loop(run_body)
+        return self.in_a_loop(run_body)
 
     def run(
         self, stage: Stage, arguments: Sequence[Array], spent: Collection[tuple[int, int]] = ()
@@ -68,12 +68,21 @@ class Execution:
         `spent` has pairs of an output and an input whose array the caller wants it in. That counts as new.
         """
         index, subgraph = stage.walk.graph.index, stage.walk.graph.subgraph
-        values, fresh = dict(zip(subgraph.inputs, arguments, strict=True)), {}
+        values = dict(zip(subgraph.inputs, arguments, strict=True))
         for number in subgraph.inputs:
             if subgraph.tensors[number].is_variable:
                 reference.store_variable(self, (index, number), subgraph.tensors[number], values[number])
+        return self.go_on(stage, values, spent)
+
+    def go_on(
+        self, stage: Stage, values: dict[int, Array], spent: Collection[tuple[int, int]] = ()
+    ) -> tuple[list[Array], set[int]]:
+        """As `run`, from any stage on, with the `values` of the tensors that it needs."""
+        index, subgraph = stage.walk.graph.index, stage.walk.graph.subgraph
+        given, fresh = {output: values[input] for output, input in spent}, {}
         while True:
             memory.require(*stage.transient_bytes)
+            self._planned[index] = stage.source[0].stage.walk.tensors
             for step, releases in zip(stage.steps, stage.releases, strict=True):
                 check_time()
                 if isinstance(step, Region):
@@ -86,12 +95,7 @@ class Execution:
                     values.pop(number, None)
             if stage.unresolved is None:
                 break
-            shapes = tuple((n, values[n].shape) for n in stage.unresolved.operator.outputs if n in values)
-            try:
-                stage = self._stages.after(stage, shapes, self.state.layout)
-            except ModelError as error:
-                message = f"after {stage.unresolved} gave {[list(s) for _, s in shapes]}, {error}"
-                raise Fault.of(error).error(ExecutionError, message) from None
+            stage = self._after(stage, values)
 
         def output(number: int) -> Array:
             tensor = stage.walk.tensors[number]
@@ -99,8 +103,21 @@ class Execution:
                 return self.state.array((index, number), tensor).copy()
             return values[number] if tensor.value is None or number in values else tensor.value
 
-        fresh |= {n: values[n] for n, input in spent if values.get(n) is arguments[subgraph.inputs.index(input)]}
+        fresh |= {number: array for number, array in given.items() if values.get(number) is array}
         return list(map(output, subgraph.outputs)), {id(fresh[n]) for n in subgraph.outputs if n in fresh}
+
+    def _after(self, stage: Stage, values: dict[int, Array]) -> Stage:
+        if pause := stage.pause:
+            found = tuple(tuple(values[number].reshape(-1).tolist()) for number in pause.awaited)
+            values.update({number: values[number][: found[0][0]] for number in pause.counted if number in values})
+        else:
+            found = tuple(values[number].shape for number in stage.given_by_reference)
+        try:
+            return self._stages.after(stage, found, self.state.layout)
+        except ModelError as error:
+            shapes = [list(values[n].shape) for n in stage.given_by_reference if n in values]
+            cause = f"after {stage.unresolved} gave {shapes}" if shapes else f"with the computed {[*map(list, found)]}"
+            raise Fault.of(error).error(ExecutionError, f"{cause}, {error}") from None
 
     def _run_node(self, node: Node, values: MutableMapping[int, Array]) -> None:
         reference.run_node(node, values, self)
@@ -120,12 +137,12 @@ class Execution:
         arguments = *inputs, *outputs.values(), *state_arguments(region, self.state)
         call = partial(with_updates(region, self._executable(region)), arguments)
         if region.calls_subgraphs:
-            self._in_a_loop(call)
+            self.in_a_loop(call)
         else:
             call()
         return outputs
 
-    def _in_a_loop(self, work: Callable[[], _T]) -> _T:
+    def in_a_loop(self, work: Callable[[], _T]) -> _T:
         if self._loop_timeout is None:
             return work()
         if self._loop_deadline is None:

@@ -117,8 +117,8 @@ class Plan:
             )
 
         steps = list(map(bound, self.stage.steps)) if self.formulas.words else self.stage.steps
-        unresolved = cast(Node, steps[-1]) if self.stage.unresolved else None
-        return Stage(steps, self.stage.releases, walk, unresolved, (self, numbers))
+        unresolved = cast(Node, steps[-1]) if self.stage.unresolved and not self.stage.pause else self.stage.unresolved
+        return replace(self.stage, steps=steps, walk=walk, unresolved=unresolved, source=(self, numbers))
 
 
 class _Tensors(Sequence[Tensor]):

@@ -8,10 +8,12 @@ from pathlib import Path
 from sys import _getframe
 
 from nnkiln.backends import reference
+from nnkiln.backends.interface import Backend
 from nnkiln.graph import Model, TooLargeToCompile, UnsupportedError
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, ValueNeeded, definition_of
-from nnkiln.transform.specialize import Call
+from nnkiln.transform.pauses import Pause, paused
+from nnkiln.transform.specialize import Call, Unresolved, Walk
 
 PYTHON_OPERATOR = "it is a Python function"
 _MOST_LISTED = 12
@@ -49,6 +51,24 @@ def obstacle(node: Node) -> str:
         if tensor is not None and tensor.size > MAX_COMPILED_ELEMENTS:
             return str(TooLargeToCompile(f"a tensor of {tensor.size:,} elements"))
     return "it has no kernel for these types and options" if rule_for(node.name) else "it has no kernel"
+
+
+def never_compiles(node: Node) -> bool:
+    """Whatever its shapes are."""
+    from nnkiln.compiler.lowering.registry import HOST_ONLY_TYPES, rule_for
+
+    return not rule_for(node.name) or any(t and t.dtype in HOST_ONLY_TYPES for t in (*node.inputs, *node.outputs))
+
+
+def compiled_pause(walk: Walk, nodes: list[Node], unresolved: Unresolved) -> tuple[Walk, list[Node], Pause] | None:
+    """`paused`, unless that leaves the reference to do the counting."""
+    found = paused(walk, nodes, unresolved)
+    return None if found and found[2].counted and obstacle(found[1][-1]) else found
+
+
+def grows_compiled(unresolved: Unresolved, backend: Backend) -> bool:
+    """Whether it is a loop all of whose rounds can run on a few general programs."""
+    return backend.takes_run_time_sizes and unresolved.rounds is not None and not obstacle(unresolved.rounds)
 
 
 def reason_for(node: Node, reason: str) -> str:

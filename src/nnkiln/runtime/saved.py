@@ -73,7 +73,7 @@ def beyond_the_model(model: Model, nodes: Iterable[Node]) -> list[object]:
 
     def specialized(subgraph: int, tensors: Iterable[tuple[int, Tensor | None]]) -> list[object]:
         originals = model.subgraphs[subgraph].tensors
-        return [t and (t.shape, t.sizes, t.data is originals[n].data or t.data) for n, t in tensors]
+        return [t and (t.shape, t.sizes, t.data is None or t.data is originals[n].data or t.data) for n, t in tensors]
 
     described: list[object] = []
     for node in nodes:

@@ -13,15 +13,18 @@ from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend
 from nnkiln.graph import Model, Tensor, TooLargeToCompile
 from nnkiln.graph.formulas import Formulas
-from nnkiln.graph.sizes import Scope, is_symbolic
+from nnkiln.graph.sizes import Scope, is_symbolic, typical
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.runtime import footprint
+from nnkiln.runtime.costs import multiply_adds
 from nnkiln.runtime.ordering import with_fewer_crossings
-from nnkiln.runtime.placement import Fallbacks, obstacle, reason_for
+from nnkiln.runtime.placement import Fallbacks, compiled_pause, grows_compiled, obstacle, reason_for
 from nnkiln.runtime.saved import ModelCache, SavedRegion, beyond_the_model, entry_name, region_kinds
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.specialize import Call, Unresolved, Walk, is_known
+
+_WORTH_EXACT_CODE = 10_000_000  # multiply-adds, for which a device gets a program for each size that data gives
 
 
 class Cutter:
@@ -43,6 +46,11 @@ class Cutter:
         """If not, a region may be the host's."""
         return all(other == reference.NAME for other in self.fallbacks.backends.values())
 
+    @property
+    def has_general_host(self) -> bool:
+        """Whether a device, whose programs are all exact, may leave the sizes that data decides to the CPU."""
+        return isinstance(self.backend, Accelerator) and not self.fallbacks.strict and bool(self._host and self._host())
+
     def restored(self, name: str, inputs: Mapping[int, Tensor], outputs: Mapping[int, Tensor]) -> Region | None:
         saved = self.backend and self._disk.read(name, region_kinds(self.backend))
         return _loaded(self.backend, saved, inputs, outputs, name) if self.backend and saved else None
@@ -51,18 +59,24 @@ class Cutter:
         self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, scope: Scope, excluded: dict[Node, str]
     ) -> Stage:
         """`excluded` has the reason for each node that must not be compiled, although it could be."""
+        given, pause, grows = (walk, nodes, unresolved), None, False
         reasons: dict[Node, str] = {}
         if self.backend is not None:
+            if unresolved and unresolved.node not in excluded:
+                walk, nodes, pause = compiled_pause(walk, nodes, unresolved) or (walk, nodes, None)
+                grows = grows_compiled(unresolved, self.backend)
             reasons = {node: excluded.get(node) or obstacle(node) for node in nodes}
         walk.fix_sizes_behind(n for node, why in reasons.items() if why for n in node.operator.inputs if n >= 0)
-        last = [unresolved.node] if unresolved else []
-        if unresolved:
+        last = [unresolved.node] if unresolved and not pause else []
+        if unresolved and not (pause or grows):
             reasons[unresolved.node] = unresolved.reason
         if self.backend is not None:
             self.fallbacks.add({(n.subgraph, n.index): reason_for(n, why) for n, why in reasons.items() if why})
 
         groups: list[tuple[Backend | None, list[Node]]] = []
-        places = self._places([node for node in nodes if not reasons.get(node)])
+        places = self._places([node for node in nodes if not reasons.get(node)], scope)
+        if unresolved and pause and pause.counted and not places[nodes[-1]]:
+            return self.cut(*given, scope, excluded | {unresolved.node: unresolved.reason})
         is_shared = len(set(places.values())) > 1  # between a device and the host
         ordered = with_fewer_crossings(nodes, places, walk.graph.subgraph) if is_shared else nodes
         for backend, run in groupby(ordered + last, places.get):
@@ -70,6 +84,7 @@ class Cutter:
             groups += [(backend, group)] if backend else [(None, [node]) for node in group]
         debug.show(debug.Level.PLACEMENT, lambda: self._placement(walk, groups))
         read_later = {number for number, position in walk.graph.last_reads.items() if position >= walk.position}
+        read_later.update(pause.awaited if pause else ())
         steps: list[Region | Node] = []
         releases = []
         for backend, group in reversed(groups):
@@ -77,10 +92,11 @@ class Cutter:
             try:
                 steps.append(self._region(backend, walk, group, list(read), read_later, scope) if backend else group[0])
             except TooLargeToCompile as error:
-                return self.cut(walk, nodes, unresolved, scope, excluded | dict.fromkeys(group, str(error)))
+                too_large = [node if node in given[1] or not unresolved else unresolved.node for node in group]
+                return self.cut(*given, scope, excluded | dict.fromkeys(too_large, str(error)))
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
-        return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None)
+        return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None, pause, grows)
 
     def _placement(self, walk: Walk, groups: list[tuple[Backend | None, list[Node]]]) -> str:
         lines = [f"subgraph {walk.graph.index}"]
@@ -92,12 +108,15 @@ class Cutter:
                 lines.append(spelled_out(line))
         return "\n".join(lines)
 
-    def _places(self, nodes: list[Node]) -> dict[Node, Backend | None]:
+    def _places(self, nodes: list[Node], scope: Scope) -> dict[Node, Backend | None]:
         """The back end of each node that can be compiled."""
         places: dict[Node, Backend | None] = dict.fromkeys(nodes, self.backend)
         if self._host and isinstance(self.backend, Accelerator):
+            is_general = is_symbolic(*scope.arguments)
+            if is_general and sum(typical(multiply_adds(node)) for node in nodes) > _WORTH_EXACT_CODE:
+                list(map(int, scope.arguments))
             for node in nodes:
-                if reason := self.backend.obstacle(node):
+                if reason := "its shapes depend on data" if is_general else self.backend.obstacle(node):
                     host = places[node] = self._host()
                     self.fallbacks.add({(node.subgraph, node.index): reason}, host.name if host else reference.NAME)
         return places

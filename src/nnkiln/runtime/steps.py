@@ -10,6 +10,7 @@ from nnkiln.graph import Tensor
 from nnkiln.graph.formulas import Formulas
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import working_bytes
+from nnkiln.transform.pauses import Pause
 from nnkiln.transform.specialize import Call, Walk
 
 
@@ -32,7 +33,9 @@ class Stage:
     steps: Sequence[Region | Node]
     releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
     walk: Walk  # as it stands at the end of the stage
-    unresolved: Node | None  # the last step, if another stage must follow
+    unresolved: Node | None  # why another stage must follow: the last step, unless there is a pause
+    pause: Pause | None = None
+    grows: bool = False  # the last step is a loop whose sizes change, and whose rounds are compiled
     source: tuple[Any, tuple[int, ...]] = None, ()  # its plan, and the numbers that it has put in for the symbols
 
     @cached_property
@@ -57,12 +60,20 @@ class Stage:
         return peak
 
     @property
+    def given_by_reference(self) -> list[int]:
+        """The tensors whose shapes the last step decides."""
+        node = self.unresolved
+        return (
+            [n for n, t in zip(node.operator.outputs, node.outputs, strict=True) if not t.is_variable] if node else []
+        )
+
+    @property
     def whole(self) -> Region | None:
         """The stage's one region, if that takes and gives just what the subgraph does, in the same order."""
         subgraph = self.walk.graph.subgraph
         ends = subgraph.inputs, subgraph.outputs
         match self.steps:
-            case [Region() as region] if (tuple(region.inputs), tuple(region.outputs)) == ends:
+            case [Region() as region] if not self.pause and (tuple(region.inputs), tuple(region.outputs)) == ends:
                 return region
         return None
 

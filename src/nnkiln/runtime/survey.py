@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nnkiln import ops
+from nnkiln.backends.interface import Backend
 from nnkiln.graph import (
     CUSTOM_PREFIX,
     UNKNOWN_PREFIX,
@@ -23,7 +24,15 @@ from nnkiln.graph import (
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
-from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for
+from nnkiln.runtime.placement import (
+    MOST_REFUSALS,
+    compiled_pause,
+    grows_compiled,
+    listing,
+    never_compiles,
+    obstacle,
+    reason_for,
+)
 from nnkiln.transform.specialize import Specializer, Unresolved, Walk
 
 _LISTED_PLACES = 3
@@ -47,10 +56,12 @@ class Survey:
     is_stateful: bool = False  # any subgraph of the model
 
 
-def survey(specializer: Specializer, index: int, shapes: Sequence[Shape], layout: Layout, compiles: bool) -> Survey:
+def survey(
+    specializer: Specializer, index: int, shapes: Sequence[Shape], layout: Layout, backend: Backend | None
+) -> Survey:
     subgraph = specializer.model.subgraphs[index]
     inputs = [subgraph.tensors[number].with_shape(shape) for number, shape in zip(subgraph.inputs, shapes, strict=True)]
-    surveyor = _Surveyor(specializer, layout, compiles)
+    surveyor = _Surveyor(specializer, layout, backend)
     result = surveyor.visit(index, inputs, is_guess=False)
     if surveyor.refusals:
         lines = [_line(problem, places) for problem, places in surveyor.refusals.items()]
@@ -97,8 +108,8 @@ def _why_missing(name: str) -> str:
 
 
 class _Surveyor:
-    def __init__(self, specializer: Specializer, layout: Layout, compiles: bool) -> None:
-        self._specializer, self._layout, self._compiles = specializer, layout, compiles
+    def __init__(self, specializer: Specializer, layout: Layout, backend: Backend | None) -> None:
+        self._specializer, self._layout, self._backend = specializer, layout, backend
         self._visited: set[int] = set()
         self.refusals: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         self.contradiction = ""
@@ -134,7 +145,8 @@ class _Surveyor:
             inputs = set() if unresolved.needed is None else walk.deciding_inputs(unresolved.needed)
             result.by_value |= inputs
             is_certain = is_exact or (unresolved.needed is None and not callees(unresolved.node.operator))
-            if self._compiles and is_certain and not inputs:
+            is_settled = bool(inputs) or not (self._backend and is_certain) or grows_compiled(unresolved, self._backend)
+            if not (is_settled or compiled_pause(walk, [], unresolved)):
                 result.fallbacks[index, at] = reason_for(unresolved.node, unresolved.reason)
         except UnsupportedError as error:
             problem = Fault.of(error).problem
@@ -144,7 +156,7 @@ class _Surveyor:
             if is_exact and not self.contradiction:
                 self.contradiction = f"subgraph {index}, {error}" if index else str(error)
         else:
-            if node and self._compiles and is_exact and (reason := obstacle(node)):
+            if node and self._backend and (is_exact or never_compiles(node)) and (reason := obstacle(node)):
                 result.fallbacks[index, at] = reason_for(node, reason)
             return multiply_adds(node) if node else 0
         return None

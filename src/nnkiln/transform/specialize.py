@@ -61,11 +61,20 @@ class Call(Node):
 
 
 class Unresolved(Exception):
-    def __init__(self, node: Node, reason: str, needed: int | None = None) -> None:
+    def __init__(
+        self,
+        node: Node,
+        reason: str,
+        needed: int | None = None,
+        selector: int | None = None,
+        rounds: Call | None = None,
+    ) -> None:
         super().__init__(reason)
         self.node = node
         self.reason = reason
         self.needed = needed  # the tensor whose elements would settle it
+        self.selector = selector  # the same, if it chooses a branch
+        self.rounds = rounds  # the first, of a loop whose sizes change
 
 
 class Graph:
@@ -130,6 +139,12 @@ def is_constant(tensor: Tensor) -> bool:
 def is_known(tensor: Tensor) -> bool:
     """Without running anything, once the input sizes are."""
     return is_constant(tensor) or tensor.sizes is not None
+
+
+def is_short_vector(tensor: Tensor) -> bool:
+    """Whether its elements can stand for sizes."""
+    is_short = not is_symbolic(tensor.size) and tensor.size <= KEY_ELEMENTS
+    return is_short and tensor.dtype in (DType.INT32, DType.INT64) and not tensor.is_variable
 
 
 @dataclass(eq=False)
@@ -229,6 +244,8 @@ class Walk:
                 continue
             is_index = tensor.dtype.is_integer and tensor.dtype.bits >= 32
             most = KEY_ELEMENTS if number == needed else _INDIRECT_KEY_ELEMENTS if is_index else 1
+            if not is_index and is_short_vector(self.tensors[needed]):
+                return set()  # each value would get code of its own, where a pause needs none
             if tensor.is_variable or tensor.size > most or tensor.dtype.numpy.hasobject:
                 return set()
             inputs.add(number)
@@ -308,12 +325,15 @@ class Walk:
             raise Unresolved(node, "it calls too many operators to compile as one")
         shapes = bodies[-1].shapes
         if node.name in LOOPS:
-            if shapes != [tensor.shape for tensor in arguments]:
-                raise Unresolved(node, "its shapes change from one iteration to the next")
             if bodies[0].tensors[bodies[0].outputs[0]].size != 1:
                 raise Unresolved(node, "its condition is not one element")
+            if shapes != [tensor.shape for tensor in arguments]:
+                keeps_ranks = list(map(len, shapes)) == [tensor.rank for tensor in arguments]
+                rounds = Call(**vars(node), bodies=bodies) if keeps_ranks else None
+                raise Unresolved(node, "its shapes change from one iteration to the next", rounds=rounds)
         elif any(body.shapes != shapes for body in bodies):
-            raise Unresolved(node, "its branches give different shapes")
+            flag = node.operator.inputs[0] if node.name == "IF" else None
+            raise Unresolved(node, "its branches give different shapes", selector=flag)
         return Call(**vars(ops.with_output_shapes(node, shapes)), bodies=bodies)
 
     def _body(self, caller: Node, index: int, arguments: Sequence[Tensor]) -> Body:

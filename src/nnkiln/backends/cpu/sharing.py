@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from nnkiln.graph import Array
 
 _CYCLES_WORTH_A_THREAD = 1500  # handing work over and waiting for it costs about a thousand
-_CYCLES_WORTH_WAKING = 50_000  # for a whole program: waking a worker is a system call
+CYCLES_WORTH_WAKING = 50_000  # for a whole program: waking a worker is a system call
 _SMALLEST_CHUNK_CYCLES = 4000
 _MOST_CHUNKS = 5
 SHARING_WORDS = 3  # that a kernel's places start with: its items, threads and chunks
@@ -14,7 +14,7 @@ SHARING_WORDS = 3  # that a kernel's places start with: its items, threads and c
 
 def share_out(places: Array, cycles: Mapping[int, float], threads: int) -> bool:
     """Fill in the threads and chunks, given the cycles of the kernel at each position. True if any is shared."""
-    if threads == 1 or sum(cycles.values()) < _CYCLES_WORTH_WAKING:
+    if threads == 1 or sum(cycles.values()) < CYCLES_WORTH_WAKING:
         return False
     for start, own in cycles.items():
         places[start + 1 : start + SHARING_WORDS] = _sharing_of(int(places[start]), own, threads)

@@ -11,6 +11,7 @@ from nnkiln.codegen.llvm.stores import store
 from nnkiln.codegen.llvm.tables import is_table_lookup
 from nnkiln.compiler.ir import Expr, Map, Op, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import is_scattered, loads, substitute, walk
+from nnkiln.compiler.ir.statements import Write
 from nnkiln.compiler.passes.loops import merge_loops
 from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.graph.sizes import at_most, is_symbolic, same, typical
@@ -25,7 +26,7 @@ def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> Ke
     scope, width = Evaluator(function), _vector_width(kernel, isa)
     outer = kernel.indices[:-1] if width > 1 else kernel.indices
     if width > 1 and not outer:
-        items = _emit_row(scope, kernel, width, (function.begin, function.end))
+        items = emit_row(scope, _last_loop(kernel), width, (function.begin, function.end))
     else:
         counts = (typical(math.prod(kernel.output.shape[:n])) for n in range(len(outer)))
         shared = next((n for n, count in enumerate(counts) if count >= typical(fewest_items)), len(outer))
@@ -47,7 +48,7 @@ def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int) -> None:
     if not remaining:
         store(scope, kernel.output.buffer, kernel.offset, kernel.value)
     elif len(remaining) == 1 and width > 1:
-        _emit_row(scope, kernel, width, None)
+        emit_row(scope, _last_loop(kernel), width)
     else:
         scope.hoist([kernel.value], remaining)
         scope.b.for_each(
@@ -55,20 +56,24 @@ def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int) -> None:
         )
 
 
-def _emit_row(scope: Evaluator, kernel: Map, width: int, share: tuple[Value, Value] | None) -> int:
-    """The innermost loop, or the steps `share` of it. Returns how many steps it has."""
-    b, along = scope.b, kernel.indices[-1]
+def _last_loop(kernel: Map) -> tuple[Expr, Write]:
+    return kernel.indices[-1], Write(kernel.output.buffer, kernel.offset, kernel.value)
+
+
+def emit_row(scope: Evaluator, loop: tuple[Expr, Write], width: int, share: tuple[Value, Value] | None = None) -> int:
+    """An innermost loop, or the steps `share` of it. Returns how many steps it has."""
+    b, (along, write) = scope.b, loop
     whole_steps, rest = divmod(along.extent, width)
-    scope.hoist([kernel.value], [along])
+    scope.hoist([write.value], [along])
 
     def emit_step(start: Value, active: int) -> None:
         first, lanes = loop_index(along.extent - active + 1), Lanes.natural(active) if active > 1 else None
         position = {along: first + lanes.index if lanes else first}
         inner = scope.scope({first: start}, lanes)
-        store(inner, kernel.output.buffer, substitute(kernel.offset, position), substitute(kernel.value, position))
+        store(inner, write.buffer, substitute(write.offset, position), substitute(write.value, position))
 
     # A last step that overlaps the one before it needs no code of its own, but must not read what it writes.
-    may_overlap, is_whole = kernel.output.buffer not in kernel.reads(), same(rest, 0)
+    may_overlap, is_whole = all(load.attr is not write.buffer for load in loads(write.value)), same(rest, 0)
 
     def emit_any_step(step: Value) -> None:
         start = b.binary("mul nuw nsw", step, width)

@@ -8,6 +8,7 @@ from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
 
 _ORDERED = (DType.FLOAT32, DType.FLOAT16, DType.INT8, DType.UINT8, DType.INT16, DType.INT32, DType.INT64)
+_COUNTED = "The data decides the output's length."
 
 
 def _require_values_and_indices(node: Node, extent: int) -> None:
@@ -42,7 +43,7 @@ def _unique_shapes(node: Node) -> Shapes:
     return [None, source.shape]
 
 
-@define("UNIQUE", _unique_shapes, types=_ORDERED, note="The output's shape depends on the data.")
+@define("UNIQUE", _unique_shapes, types=_ORDERED, note=_COUNTED, bounds=lambda node: [node.input(0).shape] * 2)
 def _unique(node: Node, x: Array) -> list[Array]:
     """The distinct elements in the order of their first appearance, and where each element is among them."""
     _, firsts, ranks = np.unique(x, return_index=True, return_inverse=True)
@@ -59,7 +60,8 @@ def _where_shapes(node: Node) -> Shapes:
     "WHERE",
     _where_shapes,
     types=(DType.BOOL, *_ORDERED, DType.UINT32),
-    note="The output's shape depends on the data.",
+    note=_COUNTED,
+    bounds=lambda node: [(node.input(0).size, node.input(0).rank)],
     workspace=lambda node: 16 * node.input(0).rank * node.input(0).size,
 )
 def _where(node: Node, condition: Array) -> Array:

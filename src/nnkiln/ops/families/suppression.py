@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from nnkiln.graph import CUSTOM_PREFIX, Array, DType
+from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
 from nnkiln.ops.movement import single
 from nnkiln.ops.node import Node
 from nnkiln.ops.registry import Shapes, define
@@ -96,7 +96,14 @@ def _limit_shapes(node: Node) -> Shapes:
     return [None] * 4
 
 
-@define(BOX_WITH_NMS_LIMIT, _limit_shapes, types=[_FLOAT], inputs=9, note="from NNAPI")
+def _list_bounds(node: Node) -> list[Shape]:
+    """Every box may be chosen, but for those of the background."""
+    rows, columns = node.input(0).shape
+    most = rows * (columns - (node.name == BOX_WITH_NMS_LIMIT))
+    return [(most, 4) if position == 1 else (most,) for position in range(len(node.outputs))]
+
+
+@define(BOX_WITH_NMS_LIMIT, _limit_shapes, types=[_FLOAT], inputs=9, note="from NNAPI", bounds=_list_bounds)
 def _box_with_nms_limit(node: Node, scores: Array, boxes: Array, images: Array, *settings: Array) -> list[Array]:
     """Gives scores, boxes, classes and images, by image, then by class, then the best first."""
     threshold, limit, kernel, most_overlap, sigma, least_score = (setting.reshape(()) for setting in settings)
@@ -127,7 +134,14 @@ def _proposal_shapes(node: Node) -> Shapes:
     return [None] * 3
 
 
-@define(SELECT_PROPOSALS, _proposal_shapes, types=[_FLOAT], inputs=7, note="from NNAPI's GENERATE_PROPOSALS")
+@define(
+    SELECT_PROPOSALS,
+    _proposal_shapes,
+    types=[_FLOAT],
+    inputs=7,
+    note="from NNAPI's GENERATE_PROPOSALS",
+    bounds=_list_bounds,
+)
 def _select_proposals(node: Node, scores: Array, boxes: Array, image_sizes: Array, *settings: Array) -> list[Array]:
     """Gives scores, boxes and images. A limit that is not positive is none."""
     before, after, most_overlap, least_side = (setting.reshape(()) for setting in settings)

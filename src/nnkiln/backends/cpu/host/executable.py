@@ -38,16 +38,16 @@ def _system_clock() -> int:
     return ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
 
 
-class _Context:
+class Context:
     def __init__(self, image: Image, threads: int, kernels: Array, check: int) -> None:
         self.image: Image | None = None  # at the sizes that it is ready for
         self._threads, self._check = threads, check
         self._arena_bytes = self._scratch_bytes = -1
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
-        self._bases = np.zeros(first_constant + len(image.constants), np.uintp)
-        self._bases[first_constant:] = [constant.ctypes.data for constant in image.constants]
+        self.bases = np.zeros(first_constant + len(image.constants), np.uintp)
+        self.bases[first_constant:] = [constant.ctypes.data for constant in image.constants]
         self.slots = np.zeros(len(Slot), np.uintp)
-        self.slots[Slot.BASES] = self._bases.ctypes.data
+        self.slots[Slot.BASES] = self.bases.ctypes.data
         self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
@@ -65,7 +65,7 @@ class _Context:
         try:
             if grows_arena:
                 self._arena, self._arena_bytes = aligned_zeros([image.arena_bytes]), image.arena_bytes
-                self._bases[ARENA_BASE] = self._arena.ctypes.data
+                self.bases[ARENA_BASE] = self._arena.ctypes.data
             if grows_scratch:
                 self._scratch, self._scratch_bytes = aligned_zeros([ALIGNMENT + threads * stride]), image.scratch_bytes
                 self.slots[Slot.SCRATCH], self.slots[Slot.SCRATCH_BYTES] = self._scratch.ctypes.data + ALIGNMENT, stride
@@ -85,14 +85,15 @@ class CpuExecutable:
     home = None
 
     def __init__(self, image: Image, threads: int) -> None:
-        self._image, self._threads = image, threads
+        self.raw_image, self.threads = image, threads
         self._symbols: Sequence[int] = ()
         self._general: CpuExecutable | None = None  # kept alive, as the one that is told of a fork
         self._code = LoadedCode(image.code)
         self._pieces = LoadedCode(image.pieces) if image.piece_symbols else self._code
         self._kernels = np.array([self._pieces.address(name) for name in image.piece_symbols], np.uintp)
-        self._entry = _Entry(self._code.address("run_from_python"))
-        self._idle: list[_Context] = []
+        self.address = self._code.address
+        self._entry = _Entry(self.address("run_from_python"))
+        self._idle: list[Context] = []
         if threads > 1 and (image.uses_threads or image.general):
             _THREADED.add(self)
             pool_code()  # so that a run has nothing left to compile
@@ -100,33 +101,33 @@ class CpuExecutable:
     def at(self, symbols: Sequence[int]) -> "CpuExecutable":
         """It shares this one's contexts too."""
         bound = copy.copy(self)
-        bound._image, bound._symbols, bound._general = self._image.at(symbols, self._threads), symbols, self
+        bound.raw_image, bound._symbols, bound._general = self.raw_image.at(symbols, self.threads), symbols, self
         return bound
 
     @property
     def image(self) -> Image:
-        return self._image.described(self._symbols)
+        return self.raw_image.described(self._symbols)
 
     @property
     def arena_bytes(self) -> int:
-        return self._image.arena_bytes
+        return self.raw_image.arena_bytes
 
     def __call__(self, arguments: tuple[Array, ...], /) -> None:
         try:
             context = self._idle.pop()
         except IndexError:
-            context = self._new_context()
-        if context.image is not self._image:
-            context.fit(self._image)
+            context = self.new_context()
+        if context.image is not self.raw_image:
+            context.fit(self.raw_image)
         if status := self._entry(context.address, arguments):
-            raise self._error(status, context)
+            raise self.error(status, context)
         self._idle.append(context)
         if LOST:
             check_files(self.image.constants)
 
     def timer(self) -> Timer:
-        context, totals = self._new_context(), np.zeros((len(self._image.kernels), 2), np.int64)
-        context.fit(self._image)
+        context, totals = self.new_context(), np.zeros((len(self.raw_image.kernels), 2), np.int64)
+        context.fit(self.raw_image)
         if not context.slots[Slot.CLOCK]:
             context.slots[Slot.CLOCK] = ctypes.cast(_python_clock, ctypes.c_void_p).value or 0
         context.slots[Slot.PROFILE] = totals.ctypes.data
@@ -134,18 +135,18 @@ class CpuExecutable:
         def timed(arguments: tuple[Array, ...]) -> Array:
             totals.fill(0)
             if status := self._entry(context.address, arguments):
-                raise self._error(status, context)
+                raise self.error(status, context)
             return totals.copy()
 
         return timed
 
-    def _new_context(self) -> _Context:
-        return _Context(self._image, self._threads, self._kernels, self._code.address("check"))
+    def new_context(self) -> Context:
+        return Context(self.raw_image, self.threads, self._kernels, self.address("check"))
 
-    def _error(self, status: int, context: _Context) -> BaseException:
+    def error(self, status: int, context: Context) -> BaseException:
         if context.interrupts.raised:
             return context.interrupts.raised.pop()
-        return self._image.kernels[status - 1].error()
+        return self.raw_image.kernels[status - 1].error()
 
 
 _THREADED: weakref.WeakSet[CpuExecutable] = weakref.WeakSet()

@@ -1,6 +1,6 @@
 """Non-max suppression as a routine. Candidates wait in a heap, so only those that come up are ever compared."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,11 +11,14 @@ from nnkiln.compiler.lowering.heap import Heap, first_in_order, greatest_first
 from nnkiln.compiler.lowering.movement import only_element
 from nnkiln.compiler.lowering.numerics.double_exp import double_exp
 from nnkiln.graph import DType, Tensor
+from nnkiln.graph.sizes import smaller
 from nnkiln.ops import Node
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.families.detection import POST_PROCESS, PostProcess, real_values
 
 Box = Sequence[Expr]
+_BLOCK_BITS = 4
+_BLOCK = 1 << _BLOCK_BITS
 
 
 def _overlap(a: Box, b: Box) -> Expr:
@@ -37,15 +40,22 @@ def _suppression(node: Node, lowering: Lowering) -> None:
     if not (scores.size and chosen.size):
         return
 
-    def corners(box: Expr) -> Box:
-        return [choose(boxes[box, k], boxes[box, k + 2]) for choose in (ir.minimum, ir.maximum) for k in range(2)]
-
-    def place(number: Expr) -> Expr:
-        return ir.clamp(number, 0, chosen.size - 1)
-
+    most = smaller(chosen.size, scores.size)
     current, compared = lowering.temporary(DType.FLOAT32, scores.shape), lowering.temporary(DType.INT32, scores.shape)
+    # The corners of the chosen boxes, in blocks that a candidate is compared with at once.
+    kept = lowering.map(lowering.temporary(DType.FLOAT32, [-(-most // _BLOCK), 4, _BLOCK]), lambda *_: 0)
+    overlaps = lowering.temporary(DType.FLOAT32, [_BLOCK])
+
+    def lessen(routine: RoutineBuilder, score: Expr, scale: Expr, is_new: Callable[[Expr], Expr]) -> None:
+        """By the overlaps of one block, the last first. Most are zero, whose factor is one."""
+        with routine.loop(_BLOCK) as back:
+            exponent = scale * overlaps[_BLOCK - 1 - back] * overlaps[_BLOCK - 1 - back]
+            with routine.when(is_new(_BLOCK - 1 - back) & ~exponent.equals(0) & (score > too_low)):
+                routine.assign(score, score * double_exp(exponent).cast(Type.F32))
+
     with lowering.routine() as routine:
         sigma = routine.local(ir.require(~(sigma < 0), sigma, "the sigma is negative"))
+        scale = routine.local(-0.5 / sigma)
         queue = Heap(
             routine, lowering.temporary(DType.INT32, scores.shape), scores.size, lambda a, b: current[a] < current[b]
         )
@@ -56,20 +66,32 @@ def _suppression(node: Node, lowering: Lowering) -> None:
         wanted, count = routine.local(ir.minimum(queue.size, chosen.size)), routine.local(0)
         with routine.repeat_while((count < wanted) & (queue.size > 0)):
             box = queue.pop()
-            score, earlier, survives = routine.local(current[box]), routine.local(count - 1), routine.local(True)
-            with routine.repeat_while(survives & (earlier >= compared[box])):
-                other = ir.clamp(chosen[place(earlier)], 0, scores.size - 1)
-                overlap = routine.local(_overlap(corners(box), corners(other)))
+            ends = ((choose, boxes[box, k], boxes[box, k + 2]) for choose in (ir.minimum, ir.maximum) for k in range(2))
+            corners = [routine.local(choose(first, second)) for choose, first, second in ends]
+            score, seen = routine.local(current[box]), routine.local(compared[box])
+            survives, earlier = routine.local(True), routine.local((count - 1) >> _BLOCK_BITS)
+            block = ir.clamp(earlier, 0, kept.shape[0] - 1)
+
+            def is_new(lane: Expr) -> Expr:
+                return (block * _BLOCK + lane >= seen) & (block * _BLOCK + lane < count)
+
+            with routine.repeat_while(survives & (earlier >= seen >> _BLOCK_BITS)):
+                with routine.loop(_BLOCK) as lane:
+                    routine.store(overlaps, [lane], _overlap(corners, [kept[block, k, lane] for k in range(4)]))
+                excess = ir.reduce(Op.MAX, [_BLOCK], lambda lane: is_new(lane) & (overlaps[lane] >= too_much))
+                routine.assign(survives, ~excess)
                 if is_soft:
-                    with routine.when(sigma > 0):
-                        routine.assign(score, score * double_exp(-0.5 / sigma * overlap * overlap).cast(Type.F32))
-                routine.assign(survives, ~((overlap >= too_much) | (score <= too_low)))
+                    with routine.when(survives & (sigma > 0)):
+                        lessen(routine, score, scale, is_new)
                 routine.assign(earlier, earlier - 1)
             with routine.when(survives & (score > too_low)):
                 routine.store(compared, [box], count)
                 with routine.when(score.equals(current[box])):
                     for output, value in zip((chosen, *chosen_scores), (box, score), strict=False):
-                        routine.store(output, [place(count)], value)
+                        routine.store(output, [ir.clamp(count, 0, chosen.size - 1)], value)
+                    place = ir.clamp(count >> _BLOCK_BITS, 0, kept.shape[0] - 1)
+                    for k, corner in enumerate(corners):
+                        routine.store(kept, [place, k, count & _BLOCK - 1], corner)
                     routine.assign(count, count + 1)
                 routine.store(current, [box], score)
                 queue.push(box)

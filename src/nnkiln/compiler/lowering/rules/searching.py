@@ -1,15 +1,22 @@
-"""Top-k keeps a heap of the best so far, and a bucket is found by halving."""
+"""Top-k keeps a heap of the best so far, a bucket is found by halving, and an element seen before by hashing.
+
+WHERE and UNIQUE have a last output here, for the number of rows that they have filled: see `transform.pauses`.
+"""
 
 import math
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Expr, View
+from nnkiln.compiler.ir import Expr, Op, Type, View
+from nnkiln.compiler.ir.views import dense_strides
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.heap import first_in_order, greatest_first
 from nnkiln.compiler.lowering.movement import count_up_to
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.searching import boundaries
+
+_BLOCK = 16  # elements that WHERE passes over at once
+_GOLDEN = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, which scatters keys that step evenly
 
 
 @lowers("TOPK_V2")
@@ -27,6 +34,65 @@ def _top_k(node: Node, lowering: Lowering) -> None:
         with routine.loop(count) as rank:
             routine.store(values, [row, rank], source[row, ranked(rank)])
             routine.store(indices, [row, rank], ranked(rank).cast(indices.type))
+
+
+@lowers("WHERE")
+def _where(node: Node, lowering: Lowering) -> None:
+    source, points, total = lowering.input(0), lowering.output(0), lowering.output(1)
+    if not source.size:
+        lowering.map(total, lambda: 0)
+        return
+    blocks, last = -(-source.size // _BLOCK), source.size - 1
+    flags, found = lowering.temporary(DType.UINT8, [blocks, _BLOCK]), lowering.temporary(DType.INT32, [source.size])
+    lowering.map(flags.at(0, blocks - 1), lambda _: 0)
+    inside = View(flags.buffer, source.shape, dense_strides(source.shape))
+    lowering.map(inside, lambda *at: source[at].cast(Type.BOOL).cast(Type.I32))
+    with lowering.routine() as routine:
+        count, row = routine.local(0), routine.local(0)
+        with (
+            routine.loop(blocks) as block,
+            routine.when(ir.reduce(Op.MAX, [_BLOCK], lambda at: flags[block, at]) > 0),
+            routine.loop(_BLOCK) as at,
+        ):  # a branch on each element would be mispredicted, so a false one is written too, and then overwritten
+            routine.store(found, [ir.clamp(count, 0, last)], ir.minimum(block * _BLOCK + at, last))
+            routine.assign(count, count + flags[block, at])
+        with routine.repeat_while(row < count):
+            place = ir.clamp(row, 0, last)
+            for axis, index in enumerate(ir.unravel(ir.clamp(found[place], 0, last), source.shape)):
+                routine.store(points, [place, axis], index.cast(Type.I64))
+            routine.assign(row, row + 1)
+        routine.store(total, [], count)
+
+
+def _key(x: Expr) -> Expr:
+    """The same for equal elements: for both zeros, and for all NaNs."""
+    return (ir.select(x.equals(x), (x + 0.0).bitcast(Type.I32), -1) if x.type.is_float else x).cast(Type.I64)
+
+
+@lowers("UNIQUE")
+def _unique(node: Node, lowering: Lowering) -> None:
+    source, distinct, ranks, total = lowering.input(0), *map(lowering.output, range(3))
+    if not source.size:
+        lowering.map(total, lambda: 0)
+        return
+    room, last = 2 * source.size, source.size - 1
+    table = lowering.map(lowering.temporary(DType.INT32, [room]), lambda _: -1)  # of ranks, by open addressing
+    with lowering.routine() as routine:
+        count = routine.local(0)
+        with routine.loop(source.size) as at:
+            key = routine.local(_key(source[at]))
+            scattered = (key * _GOLDEN >> 32) & 0xFFFFFFFF
+            slot = routine.local((scattered * ir.const(room, Type.I64) >> 32).cast(Type.I32))
+            place = ir.clamp(slot, 0, room - 1)
+            rank = ir.clamp(table[place], 0, last)
+            with routine.repeat_while((table[place] >= 0) & ~_key(distinct[rank]).equals(key)):
+                routine.assign(slot, ir.select(slot < room - 1, slot + 1, 0))
+            with routine.when(table[place] < 0):
+                routine.store(table, [place], count)
+                routine.store(distinct, [rank], source[at])
+                routine.assign(count, count + 1)
+            routine.store(ranks, [at], rank.cast(ranks.type))
+        routine.store(total, [], count)
 
 
 @lowers("BUCKETIZE")
