@@ -72,7 +72,7 @@ class Emulator:
                     if array.flags.writeable:
                         array[...] = contents
 
-        execute.arena_bytes, execute.backend_name = image.arena_bytes, "cpu"
+        execute.arena_bytes, execute.backend_name, execute.home = image.arena_bytes, "cpu", None
         return execute
 
     def _start(self, runs, *options):
