@@ -15,6 +15,10 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
+from open_length import with_open_length
+
+import nnkiln
+
 HERE = Path(__file__).parent
 DEFAULT_FOLDER = HERE / "models"
 
@@ -68,6 +72,8 @@ def main() -> None:
             make(converter, arguments.folder, arguments.environments or arguments.folder / ".venvs")
     except subprocess.CalledProcessError as error:
         sys.exit(f"failed: {' '.join(map(str, error.cmd))}")
+    fixed = nnkiln.load(arguments.folder / "minilm_128_f32.tflite")
+    nnkiln.save(with_open_length(fixed), arguments.folder / "minilm_open_f32.tflite")
 
 
 if __name__ == "__main__":

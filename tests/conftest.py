@@ -2,10 +2,9 @@ import math
 import os
 
 import pytest
-from support import BACKENDS, opencl, oracle, pocl
+from support import BACKENDS, opencl, oracle, pocl, sizes
 from support.guard import hostile_arena
 
-import nnkiln
 from nnkiln.backends.cpu.host import executable, script
 from nnkiln.runtime import general
 
@@ -24,14 +23,8 @@ def hostile_arenas():
 
 @pytest.fixture(autouse=True, scope="session")
 def general_programs_fail_loudly():
-    """The product falls back on exact code whatever goes wrong in making a general program."""
-
-    def give_up(error):
-        if not isinstance(error, nnkiln.Error):
-            raise error
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(general, "give_up", give_up)
+        patch.setattr(general, "give_up", sizes.give_up_loudly)
         yield
 
 

@@ -1,16 +1,19 @@
 """Valid graphs of random operators, with branches that part and meet, in LiteRT and on every back end.
 
 Quantised graphs must give the same bytes everywhere, and float graphs must keep to the numeric contract, for which they
-are also computed in float64. Each runs on noise and on one of the `signals` that noise hides faults behind.
+are also computed in float64. Each runs on noise and on one of the `signals` that noise hides faults behind. Half of
+them run on general programs too, at their own sizes and at others.
 """
 
 import os
 import random
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
-from support import i32, model_of, opencl, random_inputs, run_litert, signals, tensor, weights, wide
+from support import i32, model_of, opencl, random_inputs, run_litert, signals, sizes, tensor, weights, wide
 from support.chains import Chain, Steps
 from support.flow import ints
 from support.guard import guarded, guarded_garbage, hostile_arena
@@ -25,6 +28,7 @@ from nnkiln.export.boards import board_for
 from nnkiln.export.emulation import emulate
 from nnkiln.formats import serialize
 from nnkiln.graph import DType
+from nnkiln.runtime import general
 
 SPARE_BYTES = 16 << 30  # an OpenCL driver reserves much that it never touches
 OPENCL_EVERY = 200  # its compiler takes seconds
@@ -196,25 +200,34 @@ def target(number):
     for case in cases:
         case.compare_with_litert(run_litert(contents, case.inputs))
 
-    def run_on(backend):
+    def run_on(who, make, cases):
         with (
             mock.patch.object(executable, "aligned_zeros", hostile_arena),
             mock.patch.object(cpu, "allowed_cores", lambda: 64),
             mock.patch.object(sharing, "_CYCLES_WORTH_WAKING", 0),
+            mock.patch.object(general, "give_up", sizes.give_up_loudly),
         ):
-            network = nnkiln.compile(contents, backend, rng.choice((1, 1, 2, 2, 3, 4, 8)), strict=True)
+            network = make(rng.choice((1, 1, 2, 2, 3, 4, 8)))
             for case in cases:
-                case.compare(
-                    network.run(*map(guarded, case.inputs), out=list(map(guarded_garbage, case.expected))), backend
-                )
+                garbage = list(map(guarded_garbage, case.expected))
+                case.compare(network.run(*map(guarded, case.inputs), out=garbage), who)
 
-    run_on("cpu")
+    run_on("cpu", partial(nnkiln.compile, contents, "cpu", strict=True), cases)
+    if number % 2:
+        run_on("a general program", partial(sizes.general_network, contents), _resized(model, reference, noise, data))
     if number % OPENCL_EVERY == OPENCL_EVERY - 1 and opencl.works():
-        run_on("opencl")
+        run_on("opencl", partial(nnkiln.compile, contents, "opencl", strict=True), cases)
         return "agreed, also on OpenCL"
     if number % EXPORT_EVERY == EXPORT_EVERY // 2 and _run_exported(model, rng.choice(_EXPORTS), cases):
         return "agreed, also as an export"
     return "agreed"
+
+
+def _resized(model, reference, inputs, rng):
+    """The cases at whichever other sizes the graph takes."""
+    for resized in sizes.variations(inputs, rng, count=8):
+        with suppress(nnkiln.InputError):
+            yield Case(model, f"noise of {[x.shape for x in resized]}", resized, reference.run(*resized))
 
 
 def _run_exported(model, name, cases):
@@ -250,6 +263,8 @@ class Case:
     def _compare(self, results, yardsticks, what):
         for position, (result, wanted, exact) in enumerate(zip(results, yardsticks, self.exact, strict=True)):
             assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape), what
+            if not wanted.size:
+                continue
             # An output may be near zero as a whole, yet carry the rounding errors of terms near one.
             holds = (
                 wide.excess(result, wanted, exact, 0.1) <= 1 if wanted.dtype.kind == "f" else (result == wanted).all()

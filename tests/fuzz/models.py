@@ -11,7 +11,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
-from support import graphs, random_array
+from support import graphs, random_array, sizes
 from support.conversions import operator_names
 from support.guard import guarded, guarded_garbage, hostile_arena
 
@@ -209,6 +209,15 @@ def _run_compiled(case):
     return "run as machine code"
 
 
+def _run_resized(case):
+    """The same on a general program, at some other size."""
+    *_, inputs = sizes.variations(case.inputs, np.random.default_rng(case.rng.getrandbits(32)), case.rng.randint(1, 4))
+    if any(x.size > 4 * max(y.size, 64) for x, y in zip(inputs, case.inputs, strict=True)):
+        return "too large when resized"
+    expected = _outcome(nnkiln.compile(case.model, "reference"), inputs)
+    return _run_compiled(replace(case, inputs=inputs, expected=expected)) + ", resized"
+
+
 def _convert(case):
     """What is written must load and run. Where nothing was rewritten, it must give the same results."""
     format = case.rng.choice(["tflite", "tflite", "circle"])
@@ -233,5 +242,5 @@ def _export(case):
 
 
 # Of the models that have run on the reference, the shares that go on to each slower step.
-_NEXT_STEPS = {_run_compiled: 0.14, _convert: 0.16, _export: 0.025}
+_NEXT_STEPS = {_run_compiled: 0.14, _run_resized: 0.05, _convert: 0.16, _export: 0.025}
 _CHANGED_FILE_DISCOUNT = 4

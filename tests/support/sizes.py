@@ -23,6 +23,12 @@ class _GeneralEngine(Engine):
         return False
 
 
+def give_up_loudly(error):
+    """In place of `general.give_up`: the product falls back on exact code whatever goes wrong."""
+    if not isinstance(error, nnkiln.Error):
+        raise error
+
+
 def is_sampled(contents):
     return zlib.crc32(contents) % ONE_IN == 0
 

@@ -22,7 +22,8 @@ def run_in_float64(model, inputs):
     graph = model.subgraphs[0]
     values = dict(zip(graph.inputs, map(_widened, inputs), strict=True))
     for index, operator in enumerate(graph.operators):
-        node = ops.bind(operator, index, graph.tensors)
+        tensors = [t.with_shape(values[n].shape) if n in values else t for n, t in enumerate(graph.tensors)]
+        node = ops.bind(operator, index, tensors)
         given = tuple(map(values.get, operator.inputs, map(_widened, node.values)))
         node = replace(node, values=given)
         node = ops.with_output_shapes(node, ops.output_shapes(node))

@@ -9,11 +9,13 @@ from collections.abc import Callable, Sequence
 
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.codegen.llvm.context import INTERRUPTED, Header, Slot
+from nnkiln.graph.sizes import at_most, is_one, is_symbolic, smaller
 
 _SCRATCH = Value("ptr", 1, "%scratch")
 _INSTRUCTIONS_BETWEEN_CHECKS = 1 << 20
 _INSTRUCTIONS_BETWEEN_COUNTS = 1 << 10
 _SHORT_LOOP = 1 << 16  # instructions in all; the loop around such a one counts for it
+_SHORT_SUM = 1 << 26  # the same for a loop that carries values: a call within it would push them out of the registers
 _NANOSECONDS_BETWEEN_POLLS = 100_000_000
 
 
@@ -33,7 +35,7 @@ def must_stop(b: Builder, scratch: Value) -> Value:
 def count(b: Builder, scratch: Value, instructions: int) -> None:
     """Count work that was done, and return if the run is to stop. The count then stays high, for the next call."""
     counter = header(b, scratch, Header.SPENT)
-    spent = b.binary("add", b.load(counter, "i64"), min(instructions, _INSTRUCTIONS_BETWEEN_CHECKS))
+    spent = b.binary("add", b.load(counter, "i64"), smaller(instructions, _INSTRUCTIONS_BETWEEN_CHECKS))
     b.store(counter, spent)
 
     def check() -> None:
@@ -100,15 +102,17 @@ class PollingBuilder(Builder):
         carried: Sequence[Value] = (),
         step: int = 1,
     ) -> list[Value]:
-        rounds = (end - begin) // step if isinstance(begin, int) and isinstance(end, int) else None
+        rounds = (end - begin) // step if isinstance(begin, int) and not isinstance(end, Value) else None
 
         def counted(counter: Value, current: list[Value]) -> Sequence[Value]:
             start = self._instructions()
             results = body(counter, current)
             each = self._instructions() - start + 3  # with the loop's own
-            if rounds and (rounds == 1 or rounds * each <= _SHORT_LOOP):
+            if rounds and (
+                is_one(rounds) or (rounds * each <= _SHORT_SUM if carried else at_most(rounds * each, _SHORT_LOOP))
+            ):
                 self._repeated += (rounds - 1) * each
-            elif (together := _INSTRUCTIONS_BETWEEN_COUNTS // each) < 2:
+            elif is_symbolic(each) or (together := _INSTRUCTIONS_BETWEEN_COUNTS // each) < 2:
                 count(self, _SCRATCH, each)
             else:
                 period = 1 << (together * step - 1).bit_length()

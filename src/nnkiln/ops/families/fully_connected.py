@@ -64,7 +64,7 @@ def _shapes(node: Node) -> Shapes:
     node.require_rank(weights, 2)
     channels, depth = weights.shape
     keeps_axes = node.options["keep_num_dims"]
-    fits = x.shape[-1:] == (depth,) if keeps_axes or not depth else x.size % depth == 0
+    fits = x.shape[-1:] == (depth,) or (depth and not keeps_axes and x.size % depth == 0)
     node.require(fits, f"{x} does not divide into rows of {depth} for the weights {weights}")
     if is_shuffled(node):
         _check_shuffled(node)

@@ -7,6 +7,7 @@ to the store.
 from functools import partial
 from typing import NamedTuple
 
+from nnkiln.backends.cpu.kernels import packing
 from nnkiln.backends.cpu.kernels.edges import emit_tile
 from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Pixel, strips_of
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tile, Tiled
@@ -17,11 +18,10 @@ from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import Contraction, Expr, clamp, const, loop_index, minimum, unravel
-from nnkiln.graph.sizes import constant_term, is_symbolic, typical
+from nnkiln.graph.sizes import constant_term, is_one, is_symbolic, smaller, typical
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
 _STEPS_FOR_HALF_TILES = 24  # at the end of a line whose length comes at run time
-_FEWEST_TILES = 4  # that a block of such lines is taken to have
 
 
 def generate_contraction(kernel: Contraction, tiled: Tiled, isa: Isa) -> KernelCode:
@@ -46,17 +46,20 @@ class _Generator:
         self.tile_channels = self.tiling.vectors * isa.lanes
         self.tiles = pixel_count(kernel) // self.tiling.line * self.tiling.tiles_per_line
         self.block_tiles = self.tiling.block
-        # Each tile of a block fetches its share of the next panel, so that memory and multipliers work at once.
-        self.fetchers = (
-            min(typical(self.block_tiles), _FEWEST_TILES) if is_symbolic(self.block_tiles) else self.block_tiles
-        )
-        prefetches = typical(tiled.panels.nbytes) >= _PREFETCHED_BYTES and self.fetchers > 1
-        self.prefetched_per_step = -(-tiled.panel_step_bytes(isa) // self.fetchers) if prefetches else 0
+        self.block_pixels = self.block_tiles * self.tiling.pixels
+        if is_symbolic(self.block_pixels):
+            self.block_pixels = smaller(self.block_pixels, pixel_count(kernel))
         self.sum_element = "float" if tiled.dot.input.is_float else "i32"
         pixels, together = self.tiling.pixels, tiled.dot.pixels
         half = pixels // 2 // together * together if typical(self.depth.total_steps) >= _STEPS_FOR_HALF_TILES else 1
         self.heights = list(dict.fromkeys([pixels, max(half, 1), 1]))
-        self.microkernel = tiled.microkernel(self.function, kernel, tiled, self.prefetched_per_step)
+        self.microkernel = tiled.microkernel(self.function, kernel, tiled, self._prefetched_per_step)
+
+    def _prefetched_per_step(self, pixels: int) -> int:
+        """Each tile of a block fetches its share of the next panel, so that memory and multipliers work at once."""
+        if typical(self.tiled.panels.nbytes) < _PREFETCHED_BYTES or is_one(self.block_tiles):
+            return 0
+        return -(-self.tiled.panel_step_bytes(self.isa) * pixels // self.block_pixels)
 
     def generate(self) -> KernelCode:
         kernel, tiling, b = self.kernel, self.tiling, self.b
@@ -77,14 +80,15 @@ class _Generator:
             def emit_panel(number: Expr, width: int) -> None:
                 inner, tile, within = scope.scope(), loop_index(tiles), loop_index(block_tiles)
                 first_lane = (group * panels + number) * self.tile_channels
-                place = _Panel(image, group, group * channels + number * self.tile_channels, first_lane, width, panels)
+                start = group * channels + packing.first_channel(number, self.tile_channels, channels)
+                place = _Panel(image, group, start, first_lane, width, panels)
                 inner.hoist([place.first_channel, first_lane, image, group], [])
 
                 def emit_one(at: Value) -> None:
                     own = inner.scope({tile: at, within: b.binary("sub", at, first)})
                     line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
-                    emit = partial(self._tile, place, line, within)
-                    emit_tile(own, tile % tiling.tiles_per_line, tiling.line, self.heights, emit)
+                    along = tile % tiling.tiles_per_line
+                    emit_tile(own, along, tiling.line, self.heights, partial(self._tile, place, line, within, along))
 
                 b.for_each(first, last, emit_one)
 
@@ -103,8 +107,10 @@ class _Generator:
         name = f"contraction_{self.tiled.dot.input}_{tiling.pixels}x{self.tile_channels}{self.microkernel.suffix}"
         return self.function.finish(name, item.extent, tiling.cycles, self.microkernel.scratch_bytes())
 
-    def _tile(self, panel: _Panel, line: Expr, tile: Expr, scope: Evaluator, start: Expr, count: int) -> None:
-        """`count` pixels of `line` from `start` on. `tile` counts within its block."""
+    def _tile(
+        self, panel: _Panel, line: Expr, tile: Expr, along: Expr, scope: Evaluator, start: Expr, count: int
+    ) -> None:
+        """`count` pixels of `line` from `start` on. The tile's number is `tile` in its block, and `along` in its line."""
         kernel, tiled, tiling, lanes = self.kernel, self.tiled, self.tiling, self.isa.lanes
         image, group, first_channel, first_lane, width, panels = panel
         batch, height, row = kernel.output.shape[:3]
@@ -134,7 +140,8 @@ class _Generator:
             own = lane if tiled.initial_sums.size > tiled.order.size else first_lane
             addresses = (scope.address(tiled.initial_sums, own + vector * lanes) for vector in range(vectors))
             initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
-        share = scope.index(tile % self.fetchers * (self.prefetched_per_step * self.depth.total_steps))
+        each = self._prefetched_per_step(tiling.pixels) * self.depth.total_steps
+        share = scope.index(tile * each + (start - along * tiling.pixels) * (each // tiling.pixels) * is_symbolic(each))
         next_panel = scope.address(tiled.panels, (lane + self.tile_channels) * panel_depth)
         prefetched = self.b.advance(next_panel, share)
         sums = self.microkernel.sums(scope, Tile(tile, pointers, places), weights, prefetched, initial)

@@ -162,7 +162,7 @@ class Epilogue:
     def emit_to_the_end(
         self, scope: Evaluator, pixel_at: Callable[[Expr], Pixel], sums: Sequence[Sequence[Value]], first_channel: Expr
     ) -> None:
-        """Finish a tile that sticks out over a number of channels that comes at run time, element by element."""
+        """Finish a tile element by element, where fewer channels have come at run time than it has lanes."""
         b, kernel, k = scope.b, self._kernel, loop_index(len(sums))
         channel, element, spilled = kernel.indices[3], sums[0][0].element, _spilled(b, sums)
         at, first = (*pixel_at(k), channel), scope.index(first_channel)

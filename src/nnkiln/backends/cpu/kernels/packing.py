@@ -16,10 +16,10 @@ from nnkiln.backends.cpu.kernels.operands import dot_for, pixel_count, within
 from nnkiln.backends.cpu.kernels.tiling import Depth, Tiling, choose_tiling
 from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Dot, Isa
-from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, select
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, minimum, select
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, weight_bounds
 from nnkiln.graph import Array, DType, memory
-from nnkiln.graph.sizes import at_most, is_symbolic, typical
+from nnkiln.graph.sizes import at_most, is_symbolic, larger, typical
 
 _MICROKERNELS: dict[str, type[Microkernel]] = {"paired": Paired, "small_pairs": SmallPairs}
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
@@ -122,13 +122,18 @@ def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot:
     return packed(shape, stored.numpy, fill, "panels", weights, order, depth.run, stored)
 
 
+def first_channel(panel: Expr, tile: int, channels: int) -> Expr:
+    """Where their number comes at run time, the last panel overlaps the one before."""
+    return minimum(panel * tile, larger(channels - tile, 0)) if is_symbolic(channels) else panel * tile
+
+
 def _packing_kernel(kernel: Contraction, tile: int, depth: Depth, dot: Dot) -> Map:
     weights, channels = kernel.weights, kernel.output.shape[3] // kernel.groups
     tiles, steps = -(-channels // tile), depth.parts * depth.steps
     shape = (weights.shape[0], kernel.groups, tiles, depth.rows, depth.columns, steps, tile, dot.depth)
 
     def element(batch: Expr, group: Expr, panel: Expr, y: Expr, x: Expr, step: Expr, part: Expr, lane: Expr) -> Expr:
-        channel, along = group * channels + panel * tile + lane, step * dot.depth + part
+        channel, along = group * channels + first_channel(panel, tile, channels) + lane, step * dot.depth + part
         at = (batch, channel, y, x + along // kernel.depth, along % kernel.depth)
         weight = weights.get(at)
         if weight.type.is_integer:

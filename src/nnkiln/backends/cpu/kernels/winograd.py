@@ -164,7 +164,7 @@ def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weigh
     fewest = largest([max(_BLOCK_BYTES, weight_bytes) // row_bytes, -(-_FEWEST_TILES // columns)], 2)
     if is_symbolic(batch, rows, columns):
         blocks = larger(rows // fewest, 1)
-        return -(-rows // blocks) if typical(blocks) >= max(threads, 2) else 0
+        return -(-rows // blocks) if typical(rows) >= threads * typical(fewest) else 0
     band = rows // threads if rows % threads == 0 and batch == 1 and threads > 1 else 0
     holds_an_item = band > bool(kernel.output.shape[1] % transform.outputs)  # the last may be two rows
     pays = band < fewest and band * columns >= _FEWEST_TILES_IN_A_BAND and weight_bytes < 2 * rows * row_bytes

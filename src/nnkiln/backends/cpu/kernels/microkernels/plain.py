@@ -16,7 +16,7 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, loop_index, unravel
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.graph import Array
-from nnkiln.graph.sizes import exact_quotient
+from nnkiln.graph.sizes import exact_quotient, is_symbolic
 
 _LONG_STEP = 256  # lanes of sums, beside which the loop itself costs nothing; unrolling it would cost compile time
 
@@ -80,11 +80,13 @@ class Microkernel:
         """By how much the sum of each [batch, lane] comes out too large."""
         return 0
 
-    def __init__(self, function: KernelFunction, kernel: Contraction, tiled: Tiled, prefetched_per_step: int) -> None:
+    def __init__(
+        self, function: KernelFunction, kernel: Contraction, tiled: Tiled, prefetched: Callable[[int], int]
+    ) -> None:
         self.function, self.b, self.isa = function, function.b, function.isa
         self.kernel, self.tiled, self.dot = kernel, tiled, tiled.dot
         self.step_bytes = tiled.panel_step_bytes(function.isa)
-        self.prefetched_per_step = prefetched_per_step  # bytes
+        self.prefetched = prefetched  # the bytes in each step, for a tile of so many pixels
 
     def scratch_bytes(self) -> int:
         return 0
@@ -155,14 +157,20 @@ class Microkernel:
         unroll = next(count for count in (most, 2, 3, 1) if exact_quotient(steps, count) is not None)
         if most == 2 and self.tiled.steps_per_byte == 1 and (len(carried) - 2) * self.isa.lanes >= _LONG_STEP:
             unroll = 1
+        fetched = unroll * self.prefetched(len(tile.places))
+        if is_symbolic(fetched):  # enough prefetches for a tile that is half of its block
+            count = -(-unroll * self.step_bytes // (2 * ALIGNMENT))
+            lines = [fetched * k // count for k in range(count)]
+        else:
+            lines = list(range(0, fetched, ALIGNMENT))
 
         def add_steps(along: Value, carried: list[Value]) -> list[Value]:
             weights, ahead, *sums = carried
-            for line in range(0, unroll * self.prefetched_per_step, ALIGNMENT):
+            for line in lines:
                 b.prefetch(b.advance(ahead, line), level=2)
             sums = self.steps(tile, [b.advance(pointer, along, element) for pointer in starts], weights, sums, unroll)
             following = b.advance(weights, unroll * self.step_bytes)
-            return [following, b.advance(ahead, unroll * self.prefetched_per_step), *sums]
+            return [following, b.advance(ahead, fetched), *sums]
 
         return b.loop(0, steps * dot.depth, add_steps, carried, step=unroll * dot.depth)
 

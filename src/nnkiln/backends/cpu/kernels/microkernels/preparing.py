@@ -16,8 +16,10 @@ class Preparing(Microkernel):
     widens_weights = False
     surplus_repeats = 1  # neighbouring lanes that get the same product
 
-    def __init__(self, function: KernelFunction, kernel: Contraction, tiled: Tiled, prefetched_per_step: int) -> None:
-        super().__init__(function, kernel, tiled, prefetched_per_step)
+    def __init__(
+        self, function: KernelFunction, kernel: Contraction, tiled: Tiled, prefetched: Callable[[int], int]
+    ) -> None:
+        super().__init__(function, kernel, tiled, prefetched)
         pixels = tiled.tiling.most_tiles * tiled.tiling.pixels
         self._surpluses = self.b.local("i32", pixels) if self.has_surplus() else None
         self._opens_block = variable(Type.BOOL)  # no earlier item of this call had the same pixels
