@@ -204,7 +204,7 @@ def target(number):
         with (
             mock.patch.object(executable, "aligned_zeros", hostile_arena),
             mock.patch.object(cpu, "allowed_cores", lambda: 64),
-            mock.patch.object(sharing, "_CYCLES_WORTH_WAKING", 0),
+            mock.patch.object(sharing, "CYCLES_WORTH_WAKING", 0),
             mock.patch.object(general, "give_up", sizes.give_up_loudly),
         ):
             network = make(rng.choice((1, 1, 2, 2, 3, 4, 8)))

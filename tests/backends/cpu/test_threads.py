@@ -51,7 +51,7 @@ MODELS = {
 @pytest.fixture(autouse=True)
 def many_cores(monkeypatch):
     """So that any count of threads is really started, on however few cores and for however small a model."""
-    monkeypatch.setattr(sharing, "_CYCLES_WORTH_WAKING", 0)
+    monkeypatch.setattr(sharing, "CYCLES_WORTH_WAKING", 0)
     monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
 
 

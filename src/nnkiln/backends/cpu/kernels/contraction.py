@@ -4,7 +4,7 @@ An item of work is one panel of weights over one block of pixel tiles. A tile's 
 to the store.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from nnkiln.backends.cpu.kernels import packing
@@ -18,10 +18,10 @@ from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.compiler.ir import Contraction, Expr, clamp, const, loop_index, minimum, unravel
-from nnkiln.graph.sizes import constant_term, is_one, is_symbolic, smaller, typical
+from nnkiln.graph.sizes import constant_term, is_one, is_symbolic, same, smaller, typical
 
 _PREFETCHED_BYTES = 64 << 10  # weights this large are not in the core's own caches when their layer begins
-_STEPS_FOR_HALF_TILES = 24  # at the end of a line whose length comes at run time
+_STEPS_FOR_LOW_TILES = 24
 
 
 def generate_contraction(kernel: Contraction, tiled: Tiled, isa: Isa) -> KernelCode:
@@ -50,10 +50,15 @@ class _Generator:
         if is_symbolic(self.block_pixels):
             self.block_pixels = smaller(self.block_pixels, pixel_count(kernel))
         self.sum_element = "float" if tiled.dot.input.is_float else "i32"
-        pixels, together = self.tiling.pixels, tiled.dot.pixels
-        half = pixels // 2 // together * together if typical(self.depth.total_steps) >= _STEPS_FOR_HALF_TILES else 1
-        self.heights = list(dict.fromkeys([pixels, max(half, 1), 1]))
         self.microkernel = tiled.microkernel(self.function, kernel, tiled, self._prefetched_per_step)
+
+    @cached_property
+    def heights(self) -> list[int]:
+        """Of the tiles that may end a line whose length comes at run time. Each is more code to compile."""
+        pixels, together, steps = self.tiling.pixels, self.tiled.dot.pixels, typical(self.depth.total_steps)
+        is_dense_layer = same(self.kernel.output.shape[:2], (1, 1))  # it may have few rows, and shares its code
+        parts = 1 if steps < _STEPS_FOR_LOW_TILES else 4 if is_dense_layer else 2
+        return list(dict.fromkeys(max(pixels * k // parts // together * together, 1) for k in range(parts, -1, -1)))
 
     def _prefetched_per_step(self, pixels: int) -> int:
         """Each tile of a block fetches its share of the next panel, so that memory and multipliers work at once."""
@@ -110,7 +115,7 @@ class _Generator:
     def _tile(
         self, panel: _Panel, line: Expr, tile: Expr, along: Expr, scope: Evaluator, start: Expr, count: int
     ) -> None:
-        """`count` pixels of `line` from `start` on. The tile's number is `tile` in its block, and `along` in its line."""
+        """`count` pixels of `line` from `start` on. It is number `tile` in its block and `along` in its line."""
         kernel, tiled, tiling, lanes = self.kernel, self.tiled, self.tiling, self.isa.lanes
         image, group, first_channel, first_lane, width, panels = panel
         batch, height, row = kernel.output.shape[:3]
