@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import f32, i32, model_of, random_inputs, single_op
+from support import f16, f32, i32, model_of, random_inputs, single_op
+from support.flow import graph
 from support.layers import conv, fully_connected
 from support.models import weights
 
 import nnkiln
 from nnkiln.backends.cpu.kernels import packing
 from nnkiln.formats.files import read_file
-from nnkiln.graph import Signature, mapping
+from nnkiln.graph import Signature, Tensor, mapping
 from nnkiln.runtime import engine_of
 
 WEIGHT_BYTES = 4 * 256 * 512
@@ -87,6 +88,34 @@ def test_other_sizes_and_thread_counts_find_the_weights_on_disk(packings, entrie
     assert len(packings) == 1
     assert WEIGHT_BYTES < size_of(entries()) < 1.2 * WEIGHT_BYTES
     np.testing.assert_array_equal(results, [results[0]] * len(ROWS))
+
+
+@pytest.mark.parametrize("megabytes", ["0", "100"])
+def test_a_general_program_takes_the_layout_of_the_exact_one(packings, monkeypatch, megabytes):
+    monkeypatch.setenv("NNKILN_CACHE_MB", megabytes)
+    model = conv("float", (1, 7, 7, 96), (384, 1, 1, 96))
+    network, x = nnkiln.compile(model, threads=1), np.random.default_rng(0).random((2, 5, 9, 96), np.float32)
+    np.testing.assert_allclose(network.run(x), nnkiln.compile(model, "reference").run(x), atol=1e-5)
+    assert len(packings) == 1
+
+
+def test_widened_weights_are_not_kept(monkeypatch):
+    def build(b, x):
+        return b.apply("FULLY_CONNECTED", x, b.apply("DEQUANTIZE", b.add(weights(f16(256, 512), 0)), like=f32()), None)
+
+    def noting(tensor, value):
+        made.append(weakref.ref(folded := with_value(tensor, value)))
+        return folded
+
+    made, with_value = [], Tensor.with_value
+    model = model_of(graph([f32(4, 512)], build))
+    monkeypatch.setattr(Tensor, "with_value", noting)
+    network = nnkiln.compile(model)
+    results = [network.run(np.ones((rows, 512), np.float32))[0][0] for rows in (4, 9)]
+    gc.collect()
+    assert made
+    assert not any(reference() for reference in made)
+    np.testing.assert_allclose(*results, atol=1e-4)
 
 
 def test_a_table_that_is_read_where_it_lies_is_copied_nowhere(entries):

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,18 +25,25 @@ from nnkiln.cache.disk import DiskCache
 from nnkiln.graph import Array, Model, Shape, mapping
 
 FEWEST_BYTES = 4096  # a smaller constant stays with its code
+_DIGITS = 32  # of a digest in a key
 _HUGE_BYTES = 4 << 20
 _T = TypeVar("_T")
 _Place: TypeAlias = str | list[int]  # a key; or a subgraph, a tensor and an offset in its bytes
 
 
-def packed(shape: Shape, dtype: DTypeLike, fill: Callable[[Array], object], *recipe: object) -> Array:
-    """The array that `fill` makes from zeros. `recipe` is plain data, and says all that it reads."""
+def packed(shape: Shape, dtype: DTypeLike, fill: Callable[[Array], object], source: Array, *recipe: object) -> Array:
+    """The array that `fill` makes from zeros. `recipe` is plain data, and with `source` says all that it reads."""
     session = _SESSION.get(None)
     if session is None or math.prod(shape) * np.dtype(dtype).itemsize < FEWEST_BYTES:
         fill(array := np.zeros(shape, dtype))
         return array
-    return session.packed(shape, np.dtype(dtype), fill, recipe)
+    return session.packed(shape, np.dtype(dtype), fill, source, recipe)
+
+
+def packed_shapes(source: Array) -> list[Shape]:
+    """Of the arrays that have been made from `source`, for a caller who can choose."""
+    session = _SESSION.get(None)
+    return session.packed_shapes(source) if session and source.nbytes >= FEWEST_BYTES else []
 
 
 def shared(array: Array) -> Array | None:
@@ -112,7 +120,7 @@ class _Session:
 
     def __init__(self, store: WeightStore) -> None:
         self.store, self._disk = store, store.disk
-        self._index: dict[str, str] | None = None
+        self._shapes: dict[str, list[Shape]] | None = None  # as they were when it began
         self._packs: dict[str, dict[str, Array]] = {}
 
     @contextmanager
@@ -123,24 +131,25 @@ class _Session:
         finally:
             _SESSION.reset(token)
 
-    def packed(self, shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], recipe: object) -> Array:
-        sources: list[Array] = []
-
-        def described(array: Array) -> object:
-            """Where it lies says as much as its contents, which take long to hash."""
-            sources.append(array)
-            return (place := self.store.place_of(array)) and [place, array.strides]
-
-        key = codec.digest((shape, dtype, recipe), described)
+    def packed(
+        self, shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], source: Array, recipe: object
+    ) -> Array:
+        key = f"{self._name_of(source)} {' '.join(map(str, shape))} {codec.digest((dtype, recipe))[:_DIGITS]}"
         flat = self._find(key)
         if flat is None:
             fill((flat := _zeros(shape, dtype)).reshape(shape))
             flat.flags.writeable = False
             self.store.add(key, flat)
             self.store.unsaved.add(key)
-        for source in sources:
-            mapping.release(source)
+        mapping.release(source)
         return flat.reshape(shape)
+
+    def packed_shapes(self, source: Array) -> list[Shape]:
+        if self._shapes is None:
+            self._shapes = {}
+            for name, *shape, _ in map(str.split, {*list(self.store.arrays), *self._index}):
+                self._shapes.setdefault(name, []).append(tuple(map(int, shape)))
+        return self._shapes.get(self._name_of(source), []) if self._shapes else []
 
     def fetch(self, place: _Place, nbytes: int) -> Array:
         if isinstance(place, str):
@@ -179,6 +188,16 @@ class _Session:
             del store.arrays[key]  # so that the pack's take their place
         return saved_bytes
 
+    def _name_of(self, source: Array) -> str:
+        """Where it lies says as much as its contents, which take long to hash."""
+        return codec.digest(source, lambda _: (place := self.store.place_of(source)) and [place, source.strides])[
+            :_DIGITS
+        ]
+
+    @cached_property
+    def _index(self) -> dict[str, str]:
+        return self._read_index()
+
     def _read_index(self) -> dict[str, str]:
         """Processes that add to it at once may lose an addition. What they lose is packed again."""
         return self._disk.read(self._disk.name("index")) or {}
@@ -186,8 +205,6 @@ class _Session:
     def _find(self, key: str) -> Array | None:
         if (flat := self.store.arrays.get(key)) is not None:
             return flat
-        if self._index is None:
-            self._index = self._read_index()
         if (pack := self._index.get(key)) is None:
             return None
         if pack not in self._packs:

@@ -245,6 +245,8 @@ class Stages:
             stage, scope = generalized(request.make, request.symbols, request.numbers)
             plan = Plan.of(stage, scope, request.symbols)
             self._save(name, plan)
+            if stage.steps and not stage.unresolved and all(isinstance(step, Region) for step in stage.steps):
+                stage.walk.forget_folded()
         with self._turns.lock:
             self._plans[plan] = request.key
             self.plans_made += 1

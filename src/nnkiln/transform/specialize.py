@@ -116,6 +116,10 @@ class Specializer:
             self._graphs[index] = Graph(self.model, index)
         return self._graphs[index]
 
+    def forget_folded(self) -> None:
+        for graph in list(self._graphs.values()):
+            graph.constants = {n: tensor for n, tensor in graph.constants.copy().items() if tensor.size <= KEY_ELEMENTS}
+
     def walk(self, index: int, arguments: Sequence[Tensor], layout: Layout, nested: bool = False) -> "Walk":
         """A walk from the start of a subgraph, whose inputs have the shapes and any elements of `arguments`."""
         graph = self.graph(index)
@@ -183,14 +187,23 @@ class Walk:
         wanted = [number for number, position in self.graph.last_reads.items() if position >= end]
         return [nodes[index] for index in live_operators(self.graph.subgraph, nodes, wanted)], unresolved
 
+    def forget_folded(self) -> None:
+        """Once code is made, it has its own form of such weights as were widened or made dense here."""
+        stated, outputs = self.graph.subgraph.tensors, set(self.graph.subgraph.outputs)
+        for number, tensor in enumerate(self.tensors):
+            is_folded = tensor.data is not None and stated[number].data is None and number not in outputs
+            if is_folded and tensor.size > KEY_ELEMENTS:
+                self.tensors[number] = replace(tensor, data=None)
+        self.specializer.forget_folded()
+
     def step(self) -> Node | None:
         """Take the next operator, and return its node unless nothing is left of it to run."""
         check_time()
         index = self.graph.live[self.position]
         self.position += 1
         operator = self.graph.subgraph.operators[index]
-        if operator.outputs and all(number in self.graph.constants for number in operator.outputs):
-            constants = [self.graph.constants[number] for number in operator.outputs]
+        constants = [tensor for tensor in map(self.graph.constants.get, operator.outputs) if tensor]
+        if constants and len(constants) == len(operator.outputs):
             self.folded += sum(tensor.size for tensor in constants)
             self._set(operator, constants)
             return None

@@ -15,6 +15,7 @@ from nnkiln.compiler.lowering.deep_filters import with_short_sums
 from nnkiln.graph import Array, DType
 from nnkiln.graph.sizes import is_one
 
+_AT_ONCE = 1 << 17  # weights that are widened
 Element: TypeAlias = Callable[..., Value]
 
 
@@ -226,5 +227,13 @@ def _weight_reach(weights_by_channel: View, zero_points: Array) -> int:
         largest = max(greatest - int(zero_points.min()), int(zero_points.max()) - least)
         return largest * (weights_by_channel.size // channels)
     wide: np.dtype[np.signedinteger] = np.dtype(np.int16 if weights.itemsize == 1 else np.int64)
-    centred = weights.reshape(channels, -1).astype(wide) - zero_points.astype(wide)[:, None]
-    return int(np.abs(centred).sum(axis=1, dtype=np.int64).max())
+    zero_points, some = (
+        np.broadcast_to(zero_points.astype(wide), channels),
+        max(_AT_ONCE * channels // max(weights.size, 1), 1),
+    )
+
+    def reach(part: slice) -> int:
+        centred = weights[part].reshape(len(zero_points[part]), -1) - zero_points[part, None]
+        return int(np.abs(centred, out=centred).sum(axis=1, dtype=np.int64).max())
+
+    return max(reach(slice(first, first + some)) for first in range(0, channels, some))

@@ -5,6 +5,7 @@ A panel is [step, channel in the tile, `Dot.depth`]. Constant weights are packed
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from nnkiln.backends.cpu.kernels.microkernels.plain import Microkernel, Tiled
 from nnkiln.backends.cpu.kernels.microkernels.small_pairs import SmallPairs
 from nnkiln.backends.cpu.kernels.operands import dot_for, pixel_count, within
 from nnkiln.backends.cpu.kernels.tiling import Depth, Tiling, choose_tiling
-from nnkiln.cache.weights import packed
+from nnkiln.cache.weights import packed, packed_shapes
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, minimum, select
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, weight_bounds
@@ -35,7 +36,10 @@ def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> 
     if dot is isa.word_dot and not at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PREPARE - 1):
         others, run = ((_MICROKERNELS[name], own) for name, own in isa.microkernels.items()), Depth.of(kernel, dot).run
         ways += [(kind, own) for kind, own in others if kind.suits(kernel, run, has_scratch)]
-    tilings = ((kind, own, choose_tiling(kernel, isa, own, kind.costs, threads)) for kind, own in ways)
+    widths: set[int] = set()
+    if is_symbolic(pixel_count(kernel)) and (weights := kernel.weights.value) is not None:
+        widths = {shape[3] // isa.lanes for shape in packed_shapes(weights) if len(shape) == 5}
+    tilings = ((kind, own, choose_tiling(kernel, isa, own, kind.costs, threads, widths)) for kind, own in ways)
     return min(tilings, key=lambda way: way[2].cycles)
 
 
@@ -61,7 +65,9 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     if weights is not None:
         weights = weights - shift if shift else weights
         stored = _stored_type(kernel, isa, dot, tiling, depth, weights) if microkernel.widens_weights else stored
-        arranged = _constant_panels(weights, order, tile, depth, dot, stored)
+        arranged = _constant_panels(
+            weights, order, tile, depth, dot, stored, kernel.weights.value, kernel.weight_zero_points, shift
+        )
         panels = Buffer.constant(arranged, kernel.weights.buffer.name)
         initial = initial - microkernel.surplus_of_weights(arranged)
         # Only their shape matters from here on, and a large model's should not be kept twice.
@@ -102,7 +108,10 @@ def _are_halves(weights: Array) -> bool:
         return all((part.astype(np.float16) == part).all() for part in (weights[0, 0], weights))
 
 
-def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot: Dot, stored: DType) -> Array:
+def _constant_panels(
+    weights: Array, order: Array, tile: int, depth: Depth, dot: Dot, stored: DType, *origin: Any
+) -> Array:
+    """`origin` is the model's own weights, and what was taken off them."""
     batch, runs, steps = weights.shape[0], depth.rows * depth.columns, depth.parts * depth.steps
 
     def fill(panels: Array) -> None:
@@ -119,7 +128,7 @@ def _constant_panels(weights: Array, order: Array, tile: int, depth: Depth, dot:
             panels.view(whole)[:, first : first + some] = part.view(whole).transpose(0, 1, 3, 2, 4)
 
     shape = batch, order.size // tile, runs * steps // (2 if stored is DType.INT4 else 1), tile, dot.depth
-    return packed(shape, stored.numpy, fill, "panels", weights, order, depth.run, stored)
+    return packed(shape, stored.numpy, fill, *origin, "panels", order, depth.run, stored)
 
 
 def first_channel(panel: Expr, tile: int, channels: int) -> Expr:

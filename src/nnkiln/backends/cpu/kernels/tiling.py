@@ -5,7 +5,7 @@ broadcasts `pixels` inputs and multiplies each pair. The model counts two multip
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, pixel_count, products_per_partial_sum
@@ -17,6 +17,7 @@ from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
 _L2_BYTES = 192 << 10
+_REUSING = 0.95  # a second copy of the weights must gain a twentieth
 _MOST_POINTERS = 8  # that stay in general registers through the inner loop
 _FEWEST_PIXELS_IN_A_BAND = 12
 _COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefetched
@@ -85,7 +86,10 @@ def input_offset(kernel: Contraction, pixel: Sequence[Expr]) -> Expr:
     )
 
 
-def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, costs: Costs, threads: int = 1) -> Tiling:
+def choose_tiling(
+    kernel: Contraction, isa: Isa, dot: Dot, costs: Costs, threads: int = 1, packed_for: Collection[int] = ()
+) -> Tiling:
+    """The weights are already `packed_for` tiles of so many vectors. No result depends on which is taken."""
     steps, pixels, width = typical(Depth.of(kernel, dot).total_steps), pixel_count(kernel), kernel.output.shape[2]
     usual_pixels = max(typical(pixels), _USUAL_PIXELS * is_symbolic(pixels))
     vectors = 1 if is_symbolic(kernel.output.shape[3]) else -(-kernel.output.shape[3] // kernel.groups // isa.lanes)
@@ -97,6 +101,7 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, costs: Costs, threads
     is_float = dot.input.is_float
     register_bytes = 4 * isa.lanes
     weight_bytes = steps * vectors * register_bytes * kernel.groups
+    lines = [width] if by_rows or same(width, pixels) else [width, pixels]  # the second crosses rows
     bands = threads if _shares_by_pixels(kernel, weight_bytes, threads) else 1
 
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
@@ -132,8 +137,7 @@ def choose_tiling(kernel: Contraction, isa: Isa, dot: Dot, costs: Costs, threads
                     cycles += tile_cycles(rows, rest, addressing) * 1.02 if rest else 0  # and more code to compile
                     yield cycles * tiles_of(line, rows), rows, columns, number
 
-    lines = [width] if by_rows or same(width, pixels) else [width, pixels]  # the second crosses rows
-    cycles, rows, columns, number = min(candidates())
+    cycles, rows, columns, number = min(candidates(), key=lambda c: (c[0] * (_REUSING if c[2] in packed_for else 1), c))
     line = lines[number]
     block = -(-line // rows) if by_rows else _block(kernel, rows, weight_bytes)
     if costs.most_in_a_block and block * rows > costs.most_in_a_block:

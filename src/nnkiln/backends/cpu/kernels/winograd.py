@@ -155,7 +155,7 @@ def _transformed_weights(kernel: Contraction, transform: Transform, order: Array
             part[...] = (both_ways @ by_tap.astype(np.float32, copy=False)).reshape(part.shape)
 
     shape = transform.size**2, order.size, 1, 1, kernel.depth
-    return packed(shape, kernel.input.dtype.numpy, fill, "Winograd", weights, order, transform)
+    return packed(shape, kernel.input.dtype.numpy, fill, weights, "Winograd", order, transform)
 
 
 def _block_rows(kernel: Contraction, transform: Transform, row_bytes: int, weight_bytes: int, threads: int) -> int:

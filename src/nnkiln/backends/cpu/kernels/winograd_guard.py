@@ -36,7 +36,7 @@ class Guard:
                 strip[...] = weights_ohwi[channels].reshape(lanes, 9, -1).transpose(1, 2, 0)
 
         shape = order.size // lanes, 9, weights_ohwi.shape[3], lanes
-        by_strip = packed(shape, np.float32, fill, "Winograd's guard", weights_ohwi, order)
+        by_strip = packed(shape, np.float32, fill, weights_ohwi, "Winograd's guard", order)
         with np.errstate(all="ignore"):
             squares = np.einsum("otcl,otcl->c", by_strip, by_strip, dtype=np.float64) / (order.size * 9)
             typical = max(squares.mean(), np.finfo(np.float64).tiny)
