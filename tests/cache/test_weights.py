@@ -93,8 +93,8 @@ def test_other_sizes_and_thread_counts_find_the_weights_on_disk(packings, entrie
 @pytest.mark.parametrize("megabytes", ["0", "100"])
 def test_a_general_program_takes_the_layout_of_the_exact_one(packings, monkeypatch, megabytes):
     monkeypatch.setenv("NNKILN_CACHE_MB", megabytes)
-    model = conv("float", (1, 7, 7, 96), (384, 1, 1, 96))
-    network, x = nnkiln.compile(model, threads=1), np.random.default_rng(0).random((2, 5, 9, 96), np.float32)
+    model = conv("float", (1, 7, 7, 160), (384, 1, 1, 160))
+    network, x = nnkiln.compile(model, threads=1), np.random.default_rng(0).random((2, 5, 9, 160), np.float32)
     np.testing.assert_allclose(network.run(x), nnkiln.compile(model, "reference").run(x), atol=1e-5)
     assert len(packings) == 1
 

@@ -22,7 +22,7 @@ from numpy.typing import DTypeLike
 
 from nnkiln.cache import codec
 from nnkiln.cache.disk import DiskCache
-from nnkiln.graph import Array, Model, Shape, mapping
+from nnkiln.graph import Array, Model, Shape, mapping, memory
 
 FEWEST_BYTES = 4096  # a smaller constant stays with its code
 _DIGITS = 32  # of a digest in a key
@@ -81,10 +81,12 @@ class WeightStore:
         if value is not None:
             return value
         value, saved_bytes = self._make(name, make)
-        if saved_bytes >= mapping.FEWEST_BYTES and (from_the_pack := self.read(name, kinds)):
-            value = from_the_pack
-            gc.collect()  # the first copy hangs in circles of the compiler's, and must go before a run reads the second
-        return value
+        if saved_bytes < mapping.FEWEST_BYTES:
+            return value
+        del value  # for the one that maps the pack
+        gc.collect()  # its arrays hang in circles of the compiler's
+        memory.trim_heap()
+        return self.read(name, kinds) or self._make(name, make)[0]
 
     def add(self, key: str, flat: Array) -> None:
         self.arrays[key], self._keys[flat.ctypes.data] = flat, key

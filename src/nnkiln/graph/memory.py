@@ -1,5 +1,6 @@
 """Refuses what cannot fit before it is allocated. A system that overcommits would grant it, then end the process."""
 
+import ctypes
 import os
 import re
 import sys
@@ -28,6 +29,12 @@ def require(nbytes: int, subject: str | Callable[[], str]) -> None:
             f"there is not enough memory for {subject if isinstance(subject, str) else subject()}: that takes about "
             f"{amount(nbytes)}, and {limit} leaves {amount(max(left, 0))}"
         )
+
+
+def trim_heap() -> None:
+    """After large temporaries. glibc keeps what a thread has freed, even once that thread has ended."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def amount(nbytes: int) -> str:

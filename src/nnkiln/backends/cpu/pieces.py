@@ -19,13 +19,14 @@ class OneModule:
     def __init__(self, attributes: str) -> None:
         self.elsewhere: list[str] = []  # the symbols that the last module does not define
         self._attributes = attributes
-        self._symbols: dict[str, str] = {}  # of each distinct body
+        self._symbols: dict[bytes, str] = {}  # by the digest of each distinct text
         self._waiting: dict[str, KernelCode] = {}
 
     def symbol_of(self, code: KernelCode, proposal: str) -> str:
-        if code.body not in self._symbols:
-            self._symbols[code.body] = self._add(code, proposal)
-        return self._symbols[code.body]
+        digest = hashlib.sha256("\n".join((code.body, *code.declarations)).encode()).digest()
+        if digest not in self._symbols:
+            self._symbols[digest] = self._add(code, proposal, digest)
+        return self._symbols[digest]
 
     def close(self) -> list[str]:
         """Gives `elsewhere`, once there are no more kernels."""
@@ -34,7 +35,7 @@ class OneModule:
     def last(self, entry_points: Iterable[str]) -> str:
         return self._module(entry_points, is_internal=True)
 
-    def _add(self, code: KernelCode, symbol: str) -> str:
+    def _add(self, code: KernelCode, symbol: str, digest: bytes) -> str:
         self._waiting[symbol] = code
         return symbol
 
@@ -65,15 +66,14 @@ class Pieces(OneModule):
         objects = list(dict.fromkeys([*self._cached, *objects]))
         return last, elf.link(objects, self.elsewhere) or tuple(objects)
 
-    def _add(self, code: KernelCode, symbol: str) -> str:
-        text = "\n".join((code.body, *code.declarations))
-        symbol = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    def _add(self, code: KernelCode, symbol: str, digest: bytes) -> str:
+        symbol = f"kernel_{digest[:16].hex()}"
         if cached := self._disk.read(self._disk.name(symbol)):
             self._cached.append(cached)
             self.elsewhere.append(symbol)
             return symbol
         self._waiting[symbol] = code
-        self._waiting_lines += text.count("\n")
+        self._waiting_lines += sum(text.count("\n") for text in (code.body, *code.declarations))
         if self._waiting_lines >= _LINES_IN_A_PIECE:
             self._send()
         return symbol

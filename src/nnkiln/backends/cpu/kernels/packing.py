@@ -24,6 +24,7 @@ from nnkiln.graph.sizes import at_most, is_symbolic, larger, typical
 
 _MICROKERNELS: dict[str, type[Microkernel]] = {"paired": Paired, "small_pairs": SmallPairs}
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
+_WORTH_SHARING = 192 << 10  # bytes. Smaller layers, which often take the longest, get the very best tile.
 _PACKED_AT_ONCE = 1 << 17  # weights, whose copies stay in the cache
 _FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
 
@@ -37,7 +38,11 @@ def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> 
         others, run = ((_MICROKERNELS[name], own) for name, own in isa.microkernels.items()), Depth.of(kernel, dot).run
         ways += [(kind, own) for kind, own in others if kind.suits(kernel, run, has_scratch)]
     widths: set[int] = set()
-    if is_symbolic(pixel_count(kernel)) and (weights := kernel.weights.value) is not None:
+    if (
+        is_symbolic(pixel_count(kernel))
+        and (weights := kernel.weights.value) is not None
+        and weights.nbytes >= _WORTH_SHARING
+    ):
         widths = {shape[3] // isa.lanes for shape in packed_shapes(weights) if len(shape) == 5}
     tilings = ((kind, own, choose_tiling(kernel, isa, own, kind.costs, threads, widths)) for kind, own in ways)
     return min(tilings, key=lambda way: way[2].cycles)

@@ -17,7 +17,7 @@ from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
 _L2_BYTES = 192 << 10
-_REUSING = 0.95  # a second copy of the weights must gain a twentieth
+_REUSING = 0.9  # a second copy of the weights must gain a tenth, by this model
 _MOST_POINTERS = 8  # that stay in general registers through the inner loop
 _FEWEST_PIXELS_IN_A_BAND = 12
 _COST_OF_A_MOVED_BYTE = 4  # between cores, in bytes of weights, which are prefetched
