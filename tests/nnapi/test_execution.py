@@ -14,7 +14,7 @@ from nnapi.models import F32, I32, Net, compiled, counter, doubler, fails, float
 
 from nnkiln import FallbackWarning, nnapi
 from nnkiln.nnapi import DurationCode, OperandType
-from nnkiln.nnapi.plan import Variant
+from nnkiln.nnapi.plan import Runner
 
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
@@ -219,8 +219,8 @@ def test_an_endless_loop_ends_when_its_time_is_up(device, limit):
 
 
 def test_start_compute_returns_before_the_work_is_done(pair, monkeypatch):
-    gate, run, y = threading.Event(), Variant.run, np.zeros(2, np.float32)
-    monkeypatch.setattr(Variant, "run", lambda *arguments: gate.wait(60) and run(*arguments))
+    gate, run, y = threading.Event(), Runner.run, np.zeros(2, np.float32)
+    monkeypatch.setattr(Runner, "run", lambda *arguments: gate.wait(60) and run(*arguments))
     event = ready(pair, [[1, 2]], y).start_compute()
     assert not y.any()
     gate.set()
@@ -398,3 +398,16 @@ def test_memory_from_a_descriptor_keeps_to_its_roles(pair, file):
         nnapi.Memory.from_desc(desc)
     with fails("OP_FAILED", "not known"):
         memory_for(compiled(doubler(0)), "input")
+
+
+def test_unspecified_dimensions_share_one_program(builds):
+    net, weights = Net(), np.linspace(-1, 1, 8 * 27, dtype=np.float32).reshape(8, 3, 3, 3)
+    x = net.input(F32, 0, 0, 0, 3)
+    y = net.op("CONV_2D", [x, weights, np.ones(8, np.float32), 1, 1, 1, 1, 2, 2, 1], OperandType(F32, [0, 0, 0, 8]))
+    model = net.finish(net.op("MEAN", [y, np.array([1, 2], np.int32), 0], OperandType(F32, [0, 8])))
+    reference, cpu = (compiled(model, device) for device in nnapi.devices()[:2])
+    for shape in ((1, 8, 8, 3), (2, 5, 9, 3), (3, 1, 1, 3), (1, 33, 2, 3)):
+        image = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+        (actual,), (expected,) = cpu.run(image), reference.run(image)
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+    assert len(builds) == 1

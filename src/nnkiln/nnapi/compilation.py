@@ -86,7 +86,7 @@ class Compilation(HasRoles):
         # As on Android, operands that contradict each other are the execution's to report.
         with with_result_codes(), suppress(ModelError):
             if not may_omit_an_input(self._model) and (variant := plan.declared_variant()):
-                variant.compile()
+                variant.runner.compile()
         if 0 < self._timeout < time.monotonic_ns() - started:
             raise Error(ResultCode.MISSED_DEADLINE_TRANSIENT, f"compiling took more than {self._timeout} ns")
         self._finished_plan = plan
@@ -108,7 +108,7 @@ class Compilation(HasRoles):
         """The short way: one array for each input, or None to omit it, and new arrays for the outputs."""
         plan, arrays = self._plan, input_arrays(self._model, inputs)
         with with_result_codes():
-            results = zip(plan.variant_for(arrays).run(arrays), self._model.outputs, strict=True)
+            results = zip(plan.variant_for(arrays).runner.run(arrays), self._model.outputs, strict=True)
             return [with_dimensions(result, operand, operand.type.dimensions) for result, operand in results]
 
     @property

@@ -207,7 +207,7 @@ class Execution:
         self._require_written_inputs()
         inputs, loop_seconds = [_elements(argument) for argument in arguments if argument], self._loop_seconds(math.inf)
         with with_result_codes():
-            return self._plan.variant_for(inputs, loop_seconds).profile(inputs, runs, loop_seconds)
+            return self._plan.variant_for(inputs, loop_seconds).runner.profile(inputs, runs, loop_seconds)
 
     def _require_preparing(self) -> None:
         if self._state is not _State.PREPARING:
@@ -308,18 +308,18 @@ class Execution:
         inputs = [_elements(argument) for argument in self._arguments["input"] if argument]
         outputs = [argument for argument in self._arguments["output"] if argument]
         variant = self._plan.variant_for(inputs, self._loop_seconds(deadline))
-        variant.compile()
+        variant.runner.compile()
         out = _in_place(outputs, variant.output_shapes)
         before = time.monotonic_ns()
         if deadline == math.inf:
-            results = variant.run(inputs, out, self._loop_seconds(deadline))
+            results = variant.runner.run(inputs, out, self._loop_seconds(deadline))
         else:  # the compile above is waited for: a C program may exit under one that was left running
             seconds = (deadline - before) / 1e9
-            results = within(seconds, _TOO_LATE, lambda: variant.run(inputs, out, self._loop_seconds(deadline)))
+            results = within(seconds, _TOO_LATE, lambda: variant.runner.run(inputs, out, self._loop_seconds(deadline)))
         busy = time.monotonic_ns() - before
         self._loop_seconds(deadline)
-        if variant.recording:
-            variant.recording.write_if_due()
+        if variant.runner.recording:
+            variant.runner.recording.write_if_due()
         self._shapes = []
         for result, output, operand in zip(results, outputs, self._plan.model.outputs, strict=True):
             result = with_dimensions(result, operand, output.type.dimensions)

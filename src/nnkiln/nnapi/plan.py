@@ -1,13 +1,14 @@
 """A finished model on one back end: an engine for each way in which its executions have needed it translated.
 
-Most models need just one. Others are added for new input shapes, omitted inputs, and new answers to the translation's
-questions.
+Most models need just one. Others are added for omitted inputs, and for new answers to the translation's questions. All
+sizes of unspecified dimensions share one, unless its translation must know them.
 """
 
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,7 @@ def _threads() -> int | None:
     return int(setting) if setting else None
 
 
-class Variant:
+class Runner:
     """One translation, which is compiled when it is first needed."""
 
     def __init__(self, translation: Translation, backend: str, cache_dir: Path | None, relaxed: bool = False) -> None:
@@ -50,8 +51,6 @@ class Variant:
         graph = translation.graph
         names = {operator.name for subgraph in graph.subgraphs for operator in subgraph.operators}
         self._loops, self._draws = "WHILE" in names, "MULTINOMIAL" in names
-        outputs = [graph.subgraphs[0].tensors[number] for number in graph.subgraphs[0].outputs]
-        self.output_shapes = [tensor.shape for tensor in outputs] if all(map(is_static, outputs)) else None
         self._lock = threading.Lock()
         self._engine: Engine | None = None
         folder = os.environ.get("NNKILN_NNAPI_PROFILE")
@@ -67,7 +66,8 @@ class Variant:
         precision = "float16" if self._relaxed and has_half_precision(self._backend) else "float32"
         settings = Settings(self._backend, _threads(), precision=precision)
         engine = Engine(SharedCode(self.translation.graph, settings, self._cache_dir))
-        engine.prepare()
+        if all(map(is_static, engine.inputs)):
+            engine.prepare()
         return engine
 
     def run(
@@ -101,10 +101,19 @@ class Variant:
         return list(dict.fromkeys(filter(None, slow)))
 
 
+class Variant:
+    """The model for inputs of some shapes."""
+
+    def __init__(self, translation: Translation, runner: Runner) -> None:
+        self.checks, self.runner, main = translation.checks, runner, translation.graph.subgraphs[0]
+        outputs = [main.tensors[number] for number in main.outputs]
+        self.output_shapes = [tensor.shape for tensor in outputs] if all(map(is_static, outputs)) else None
+
+
 @dataclass(frozen=True)
 class _Fork:
     question: Question
-    probe: Variant | None
+    probe: Runner | None
 
 
 class Plan:
@@ -112,6 +121,7 @@ class Plan:
         self.model, self._backend, self._cache_dir = model, backend, cache_dir
         self._dumps = dumps  # whether the next variant is the first of a compilation
         self._entries: OrderedDict[Hashable, Variant | _Fork] = OrderedDict()
+        self._shared: dict[Hashable, Runner | None] = {}
         self._lock = threading.Lock()
 
     def declared_variant(self) -> Variant | None:
@@ -125,8 +135,8 @@ class Plan:
     def fallbacks(self) -> list[Operation]:
         """The operations that any variant so far has left to the reference."""
         with self._lock:
-            variants = [entry for entry in self._entries.values() if isinstance(entry, Variant)]
-        return list(dict.fromkeys(operation for variant in variants for operation in variant.fallbacks()))
+            runners = [entry.runner for entry in self._entries.values() if isinstance(entry, Variant)]
+        return list(dict.fromkeys(operation for runner in runners for operation in runner.fallbacks()))
 
     def variant_for(self, inputs: Inputs, loop_timeout: float = DEFAULT_LOOP_TIMEOUT) -> Variant:
         return self._dumped(*self._resolve(inputs, loop_timeout))
@@ -149,7 +159,7 @@ class Plan:
             else:
                 array = np.asarray(inputs[self.model.inputs.index(question.operand)])
             answers[question.operand, question.topic] = question.answer(array)
-        for check in entry.translation.checks:
+        for check in entry.checks:
             if problem := check.problem_with(dict(zip(self.model.inputs, inputs, strict=True))):
                 raise InputError(f"{check.operation}: {problem}")
         return entry, shapes, answers
@@ -168,16 +178,35 @@ class Plan:
                 self._entries.move_to_end(key)
                 return entry
             try:
-                entry = Variant(
-                    translate(self.model, shapes, answers), self._backend, self._cache_dir, self.model.is_relaxed
-                )
+                translation = translate(self.model, shapes, answers)
+                entry = Variant(translation, self._shared_runner(shapes, answers) or self._runner(translation))
             except Question as question:
-                probe = Variant(question.probe, self._backend, self._cache_dir) if question.probe else None
+                probe = Runner(question.probe, self._backend, self._cache_dir) if question.probe else None
                 entry = _Fork(question.with_traceback(None), probe)
             self._entries[key] = entry
             if len(self._entries) > _MOST_KEPT:
                 self._entries.popitem(last=False)
             return entry
+
+    def _runner(self, translation: Translation) -> Runner:
+        return Runner(translation, self._backend, self._cache_dir, self.model.is_relaxed)
+
+    def _shared_runner(self, shapes: _Shapes, answers: dict[Any, Any]) -> Runner | None:
+        """That of the translation in which the unspecified dimensions stay open, if there are any and they can."""
+        declared = (operand.type.dimensions for operand in self.model.inputs)
+        sizes = tuple(
+            None if shape is None else tuple(size or None for size in stated or (0,) * len(shape))
+            for shape, stated in zip(shapes, declared, strict=True)
+        )
+        if sizes == shapes or any(isinstance(topic, int) for _, topic in answers):
+            return None
+        if (key := (sizes, *answers.values())) not in self._shared:
+            if len(self._shared) >= _MOST_KEPT:
+                del self._shared[next(iter(self._shared))]
+            self._shared[key] = None
+            with suppress(Question, Error):
+                self._shared[key] = self._runner(translate(self.model, sizes, answers))
+        return self._shared[key]
 
 
 def input_arrays(model: Definition, values: Sequence[Any]) -> list[Array | None]:

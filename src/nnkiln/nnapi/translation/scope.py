@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Fault, Model, ModelError, Shape, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph import Array, DType, Fault, Model, ModelError, Subgraph, Tensor, UnsupportedError
 from nnkiln.nnapi.codes import FuseCode, OperationCode
 from nnkiln.nnapi.operands import (
     DTYPES,
@@ -335,7 +335,7 @@ class Layout:
 
 def translate(
     model: Definition,
-    shapes: Sequence[Shape | None] | None = None,
+    shapes: Sequence[Sizes] | None = None,
     answers: Answers | None = None,
     is_guarded: bool = False,
 ) -> Translation:
