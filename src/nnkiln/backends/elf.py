@@ -2,8 +2,9 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from nnkiln.graph.frozen import frozen
 
 IN_MEMORY, _WRITABLE = 2, 1  # flags of a section
 _MAGIC = b"\x7fELF"
@@ -62,7 +63,7 @@ def undefined_symbols(code: bytes) -> set[str]:
     return {name for name, section, _ in symbols if name and not section} - {"_GLOBAL_OFFSET_TABLE_"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Linked:
     block: bytes  # runs at any page
     offsets: dict[str, int]

@@ -1,16 +1,16 @@
 """What every back end keeps of each kernel and of its arena, for errors and profiles."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nnkiln.graph import ExecutionError, Fault, Shape
+from nnkiln.graph.frozen import frozen
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Buffer, Kernel
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelRecord:
     name: str
     operators: tuple[tuple[int, int, str], ...]  # subgraph, index and name of each whose work it does
@@ -34,7 +34,7 @@ class KernelRecord:
         return Fault(self.operators, " or ".join(self.problems)).error(ExecutionError)
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocation:
     """A buffer's place in the arena, with the first and the last kernel that touch it."""
 

@@ -16,6 +16,7 @@ from nnkiln.graph import InputError
 
 _DEFAULT_MEGABYTES = 2000
 _KERNELS_SHARE = 0.05
+_FRONT_DOORS = ("cli", "export", "litert", "nnapi", "tools")  # no entry depends on their source
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -76,7 +77,9 @@ def _source_stamps() -> dict[str, tuple[int, int]]:
                     if entry.name.endswith(".py"):
                         status = entry.stat()
                         stamps[entry.path[prefix:]] = status.st_size, status.st_mtime_ns
-                    elif entry.is_dir() and entry.name != "__pycache__":
+                    elif (
+                        entry.is_dir() and entry.name != "__pycache__" and entry.path[prefix + 1 :] not in _FRONT_DOORS
+                    ):
                         folders.append(entry.path)
     return stamps
 

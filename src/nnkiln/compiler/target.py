@@ -1,14 +1,14 @@
 """What a back end tells the compiler. The compiler itself names no instruction set."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import Flag, auto
 
 from nnkiln.compiler.ir import Filter, Kernel
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class InputFormat:
     """How a filter kernel wants its input stored. Its channels always lie side by side."""
 
@@ -32,7 +32,7 @@ class Pass(Flag):
     LONG_ROWS = auto()  # a Map's short rows are joined, to fill the `lanes`
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     passes: Pass
     lanes: int = 1

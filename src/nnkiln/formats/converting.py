@@ -4,12 +4,13 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nnkiln import ops
 from nnkiln.formats import saving
 from nnkiln.formats.schemas.dialects import Format, dialect
 from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.model import require_whole
 from nnkiln.transform.litert.gaps import exceeded_rank, lacking_type
 from nnkiln.transform.litert.table import Target, TargetName
@@ -25,7 +26,7 @@ class ConversionWarning(UserWarning):
     """A saved model has something that stock LiteRT cannot run, such as a custom operator."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Conversion:
     model: Model
     rewritten: Mapping[str, int]  # how many operators of each name were replaced

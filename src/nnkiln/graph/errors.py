@@ -1,8 +1,8 @@
 """Every error that nnkiln raises on purpose. A message names the cause and, where there is one, the way out."""
 
-from dataclasses import dataclass
 from typing import TypeVar
 
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 
 _E = TypeVar("_E", bound="Error")
@@ -47,7 +47,7 @@ class BackendError(Error, RuntimeError):
     """A back end cannot work on this machine."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Fault:
     """The parts of an error's message, for a layer that tells it in other terms."""
 

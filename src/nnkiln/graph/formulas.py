@@ -1,9 +1,9 @@
 """Sizes and their conditions as plain data, which the disk cache can keep and which is quick to evaluate."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.polynomials import Monomial, Terms, evaluate
 from nnkiln.graph.sizes import FUNCTIONS, LARGEST, Scope, Size, map_sizes
 
@@ -11,14 +11,14 @@ _T = TypeVar("_T")
 _Polynomial: TypeAlias = tuple[tuple[Monomial, int], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Word:
     """In place of a Size: the number of its formula."""
 
     number: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Formulas:
     """The atoms follow the symbols in number. The rest are polynomials over both."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from nnkiln.graph.entries import problems_of
 from nnkiln.graph.errors import Error, InputError, ModelError
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.tensor import Tensor
 
 OMITTED = -1  # stands for an optional input that is left out
@@ -60,7 +61,7 @@ class Signature:
     outputs: Mapping[str, int]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Flaws:
     """What is wrong with a file, but need not keep it from running."""
 
@@ -79,7 +80,7 @@ class Model:
     metadata: Mapping[str, bytes] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)  # embedded in the model file: labels, vocabularies
     _extras: Mapping[str, Any] = field(default_factory=dict)  # fields of the file that are only saved again
-    _flaws: Flaws = Flaws()
+    _flaws: Flaws = field(default_factory=Flaws)
 
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)

@@ -6,22 +6,22 @@ level above, the indices that hold anything.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.graph.dtypes import Array, Shape
 from nnkiln.graph.errors import ModelError
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class SparseLevel:
     dense_size: int = 0
     segments: Array | None = None  # compressed: parent p has the children indices[segments[p] : segments[p + 1]]
     indices: Array | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Sparsity:
     traversal_order: tuple[int, ...]
     block_map: tuple[int, ...]  # the axis that each inner axis was cut from

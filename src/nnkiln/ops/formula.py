@@ -8,12 +8,13 @@ The shape rule runs the formula on no elements, so whatever it rejects is reject
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_one, is_symbolic, sampled
 from nnkiln.ops.algebra import Algebra, Number
 from nnkiln.ops.node import Node
@@ -50,7 +51,7 @@ def _own_shapes(node: Node) -> Sequence[Shape]:
     return [tensor.shape for tensor in operands_of(node)]
 
 
-@dataclass(frozen=True)
+@frozen
 class Formula:
     body: Body
     operands: int  # how many of the inputs the body takes; the others are parameters, such as axes

@@ -1,12 +1,12 @@
 """An operator together with its tensors: what a shape rule, a reference and a lowering rule all look at."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, ExecutionError, Fault, ModelError, Operator, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.state import OPERATOR, State
 
 
@@ -46,7 +46,7 @@ class Constants(Sequence[Array | None]):
         return map(self.__getitem__, range(len(self._inputs)))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Node:
     operator: Operator
     index: int  # of the operator in its subgraph

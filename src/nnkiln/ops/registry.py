@@ -13,10 +13,11 @@ The rule sees everything but the data, and must turn down whatever the reference
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from nnkiln.graph import OMITTED, Array, DType, Operator, Shape, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_RANK, MAX_TENSOR_BYTES
 from nnkiln.graph.sizes import whole
 from nnkiln.ops import families
@@ -37,7 +38,7 @@ def _no_workspace(node: Node) -> int:
     return 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Definition:
     name: str
     shapes: ShapeRule

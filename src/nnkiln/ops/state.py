@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor, memory
+from nnkiln.graph.frozen import frozen
 
 OPERATOR = "operator"  # starts the key of an operator's own memory
 # Stands for random bits in the initial value of an operator's memory. They are drawn when the state is made, since
@@ -18,7 +19,7 @@ OPERATOR = "operator"  # starts the key of an operator's own memory
 ENTROPY = (1 << 63) - 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     """The part of the state that compiled code depends on."""
 

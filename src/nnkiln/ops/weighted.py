@@ -7,12 +7,13 @@ puts the output channel last.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, Quantization, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.formula import FLOATS, NARROW
 from nnkiln.ops.fused_activation import activation_range, clamp
 from nnkiln.ops.node import Node
@@ -28,7 +29,7 @@ _DEEPEST_IN_FLOAT32 = 2048  # BLAS may keep one running total, which drifts
 _UNSCALED = Quantization.of(1)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Weights:
     """A tensor of weights, and which of its axes is the output channel."""
 
@@ -63,7 +64,7 @@ class Weights:
         return centred if self.quantization is _UNSCALED else centred * self.spread(self.quantization.scales)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Real:
     weights: Weights
     limits: tuple[float, float]
@@ -74,7 +75,7 @@ class Real:
         return clamp(_biased(product(np.asarray(x, summed_in), w), bias), self.limits)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Hybrid:
     weights: Weights  # symmetric; old converters marked them uint8, yet stored int8
     limits: tuple[float, float]
@@ -91,7 +92,7 @@ class Hybrid:
         return clamp(_biased(sums * (scales * self.weights.quantization.scales), bias), self.limits)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Fixed:
     weights: Weights
     limits: tuple[float, float]

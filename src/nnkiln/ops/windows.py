@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.graph import Array, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic, larger
 from nnkiln.ops.node import Node
 
@@ -14,7 +14,7 @@ _LONGEST_STEP = (1 << 15) - 1  # LiteRT keeps strides and dilations in 16 bits
 _LONGEST_SPAN = 1 << 29  # so that no index leaves 32 bits
 
 
-@dataclass(frozen=True)
+@frozen
 class Slide:
     """At step s, tap t of the filter lies on pixel s × stride + t × dilation − padding, which may be off the image."""
 

@@ -6,7 +6,6 @@ Which that is follows from the shapes alone, so a result never depends on what r
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +15,7 @@ from nnkiln.backends.locks import prepared
 from nnkiln.graph import Array, DType, Model, Shape, Tensor
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.formulas import Formulas, Word
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import Scope
 from nnkiln.ops import Node
 from nnkiln.ops.families.control_flow import BRANCHES, LOOPS, callees
@@ -37,7 +37,7 @@ _VALUE = Symbol(typical=8, least=0)  # an element of a tensor that gives shapes
 _COUNT = Symbol(typical=64)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Request:
     key: tuple[Hashable, ...]  # all that tells one stage from another, but for `numbers`
     numbers: tuple[int, ...]

@@ -1,7 +1,7 @@
 """One stage for many sizes: how it is made, and how it becomes the stage of one call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from nnkiln.backends.interface import Resizable
 from nnkiln.graph import Error, OutOfMemory, Shape, Tensor
 from nnkiln.graph.errors import Timeout
 from nnkiln.graph.formulas import Formulas, filled
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import Narrowed, Scope, is_symbolic
 from nnkiln.ops import Node
 from nnkiln.runtime.saved import Form
@@ -77,7 +78,7 @@ def give_up(error: Exception) -> None:
         debug.show(debug.Level.PLACEMENT, lambda: f"no general program, because of {error!r}")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Plan:
     """A stage whose shapes may hold symbols, with the conditions on those. Exact code has none."""
 

@@ -5,7 +5,7 @@ plans serves the sizes that turn up, it hands the run over to one, which makes a
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from nnkiln.backends.cpu.host.executable import Context, CpuExecutable
 from nnkiln.backends.cpu.host.script import Cell, Label, Number, Room, Script, value_of
 from nnkiln.backends.cpu.host.script_code import Code
 from nnkiln.graph import Array, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_one
 from nnkiln.ops import Node
 from nnkiln.ops.families.control_flow import callees
@@ -69,7 +70,7 @@ def is_native(plan: Plan, state: State) -> bool:
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class _Leg:
     """A plan at its place in a script."""
 

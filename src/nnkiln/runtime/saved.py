@@ -6,7 +6,6 @@ a model without loading an operator's definition or any part of the compiler.
 """
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
@@ -16,6 +15,7 @@ from nnkiln.cache import DiskCache
 from nnkiln.cache.weights import WeightStore
 from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
 from nnkiln.graph.formulas import Formulas, Word
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.custom import PYTHON_OPERATORS
@@ -24,7 +24,7 @@ from nnkiln.transform.specialize import Call
 Form: TypeAlias = tuple[Shape, tuple[int, ...] | None]  # a tensor's shape and its `sizes`
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedRegion:
     image: object  # the back end's
     states: Mapping[Hashable, Tensor]
@@ -33,7 +33,7 @@ class SavedRegion:
     conditions: Formulas  # on the run-time sizes
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedStage:
     region: str  # the name of its entry
     inputs: Sequence[int]

@@ -1,6 +1,5 @@
 """What a caller chooses about how a model runs, and the back ends that follow from it."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
@@ -9,9 +8,10 @@ import numpy as np
 from nnkiln.backends import BackendName, Precision, has_llvm, reference
 from nnkiln.backends.interface import Backend
 from nnkiln.graph import InputError
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Settings:
     """Plain data that means the same on any machine. See `nnkiln.compile` for the fields."""
 

@@ -1,20 +1,20 @@
 """What `stages` makes and a run goes through: compiled regions, and nodes for the reference between them."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from nnkiln.backends.interface import Executable
 from nnkiln.graph import Tensor
 from nnkiln.graph.formulas import Formulas
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import working_bytes
 from nnkiln.transform.pauses import Pause
 from nnkiln.transform.specialize import Call, Walk
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Region:
     """Operators compiled as one call, whose arguments are these inputs, outputs and states, in order."""
 
@@ -28,7 +28,7 @@ class Region:
     conditions: Formulas  # on the run-time sizes
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Stage:
     steps: Sequence[Region | Node]
     releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards

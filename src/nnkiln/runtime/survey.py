@@ -21,6 +21,7 @@ from nnkiln.graph import (
     Tensor,
     UnsupportedError,
 )
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.costs import multiply_adds
@@ -38,7 +39,7 @@ from nnkiln.transform.specialize import Specializer, Unresolved, Walk
 _LISTED_PLACES = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class OperatorSummary:
     output_shapes: tuple[Shape | None, ...]  # None where only a run can tell
     multiply_adds: int = 0

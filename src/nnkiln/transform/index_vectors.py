@@ -6,7 +6,6 @@ tensor's rank is as unknown as that rank.
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from nnkiln import ops
 from nnkiln.graph import OMITTED, DType, Error, Model, Operator, Subgraph
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.families.control_flow import BRANCHES, LOOPS, callees
 from nnkiln.transform.liveness import producers_of
 
@@ -21,7 +21,7 @@ _MOST_ELEMENTS, _MOST_DEPTH = 32, 24
 _PICKING = ("STRIDED_SLICE", "SLICE", "GATHER", "PAD", "REVERSE_V2", "UNPACK", "SPLIT_V")
 
 
-@dataclass(frozen=True)
+@frozen
 class Sum:
     """Multiples of unknowns, and a constant. An unknown is a tensor's index, or that and one of its axes."""
 

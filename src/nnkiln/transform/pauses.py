@@ -6,12 +6,13 @@ way the numbers can be the symbols of a general program.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from nnkiln import ops
 from nnkiln.graph import DType, ModelError, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node
 from nnkiln.ops.registry import bounded
 from nnkiln.ops.state import Layout
@@ -22,7 +23,7 @@ _COUNT = Tensor("count", DType.INT32, ())
 _MOVING = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE", "PACK", "CONCATENATION", "CAST")
 
 
-@dataclass(frozen=True)
+@frozen
 class Pause:
     awaited: tuple[int, ...]  # the tensors that hold the numbers
     counted: tuple[int, ...] = ()  # the tensors that have as many rows as the one number says

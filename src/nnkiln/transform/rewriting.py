@@ -7,12 +7,13 @@ readers get it restored. What nothing reads is dropped, so a run of such operato
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from nnkiln import ops
 from nnkiln.graph import CUSTOM_PREFIX, OMITTED, DType, Model, ModelError, Operator, Signature, Subgraph, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.model import METADATA_BY_INDEX, problem_with
 from nnkiln.transform.liveness import has_effect
 from nnkiln.transform.values import Argument, Value, ValueBuilder
@@ -20,7 +21,7 @@ from nnkiln.transform.values import Argument, Value, ValueBuilder
 _Goal = TypeVar("_Goal")
 
 
-@dataclass(frozen=True)
+@frozen
 class Changed:
     value: Value
     restored: Value | None = None  # as the tensor was; by default the same real numbers, which needs the same shape
@@ -30,7 +31,7 @@ Result: TypeAlias = Value | Changed
 Replacement: TypeAlias = Result | Sequence[Result] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Site(Generic[_Goal]):
     """One operator, as a rule sees it."""
 

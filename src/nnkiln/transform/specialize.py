@@ -12,6 +12,7 @@ from functools import cached_property
 from nnkiln import ops
 from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic, sampled
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
@@ -30,7 +31,7 @@ KEY_ELEMENTS, _INDIRECT_KEY_ELEMENTS = 256, 8
 _MOST_INLINED = 10_000  # callees are inlined, so a few that call each other twice would make code without bound
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Body:
     """A called subgraph, all of whose shapes are fixed."""
 
@@ -53,7 +54,7 @@ class Body:
         return self.inputs[position] == self.outputs[position]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Call(Node):
     """A control-flow operator with its callees: a loop's test and body, or the branches that may be taken."""
 

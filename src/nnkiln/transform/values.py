@@ -5,7 +5,7 @@ A size that only a run can tell is stored as 1, and marked in the tensor's `shap
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,7 @@ from nnkiln.graph import (
     Subgraph,
     Tensor,
 )
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_RANK
 from nnkiln.ops.builder import GraphBuilder
 from nnkiln.ops.effort import evaluate
@@ -59,7 +60,7 @@ def with_sizes(tensor: Tensor, sizes: Sizes) -> Tensor:
     return replace(tensor, shape=shape, shape_signature=signature, has_rank=sizes is not None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Value:
     builder: "ValueBuilder"
     index: int

@@ -17,13 +17,14 @@ from nnkiln.codegen.llvm.flow import LlvmFlow
 from nnkiln.compiler.ir import Buffer, Kernel, Step, While
 from nnkiln.compiler.ir.flow import Block
 from nnkiln.compiler.ir.kernels import kernels_in
+from nnkiln.graph.frozen import frozen
 
 _CONTEXT = Value("ptr", 1, "%context")
 _CYCLES_BETWEEN_CHECKS = 1 << 25  # of kernels that do not check for themselves
 _CYCLES_OF_A_CALL = 50
 
 
-@dataclass(frozen=True)
+@frozen
 class Call:
     number: int
     symbol: str

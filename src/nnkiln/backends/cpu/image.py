@@ -1,7 +1,7 @@
 """A compiled program as plain data: machine code, constants and tables. It holds no address."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from nnkiln.backends.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 from nnkiln.graph.formulas import Formulas, filled
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class General:
     """What an image lacks until its sizes are known. A Word stands for each such size."""
 
@@ -24,7 +25,7 @@ class General:
     described: Formulas  # for the words of the kernels' records and the allocations, which only a profile needs
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Image:
     code: bytes  # an object file, with the entry points
     pieces: Linked | tuple[bytes, ...]  # further code, of kernels alone

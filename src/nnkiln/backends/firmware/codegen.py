@@ -1,7 +1,6 @@
 """From a lowered model to an object file: choose each kernel's code, plan the arena, and call the kernels in order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from nnkiln.backends.firmware import machine
@@ -17,6 +16,7 @@ from nnkiln.compiler.ir import Buffer, Kernel, Program, Routine, Step
 from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.memory.planner import Plan
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 
 _ARENA = Value("ptr", 1, "%arena")
 
@@ -34,7 +34,7 @@ class _Core(Protocol):
     def generate(self, kernel: Kernel) -> KernelCode: ...
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class _Generated(Routine):
     """A kernel that has become LLVM IR. All that a planner sees of it is its buffers."""
 

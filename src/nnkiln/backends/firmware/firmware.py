@@ -1,7 +1,6 @@
 """What goes into an export, what comes out of it, and the steps that the object and the C targets have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from nnkiln.backends.firmware import targets
 from nnkiln.backends.firmware.constants import Narrower
@@ -12,11 +11,12 @@ from nnkiln.compiler.ir import Buffer, Filter, Kernel, Origin, Program, Step
 from nnkiln.compiler.memory.overlap import Overlap, overlaps_of
 from nnkiln.compiler.memory.tight_planner import TightPlan, plan_tightly
 from nnkiln.compiler.target import Pass, Target
+from nnkiln.graph.frozen import frozen
 
 WORD_BYTES = 4  # every buffer starts on a word
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     """A lowered model. Its inputs, outputs and states all go in the arena."""
 
@@ -32,13 +32,13 @@ class Job:
         return plan_tightly(steps, program.inputs + program.states, kept, overlaps, alignment)
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     origins: tuple[Origin, ...]
     problems: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Firmware:
     contents: bytes  # an object file, or C source
     plan: TightPlan

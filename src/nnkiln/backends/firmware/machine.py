@@ -1,7 +1,6 @@
 """Has LLVM turn a module into an object file for another machine, and measures the result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,12 +12,13 @@ from nnkiln.backends.firmware.targets import Target
 from nnkiln.backends.llvm_switches import switched_off
 from nnkiln.codegen.llvm.halves import HALF_CONVERSIONS, half_conversions
 from nnkiln.graph import BackendError
+from nnkiln.graph.frozen import frozen
 
 _STACK_ALIGNMENT = 16
 _ARM_NAMES = {"__extendhfsf2": "__aeabi_h2f", "__truncsfhf2": "__aeabi_f2h", "__truncdfhf2": "__aeabi_d2h"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Built:
     code: bytes
     flash_bytes: int

@@ -1,9 +1,9 @@
 """The machines that a model can be exported for."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from nnkiln.graph import InputError
+from nnkiln.graph.frozen import frozen
 
 
 class Kernels(Enum):
@@ -13,7 +13,7 @@ class Kernels(Enum):
     VECTOR = auto()  # those of the cpu back end
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     name: str
     kernels: Kernels

@@ -1,19 +1,19 @@
 """The OpenCL devices of this machine, as the plain facts that code generation needs."""
 
 import math
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from nnkiln.backends.opencl import driver
 from nnkiln.graph import BackendError, InputError
+from nnkiln.graph.frozen import frozen
 
 _ITEMS_PER_UNIT = 256  # that keep a GPU's compute unit busy
 NVIDIA_DOT = "nv_dp4a"  # our own name, since NVIDIA lists no extension for its instruction
 ARM_DOT, KHRONOS_DOT = "cl_arm_integer_dot_product_int8", "cl_khr_integer_dot_product"
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     index: int  # in `devices()`
     name: str

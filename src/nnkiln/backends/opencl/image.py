@@ -5,17 +5,17 @@ order. So one copy takes all that a run needs to the device, and one brings back
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
+from nnkiln.graph.frozen import frozen
 
 ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
 LONG_WORK = 1 << 28  # operations that the slowest device does in well under a second
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     number: int  # of its record
     function: str
@@ -31,7 +31,7 @@ class Launch:
         return (self.groups * self.items,), (self.items,)
 
 
-@dataclass(frozen=True)
+@frozen
 class Repeat:
     """A loop whose count is known, so that the host need not wait for its condition."""
 
@@ -39,14 +39,14 @@ class Repeat:
     body: tuple["Command", ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Branch:
     condition: int  # where its byte is in the arena
     then: tuple["Command", ...]
     otherwise: tuple["Command", ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop:
     condition: int
     test: tuple["Command", ...]
@@ -56,7 +56,7 @@ class Loop:
 Command: TypeAlias = Launch | Repeat | Branch | Loop
 
 
-@dataclass(frozen=True)
+@frozen
 class Argument:
     offset: int
     nbytes: int
@@ -64,7 +64,7 @@ class Argument:
     is_fetched: bool
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Image:
     source: str  # empty if there is nothing to launch
     binary: bytes

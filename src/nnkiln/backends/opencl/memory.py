@@ -1,6 +1,5 @@
 """State in a device's memory. Each array is a buffer of its own, which all programs and sessions there can use."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,9 +9,10 @@ from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.image import ALIGNMENT
 from nnkiln.graph import Array, Shape, memory
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceMemory:
     index: int
     is_the_hosts: bool

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.image import ALIGNMENT
@@ -13,11 +12,12 @@ from nnkiln.compiler.ir import Buffer, Expr, Op, Role, Type, View, const
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.graph import DType, Shape
+from nnkiln.graph.frozen import frozen
 
 STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the number of the first kernel that failed
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelCode:
     """It takes the weights, the arena to read, the arena to write, its number, each buffer's offset, and each state."""
 

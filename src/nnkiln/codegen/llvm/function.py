@@ -17,6 +17,7 @@ from nnkiln.codegen.llvm.builder import INDEX, Value, constant
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.polling import PollingBuilder
 from nnkiln.compiler.ir import Buffer, Role
+from nnkiln.graph.frozen import frozen
 
 PARAMETERS = f"ptr %bases, ptr %places, ptr %scratch, {INDEX} %begin, {INDEX} %end"
 
@@ -25,7 +26,7 @@ def definition(symbol: str, body: str, *, is_internal: bool = True) -> str:
     return f"define {'internal ' * is_internal}i32 @{symbol}({PARAMETERS}) #0 {{\nentry:\n{body}\n}}"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class KernelCode:
     name: str  # explains a row of a profile; equal bodies are compiled once, whatever their names
     body: str  # without its first label

@@ -4,14 +4,14 @@ An instruction set overrides what it does better. Everything here is plain LLVM 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from types import MappingProxyType
 
 from nnkiln.codegen.llvm.builder import Builder, Value, element_bits, element_of
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Dot:
     """One step of a sum of products. Each 32-bit lane of the sum gains `depth` products of neighbouring elements."""
 

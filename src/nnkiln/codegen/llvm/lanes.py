@@ -1,12 +1,12 @@
 """Which element each lane of a vector holds."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from nnkiln.compiler.ir import Expr, loop_index
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Lanes:
     """Lane k holds the element for which `index` is order[k]. Lanes past the extent of `index` are idle.
 

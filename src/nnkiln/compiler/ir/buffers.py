@@ -1,6 +1,5 @@
 """A buffer is a flat run of elements. Shapes and strides belong to views of it."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnkiln.graph import Array, DType, TooLargeToCompile
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.graph.sizes import narrow
 
@@ -21,7 +21,7 @@ class Role(Enum):
     SCRATCH = auto()  # starts at the running thread's own scratch, and lasts for one kernel
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Buffer:
     dtype: DType
     size: int

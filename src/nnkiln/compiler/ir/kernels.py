@@ -15,6 +15,7 @@ from nnkiln.compiler.ir.statements import Statement, Write, expressions_in, rewr
 from nnkiln.compiler.ir.views import View
 from nnkiln.graph import Array, Shape
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_long, same
 
 
@@ -47,7 +48,7 @@ class Schedule:
         return defined
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Map:
     """output[indices] = value, for every element of `output` and in any order.
 
@@ -93,7 +94,7 @@ class Map:
         return replace(self, output=self.output.with_buffers(renamed), value=rename_buffers(self.value, renamed))
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """How a filter steps over an image. Each pair is (height, width); padding after the image is implied."""
 
@@ -102,7 +103,7 @@ class Window:
     padding: tuple[int, int] = (0, 0)  # above and to the left
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Filter(Map):
     """A Map over [batch, y, x, channel] whose value also uses `accumulator`, a sum of products over a window.
 
@@ -172,7 +173,7 @@ class Filter(Map):
         return Map(output=self.output, indices=self.indices, value=value, origins=self.origins)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Contraction(Filter):
     """Convolution, grouped or not, and so fully connected layers and matrix products.
 
@@ -193,7 +194,7 @@ class Contraction(Filter):
         return group * self.depth + depth, self.weights[batch % self.weights.shape[0], channel, tap_y, tap_x, depth]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Depthwise(Filter):
     """Each output channel filters one input channel. The weights are [height, width, output channels]."""
 
@@ -209,7 +210,7 @@ class Depthwise(Filter):
         return self.indices[3] // self.multiplier, self.weights[tap_y, tap_x, self.indices[3]]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Routine:
     """Scalar statements that run in order: for sorting, scanning, scattering and the like."""
 
@@ -236,14 +237,14 @@ class Routine:
 Kernel: TypeAlias = Map | Routine
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class If:
     condition: Buffer  # one bool
     then: tuple["Step", ...]
     otherwise: tuple["Step", ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class While:
     """Run `test`, which sets `condition`; if that is true, run `body` and start over."""
 
@@ -255,7 +256,7 @@ class While:
 Step: TypeAlias = Kernel | If | While
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Program:
     """A run is given one array for each input, output and state, in that order. Outputs overlap nothing else."""
 

@@ -2,34 +2,35 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Bounds, Expr, Type, Value, const, loop_index, variable
 from nnkiln.compiler.ir.views import View
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Assign:
     local: Expr
     value: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Write:
     buffer: Buffer
     offset: Expr
     value: Expr
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class For:
     index: Expr
     body: tuple["Statement", ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class When:
     """Run `body` if `value` is true, and again while it stays true if `repeats`."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +10,7 @@ from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, Value, const, linear_sum
 from nnkiln.compiler.ir.functions import load, select
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import exact_quotient, is_long, is_one, is_symbolic, same
 
 
@@ -27,7 +27,7 @@ def unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     return tuple(const(0, flat.type) if is_one(size) else flat // stride % size for size, stride in axes)
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     buffer: Buffer
     shape: Shape

@@ -1,7 +1,6 @@
 """Lowers nodes one by one, keeping track of the view that holds each tensor."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, Expr, Origin, Program, Role, Type, Value, View, const, ravel, select
 from nnkiln.compiler.lowering.emitter import Emitter
@@ -10,10 +9,11 @@ from nnkiln.compiler.lowering.registry import rule_for
 from nnkiln.compiler.lowering.state_in_place import update_states_in_place
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node, definition_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Padded:
     """A tensor that is `source` with a border of `fill`. A filter can read `source` instead, and spare the copy."""
 

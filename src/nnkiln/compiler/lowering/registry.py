@@ -8,11 +8,11 @@ A rule is not called for a pure node whose outputs are all empty.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from nnkiln.compiler.lowering import rules
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, definition_of, definitions
 from nnkiln.ops.formula import FORMULAS
@@ -24,7 +24,7 @@ HOST_ONLY_TYPES = (DType.STRING, DType.VARIANT, DType.COMPLEX128)
 ANY_FORMULA = "any formula"  # in place of a name, for the rule that serves all operators that are one
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     emit: Emit
     accepts: Callable[[Node], bool]

@@ -1,17 +1,16 @@
 """Whether a quantised layer's sums fit 32 bits for every input. Nearly all do, and the others get 64."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnkiln.compiler.ir import Type, View
 from nnkiln.graph import Array
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.weighted import Fixed
 
 _MOST = Type.I32.limits[1]
 
 
-@dataclass(frozen=True)
+@frozen
 class SumWidths:
     products: Type
     biased: Type

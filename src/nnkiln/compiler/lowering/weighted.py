@@ -1,7 +1,7 @@
 """Lowers the arithmetic of `nnkiln.ops.weighted`. An operator's rule adds the geometry."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
@@ -13,6 +13,7 @@ from nnkiln.compiler.lowering.emitter import Element, Emitter
 from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
 from nnkiln.compiler.lowering.sum_widths import SumWidths
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import typical
 from nnkiln.ops.weighted import Arithmetic, Fixed, Hybrid, Real, Weights
 
@@ -28,7 +29,7 @@ class SumOptions(TypedDict, total=False):
     accumulate: Type
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Operands:
     """What to hand to `Emitter.contraction`, `matmul` or `depthwise`. The views keep the shapes that they came with."""
 

@@ -4,17 +4,16 @@ It holds for back ends that keep this order. A Map writes its elements one by on
 whole pixels in that order, or a few neighbouring ones together once it has read all their windows.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map
 from nnkiln.compiler.ir.expr import linear_sum
 from nnkiln.compiler.ir.rewrite import loads
 from nnkiln.graph import Array, memory
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Overlap:
     output: Buffer
     source: Buffer

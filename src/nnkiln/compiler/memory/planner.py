@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, If, Role, Step, While
 from nnkiln.compiler.ir.kernels import blocks_of
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic, larger, largest, typical
 
 _CACHED_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     offsets: dict[Buffer, int]
     arena_bytes: int

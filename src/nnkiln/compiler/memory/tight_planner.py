@@ -6,12 +6,12 @@ each as low as it can go, gives the best plan for some order, and a short search
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from nnkiln.compiler.ir import Buffer, Kernel, Step
 from nnkiln.compiler.ir.kernels import kernels_in
 from nnkiln.compiler.memory.overlap import Overlap
 from nnkiln.compiler.memory.planner import Plan, alive_together, lifetimes
+from nnkiln.graph.frozen import frozen
 
 _SEARCH_EFFORT = 400_000  # pairs of buffers looked at: a few tenths of a second
 _PATIENCE = 12  # tries without a gain, for each buffer
@@ -19,7 +19,7 @@ _PATIENCE = 12  # tries without a gain, for each buffer
 Interval = tuple[int, int]  # open at both ends
 
 
-@dataclass(frozen=True)
+@frozen
 class TightPlan(Plan):
     peak: Kernel | None  # the one that needs the most room
 

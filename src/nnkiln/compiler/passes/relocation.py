@@ -1,14 +1,15 @@
 """Moves a buffer's elements to another order or type, and the kernels that touch it along with them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nnkiln.compiler.ir import Buffer, Expr, Kernel, Map, Op, View, as_stored, const, load, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along
 from nnkiln.graph import Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_long, same
 
 
-@dataclass(frozen=True)
+@frozen
 class Storage:
     """Where the elements of an old buffer now lie."""
 

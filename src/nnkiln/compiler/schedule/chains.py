@@ -5,16 +5,16 @@ one driver in a back end serves them all.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Buffer, Expr, Map, View
 from nnkiln.compiler.ir.kernels import Schedule, origins_of
+from nnkiln.graph.frozen import frozen
 
 ROW_ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Ring(View):
     """An image of which only `slots` rows exist at a time."""
 
@@ -26,7 +26,7 @@ class Ring(View):
         return super().offset_of((0, 0, x, channel)) + (ir.const(y) + self.first_row) % self.slots * self.strides[1]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Span:
     """What a piece takes of a stage, whose work is `images` × `rows` equal parts in order. By default, all of it."""
 
@@ -37,7 +37,7 @@ class Span:
     end: ir.Value = 1
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Chain(Schedule):
     """Threads share the pieces out. For each, the stages run in order, each over its span.
 

@@ -12,9 +12,10 @@ A later declaration replaces an earlier one, and `...` among its members stands 
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
+
+from nnkiln.graph.frozen import frozen
 
 SCALARS = {
     name: struct.Struct(f"<{code}")
@@ -43,14 +44,14 @@ class Kind(Enum):
     UNION = auto()  # the member's name and its dictionary
 
 
-@dataclass(frozen=True)
+@frozen
 class Enumeration:
     scalar: str
     codes: dict[str, int]
     names: dict[int, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     name: str
     slot: int  # a union's tag is in the slot before

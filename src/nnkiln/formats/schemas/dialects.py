@@ -1,11 +1,11 @@
 """TFLite's schema, and Circle's as what it adds to that and changes in it."""
 
-from dataclasses import dataclass
 from functools import cache
 from typing import Literal, TypeAlias
 
 from nnkiln.formats.flatbuffer.schema import Schema
 from nnkiln.formats.schemas import builtins
+from nnkiln.graph.frozen import frozen
 
 Format: TypeAlias = Literal["tflite", "circle"]
 
@@ -104,7 +104,7 @@ _SERVED = {
 OPTION_FIELDS = {"builtin_options": "BuiltinOptions", "builtin_options_2": "BuiltinOptions2"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Dialect:
     title: str
     version: int

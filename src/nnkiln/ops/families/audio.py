@@ -1,11 +1,11 @@
 """The two custom operators with which TensorFlow's speech models turn sound into features. LiteRT has both built in."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.movement import integer, moved
 from nnkiln.ops.node import Node
@@ -17,7 +17,7 @@ LEAST_ENERGY = 1e-12  # keeps the logarithm finite
 _MOST_BANDS = 4096
 
 
-@dataclass(frozen=True)
+@frozen
 class Spectrogram:
     window_size: int = 0
     stride: int = 0
@@ -52,7 +52,7 @@ def _spectrogram(node: Node, sound: Array) -> Array:
     return np.square(magnitudes) if options.magnitude_squared else magnitudes
 
 
-@dataclass(frozen=True)
+@frozen
 class Mfcc:
     upper_frequency_limit: int = 0  # LiteRT drops the fractions of both limits
     lower_frequency_limit: int = 0

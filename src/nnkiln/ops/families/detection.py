@@ -1,10 +1,9 @@
 """Non-max suppression: of boxes that overlap much, keep the one with the best score. Boxes are (y, x, y, x)."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.heap import Heap, first_in_order
 from nnkiln.ops.movement import integer, single
@@ -70,7 +69,7 @@ def _suppression(node: Node, boxes: Array, scores: Array, *settings: Array) -> l
     return [chosen, *([chosen_scores] if len(node.outputs) == 3 else []), np.asarray(count)]
 
 
-@dataclass(frozen=True)
+@frozen
 class PostProcess:
     """The options of TFLite_Detection_PostProcess, under their names in the file."""
 

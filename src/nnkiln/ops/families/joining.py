@@ -1,10 +1,9 @@
 """Operators that lay several tensors side by side."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.fused_activation import NO_ACTIVATION, activation_range, clamp
 from nnkiln.ops.movement import MOVABLE, moved, moved_unscaled, with_size
 from nnkiln.ops.node import Node
@@ -12,7 +11,7 @@ from nnkiln.ops.numerics.rescale import round_half_away
 from nnkiln.ops.registry import MANY, Shapes, define
 
 
-@dataclass(frozen=True)
+@frozen
 class Requantization:
     """round((x + lift) × scale + bias) + the output's zero point, in float32, then saturated."""
 

@@ -1,8 +1,7 @@
 """Products of the last two axes of two tensors, whose other axes broadcast."""
 
-from dataclasses import dataclass
-
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.formula import FLOATS, broadcast_shape
 from nnkiln.ops.node import Node
@@ -22,7 +21,7 @@ TENSORFLOW_MATMUL = f"{CUSTOM_PREFIX}BatchMatMulV2"
 _OPTIONS = {"adj_x": False, "adj_y": False, "asymmetric_quantize_inputs": False}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Adjoints:
     adj_x: bool = False
     adj_y: bool = False

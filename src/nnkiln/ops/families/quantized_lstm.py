@@ -3,9 +3,10 @@
 LiteRT's builtin sums its weights before the first run, and so cannot take any that arrive with one.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.custom_options import flex_options
 from nnkiln.ops.node import Node
 from nnkiln.ops.recurrent.operators import recurrence_of
@@ -15,7 +16,7 @@ from nnkiln.ops.registry import Shapes, define, definition_of
 QUANTIZED_LSTM = f"{CUSTOM_PREFIX}NNAPI_QUANTIZED_LSTM"
 
 
-@dataclass(frozen=True)
+@frozen
 class Clips:
     cell_clip: float = 0.0
     proj_clip: float = 0.0

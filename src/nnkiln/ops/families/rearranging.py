@@ -1,12 +1,12 @@
 """Operators that repeat, reverse or shuffle elements in a fixed pattern."""
 
 import math
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
 
 from nnkiln.graph import Array, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.families.padding import borders, pad
 from nnkiln.ops.movement import (
     INDICES,
@@ -79,7 +79,7 @@ def _reverse_sequence(node: Node, x: Array, lengths: Array) -> Array:
     return result
 
 
-@dataclass(frozen=True)
+@frozen
 class Shuffle:
     """See a tensor in the shape `split`, put those axes in the order `axes`, and see the result as `merged`."""
 
@@ -114,7 +114,7 @@ def _shuffle_depth(node: Node, x: Array) -> Array:
     return depth_shuffle(node).apply(x)
 
 
-@dataclass(frozen=True)
+@frozen
 class Blocks:
     """How the two operators see a tensor: as [batch, the axes that have blocks, channels].
 

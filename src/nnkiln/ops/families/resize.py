@@ -1,10 +1,9 @@
 """Resizing images. Where each output row and column comes from is a table, which compiled code shares."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.rescale import round_half_away, rounding_right_shift
 from nnkiln.ops.registry import Shapes, define
@@ -15,7 +14,7 @@ _OPTIONS = {"align_corners": False, "half_pixel_centers": False}
 _HALF = np.float32(0.5)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Blend:
     """Along one axis, each output is input[lower] × lower_share + input[upper] × upper_share."""
 

@@ -1,12 +1,12 @@
 """Operators that cut boxes out of a tensor, or write one into it."""
 
 import operator
-from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
 
 from nnkiln.graph import Array, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_RANK
 from nnkiln.graph.sizes import larger, smaller, whole
 from nnkiln.ops.movement import MOVABLE, box, index_vector, integer, integers, moved, moved_unscaled, with_size
@@ -36,7 +36,7 @@ def _slice(node: Node, x: Array, begin: Array, _: Array) -> Array:
     return _cut(node, x, cuts)
 
 
-@dataclass(frozen=True)
+@frozen
 class Cut:
     """The indices that are taken along one axis."""
 
@@ -149,7 +149,7 @@ def _strided_slice(node: Node, x: Array, begin: Array, *_: Array) -> Array:
     return _cut(node, x, cuts)
 
 
-@dataclass(frozen=True)
+@frozen
 class Parts:
     """How SPLIT, SPLIT_V or UNPACK divides the input at `position` along `axis`."""
 

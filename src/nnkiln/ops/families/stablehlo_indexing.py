@@ -4,12 +4,12 @@ Gather pulls a window back inside the operand, and scatter drops the elements th
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.algebra import Algebra
 from nnkiln.ops.families.stablehlo_arithmetic import ARITHMETIC_TYPES, COMBINERS, combine, combining_body
 from nnkiln.ops.movement import NUMBERS, moved, with_size
@@ -20,7 +20,7 @@ _GATHER_OPTIONS = ("offset_dims", "collapsed_slice_dims", "start_index_map")
 _SCATTER_OPTIONS = ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
 
 
-@dataclass(frozen=True)
+@frozen
 class Windows:
     """How the tensor of all windows, which is gather's output and scatter's updates, maps to the operand."""
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.algebra import summed_in
 from nnkiln.ops.families.stablehlo_arithmetic import combining_body
 from nnkiln.ops.movement import NUMBERS, integers, moved, single
@@ -28,7 +28,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 _BODY_ALIASES = {"MULTIPLY": "MUL", "AND": "ALL", "LOGICAL_AND": "ALL", "OR": "ANY", "LOGICAL_OR": "ANY"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Spread:
     """Along one axis, `count` elements from `first` on go to every `step`-th of `size` places from `start` on."""
 
@@ -47,7 +47,7 @@ class Spread:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Sweep:
     """How a window moves along one axis."""
 

@@ -3,11 +3,12 @@
 That is a convolution run backwards, so a `Slide` describes it with the output as its pixels and the input as its steps.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from nnkiln.graph import CUSTOM_PREFIX, Array, DType, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import larger
 from nnkiln.ops.custom_options import with_struct_options
 from nnkiln.ops.families.convolution import OPTIONS_3D, quantized_convolution
@@ -22,7 +23,7 @@ from nnkiln.ops.windows import Slide, contacts, slides, stepped_shape
 WITH_BIAS = f"{CUSTOM_PREFIX}Convolution2DTransposeBias"
 
 
-@dataclass(frozen=True)
+@frozen
 class Transposed:
     """A checked operator of this family."""
 

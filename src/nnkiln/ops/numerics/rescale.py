@@ -4,7 +4,6 @@ A factor is held as `multiplier` × 2^(`shift` − 31), the multiplier being a Q
 fixed point would overflow, the product is rounded as FLOAT64 instead. So every result is right, or saturates at int32.
 """
 
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnkiln.graph import Array
+from nnkiln.graph.frozen import frozen
 
 
 class Rounding(Enum):
@@ -47,7 +47,7 @@ def rounding_right_shift(x: Array, shift: ArrayLike) -> Array:
     return np.asarray((x.astype(np.int64) + ((1 << amount) >> 1) - ((x < 0) & (amount > 0))) >> amount)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Rescale:
     """One factor, or one for each index of the last axis, with its rounding. Results are int32."""
 

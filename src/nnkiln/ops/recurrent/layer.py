@@ -7,11 +7,11 @@ operator may then list an output for the last value of each state after its usua
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.graph import DType, Shape, Tensor
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.node import Node
 from nnkiln.ops.numerics.quantized import factor_of
 from nnkiln.ops.numerics.rescale import Rescale, Rounding
@@ -20,7 +20,7 @@ from nnkiln.ops.recurrent.algebra import ACTIVATIONS, CellAlgebra, Rows
 HYBRID_TYPES = (DType.INT8, DType.UINT8)
 
 
-@dataclass(frozen=True)
+@frozen
 class Course:
     """The inputs that a layer reads, and in which order. An input of rank 2 is a single step."""
 
@@ -121,7 +121,7 @@ class Layer(ABC):
         return exponent
 
 
-@dataclass(frozen=True)
+@frozen
 class Recurrence:
     """The layers of one operator, and how their results become its outputs."""
 

@@ -8,10 +8,10 @@ Without an input gate (CIFG), 1 − forget takes its place. The output gate's pe
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.node import Node
 from nnkiln.ops.recurrent.algebra import CellAlgebra, Rows
 from nnkiln.ops.recurrent.layer import Course, Layer
@@ -26,7 +26,7 @@ class Gate(IntEnum):
     OUTPUT = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class LstmLayout:
     """Where each run of a cell's tensors starts among the operator's inputs."""
 

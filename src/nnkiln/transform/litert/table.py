@@ -5,18 +5,19 @@ user is told.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
 from nnkiln import ops
 from nnkiln.graph import CUSTOM_PREFIX, Fault, ModelError, Operator, UnsupportedError
+from nnkiln.graph.frozen import frozen
 from nnkiln.transform import rewriting
 from nnkiln.transform.values import Value
 
 TargetName: TypeAlias = Literal["tflite", "circle", "nnapi"]  # the last is for a graph fresh from NNAPI
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     name: TargetName
     operators: Collection[str]  # that its schema has

@@ -26,6 +26,7 @@ from nnkiln.codegen.llvm.context import FIRST_ARGUMENT_BASE, Slot
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph import Array, OutOfMemory, memory
 from nnkiln.graph.formulas import Formulas, Word
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.polynomials import Monomial
 from nnkiln.graph.sizes import FUNCTIONS, LARGEST, map_sizes
 
@@ -61,7 +62,7 @@ class Label:
     at: int = 0  # a row's number, and its address once the script is finished; negative for a stop
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Room:
     """A buffer that grows when it must."""
 

@@ -4,14 +4,14 @@ A multiply can take its factor from any lane of a register, so one load of input
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from nnkiln.codegen.llvm.builder import Builder, Value, constant, element_bits, element_of
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class ByLane(Dot):
     steps_per_load: int = 4
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeAlias
 
@@ -19,6 +18,7 @@ from nnkiln.codegen.llvm.stores import store
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index
 from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import interval, typical
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
@@ -27,7 +27,7 @@ _STEPS_FOR_A_LOOP, _FLOAT_STEPS_FOR_A_LOOP = 16, 80  # a float epilogue is too s
 _UNCACHED_BYTES = 256 << 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Strip:
     """Neighbouring channels that are finished together: two registers of sums, or one at the end of a tile."""
 

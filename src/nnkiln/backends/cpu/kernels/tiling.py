@@ -6,13 +6,13 @@ broadcasts `pixels` inputs and multiplies each pair. The model counts two multip
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 
 from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, pixel_count, products_per_partial_sum
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Contraction, Expr, View, loop_index, unravel
 from nnkiln.compiler.ir.rewrite import stride_along
 from nnkiln.compiler.schedule.chains import Ring
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import interval, is_one, is_symbolic, same, typical
 
 _L1_BYTES = 24 << 10  # what a kernel may count on, of the smallest caches in use
@@ -25,7 +25,7 @@ _USUAL_PIXELS = 48  # at least, where their number comes at run time
 _WASTED_PIXELS = 2  # on average, by the tiles at the end of such a line
 
 
-@dataclass(frozen=True)
+@frozen
 class Depth:
     """The products of one output as runs that lie side by side in the input: a tap each, or a whole row of taps."""
 
@@ -50,7 +50,7 @@ class Depth:
         return self.rows * self.columns * self.parts * self.steps
 
 
-@dataclass(frozen=True)
+@frozen
 class Costs:
     """What a microkernel tells the model of itself. The defaults are the plain one's."""
 
@@ -64,7 +64,7 @@ class Costs:
     most_in_a_block: int = 0  # pixels, if there is a limit
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     pixels: int
     vectors: int

@@ -5,7 +5,7 @@ against outliers (`winograd_guard.py`).
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.compiler.schedule.chains import Chain, Span, is_balanced
 from nnkiln.compiler.zero_points import centred_weights, split_bias, weight_bounds
 from nnkiln.graph import Array, DType, Shape
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_long, is_symbolic, larger, largest, typical
 
 _FEWEST_CHANNELS = 12  # below this the transforms cost more than they save
@@ -45,7 +46,7 @@ _FEWEST_TILES = 24
 _FEWEST_TILES_IN_A_BAND = 8
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Transforming(Schedule):
     """Makes a convolution do just its first or its last step. Its items are rows of tiles.
 
@@ -69,7 +70,7 @@ class InputTransform(Transforming):
         return [self.planes.buffer, *([self.guard.margins.buffer] if self.guard else [])]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class OutputTransform(Transforming):
     order: Array
 

@@ -6,7 +6,6 @@ of which is in every window. Where the tile is too uneven, or not finite, the ou
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,13 +15,14 @@ from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, View, loop_index, unravel
 from nnkiln.graph import Array, mapping
+from nnkiln.graph.frozen import frozen
 
 MIDDLE_PIXELS = 4
 _MOST_UNEVEN = 2.0**11  # in energy. An output's error is about 3e-7 of its window's own result times the root of this.
 _CHAINS = 4  # of the other pixels' multiply-adds, to hide their latency
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Guard:
     margins: View  # [tile, middle pixel]: its energy less its share of the tile's
     least_margin: float  # below zero, as a bias hides the errors beside an empty window

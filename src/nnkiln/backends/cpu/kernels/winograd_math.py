@@ -10,7 +10,6 @@ costs bits.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
@@ -18,12 +17,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnkiln.graph import Array
+from nnkiln.graph.frozen import frozen
 
 _T = TypeVar("_T")
 Combine: TypeAlias = Callable[[Sequence[tuple[float, _T]]], _T]  # Σ coefficient × value
 
 
-@dataclass(frozen=True)
+@frozen
 class Transform:
     pairs: tuple[float, ...]  # the positive points
     # The factors of G's rows and of Aᵀ's columns: at 0, at each pair and at infinity.

@@ -1,6 +1,6 @@
 """What the DSP and Helium kernels share: which filters they take, and their weights and biases as bytes in flash."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from nnkiln.compiler.ir import Contraction, Depthwise, Filter, Type, variable
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, sum_type
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 
 DEPTHWISE_CHANNELS = 4  # in one step
 
@@ -33,7 +34,7 @@ def _rows(kernel: Filter) -> Array:
     return np.moveaxis(centred_weights(kernel), axis, 0).reshape(kernel.output.shape[3], -1).astype(np.int64)
 
 
-@dataclass(frozen=True)
+@frozen
 class Operands:
     kernel: Filter  # whose accumulator is an I32 that includes the bias, if that could be taken out of its value
     starts: Array  # int32, of each channel's sum

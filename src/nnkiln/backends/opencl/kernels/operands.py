@@ -6,7 +6,7 @@ and its columns output channels. The depth is taken in steps of up to four eleme
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,12 +15,13 @@ from nnkiln.compiler.ir import Contraction, Expr, Op, Type, View, const, per_cha
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.zero_points import centred_weights, input_share, sum_type
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 
 _EACH_BYTE = 0x01010101
 _MOST_BYTE_PRODUCTS = 1 << 16  # whose sum cannot leave 32 bits
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     layers: int
     rows: int
@@ -32,7 +33,7 @@ class Problem:
     sum_bytes: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Depth:
     """A step of the sum, which may lie past the last."""
 

@@ -3,18 +3,18 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.kernels.operands import Problem
+from nnkiln.graph.frozen import frozen
 
 _REGISTERS, _RESIDENT_ITEMS = 65536, 2048  # of a compute unit
 _FEWEST_ITEMS, _MOST_ITEMS, _MOST_SUMS = 64, 512, 16384  # in a group
 _MOST_FETCHED = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     rows: int  # of one work-item
     columns: int

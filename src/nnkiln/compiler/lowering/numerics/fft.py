@@ -6,7 +6,6 @@ does: a root or a logarithm usually follows, which would magnify float32's noise
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,12 +13,13 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Type, Value, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.graph import Array, DType
+from nnkiln.graph.frozen import frozen
 
 _BLOCK_ELEMENTS = 16 << 10
 _LANES = 16  # that fill the widest vectors
 
 
-@dataclass(frozen=True)
+@frozen
 class Spectra:
     blocks: View  # [block, part, row, frequency, lane]
 

@@ -6,11 +6,11 @@ LiteRT's own suppression differs in its penalties, its thresholds and its order 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 from nnkiln.ops.families.suppression import (
     BOX_WITH_NMS_LIMIT,
     GAUSSIAN,
@@ -29,7 +29,7 @@ _NO_LIMIT = 2**31 - 1
 _Penalty = Callable[[Scope[str], Value], tuple[Value, Value]]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Choice:
     """Each is [group, place]. The chosen come first, in the order of choosing."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, NamedTuple
 
@@ -16,12 +15,13 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, loop_index, unravel
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.graph import Array
+from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import exact_quotient, is_symbolic
 
 _LONG_STEP = 256  # lanes of sums, beside which the loop itself costs nothing; unrolling it would cost compile time
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@frozen(eq=False, kw_only=True)
 class Tiled(Schedule):
     """A contraction runs in tiles of registers, over weights that are packed in panels."""
 

@@ -7,7 +7,6 @@ an extra step. Any input gives the exact sum; one with large values everywhere t
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tile
@@ -20,6 +19,7 @@ from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.compiler.ir import Contraction
 from nnkiln.compiler.zero_points import weight_bounds
 from nnkiln.graph import DType
+from nnkiln.graph.frozen import frozen
 
 _SAFE_INPUT = 128
 _WIDEST_CHUNK, _NARROWEST_CHUNK = 32, 16  # inputs that are copied at a time
@@ -99,7 +99,7 @@ class SmallPairs(Preparing):
         self.over_runs(tile, copy_run, [index(0)])
 
 
-@dataclass(frozen=True)
+@frozen
 class _Layout:
     """A tile in the scratch: a row of bytes for each pixel, the same of excess, then the extra steps to take."""
 
