@@ -23,6 +23,7 @@ from nnkiln.ops import registry
 from nnkiln.runtime.custom import PYTHON_OPERATORS
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.settings import Settings
+from nnkiln.transform.specialize import Walk
 
 pytestmark = pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 X = np.array([1, -2, 3], np.float32)
@@ -254,3 +255,15 @@ def test_a_new_process_with_a_warm_cache_loads_no_compiler(tmp_path):
         assert "llvmlite.binding" not in modules
     # The one family that the runtime takes names from.
     assert [name for name in modules if ".families." in name] == ["nnkiln.ops.families.control_flow"]
+
+
+def test_a_general_program_serves_the_next_process_at_new_sizes(builds, monkeypatch):
+    model, rng = conv("int8 per channel", (1, 5, 5, 3), (4, 3, 3, 3)), np.random.default_rng(0)
+    nnkiln.compile(model).run(np.zeros((2, 9, 7, 3), np.int8))
+    inputs = [rng.integers(-128, 128, (*sizes, 3), np.int8) for sizes in ((1, 30, 2), (3, 1, 11))]
+    expected = [nnkiln.compile(model, "reference").run(x)[0].tolist() for x in inputs]
+    monkeypatch.setattr(Walk, "step", None)  # nor are its shapes worked out again
+    net = nnkiln.compile(model)
+    assert [net.run(x)[0].tolist() for x in inputs] == expected
+    assert net.profile(inputs[0], runs=1).rows[0].output_shapes == ((1, 30, 2, 4),)
+    assert len(builds) == 2

@@ -79,7 +79,7 @@ class Network:
         """Run once, and return the outputs in the model's order: new arrays, or those of `out`.
 
         Inputs go by position, by keyword, or as one dict by name. Their sizes may differ from the model's wherever its
-        operators allow; each new set of sizes is compiled once. A call that is not done after `timeout` seconds,
+        operators allow; all other sizes share one more compile. A call that is not done after `timeout` seconds,
         compiling included, ends with an ExecutionError that is also a TimeoutError.
         """
         engine = self._engine

@@ -1,11 +1,13 @@
 """The instruction sets that this machine may lack: Arm64 under QEMU, and x86 extensions by their assembly."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_matches, corpus, f32, i8, random_inputs, single_op
+from support import assert_matches, corpus, f32, i8, random_array, random_inputs, single_op
 from support.arm import QEMU_CPUS, Emulator, missing_tools
+from support.graphs import with_main
 from support.layers import conv, depthwise, fully_connected, window
 
 import nnkiln
@@ -45,6 +47,17 @@ def check_under_qemu(emulator, model, isa, **tolerance):
 )
 def test_layers_on_arm(emulator, isa, scheme, name):
     check_under_qemu(emulator, LAYERS[name](scheme), isa)
+
+
+@pytest.mark.parametrize(("isa", "scheme"), [("neon", "float"), *((isa, "int8 per channel") for isa in QEMU_CPUS)])
+def test_a_general_program_on_arm(emulator, isa, scheme):
+    model, rng = conv(scheme, (1, 1, 1, 16), (21, 3, 2, 16), window(stride=(2, 1))), np.random.default_rng(0)
+    source, *others = model.subgraphs[0].tensors
+    model = with_main(model, tensors=(replace(source, shape_signature=(-1, -1, -1, 16)), *others))
+    net, reference = emulator.compile(model, isa), nnkiln.compile(model, "reference")
+    for sizes in ((1, 1, 1), (1, 2, 3), (2, 5, 13)):
+        x = random_array(source.with_shape((*sizes, 16)), rng)
+        assert_matches(net.run(x)[0], reference.run(x)[0])
 
 
 def test_functions_on_arm(emulator):

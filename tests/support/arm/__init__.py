@@ -55,7 +55,9 @@ class Emulator:
             [TOOLS[0], "-static", "-Wl,-z,noexecstack", "harness.o", "model.o", "-lm"], cwd=self.folder, check=True
         )
         self._cpu = QEMU_CPUS[isa]
+        return self._executable(image)
 
+    def _executable(self, image):
         def execute(arguments):
             bases = [np.full(image.arena_bytes, 0xFF, np.uint8), *arguments, *image.constants]
             counts, scratch = (
@@ -73,6 +75,7 @@ class Emulator:
                         array[...] = contents
 
         execute.arena_bytes, execute.backend_name, execute.home = image.arena_bytes, "cpu", None
+        execute.at = lambda symbols: self._executable(image.at(symbols, threads=1))
         return execute
 
     def _start(self, runs, *options):

@@ -1,0 +1,151 @@
+"""One program for every size: at the edges of tiles and vectors, on each instruction set, with and without threads."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_matches, f32, i32, model_of, random_array, weights
+from support.flow import floats, graph, ints
+from support.guard import guarded, guarded_garbage
+from support.layers import SCHEMES, activations, layer, window
+
+import nnkiln
+from nnkiln.backends.cpu import backend, sharing
+from nnkiln.graph import DType
+
+PICTURES = [(1, 1, 1), (1, 2, 3), (2, 5, 7), (1, 11, 12), (3, 13, 1), (1, 6, 25), (1, 17, 49)]
+SENTENCES = [(1, 1), (2, 3), (1, 7), (1, 12), (3, 13), (1, 16), (1, 17), (2, 37)]
+
+
+def weighted(b, scheme, name, x, shape, **options):
+    _, w, bias, y = layer(scheme, b.tensors[x], shape, axis=3 * ("DEPTHWISE" in name), seed=x)
+    y = replace(y, quantization=y.quantization and replace(y.quantization, zero_points=np.array([y.dtype.limits[0]])))
+    return b.apply(name, x, b.add(w), b.add(bias), like=y, **options)
+
+
+def mobile(scheme):
+    """Large enough in its file for its layers to be chained by rows."""
+
+    def build(b, x):
+        x = weighted(b, scheme, "CONV_2D", x, (16, 3, 3, 3), **window(activation="RELU"))
+        x = weighted(b, scheme, "CONV_2D", x, (96, 1, 1, 16), **window(activation="RELU"))
+        x = weighted(b, scheme, "DEPTHWISE_CONV_2D", x, (1, 3, 3, 96), depth_multiplier=1, **window(stride=(2, 2)))
+        x = weighted(b, scheme, "CONV_2D", x, (144, 1, 1, 96), **window(activation="RELU"))
+        x = b.apply("AVERAGE_POOL_2D", x, filter_height=3, filter_width=3, **window(stride=(2, 2), dilation=None))
+        x = weighted(b, scheme, "CONV_2D", x, (40, 1, 1, 144), **window())
+        return x, b.apply("MEAN", x, ints(b, [1, 2]))
+
+    return model_of(graph([activations(SCHEMES[scheme].input, 1, 112, 112, 3)], build))
+
+
+def attention(scheme):
+    """With an open length, and the arithmetic on it that converters write."""
+    dtype = SCHEMES[scheme].input
+
+    def build(b, x):
+        shape = b.apply("SHAPE", x, like=i32(), out_type=DType.INT32)
+        outer = b.apply("STRIDED_SLICE", shape, *(ints(b, [n]) for n in (0, 2, 1)))
+        by_head = b.apply("CONCATENATION", outer, ints(b, [4, 8]), axis=0)
+        q, k, v = (
+            b.apply("TRANSPOSE", b.apply("RESHAPE", projected, by_head), ints(b, [0, 2, 1, 3]))
+            for projected in (
+                weighted(b, scheme, "FULLY_CONNECTED", b.apply("RESHAPE", x, shape), (32, 32), keep_num_dims=True)
+                for _ in "qkv"
+            )
+        )
+        scores = b.apply("BATCH_MATMUL", q, k, like=activations(dtype, reach=20), adj_y=True)
+        shares = b.apply("SOFTMAX", scores, like=activations(dtype, reach=0.5 / 1.03, zero_point=-128), beta=0.3)
+        mixed = b.apply("TRANSPOSE", b.apply("BATCH_MATMUL", shares, v, like=b.tensors[v]), ints(b, [0, 2, 1, 3]))
+        return b.apply("RESHAPE", mixed, shape)
+
+    return model_of(graph([replace(activations(dtype, 1, 1, 32), shape_signature=(-1, -1, 32))], build))
+
+
+def residual(scheme):
+    def build(b, x):
+        return weighted(b, scheme, "CONV_2D", x, (32, 3, 3, 32), **window(activation="RELU"))
+
+    return model_of(graph([activations(SCHEMES[scheme].input, 1, 40, 40, 32)], build))
+
+
+def check_sizes(net, model, outer_sizes):
+    reference, rng = nnkiln.compile(model, "reference"), np.random.default_rng(0)
+    stated = model.subgraphs[0].tensors[0]
+    for sizes in outer_sizes:
+        x = random_array(stated.with_shape((*sizes, stated.shape[-1])), rng)
+        expected = reference.run(x)
+        for actual, wanted in zip(net.run(guarded(x), out=list(map(guarded_garbage, expected))), expected, strict=True):
+            assert_matches(actual, wanted, atol=1e-4, what=f"at {sizes}")  # several layers deep
+    return {row.kernel for row in net.profile(x, runs=1).rows}
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request, monkeypatch):
+    monkeypatch.setattr(sharing, "CYCLES_WORTH_WAKING", 0)
+    monkeypatch.setattr(backend, "allowed_cores", lambda: 64)
+    return request.param
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["float", "int8 per channel", "uint8"])
+def test_a_convolutional_net(scheme, isa, threads, builds):
+    net = nnkiln.compile(model := mobile(scheme), threads=threads, strict=True)
+    kernels = check_sizes(net, model, PICTURES)
+    assert len(builds) == 2 and any(name.startswith("rows_") for name in kernels)
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8"])
+def test_attention_starts_with_its_only_program(scheme, isa, threads, builds):
+    net = nnkiln.compile(model := attention(scheme), threads=threads, strict=True)
+    assert len(builds) == 1
+    check_sizes(net, model, SENTENCES)
+    assert len(builds) == 1
+
+
+def test_winograd_takes_every_picture_that_holds_a_tile(isa, threads, builds):
+    net = nnkiln.compile(model := residual("float"), threads=threads, strict=True)
+    kernels = check_sizes(net, model, [(1, 4, 4), (2, 5, 7), (1, 8, 13), (3, 31, 4), (1, 47, 50)])
+    assert len(builds) == 2 and any(name.startswith("winograd") for name in kernels)
+    check_sizes(net, model, [(1, 1, 9), (0, 5, 5), (2, 3, 3)])
+
+
+def test_a_result_does_not_depend_on_what_ran_before():
+    model, rng = residual("float"), np.random.default_rng(0)
+    inputs = [rng.uniform(-1, 1, (*sizes, 32)).astype(np.float32) for sizes in ((1, 2, 3), (4, 64, 9), (1, 40, 40))]
+    forward, backward = (nnkiln.compile(model, threads=1) for _ in range(2))
+    results = [backward.run(x)[0] for x in reversed(inputs)][::-1]
+    assert [forward.run(x)[0].tobytes() for x in inputs] == [result.tobytes() for result in results]
+
+
+def test_a_sum_of_any_length_does_not_drift(builds):
+    net = nnkiln.compile(model_of(graph([f32(8)], lambda b, x: b.apply("MEAN", x, ints(b, [0])))))
+    for length in (3, 5_000_000):
+        assert net.run(np.full(length, 0.1, np.float32))[0] == pytest.approx(0.1, rel=1e-6)
+    assert len(builds) == 2
+
+
+def test_float_arithmetic_on_a_size_stays_general_unless_a_shape_follows_from_it(builds):
+    def length_of(b, x):
+        return b.apply("CAST", b.apply("SHAPE", x, like=i32(), out_type=DType.INT32), like=f32())
+
+    def halved(b, x):
+        half = b.apply("CAST", b.apply("MUL", length_of(b, x), floats(b, 0.5)), like=i32())
+        return b.apply("NEG", b.apply("SLICE", x, ints(b, [0]), half))
+
+    scaled = nnkiln.compile(model_of(graph([f32(8)], lambda b, x: b.apply("DIV", x, length_of(b, x)))), strict=True)
+    for length in (2, 4, 16):
+        assert scaled.run(np.ones(length, np.float32))[0].tolist() == [1 / length] * length
+    assert len(builds) == 2
+    cut = nnkiln.compile(model_of(graph([f32(8)], halved)), strict=True)
+    assert [cut.run(np.ones(length, np.float32))[0].size for length in (5, 11, 5)] == [2, 5, 2]
+
+
+def test_a_table_by_position_bounds_the_length():
+    def build(b, x):
+        shape = b.apply("SHAPE", x, like=i32(), out_type=DType.INT32)
+        return b.apply("ADD", x, b.apply("SLICE", b.add(weights(f32(20, 6))), ints(b, [0, 0]), shape))
+
+    net = nnkiln.compile(model_of(graph([f32(1, 6, shape_signature=(-1, 6))], build)), strict=True)
+    assert [net.run(np.zeros((rows, 6), np.float32))[0].shape[0] for rows in (5, 20)] == [5, 20]
+    with pytest.raises(nnkiln.InputError, match="SLICE"):
+        net.run(np.zeros((21, 6), np.float32))
