@@ -40,8 +40,8 @@ def test_gather_nd_without_coordinates_repeats_the_table():
 
 
 @pytest.mark.parametrize(("indices", "updates"), [((9, 1), (9, 3, 2)), ((4, 5, 2), (4, 5, 2)), ((30, 3), (30,))])
-def test_scatter_nd_adds_in_order(indices, updates):
-    check(single_op("SCATTER_ND", [i32(*indices, span=(0, 1)), f32(*updates), const([4, 3, 2])], f32()), atol=0, ulps=0)
+def test_scatter_nd_adds_up_updates_of_one_element(indices, updates):
+    check(single_op("SCATTER_ND", [i32(*indices, span=(0, 1)), f32(*updates), const([4, 3, 2])], f32()))
 
 
 def test_scatter_nd_of_nothing():

@@ -79,7 +79,7 @@ class OpenClC(Dialect):
         return f"{name}({', '.join(args)})"
 
     def select(self, type: Type, condition: str, if_true: str, if_false: str) -> str:
-        """Mesa crashes on the `?:` form between a constant and what was a byte."""
+        """Mesa crashes on the `?:` form between a constant and what was a byte, and Oclgrind on one that is `abs`."""
         if type is Type.I32:
             return f"select({if_false}, {if_true}, (int){condition})"
         return super().select(type, condition, if_true, if_false)

@@ -51,7 +51,7 @@ def apply(dialect: Dialect, node: Expr, args: Sequence[str]) -> str:
             return f"-{first}"
         case Op.ABS if type.is_integer:
             negated = f"({dialect.type_name(type)})-({dialect.unsigned_name(type)}){first}"
-            return f"{_narrowed(dialect, node.args, args)[0]} < 0 ? {negated} : {first}"
+            return dialect.select(type, f"({_narrowed(dialect, node.args, args)[0]} < 0)", negated, first)
         case Op.LT | Op.LE:
             args = _narrowed(dialect, node.args, args)
     if op in _OPERATORS or op in (Op.MIN, Op.MAX, Op.DIV):
