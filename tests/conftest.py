@@ -5,7 +5,7 @@ import pytest
 from support import BACKENDS, opencl, oracle, pocl, sizes
 from support.guard import hostile_arena
 
-from nnkiln.backends.cpu.host import executable, script
+from nnkiln.backends.cpu.host import calling, executable
 from nnkiln.runtime import general
 
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
@@ -17,7 +17,7 @@ os.environ.update(pocl.SETTINGS)
 def hostile_arenas():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(executable, "aligned_zeros", hostile_arena)
-        patch.setattr(script, "aligned_zeros", hostile_arena)
+        patch.setattr(calling, "aligned_zeros", hostile_arena)
         yield
 
 

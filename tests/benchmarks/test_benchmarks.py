@@ -74,3 +74,10 @@ def test_means_take_the_faster_peer_model_by_model(script):
 def test_the_batch_benchmark_measures_the_command(script, tmp_path):
     run = script("batch").measure(Path(__file__).parents[2] / "examples/digits_int8.tflite", 3, tmp_path)
     assert run["busy"] > 0 and run["memory"] > 0
+
+
+@pytest.mark.slow
+def test_data_shapes_agrees_with_litert_on_every_row(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["data_shapes.py", "--seconds", "0.001"])
+    assert script("data_shapes").main() == 0
+    assert capsys.readouterr().out.count("× |") == 2 * 9

@@ -11,7 +11,9 @@ from support.flow import assign, call_once, counted_loop, floats, graph, ints, l
 from support.guard import guarded
 
 import nnkiln
+from nnkiln.formats import serialize
 from nnkiln.graph import DType
+from nnkiln.litert import Interpreter
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
 from nnkiln.runtime.execution import Execution
 
@@ -242,6 +244,28 @@ def test_a_loop_may_end_by_a_shape_and_be_followed_by_another(follow):
     test = graph(inner, lambda g, x: g.apply("LESS", length(g, x), ints(g, 20), like=boolean()))
     body = graph(inner, lambda g, x: appended(g, g.apply("NEG", x), floats(g, [1, 2])))
     follow(model_of(graph([f32(BOUND)], main), test, body), [[scored(count)] for count in (3, 0, 19, 20, 50)])
+
+
+def test_python_leaves_a_long_loop_to_generated_code_in_its_first_run(handovers):
+    net = nnkiln.compile(counted_loop([i8(1), i8(1)], lambda g, i, x, item: (appended(g, x, item), item)))
+    assert net.run(5000, [1], [2])[0].tolist() == [1] + [2] * 5000
+    assert len(handovers) < 100
+
+
+def test_an_interpreter_has_the_shapes_of_its_last_run():
+    model = detector()
+    interpreter, reference = Interpreter(model_content=serialize(model)), nnkiln.compile(model, "reference")
+    for size, count in ((BOUND, 7), (BOUND, 0), (50, 9), (BOUND, 30), (50, 9)):
+        inputs = boxes(count, size), scored(count, size)
+        for index, array in enumerate(inputs):
+            interpreter.resize_tensor_input(index, array.shape)
+        interpreter.allocate_tensors()
+        for index, array in enumerate(inputs):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+        for details, expected in zip(interpreter.get_output_details(), reference.run(*inputs), strict=True):
+            assert tuple(details["shape"]) == expected.shape
+            assert_matches(np.asarray(interpreter.get_tensor(details["index"])), expected)
 
 
 def test_a_loop_that_grows_without_end_times_out(follow):

@@ -98,7 +98,16 @@ class Interpreter:
         self._main.resize(input_index, tensor_size, strict)
 
     def set_tensor(self, tensor_index: int, value: Any) -> None:
-        self._main.set(tensor_index, value)
+        target = self._main.at_hand.get(tensor_index)  # a call more would be a tenth of a small model's run
+        if (
+            target is not None
+            and type(value) is np.ndarray
+            and value.dtype is target.dtype
+            and value.shape == target.shape
+        ):
+            target[...] = value
+        else:
+            self._main.set(tensor_index, value)
 
     def invoke(self) -> None:
         if self._loans is not None:
@@ -107,7 +116,10 @@ class Interpreter:
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
         """A copy of a tensor's elements."""
-        return (self._tensors_of(subgraph_index) if subgraph_index else self._main).get(tensor_index)
+        array = self._main.at_hand.get(tensor_index)
+        if array is not None and array.ndim and not subgraph_index:
+            return array.copy()
+        return self._tensors_of(subgraph_index).get(tensor_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives a view of a tensor. Drop each view before the next `invoke` or `allocate_tensors`."""

@@ -3,7 +3,6 @@
 LiteRT raises ValueError for a bad argument and RuntimeError for a failed step. InputError and ExecutionError are those.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,15 +11,10 @@ import numpy as np
 from nnkiln.graph import Array, DType, Error, ExecutionError, InputError, Shape, Subgraph, Tensor, memory
 from nnkiln.litert.details import Details, tensor_details
 from nnkiln.runtime.arguments import convert
-from nnkiln.runtime.direct import Direct
+from nnkiln.runtime.direct import Direct, decline
 from nnkiln.runtime.engine import Engine
 
 _MOST_REMEMBERED = 64  # sets of input sizes
-
-
-def _blank(tensor: Tensor, shape: Shape) -> Array:
-    memory.require(math.prod(shape) * tensor.dtype.numpy.itemsize, lambda: f"tensor {tensor.with_shape(shape)}")
-    return np.full(shape, b"", object) if tensor.dtype is DType.STRING else np.zeros(shape, tensor.dtype.numpy)
 
 
 class _Prepared(NamedTuple):
@@ -28,8 +22,10 @@ class _Prepared(NamedTuple):
 
     tensors: Sequence[Tensor]
     ends: dict[int, Shape]  # of the inputs and outputs
+    nbytes: int  # of those
     is_fixed: bool  # the outputs have those shapes, and an array each
     direct: Direct
+    route: Callable[[tuple[Array, ...]], list[Array]] | None
 
 
 class Tensors:
@@ -38,13 +34,18 @@ class Tensors:
         self._make_engine = make_engine
         self._engine: Engine | None = None
         self._planned: Sequence[Tensor] = subgraph.tensors
-        self._shapes = {n: subgraph.tensors[n].shape for n in (*subgraph.inputs, *subgraph.outputs)}  # over those
+        self._resized: dict[int, Shape] = {}  # since the last allocation
         self._prepared: dict[tuple[Shape, ...], _Prepared] = {}
         self._arrays: dict[int, Array] = {}
+        self.at_hand: dict[int, Array] = {}  # the same, while they hold numbers and are all that there is to know
         self._is_allocated = False
+        self._direct: Direct = decline
+        self._route: Callable[[tuple[Array, ...]], list[Array]] | None = None
         self._inputs: tuple[Array, ...] = ()
         self._outputs: list[Array] | None = None  # that the engine can write straight to
         self._variables = [number for number, tensor in enumerate(subgraph.tensors) if tensor.is_variable]
+        ends = (subgraph.tensors[number] for number in (*subgraph.inputs, *subgraph.outputs))
+        self._has_plain_ends = not any(tensor.is_variable or tensor.dtype.numpy.hasobject for tensor in ends)
 
     def __len__(self) -> int:
         return len(self._subgraph.tensors)
@@ -56,77 +57,79 @@ class Tensors:
         tensor, sizes = self._tensor(index), np.array(size, np.int32)
         if sizes.ndim != 1:
             raise InputError(f"Shape should be 1D instead of {sizes.ndim}.")
-        shape = tuple(sizes.tolist())
-        if min(shape, default=0) < 0:
+        shape, present = tuple(sizes.tolist()), self._shape(index)
+        if shape and min(shape) < 0:
             raise InputError(f"Cannot resize tensor {index} to {list(shape)}: a size is negative.")
-        allowed = tensor.shape_signature or self._shape(index)
+        allowed = tensor.shape_signature or present
         if strict and (
             len(shape) != len(allowed) or any(a not in (-1, s) for a, s in zip(allowed, shape, strict=True))
         ):
             raise ExecutionError(f"Cannot resize tensor {index} to {list(shape)}: its signature is {list(allowed)}.")
-        if shape == self._shape(index):
+        if shape == present:
             return
         if tensor.data is not None:
             raise ExecutionError(f"Cannot resize tensor {index}: it is a constant.")
-        self._shapes[index], self._is_allocated = shape, False
+        self._resized[index], self._is_allocated, self._route, self.at_hand = shape, False, None, {}
 
     def allocate(self) -> None:
         if self._is_allocated:
             return
         subgraph, arrays = self._subgraph, self._arrays
-        shapes = tuple([self._shapes[number] for number in subgraph.inputs])
-        prepared = self._prepared.get(shapes) or self._prepare(shapes)
-        assert self._engine is not None
-        self._planned, self._shapes, self._engine.direct = prepared.tensors, dict(prepared.ends), prepared.direct
-        for number, shape in prepared.ends.items():
+        shapes = tuple(map(self._shape, subgraph.inputs))
+        self._planned, ends, nbytes, is_fixed, direct, route = self._prepared.get(shapes) or self._prepare(shapes)
+        memory.require(nbytes, "the interpreter's inputs and outputs")
+        for number, shape in ends.items():
             if number not in arrays or arrays[number].shape != shape:
-                arrays[number] = _blank(subgraph.tensors[number], shape)
-        self._inputs = tuple([arrays[number] for number in subgraph.inputs])
-        self._outputs = [arrays[number] for number in subgraph.outputs] if prepared.is_fixed else None
-        self._is_allocated = True
+                dtype = subgraph.tensors[number].dtype.numpy
+                arrays[number] = np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)
+        self._inputs = tuple(map(arrays.__getitem__, subgraph.inputs))
+        self._outputs = list(map(arrays.__getitem__, subgraph.outputs)) if is_fixed else None
+        self._resized, self._is_allocated, self._direct, self._route = {}, True, direct, route
+        self.at_hand = arrays if self._has_plain_ends else {}
         self.reset_variables()
 
     def _prepare(self, shapes: tuple[Shape, ...]) -> _Prepared:
-        subgraph = self._subgraph
+        subgraph, numbers = self._subgraph, (*self._subgraph.inputs, *self._subgraph.outputs)
         try:
             engine = self._engine = self._engine or self._make_engine()
             stage = engine.prepare(shapes)
         except Error as error:
             raise ExecutionError(str(error)) from error
-        if stage is None:
-            return _Prepared(
-                self._planned, {n: self._shapes[n] for n in (*subgraph.inputs, *subgraph.outputs)}, False, engine.direct
-            )
-        tensors, counted = stage.walk.tensors, stage.pause.counted if stage.pause else ()
-        ends = {
-            n: (subgraph.tensors if n in counted else tensors)[n].shape for n in (*subgraph.inputs, *subgraph.outputs)
-        }
-        is_fixed = stage.unresolved is None and len({*subgraph.outputs}) == len(subgraph.outputs)
-        if len(self._prepared) >= _MOST_REMEMBERED:
-            self._prepared.clear()
-        prepared = _Prepared(tensors, ends, is_fixed, engine.direct)
-        if engine.turns is None:  # or the state may change the shapes
-            self._prepared[shapes] = prepared
+        tensors = stage.walk.tensors if stage else self._planned
+        counted = stage.pause.counted if stage and stage.pause else ()
+        ends = {n: tensors[n].shape if stage and n not in counted else self._shape(n) for n in numbers}
+        nbytes = sum(subgraph.tensors[number].with_shape(shape).nbytes for number, shape in ends.items())
+        is_fixed = bool(stage and not stage.unresolved) and len({*subgraph.outputs}) == len(subgraph.outputs)
+        route = engine.bare_route(stage) if stage else None
+        prepared = _Prepared(tensors, ends, nbytes, is_fixed, engine.direct, route)
+        if stage and engine.turns is None:  # or the state may change the shapes
+            self._prepared = (self._prepared if len(self._prepared) < _MOST_REMEMBERED else {}) | {shapes: prepared}
         return prepared
 
     def invoke(self) -> None:
-        engine, arrays = self._engine, self._arrays
-        if engine is None or not self._is_allocated:
-            raise ExecutionError("Invoke called on model that is not ready. Call allocate_tensors() first.")
+        engine, arrays, outputs = self._engine, self._arrays, self._subgraph.outputs
         try:
-            results = engine.direct(self._inputs, self._outputs)
-            if results is not None and self._outputs is not None:
+            if self._route:
+                position = 0
+                for result in self._route(self._inputs):
+                    if outputs[position] not in self._subgraph.inputs:
+                        arrays[outputs[position]] = result
+                    position += 1  # noqa: SIM113 (cheaper than zip or enumerate)
                 return
-            results = results or engine.run(self._inputs)
+            if engine is None or not self._is_allocated:
+                raise ExecutionError("Invoke called on model that is not ready. Call allocate_tensors() first.")
+            if self._outputs is not None and self._direct(self._inputs, self._outputs) is not None:
+                return
+            results, self._direct = engine.run(self._inputs), engine.direct
         except ExecutionError:
             raise
         except Error as error:
             raise ExecutionError(str(error)) from error
-        for number, result in zip(self._subgraph.outputs, results):  # noqa: B905 (`strict` takes a tenth of a small run)
+        for number, result in zip(outputs, results, strict=True):
             if arrays[number].shape == result.shape:
                 arrays[number][...] = result
             else:
-                arrays[number], self._shapes[number], self._outputs = result, result.shape, None
+                arrays[number], self._outputs = result, None
 
     def reset_variables(self) -> None:
         """Variable tensors only: LiteRT leaves resource variables as they are."""
@@ -135,13 +138,10 @@ class Tensors:
 
     def array(self, index: int) -> Array:
         """The tensor's own storage."""
-        array = self._arrays.get(index)
-        if array is not None and self._is_allocated and not self._variables:
-            return array
-        tensor = self._tensor(index)
+        tensor, array = self._tensor(index), self._arrays.get(index)
         if tensor.is_variable and self._engine is not None and index not in self._subgraph.inputs:
             return self._engine.state.array((self._engine.index, index), tensor)
-        if array is not None and array.shape == self._shapes[index]:
+        if array is not None and array.shape == self._shape(index):
             return array
         if tensor.value is not None:
             return tensor.value
@@ -185,7 +185,9 @@ class Tensors:
         return array
 
     def _shape(self, index: int) -> Shape:
-        return self._shapes[index] if index in self._shapes else self._planned[index].shape
+        if index in self._resized:
+            return self._resized[index]
+        return self._arrays[index].shape if index in self._arrays else self._planned[index].shape
 
     def _tensor(self, index: int) -> Tensor:
         if not 0 <= index < len(self._subgraph.tensors):

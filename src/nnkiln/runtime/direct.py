@@ -77,7 +77,7 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
 
 
 def routed_call(
-    run: Callable[[tuple[Array, ...], tuple[int, ...]], list[Array]], stage: Stage, state: State, turns: Turns | None
+    run: Callable[[tuple[int, ...], tuple[Array, ...]], list[Array]], stage: Stage, state: State, turns: Turns | None
 ) -> Direct:
     """The short way to `run` a route, for the inputs that `stage` is the first for."""
     tensors = [stage.walk.tensors[number] for number in stage.walk.graph.subgraph.inputs]
@@ -93,7 +93,7 @@ def routed_call(
             if type(x) is not ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & DENSE != DENSE:
                 return None
             position += 1  # noqa: SIM113
-        return run(inputs, numbers)
+        return run(numbers, inputs)
 
     return _in_turn(call, state, turns)
 

@@ -178,6 +178,11 @@ class Engine:
                 self._directs = {tuple(shapes): direct}
         return stage
 
+    def bare_route(self, stage: Stage) -> Callable[[tuple[Array, ...]], list[Array]] | None:
+        """Where data decides shapes: a run that checks nothing, for dense arrays that `stage` is the first for."""
+        route = self._route_from(stage) if self.turns is None and not self.code.stages.by_value(self.index) else None
+        return route and partial(route.run, stage.source[1])
+
     def _direct_for(self, stage: Stage) -> Direct | None:
         if region := stage.whole:
             return direct_call(region, self.state, self.turns)
@@ -222,12 +227,12 @@ class Engine:
                     targets = check_targets(self.outputs, out, None if stage.unresolved else made)
                     if any(isinstance(step, Region) and step.updates for step in stage.steps):
                         spent = given_for_both(stage.walk.graph.subgraph, arrays, targets)
-                running = execution(self.code.stages, self.state, loop_timeout)
                 if execution is Execution and not spent and (route := self._route_from(stage)):
-                    results = route.run(tuple(x if is_dense(x) else x.copy() for x in arrays), stage.source[1], running)
+                    dense = tuple(array if is_dense(array) else array.copy() for array in arrays)
+                    results = route.run(stage.source[1], dense, loop_timeout)
                     fresh = set(map(id, results))
                 else:
-                    results, fresh = running.run(stage, arrays, spent)
+                    results, fresh = execution(self.code.stages, self.state, loop_timeout).run(stage, arrays, spent)
             except OutOfMemory:
                 raise
             except MemoryError:

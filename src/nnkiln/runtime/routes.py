@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nnkiln.backends.cpu.host.calling import CallingScript, Room
 from nnkiln.backends.cpu.host.executable import Context, CpuExecutable
-from nnkiln.backends.cpu.host.script import Cell, Label, Number, Room, Script, value_of
+from nnkiln.backends.cpu.host.script import Cell, Label, Number, cell_in, value_of
 from nnkiln.backends.cpu.host.script_code import Code
 from nnkiln.graph import Array, Tensor
 from nnkiln.graph.frozen import frozen
@@ -23,10 +24,11 @@ from nnkiln.ops.state import State
 from nnkiln.runtime.choosing import Stages
 from nnkiln.runtime.execution import Execution, state_arguments
 from nnkiln.runtime.general import Plan
-from nnkiln.runtime.steps import Region
+from nnkiln.runtime.steps import Region, Stage
 
 _MOST_PLANS = 96  # in a script
-_Rest: TypeAlias = Callable[[Execution], list[Array]]  # of a run
+_CALLS_TO_LEARN, _MOST_RESTARTS = 32, 4
+_Rest: TypeAlias = tuple[Stage, dict[int, Array]]  # of a run: what is left of its stage, and its tensors
 
 
 class Route:
@@ -38,22 +40,54 @@ class Route:
         self._idle: list[_Way] = []
 
     def run(
-        self, inputs: tuple[Array, ...], numbers: tuple[int, ...], execution: Execution | None = None
+        self, numbers: tuple[int, ...], inputs: tuple[Array, ...], loop_timeout: float | None = None
     ) -> list[Array]:
         """`inputs` are dense, and `numbers` are the first plan's for them. The outputs are new arrays."""
-        try:
-            way = self._idle.pop()
-        except IndexError:
-            way = _Way(self._stages, self._first, self._state, numbers)
-        if way.numbers is not numbers:
-            way.symbols[:], way.numbers = list(numbers), numbers
-        outputs: list[Array] | _Rest = execution.in_a_loop(partial(way.run, inputs)) if execution else way.run(inputs)
-        if not isinstance(outputs, list):
-            outputs = [array.copy() for array in outputs(execution or Execution(self._stages, self._state))]
-            if way.plans_made != self._stages.plans_made:
+        restarts = 0
+        while True:
+            try:
+                way = self._idle.pop()
+            except IndexError:
+                way = _Way(self._stages, self._first, self._state, numbers)
+            if way.numbers is not numbers:
+                way.symbols[:], way.numbers = list(numbers), numbers
+            execution = None if loop_timeout is None else _Learning(self._stages, self._state, loop_timeout)
+            outputs: list[Array] | _Rest = (
+                execution.in_a_loop(partial(way.run, inputs)) if execution else way.run(inputs)
+            )
+            if isinstance(outputs, list):
+                self._idle.append(way)
                 return outputs
-        self._idle.append(way)
-        return outputs
+            execution, (stage, values) = execution or _Learning(self._stages, self._state), outputs
+            if stage.steps and restarts < _MOST_RESTARTS and not self._state.arrays:
+                execution.watch(stage.unresolved, way.plans_made)
+            try:
+                outputs = [array.copy() for array in execution.go_on(stage, values)[0]]
+            except _Learnt:
+                restarts += 1
+                continue
+            if way.plans_made == self._stages.plans_made:
+                self._idle.append(way)
+            return outputs
+
+
+class _Learnt(Exception):
+    """A loop has the plans that it lacked, and a new script will be sooner done with all of it than Python."""
+
+
+class _Learning(Execution):
+    _loop: Node | None = None
+
+    def watch(self, loop: Node | None, plans_in_script: int) -> None:
+        self._loop, self._plans_in_script, self._plans_made, self._calls_since = loop, plans_in_script, -1, 0
+
+    def call(self, node: Node, subgraph: int, arguments: Sequence[Array]) -> list[Array]:
+        if self._loop and node.operator is self._loop.operator:
+            plans_made = self._stages.plans_made
+            self._plans_made, self._calls_since = plans_made, (self._calls_since + 1) * (plans_made == self._plans_made)
+            if self._calls_since > _CALLS_TO_LEARN and plans_made != self._plans_in_script:
+                raise _Learnt
+        return super().call(node, subgraph, arguments)
 
 
 def is_native(plan: Plan, state: State) -> bool:
@@ -74,7 +108,7 @@ def is_native(plan: Plan, state: State) -> bool:
 class _Leg:
     """A plan at its place in a script."""
 
-    script: Script
+    script: CallingScript
     plan: Plan
     symbols: list[Number]
     fill: Callable[[Any], Any]
@@ -105,14 +139,13 @@ class _Way:
     """Writes a script. The plans that may follow one are tried in turn, each with all that may follow it."""
 
     def __init__(self, stages: Stages, first: Plan, state: State, numbers: tuple[int, ...]) -> None:
-        self._stages, self._state, self._script = stages, state, Script()
+        self._stages, self._state, self._script = stages, state, CallingScript()
         self.plans_made, self._room_for_plans = stages.plans_made, _MOST_PLANS
         self._rooms: dict[tuple[object, ...], Room] = {}  # plans for the same operators share theirs
         self._last_call: tuple[CpuExecutable, Context] | None = None
         self.numbers, self.symbols = numbers, (Cell * len(numbers))(*numbers)
         symbols: list[Number] = [
-            Cell.from_buffer(self.symbols, 8 * at) if symbol.typical else numbers[at]
-            for at, symbol in enumerate(first.symbols)
+            cell_in(self.symbols, 8 * at) if symbol.typical else numbers[at] for at, symbol in enumerate(first.symbols)
         ]
         inputs = first.stage.walk.graph.subgraph.inputs
         self._go_on(self._leg(first, symbols, {n: self._script.argument(at) for at, n in enumerate(inputs)}))
@@ -161,7 +194,7 @@ class _Way:
     def _go_on(self, leg: _Leg) -> None:
         stage, script = leg.plan.stage, self._script
         if stage.unresolved is None:
-            script.deliver(list(map(leg.described, stage.walk.graph.subgraph.outputs)), list)
+            script.deliver(list(map(leg.described, stage.walk.graph.subgraph.outputs)))
             return
         addresses = dict(leg.addresses)
         if stage.pause:
@@ -245,7 +278,7 @@ class _Way:
             node = node and replace(node, values=tuple(arrays[: len(carried)]))
             stage = replace(stage, steps=[node] if node else [], releases=stage.releases[-1:] if node else [])
             values = dict(zip(leg.addresses, arrays[len(carried) :], strict=True))
-            return lambda execution: execution.go_on(stage, values)[0]
+            return stage, values
 
         self._script.deliver([*carried, *map(leg.described, leg.addresses)], rest)
 

@@ -4,21 +4,22 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Expr, RoutineBuilder, Value, View
+from nnkiln.compiler.ir import Expr, RoutineBuilder, Type, Value, View
 
 Order: TypeAlias = Callable[[Expr, Expr], Expr]
 
 
 class Heap:
-    """Holds indices below `total` in `slots`. It starts empty; the caller never overfills it or pops it empty."""
+    """Holds indices below `total` in `slots`, or any integers. The caller never overfills it or pops it empty."""
 
-    def __init__(self, routine: RoutineBuilder, slots: View, total: int, less: Order) -> None:
+    def __init__(self, routine: RoutineBuilder, slots: View, total: int | None, less: Order) -> None:
         self._routine, self._slots, self._total, self._less = routine, slots, total, less
         self.size = routine.local(0)
 
     def item(self, place: Value) -> Expr:
         """Safe to use even where the slot holds garbage, since both sides of a condition are evaluated."""
-        return ir.clamp(self._slots[self._slot(place)], 0, self._total - 1)
+        item = self._slots[self._slot(place)]
+        return item if self._total is None else ir.clamp(item, 0, self._total - 1)
 
     def put(self, place: Value, item: Expr) -> None:
         self._routine.store(self._slots, [self._slot(place)], item)
@@ -55,7 +56,7 @@ class Heap:
         return ir.clamp(ir.const(place), 0, self._slots.size - 1)
 
     def _kept(self, item: Expr) -> Expr:
-        return self._routine.local(item, (0, self._total - 1))
+        return self._routine.local(item, None if self._total is None else (0, self._total - 1))
 
 
 def first_in_order(routine: RoutineBuilder, slots: View, total: int, precedes: Order) -> Callable[[Expr], Expr]:
@@ -76,6 +77,12 @@ def first_in_order(routine: RoutineBuilder, slots: View, total: int, precedes: O
             last = heap.pop()
             heap.put(heap.size, last)
     return heap.item
+
+
+def in_order_as_integer(x: Expr) -> Expr:
+    """An int32 that compares as the float32 does, unless that is NaN."""
+    bits = (x + 0.0).bitcast(Type.I32)
+    return bits ^ (bits >> 31) & 0x7FFFFFFF
 
 
 def greatest_first(key: Callable[[Expr], Expr]) -> Order:

@@ -7,7 +7,7 @@ import numpy as np
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, RoutineBuilder, Type, View
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.heap import Heap, first_in_order, greatest_first
+from nnkiln.compiler.lowering.heap import Heap, first_in_order, greatest_first, in_order_as_integer
 from nnkiln.compiler.lowering.movement import only_element
 from nnkiln.compiler.lowering.numerics.double_exp import double_exp
 from nnkiln.graph import DType, Tensor
@@ -56,20 +56,23 @@ def _suppression(node: Node, lowering: Lowering) -> None:
     with lowering.routine() as routine:
         sigma = routine.local(ir.require(~(sigma < 0), sigma, "the sigma is negative"))
         scale = routine.local(-0.5 / sigma)
-        queue = Heap(
-            routine, lowering.temporary(DType.INT32, scores.shape), scores.size, lambda a, b: current[a] < current[b]
-        )
+        # An item has the score above the box's number, which spares each comparison two loads.
+        queue = Heap(routine, lowering.temporary(DType.INT64, scores.shape), None, lambda a, b: a >> 32 < b >> 32)
+
+        def enqueue(box: Expr, score: Expr) -> None:
+            routine.store(current, [box], score)
+            queue.push(routine.local((in_order_as_integer(score).cast(Type.I64) << 32) + box.cast(Type.I64)))
+
         with routine.loop(scores.size) as box, routine.when(scores[box] > too_low):
-            routine.store(current, [box], scores[box])
             routine.store(compared, [box], 0)
-            queue.push(box)
+            enqueue(box, scores[box])
         wanted, count = routine.local(ir.minimum(queue.size, chosen.size)), routine.local(0)
         with routine.repeat_while((count < wanted) & (queue.size > 0)):
-            box = queue.pop()
+            box = ir.clamp(queue.pop().cast(Type.I32), 0, scores.size - 1)
             ends = ((choose, boxes[box, k], boxes[box, k + 2]) for choose in (ir.minimum, ir.maximum) for k in range(2))
             corners = [routine.local(choose(first, second)) for choose, first, second in ends]
             score, seen = routine.local(current[box]), routine.local(compared[box])
-            survives, earlier = routine.local(True), routine.local((count - 1) >> _BLOCK_BITS)
+            survives, earlier = routine.local(seen >= 0), routine.local((count - 1) >> _BLOCK_BITS)
             block = ir.clamp(earlier, 0, kept.shape[0] - 1)
 
             def is_new(lane: Expr) -> Expr:
@@ -92,9 +95,10 @@ def _suppression(node: Node, lowering: Lowering) -> None:
                     place = ir.clamp(count >> _BLOCK_BITS, 0, kept.shape[0] - 1)
                     for k, corner in enumerate(corners):
                         routine.store(kept, [place, k, count & _BLOCK - 1], corner)
+                    with routine.when(_overlap(corners, corners) >= too_much):  # it queues again only to keep the order
+                        routine.store(compared, [box], -1)
                     routine.assign(count, count + 1)
-                routine.store(current, [box], score)
-                queue.push(box)
+                enqueue(box, score)
         routine.store(total, [], count)
 
 

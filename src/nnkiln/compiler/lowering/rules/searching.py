@@ -5,6 +5,8 @@ WHERE and UNIQUE have a last output here, for the number of rows that they have 
 
 import math
 
+import numpy as np
+
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, View
 from nnkiln.compiler.ir.views import dense_strides
@@ -15,7 +17,7 @@ from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.searching import boundaries
 
-_BLOCK = 16  # elements that WHERE passes over at once
+_BLOCK, _GROUP = 32, 4  # WHERE passes over so many elements at once, and over so many such blocks
 _GOLDEN = 0x9E3779B97F4A7C15  # 2⁶⁴ over the golden ratio, which scatters keys that step evenly
 
 
@@ -42,25 +44,27 @@ def _where(node: Node, lowering: Lowering) -> None:
     if not source.size:
         lowering.map(total, lambda: 0)
         return
-    blocks, last = -(-source.size // _BLOCK), source.size - 1
-    flags, found = lowering.temporary(DType.UINT8, [blocks, _BLOCK]), lowering.temporary(DType.INT32, [source.size])
-    lowering.map(flags.at(0, blocks - 1), lambda _: 0)
+    groups, last = -(-source.size // (_GROUP * _BLOCK)), source.size - 1
+    flags = lowering.temporary(DType.UINT8, [groups, _GROUP * _BLOCK])
+    lowering.map(flags.at(0, groups - 1), lambda _: 0)
     inside = View(flags.buffer, source.shape, dense_strides(source.shape))
     lowering.map(inside, lambda *at: source[at].cast(Type.BOOL).cast(Type.I32))
+    bits = View.constant((1 << np.arange(_BLOCK)[::-1]).astype(np.int32))  # the first element has the top one
     with lowering.routine() as routine:
-        count, row = routine.local(0), routine.local(0)
+        count = routine.local(0)
         with (
-            routine.loop(blocks) as block,
-            routine.when(ir.reduce(Op.MAX, [_BLOCK], lambda at: flags[block, at]) > 0),
-            routine.loop(_BLOCK) as at,
-        ):  # a branch on each element would be mispredicted, so a false one is written too, and then overwritten
-            routine.store(found, [ir.clamp(count, 0, last)], ir.minimum(block * _BLOCK + at, last))
-            routine.assign(count, count + flags[block, at])
-        with routine.repeat_while(row < count):
-            place = ir.clamp(row, 0, last)
-            for axis, index in enumerate(ir.unravel(ir.clamp(found[place], 0, last), source.shape)):
-                routine.store(points, [place, axis], index.cast(Type.I64))
-            routine.assign(row, row + 1)
+            routine.loop(groups) as group,
+            routine.when(ir.reduce(Op.MAX, [_GROUP * _BLOCK], lambda at: flags[group, at]) > 0),
+            routine.loop(_GROUP) as block,
+        ):
+            mask = routine.local(ir.reduce(Op.ADD, [_BLOCK], lambda at: -flags[group, block * _BLOCK + at] & bits[at]))
+            with routine.repeat_while(~mask.equals(0)):
+                first = ir.minimum(ir.leading_zeros(mask), _BLOCK - 1)
+                flat = ir.minimum((group * _GROUP + block) * _BLOCK + first, last)
+                for axis, index in enumerate(ir.unravel(flat, source.shape)):
+                    routine.store(points, [ir.clamp(count, 0, last), axis], index.cast(Type.I64))
+                routine.assign(mask, mask ^ bits[first])
+                routine.assign(count, count + 1)
         routine.store(total, [], count)
 
 

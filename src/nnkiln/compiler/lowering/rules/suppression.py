@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, RoutineBuilder, Type, Value, View
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.heap import Heap, first_in_order, greatest_first
+from nnkiln.compiler.lowering.heap import Heap, first_in_order, greatest_first, in_order_as_integer
 from nnkiln.compiler.lowering.movement import only_element
 from nnkiln.compiler.lowering.numerics.double_exp import double_exp
 from nnkiln.graph import DType
@@ -96,8 +96,7 @@ def _best_on_top(routine: RoutineBuilder, slots: View, total: int, score: Callab
     """Of equal scores the earlier comes first, and NaN last."""
 
     def key(index: Expr) -> Expr:
-        bits = (score(index) + 0.0).bitcast(Type.I32)
-        return ir.select(score(index).equals(score(index)), bits ^ (bits >> 31) & 0x7FFFFFFF, Type.I32.limits[0])
+        return ir.select(score(index).equals(score(index)), in_order_as_integer(score(index)), Type.I32.limits[0])
 
     return Heap(routine, slots, total, lambda a, b: greatest_first(key)(b, a))
 
