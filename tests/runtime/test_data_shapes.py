@@ -168,6 +168,27 @@ def test_a_computed_number_gives_a_shape(use, follow, builds):
     assert len(builds) <= 7
 
 
+def test_a_share_of_a_count_needs_no_code_for_each(follow, builds):
+    def build(g, x):
+        found = g.apply("GATHER_ND", x, positive(g, x))
+        share = g.apply(
+            "CAST", g.apply("MUL", g.apply("CAST", length(g, found), like=f32()), floats(g, 0.7)), like=i32()
+        )
+        return g.apply_many("TOPK_V2", [found, share], [f32(), i32()])
+
+    follow(model_of(graph([f32(BOUND)], build)), [[scored(count)] for count in COUNTS])
+    assert len(builds) <= 8
+
+
+def test_paddings_may_be_an_input(follow, builds):
+    model = model_of(graph([f32(5), i32(1, 2)], lambda g, x, edges: g.apply("NEG", g.apply("PAD", x, edges))))
+    net = follow(model, [(range(5), [[count + 1, BOUND + 1 - count]]) for count in COUNTS])
+    assert len(builds) == 1
+    with pytest.raises(nnkiln.InputError, match="PAD"):
+        net.run(np.zeros(5, np.float32), np.int32([[-9, 1]]))
+    assert net.run(np.ones(5, np.float32), np.int32([[0, 1]]))[0].tolist() == [-1] * 5 + [0]
+
+
 def test_a_computed_number_that_is_out_of_range_fails_that_run_alone(follow):
     def build(g, x):
         return g.apply("SLICE", x, ints(g, [0]), g.apply("CAST", g.apply("GATHER", x, ints(g, [0])), like=i32()))

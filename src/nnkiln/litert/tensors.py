@@ -4,7 +4,7 @@ LiteRT raises ValueError for a bad argument and RuntimeError for a failed step. 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from nnkiln.runtime.direct import Direct, decline
 from nnkiln.runtime.engine import Engine
 
 _MOST_REMEMBERED = 64  # sets of input sizes
+_Route: TypeAlias = Callable[[tuple[Array, ...]], list[Array] | None]
 
 
 class _Prepared(NamedTuple):
@@ -25,7 +26,7 @@ class _Prepared(NamedTuple):
     nbytes: int  # of those
     is_fixed: bool  # the outputs have those shapes, and an array each
     direct: Direct
-    route: Callable[[tuple[Array, ...]], list[Array]] | None
+    route: _Route | None
 
 
 class Tensors:
@@ -40,7 +41,7 @@ class Tensors:
         self.at_hand: dict[int, Array] = {}  # the same, while they hold numbers and are all that there is to know
         self._is_allocated = False
         self._direct: Direct = decline
-        self._route: Callable[[tuple[Array, ...]], list[Array]] | None = None
+        self._route: _Route | None = None
         self._inputs: tuple[Array, ...] = ()
         self._outputs: list[Array] | None = None  # that the engine can write straight to
         self._variables = [number for number, tensor in enumerate(subgraph.tensors) if tensor.is_variable]
@@ -109,9 +110,9 @@ class Tensors:
     def invoke(self) -> None:
         engine, arrays, outputs = self._engine, self._arrays, self._subgraph.outputs
         try:
-            if self._route:
+            if self._route and (results := self._route(self._inputs)) is not None:
                 position = 0
-                for result in self._route(self._inputs):
+                for result in results:
                     if outputs[position] not in self._subgraph.inputs:
                         arrays[outputs[position]] = result
                     position += 1  # noqa: SIM113 (cheaper than zip or enumerate)

@@ -77,7 +77,10 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
 
 
 def routed_call(
-    run: Callable[[tuple[int, ...], tuple[Array, ...]], list[Array]], stage: Stage, state: State, turns: Turns | None
+    run: Callable[[tuple[int, ...], tuple[Array, ...]], list[Array] | None],
+    stage: Stage,
+    state: State,
+    turns: Turns | None,
 ) -> Direct:
     """The short way to `run` a route, for the inputs that `stage` is the first for."""
     tensors = [stage.walk.tensors[number] for number in stage.walk.graph.subgraph.inputs]

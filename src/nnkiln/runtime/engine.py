@@ -46,13 +46,14 @@ from nnkiln.runtime.settings import Settings
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.runtime.survey import OperatorSummary, Survey, survey
 from nnkiln.transform.liveness import has_effect
-from nnkiln.transform.specialize import Specializer
+from nnkiln.transform.specialize import Specializer, is_short_vector
 
 if TYPE_CHECKING:
     from nnkiln.runtime.routes import Route
 
 _USUAL_OPEN_SIZE = 64
 _MOST_DIRECTS, _MOST_ROUTES = 256, 8
+_QUICKLY_COPIED_BYTES = 1 << 19
 
 
 class SharedCode:
@@ -178,30 +179,32 @@ class Engine:
                 self._directs = {tuple(shapes): direct}
         return stage
 
-    def bare_route(self, stage: Stage) -> Callable[[tuple[Array, ...]], list[Array]] | None:
+    def bare_route(self, stage: Stage) -> Callable[[tuple[Array, ...]], list[Array] | None] | None:
         """Where data decides shapes: a run that checks nothing, for dense arrays that `stage` is the first for."""
         route = self._route_from(stage) if self.turns is None and not self.code.stages.by_value(self.index) else None
-        return route and partial(route.run, stage.source[1])
+        return partial(route.run, stage.source[1]) if route else None
 
     def _direct_for(self, stage: Stage) -> Direct | None:
         if region := stage.whole:
             return direct_call(region, self.state, self.turns)
-        if self.code.stages.by_value(self.index):
-            return None
         if route := self._route_from(stage):
             return routed_call(route.run, stage, self.state, self.turns)
-        return rewired_call(stage, self.state, self.turns)
+        return None if self.code.stages.by_value(self.index) else rewired_call(stage, self.state, self.turns)
 
     def _route_from(self, stage: Stage) -> "Route | None":
-        if not (stage.pause or stage.grows) or not (self.code.backend and self.code.backend.takes_run_time_sizes):
+        """It copies the outputs, which for large ones takes longer than to look up an input's values in Python."""
+        by_value = self.code.stages.by_value(self.index)
+        is_worthwhile = stage.pause or stage.grows or (by_value and stage.transient_bytes[0] < _QUICKLY_COPIED_BYTES)
+        if not (is_worthwhile and self.code.backend and self.code.backend.takes_run_time_sizes):
             return None
         from nnkiln.runtime.routes import Route, is_native  # few models need it
 
         plan, route = stage.source[0], self._routes.get(stage.source[0])
         if not (route and route.layout is self.state.layout):
-            if not is_native(plan, self.state):
+            valued = [number for number in self.subgraph.inputs if number in by_value]
+            if not (is_native(plan, self.state) and all(is_short_vector(stage.walk.tensors[n]) for n in valued)):
                 return None
-            route = Route(self.code.stages, plan, self.state)
+            route = Route(self.code.stages, plan, self.state, valued)
             self._routes = (self._routes if len(self._routes) < _MOST_ROUTES else {}) | {plan: route}
         return route
 
@@ -227,11 +230,12 @@ class Engine:
                     targets = check_targets(self.outputs, out, None if stage.unresolved else made)
                     if any(isinstance(step, Region) and step.updates for step in stage.steps):
                         spent = given_for_both(stage.walk.graph.subgraph, arrays, targets)
-                if execution is Execution and not spent and (route := self._route_from(stage)):
+                results = None
+                if execution is Execution and not spent and stage.unresolved and (route := self._route_from(stage)):
                     dense = tuple(array if is_dense(array) else array.copy() for array in arrays)
                     results = route.run(stage.source[1], dense, loop_timeout)
-                    fresh = set(map(id, results))
-                else:
+                    fresh = set(map(id, results or ()))
+                if results is None:
                     results, fresh = execution(self.code.stages, self.state, loop_timeout).run(stage, arrays, spent)
             except OutOfMemory:
                 raise

@@ -34,28 +34,32 @@ _Rest: TypeAlias = tuple[Stage, dict[int, Array]]  # of a run: what is left of i
 class Route:
     """From one first plan, for the state as it lies now. Several threads may use it at once."""
 
-    def __init__(self, stages: Stages, first: Plan, state: State) -> None:
-        self._stages, self._first, self._state = stages, first, state
+    def __init__(self, stages: Stages, first: Plan, state: State, valued: Sequence[int]) -> None:
+        """The elements of the inputs `valued` are the last of the first plan's symbols."""
+        self._stages, self._first, self._state, self._valued = stages, first, state, valued
         self.layout = state.layout
         self._idle: list[_Way] = []
 
     def run(
         self, numbers: tuple[int, ...], inputs: tuple[Array, ...], loop_timeout: float | None = None
-    ) -> list[Array]:
-        """`inputs` are dense, and `numbers` are the first plan's for them. The outputs are new arrays."""
+    ) -> list[Array] | None:
+        """New arrays; None, before anything has run, if the inputs' values need another first plan.
+
+        `inputs` are dense, and `numbers` are the first plan's for their shapes.
+        """
         restarts = 0
         while True:
             try:
                 way = self._idle.pop()
             except IndexError:
-                way = _Way(self._stages, self._first, self._state, numbers)
+                way = _Way(self._stages, self._first, self._state, numbers, self._valued)
             if way.numbers is not numbers:
                 way.symbols[:], way.numbers = list(numbers), numbers
             execution = None if loop_timeout is None else _Learning(self._stages, self._state, loop_timeout)
-            outputs: list[Array] | _Rest = (
+            outputs: list[Array] | _Rest | None = (
                 execution.in_a_loop(partial(way.run, inputs)) if execution else way.run(inputs)
             )
-            if isinstance(outputs, list):
+            if not isinstance(outputs, tuple):
                 self._idle.append(way)
                 return outputs
             execution, (stage, values) = execution or _Learning(self._stages, self._state), outputs
@@ -138,7 +142,9 @@ class _Leg:
 class _Way:
     """Writes a script. The plans that may follow one are tried in turn, each with all that may follow it."""
 
-    def __init__(self, stages: Stages, first: Plan, state: State, numbers: tuple[int, ...]) -> None:
+    def __init__(
+        self, stages: Stages, first: Plan, state: State, numbers: tuple[int, ...], valued: Sequence[int]
+    ) -> None:
         self._stages, self._state, self._script = stages, state, CallingScript()
         self.plans_made, self._room_for_plans = stages.plans_made, _MOST_PLANS
         self._rooms: dict[tuple[object, ...], Room] = {}  # plans for the same operators share theirs
@@ -148,7 +154,14 @@ class _Way:
             cell_in(self.symbols, 8 * at) if symbol.typical else numbers[at] for at, symbol in enumerate(first.symbols)
         ]
         inputs = first.stage.walk.graph.subgraph.inputs
-        self._go_on(self._leg(first, symbols, {n: self._script.argument(at) for at, n in enumerate(inputs)}))
+        addresses = {number: self._script.argument(at) for at, number in enumerate(inputs)}
+        if valued:
+            values = self._elements([(addresses[number], first.stage.walk.tensors[number]) for number in valued])
+            symbols[len(symbols) - len(values) :] = values
+            self._choose([first], symbols, lambda plan: self._go_on(self._leg(plan, symbols, addresses)))
+            self._script.jump(self._script.stop(lambda: None))
+        else:
+            self._go_on(self._leg(first, symbols, addresses))
         self._script.finish()
         self.run = self._script.run
 
@@ -171,6 +184,9 @@ class _Way:
                 for number in releases:
                     leg.addresses.pop(number, None)
         return leg
+
+    def _elements(self, tensors: Sequence[tuple[Number, Tensor]]) -> list[Number]:
+        return [self._script.load(at, tensor.dtype.numpy, n) for at, tensor in tensors for n in range(tensor.size)]
 
     def _room(self, nbytes: Number | None, *key: object) -> Room:
         room = self._rooms.setdefault(key, Room(Cell(), Cell(-1)))
@@ -198,8 +214,7 @@ class _Way:
             return
         addresses = dict(leg.addresses)
         if stage.pause:
-            awaited = [(leg.addresses[number], leg.tensor(number)) for number in stage.pause.awaited]
-            found: list[Number] = [script.load(at, t.dtype.numpy, n) for at, t in awaited for n in range(t.size)]
+            found = self._elements([(leg.addresses[number], leg.tensor(number)) for number in stage.pause.awaited])
             hand_over: Callable[[], None] = partial(self._hand_over, leg, ())
         else:
             carried, shapes, hand_over = self._loop(leg, stage.unresolved)

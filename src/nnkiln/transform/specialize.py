@@ -161,6 +161,7 @@ class Walk:
     position: int = 0  # in the graph's live operators
     nested: bool = False  # within a branch or a loop, so its operators may never run
     folded: int = 0  # elements
+    has_paused: bool = False  # so data has decided some of its sizes
     # The tensors that follow from sizes and constants alone but could not be folded, each with those sizes.
     derived: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
@@ -191,7 +192,7 @@ class Walk:
     def forget_folded(self) -> None:
         """Once code is made, it has its own form of such weights as were widened or made dense here."""
         stated, outputs = self.graph.subgraph.tensors, set(self.graph.subgraph.outputs)
-        for number, tensor in enumerate(self.tensors):
+        for number, tensor in enumerate(self.tensors[: len(stated)]):  # a pause may have added counts
             is_folded = tensor.data is not None and stated[number].data is None and number not in outputs
             if is_folded and tensor.size > KEY_ELEMENTS:
                 self.tensors[number] = replace(tensor, data=None)
@@ -212,8 +213,9 @@ class Walk:
         try:
             shapes = ops.output_shapes(node)
         except ValueNeeded as error:
-            self.fix_sizes_behind([operator.inputs[error.position]])
             tensor = node.input(error.position)
+            if not (self.has_paused and is_short_vector(tensor)):  # or each count would get code of its own
+                self.fix_sizes_behind([operator.inputs[error.position]])
             reason = f"its output's shape depends on the elements of {tensor.name!r}"
             raise Unresolved(node, reason, operator.inputs[error.position]) from None
         except ModelError as error:  # a constant is usually what forbids a new input size

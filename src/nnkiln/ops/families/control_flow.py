@@ -77,7 +77,7 @@ def _branch_shapes(node: Node) -> Shapes:
     inputs=(1, MANY),
     defaults=dict.fromkeys(_OPTIONS["IF"], 0),
     pure=False,
-    note="compiled where both branches give the same fixed shapes",
+    note="the branches may give different shapes",
 )
 @define(
     "STABLEHLO_CASE",
@@ -98,7 +98,7 @@ def _loop_shapes(node: Node) -> Shapes:
     return _check_calls(node, arguments, [[DType.BOOL], _types(arguments)])
 
 
-_LOOP_NOTE = "a loop whose shapes change is driven from Python, with its body compiled"
+_LOOP_NOTE = "its tensors may change their sizes from round to round"
 
 
 @define("WHILE", _loop_shapes, types=[], inputs=(0, MANY), defaults=_LOOP_OPTIONS, pure=False, note=_LOOP_NOTE)
