@@ -17,7 +17,8 @@ INTRODUCTION = """\
 `python tools/operator_table.py` writes this page from the registry.
 
 Each operator runs on the reference back end. One marked *compiled* also runs as generated code, except on strings and
-in [a few cases](python.md#shapes-that-data-decides) where data decides its shapes. *Types* are those of its main input. Any other combination of types and options
+in [a few cases](python.md#shapes-that-data-decides) where data decides its shapes. *Types* are those of its main
+input. Any other combination of types and options
 is refused by `nnkiln.compile`, which lists all of a model's refusals at once. An operator's version number is ignored.
 """
 

@@ -168,13 +168,15 @@ def test_a_computed_number_gives_a_shape(use, follow, builds):
     assert len(builds) <= 7
 
 
-def test_a_share_of_a_count_needs_no_code_for_each(follow, builds):
+def seven_tenths(g, count):
+    return g.apply("CAST", g.apply("MUL", g.apply("CAST", count, like=f32()), floats(g, 0.7)), like=i32())
+
+
+@pytest.mark.parametrize("part", [seven_tenths, lambda g, count: g.apply("MINIMUM", count, ints(g, 7))])
+def test_a_part_of_a_count_needs_no_code_for_each(part, follow, builds):
     def build(g, x):
         found = g.apply("GATHER_ND", x, positive(g, x))
-        share = g.apply(
-            "CAST", g.apply("MUL", g.apply("CAST", length(g, found), like=f32()), floats(g, 0.7)), like=i32()
-        )
-        return g.apply_many("TOPK_V2", [found, share], [f32(), i32()])
+        return g.apply_many("TOPK_V2", [found, part(g, length(g, found))], [f32(), i32()])
 
     follow(model_of(graph([f32(BOUND)], build)), [[scored(count)] for count in COUNTS])
     assert len(builds) <= 8

@@ -77,7 +77,9 @@ def emit_row(scope: Evaluator, loop: tuple[Expr, Write], width: int, share: tupl
 
     def emit_any_step(step: Value) -> None:
         start = b.binary("mul nuw nsw", step, width)
-        if is_whole or same(whole_steps, 0):
+        if is_symbolic(rest) and same(whole_steps, 0):  # such as the first few of a count
+            b.for_each(start, b.number(along.extent), lambda at: emit_step(at, 1))
+        elif is_whole or same(whole_steps, 0):
             emit_step(start, width if is_whole else rest)
         elif may_overlap and at_most(width, along.extent):
             emit_step(b.intrinsic("umin", start, along.extent - width), width)

@@ -21,7 +21,7 @@ def _scatter_nd(node: Node, lowering: Lowering) -> None:
     updates = lowering.reshape(lowering.input(1), (points, width))
     totals = Totals(lowering, output, points)
     with lowering.routine() as routine, routine.loop(points) as point:
-        row = [routine.local(index, index.bounds) for index in checked_point(indices, [point], extents)]
+        row = [routine.local(index, index.span) for index in checked_point(indices, [point], extents)]
         with routine.loop(width) as column:
             totals.add(routine, [*row, column], updates[point, column])
 
