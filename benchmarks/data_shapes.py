@@ -8,6 +8,7 @@ beside them. The exit status is 1 if a result is not LiteRT's.
 
 import argparse
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -202,7 +203,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each runtime on each row")
     parser.add_argument("--only", default="", help="the rows whose names have this text")
     arguments, status = parser.parse_args(), 0
-    print(f"{cpu_name()}, one thread, {litert_title()}. Times are in µs a call.\n")
+    print(f"{cpu_name()}, one thread, {litert_title()}. Times are µs of CPU time a call.\n")
     print("| | LiteRT | `Interpreter` | `Network.run` | speed-up of `Interpreter` | of `Network.run` |")
     print("|---|--:|--:|--:|--:|--:|")
     for case in (case for case in cases() if arguments.only in case.name):
@@ -216,7 +217,7 @@ def main() -> int:
             status = 1
             continue
         calls = {name: partial(play, run, case.frames) for name, run in runs.items()}
-        theirs, *ours = interleave(calls, arguments.seconds).values()
+        theirs, *ours = interleave(calls, arguments.seconds, clock=time.process_time).values()
         times = (f"{1e6 * timing.seconds.median / len(case.frames):,.1f}" for timing in (theirs, *ours))
         ratios = (f"{timing.speedup_over(theirs).median:,.2f}×" for timing in ours)
         print(f"| {' | '.join([case.name, *times, *ratios])} |", flush=True)
