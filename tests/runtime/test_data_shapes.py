@@ -12,7 +12,7 @@ from support.guard import guarded
 
 import nnkiln
 from nnkiln.formats import serialize
-from nnkiln.graph import DType
+from nnkiln.graph import CUSTOM_PREFIX, DType
 from nnkiln.litert import Interpreter
 from nnkiln.ops.families.suppression import BOX_WITH_NMS_LIMIT, SELECT_PROPOSALS
 from nnkiln.runtime.execution import Execution
@@ -200,6 +200,21 @@ def test_a_computed_number_that_is_out_of_range_fails_that_run_alone(follow):
         with pytest.raises(nnkiln.ExecutionError, match=r"with the computed .*SLICE"):
             net.run([size, 0, 0, 0])
     assert net.run([4, 3, 2, 1])[0].tolist() == [4, 3, 2, 1]
+
+
+def test_a_python_operator_after_a_count_runs_once_in_each_run():
+    lengths = []
+    nnkiln.custom_operator("Measure")(lambda x: lengths.append(len(x)) or x)
+
+    def build(g, x):
+        return g.apply("NEG", g.apply(f"{CUSTOM_PREFIX}Measure", g.apply("GATHER_ND", x, positive(g, x)))), x
+
+    net = nnkiln.compile(model_of(graph([f32(BOUND)], build)))
+    for x in map(scored, COUNTS):
+        found, same = net.run(x)
+        assert (found.tolist(), same.tolist()) == ((-x[x > 0]).tolist(), x.tolist())
+        assert not np.shares_memory(same, x)
+    assert tuple(lengths) == COUNTS
 
 
 def test_a_kernel_that_fails_names_its_operator(follow):

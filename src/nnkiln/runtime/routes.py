@@ -6,12 +6,12 @@ plans serves the sizes that turn up, it hands the run over to one, which makes a
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkiln.backends.cpu.host.calling import CallingScript, Room
+from nnkiln.backends.cpu.host.calling import CallingScript, Described, Room
 from nnkiln.backends.cpu.host.executable import Context, CpuExecutable
 from nnkiln.backends.cpu.host.script import Cell, Label, Number, cell_in, value_of
 from nnkiln.backends.cpu.host.script_code import Code
@@ -135,7 +135,7 @@ class _Leg:
             return self.script.kept(np.require(tensor.value, requirements=["C", "A"]))
         return self.script.stored(self.fill(self.plan.forms[number][1]), tensor.dtype.numpy)
 
-    def described(self, number: int) -> tuple[Number, Sequence[Number], np.dtype[Any]]:
+    def described(self, number: int) -> Described:
         return self.address(number), self.shape(number), self.tensor(number).dtype.numpy
 
 
@@ -215,7 +215,7 @@ class _Way:
         addresses = dict(leg.addresses)
         if stage.pause:
             found = self._elements([(leg.addresses[number], leg.tensor(number)) for number in stage.pause.awaited])
-            hand_over: Callable[[], None] = partial(self._hand_over, leg, ())
+            hand_over: Callable[[], None] = partial(self._hand_over, leg, (), found[0] if found else 0)
         else:
             carried, shapes, hand_over = self._loop(leg, stage.unresolved)
             found = [size for shape in shapes for size in shape]
@@ -284,18 +284,26 @@ class _Way:
         script.here(end)
         return carried, shapes, lambda: script.jump(lost)
 
-    def _hand_over(self, leg: _Leg, carried: Sequence[tuple[Number, Sequence[Number], np.dtype[Any]]]) -> None:
+    def _hand_over(self, leg: _Leg, carried: Sequence[Described] = (), count: Number = 0) -> None:
         """At the end of a leg's regions. A loop starts anew from what it has `carried` so far."""
+        pause = leg.plan.stage.pause
+
+        def described(number: int) -> Described:
+            address, shape, dtype = leg.described(number)
+            return address, (count, *shape[1:]) if pause and number in pause.counted else shape, dtype
+
+        @lru_cache(maxsize=1)  # the stages that follow one are remembered under it
+        def ended(numbers: tuple[int, ...]) -> Stage:
+            return replace(leg.plan.at(numbers), steps=[], releases=[])
 
         def rest(arrays: Sequence[Array]) -> _Rest:
-            stage = leg.plan.at(tuple(map(value_of, leg.symbols)))
-            node = stage.unresolved if stage.grows else None
-            node = node and replace(node, values=tuple(arrays[: len(carried)]))
-            stage = replace(stage, steps=[node] if node else [], releases=stage.releases[-1:] if node else [])
-            values = dict(zip(leg.addresses, arrays[len(carried) :], strict=True))
-            return stage, values
+            stage = ended(tuple(map(value_of, leg.symbols)))
+            if stage.unresolved and not pause:
+                node = replace(stage.unresolved, values=tuple(arrays[: len(carried)]))
+                stage = replace(stage, steps=[node], releases=leg.plan.stage.releases[-1:])
+            return stage, dict(zip(leg.addresses, arrays[len(carried) :], strict=True))
 
-        self._script.deliver([*carried, *map(leg.described, leg.addresses)], rest)
+        self._script.deliver([*carried, *map(described, leg.addresses)], rest)
 
 
 def _fits_loop(plan: Plan, ranks: Sequence[int], is_body: bool) -> bool:

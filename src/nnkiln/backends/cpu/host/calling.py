@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from nnkiln.codegen.llvm.context import FIRST_ARGUMENT_BASE, Slot
 from nnkiln.graph import Array, OutOfMemory, memory
 from nnkiln.graph.formulas import Word
 from nnkiln.graph.frozen import frozen
+
+Described: TypeAlias = tuple[Number, Sequence[Number], np.dtype[Any]]  # an array's address, shape and type
 
 _FIRST_ITEM, _DATA = tuple.__basicsize__, object.__basicsize__  # of a tuple and of an array: see `entry`
 _CYCLE = 64  # the parts in which work is counted
@@ -101,10 +103,10 @@ class CallingScript(Script):
 
     def deliver(
         self,
-        tensors: Sequence[tuple[Number, Sequence[Number], np.dtype[Any]]],
+        tensors: Sequence[Described],
         use: Callable[[list[Array]], Any] | None = None,
     ) -> None:
-        """End the run with copies of the arrays of these addresses, shapes and types, or what `use` makes of them."""
+        """End the run with copies of these arrays, or with what `use` makes of them."""
         nbytes = [self.nbytes(shape, dtype) for _, shape, dtype in tensors]
         numbers = [
             *(size for _, shape, _ in tensors for size in shape),
