@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 RUNNABLE = corpus.cases(name for name in corpus.MANIFEST if name != "refuse_edgetpu")
 EXPORTED = corpus.cases(sorted(path.stem for path in corpus.CIRCLE.glob("*.circle")))
 RELATIVE = 1e-4  # of an output's largest magnitude
-FALLS_BACK = {"one_while": {"WHILE"}}  # its body changes a carried tensor's shape
+GROWING = {"one_while"}  # its body changes a carried tensor's shape
 
 
 def compiled(model, backend, **options):
@@ -106,8 +106,8 @@ def test_compiled_code_agrees_with_the_reference(name, backend):
         assert_within_contract(network.run(*inputs), outputs, tolerance_of(name))
     assert_known_answers(name, network)
     fallen = {place.op for place in network.placement if place.backend != backend}
-    assert fallen == FALLS_BACK.get(name, set())
-    assert fallen or network._engine.prepare().whole
+    assert fallen == ({"WHILE"} if name in GROWING and backend == "opencl" else set())
+    assert name in GROWING or network._engine.prepare().whole
 
 
 # A hybrid model's steps and a codebook's near ties leave no tolerance to test against.

@@ -6,14 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from sys import _getframe
+from typing import TYPE_CHECKING
 
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Backend
 from nnkiln.graph import Model, TooLargeToCompile, UnsupportedError
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
 from nnkiln.ops import Node, ValueNeeded, definition_of
-from nnkiln.transform.pauses import Pause, paused
 from nnkiln.transform.specialize import Call, Unresolved, Walk
+
+if TYPE_CHECKING:
+    from nnkiln.transform.pauses import Pause
 
 PYTHON_OPERATOR = "it is a Python function"
 _MOST_LISTED = 12
@@ -60,8 +63,10 @@ def never_compiles(node: Node) -> bool:
     return not rule_for(node.name) or any(t and t.dtype in HOST_ONLY_TYPES for t in (*node.inputs, *node.outputs))
 
 
-def compiled_pause(walk: Walk, nodes: list[Node], unresolved: Unresolved) -> tuple[Walk, list[Node], Pause] | None:
+def compiled_pause(walk: Walk, nodes: list[Node], unresolved: Unresolved) -> tuple[Walk, list[Node], "Pause"] | None:
     """`paused`, unless that leaves the reference to do the counting."""
+    from nnkiln.transform.pauses import paused  # few models need it
+
     found = paused(walk, nodes, unresolved)
     return None if found and found[2].counted and obstacle(found[1][-1]) else found
 

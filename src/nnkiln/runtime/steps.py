@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnkiln.backends.interface import Executable
 from nnkiln.graph import Tensor
@@ -10,8 +10,10 @@ from nnkiln.graph.formulas import Formulas
 from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.effort import working_bytes
-from nnkiln.transform.pauses import Pause
 from nnkiln.transform.specialize import Call, Walk
+
+if TYPE_CHECKING:
+    from nnkiln.transform.pauses import Pause
 
 
 @frozen(eq=False)
@@ -34,7 +36,7 @@ class Stage:
     releases: Sequence[Sequence[int]]  # for each step, the tensors that nothing reads afterwards
     walk: Walk  # as it stands at the end of the stage
     unresolved: Node | None  # why another stage must follow: the last step, unless there is a pause
-    pause: Pause | None = None
+    pause: "Pause | None" = None
     grows: bool = False  # the last step is a loop whose sizes change, and whose rounds are compiled
     source: tuple[Any, tuple[int, ...]] = None, ()  # its plan, and the numbers that it has put in for the symbols
 
