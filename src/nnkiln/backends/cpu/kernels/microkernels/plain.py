@@ -155,7 +155,8 @@ class Microkernel:
         element = element_of(dot.input.numpy)
         most = max(dot.steps_per_load, self.most_unrolled)
         unroll = next(count for count in (most, 2, 3, 1) if exact_quotient(steps, count) is not None)
-        if most == 2 and self.tiled.steps_per_byte == 1 and (len(carried) - 2) * self.isa.lanes >= _LONG_STEP:
+        is_long = (len(carried) - 2) * self.isa.lanes >= _LONG_STEP and not dot.input.is_float  # floats would lose 2%
+        if is_long and most == 2 and self.tiled.steps_per_byte == 1:
             unroll = 1
         fetched = unroll * self.prefetched(len(tile.places))
         if is_symbolic(fetched):  # enough prefetches for a tile that is half of its block
