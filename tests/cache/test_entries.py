@@ -12,7 +12,7 @@ from support.processes import output_of, run_python, start_python
 
 import nnkiln
 from nnkiln.cache import DiskCache, codec, environment, store
-from nnkiln.graph import DType
+from nnkiln.graph import DType, mapping
 
 
 @dataclass
@@ -149,6 +149,20 @@ def test_the_entries_used_longest_ago_make_room(folder, entries, monkeypatch):
     keep(5, bytes(1_000_000))  # could never fit, so it pushes nothing out
     assert [key for key in range(1, 6) if fetch(key)] == [1, 3, 4]
     assert (folder / "notes.txt").exists()
+
+
+def test_a_large_entry_is_kept_for_its_use_without_being_touched(entries, monkeypatch):
+    monkeypatch.setenv("NNKILN_CACHE_MB", "1")
+    monkeypatch.setattr(mapping, "FEWEST_BYTES", 100_000)
+    for key in (1, 2):
+        keep(key, bytes(400_000 - key))
+    first, second = entries()
+    os.utime(first, (1, 1))
+    os.utime(second, (2, 2))
+    fetch(1)
+    assert first.stat().st_mtime == 1
+    keep(3, bytes(400_000))
+    assert [key for key in (1, 2, 3) if fetch(key)] == [1, 3]
 
 
 def test_the_number_of_entries_is_bounded(entries, monkeypatch):

@@ -19,6 +19,7 @@ from nnkiln.formats.files import read_stream
 from nnkiln.graph import Array, mapping
 
 MOST_ENTRIES = 4096  # each write lists them all
+_STAMP = ".used"  # of an empty file that has the time at which a large entry was last read
 _ALIGNMENT = 64
 _WORD = np.dtype("<u8")
 _CHECKSUM_BYTES = 4
@@ -44,8 +45,11 @@ class Store:
                 blobs = _unpacked(name, read_stream(stream))
         except OSError:
             return None
-        with suppress(OSError):
-            os.utime(path)  # the entries that were used longest ago go first
+        with suppress(OSError):  # the entries that were used longest ago go first
+            if status.st_size >= mapping.FEWEST_BYTES:  # a container would copy the file out of its image to stamp it
+                path = path.with_suffix(_STAMP)
+                os.close(_open_plainly(path, os.O_CREAT | os.O_WRONLY))
+            os.utime(path)
         return blobs
 
     def write(self, entries: Mapping[str, Sequence[Array]]) -> None:
@@ -80,6 +84,8 @@ class Store:
                     status = entry.stat(follow_symlinks=False)
                     if not stat.S_ISDIR(status.st_mode):
                         files.append((status.st_mtime_ns, status.st_size, entry.path))
+        stamps = {path.removesuffix(_STAMP): time for time, _, path in files if path.endswith(_STAMP)}
+        files = [(max(time, stamps.get(path, 0)), size, path) for time, size, path in files]
         total = 0
         for count, (_, size, path) in enumerate(sorted(files, reverse=True), 1):
             total += size

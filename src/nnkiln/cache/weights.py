@@ -187,7 +187,7 @@ class _Session:
         saved_bytes = sum(array.nbytes for array in new.values())
         store.unsaved -= new.keys()
         for key in new if saved_bytes >= mapping.FEWEST_BYTES else ():
-            del store.arrays[key]  # so that the pack's take their place
+            store.arrays.pop(key, None)  # so that the pack's take their place
         return saved_bytes
 
     def _name_of(self, source: Array) -> str:

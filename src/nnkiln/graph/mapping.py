@@ -66,8 +66,9 @@ def passing_over(data: Array) -> Iterator[memoryview]:
         release(part)
 
 
-def check_files(arrays: Iterable[Array | None]) -> None:
-    if any(array is not None and (file := _file_of(array)) and file.address in LOST for array in arrays):
+def check_files(arrays: Iterable[object]) -> None:
+    files = (_file_of(array) for array in arrays if isinstance(array, np.ndarray))
+    if any(file and file.address in LOST for file in files):
         raise ExecutionError(
             "the model's file, or its file in the disk cache, was overwritten while this process could not take a "
             "copy; load and compile the model again"

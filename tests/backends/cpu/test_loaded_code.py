@@ -73,6 +73,16 @@ def test_a_function_of_the_c_library_is_found():
     assert ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(code.address("f"))(3) == 12
 
 
+def test_two_pieces_may_hold_the_same_kernel():
+    """As cached ones do that two processes compiled at once."""
+    pieces = tuple(
+        machine.emit_object("\n".join(f"define i32 @k{k}() {{\nret i32 {k}\n}}" for k in pair), Isa())
+        for pair in ((1, 2), (2, 3))
+    )
+    for code in map(LoadedCode, (pieces, elf.link(pieces) or pieces)):
+        assert [ctypes.CFUNCTYPE(ctypes.c_int32)(code.address(f"k{k}"))() for k in (1, 2, 3)] == [1, 2, 3]
+
+
 @on_linux
 def test_a_function_that_no_library_has_is_an_error():
     with pytest.raises(nnkiln.BackendError, match="calls no_such_function, which"):

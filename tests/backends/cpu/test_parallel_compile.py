@@ -2,14 +2,16 @@
 
 import math
 import signal
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from support import f32, model_of, random_inputs
 from support.flow import graph
-from support.layers import window
+from support.layers import conv, window
 from support.models import weights
 
 import nnkiln
@@ -66,6 +68,22 @@ def test_a_network_of_one_thread_is_compiled_on_several(model, monkeypatch):
     monkeypatch.setattr(machine, "generate", lambda *a: names.add(threading.current_thread().name) or generate(*a))
     nnkiln.compile(model, threads=1)
     assert "nnkiln compiler" in names
+
+
+def test_models_that_compile_at_once_get_the_code_that_they_get_alone(model):
+    models = [model, *(conv(scheme, (1, 9, 9, 16), (24, 3, 3, 16)) for scheme in ("float", "uint8", "hybrid"))] * 2
+
+    def code_of(model):
+        image = nnkiln.compile(model, threads=1)._engine.prepare().whole.executable.image
+        return image.code, image.pieces
+
+    alone, usual = list(map(code_of, models)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(len(models)) as threads:
+            assert list(threads.map(code_of, models)) == alone
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def test_the_caller_compiles_all_where_no_thread_may_start(model, monkeypatch):

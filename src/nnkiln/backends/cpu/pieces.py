@@ -12,7 +12,7 @@ from nnkiln.backends.cpu.parallel import ParallelEmitter
 from nnkiln.cache import DiskCache
 from nnkiln.codegen.llvm.function import KernelCode, definition
 
-_LINES_IN_A_PIECE = 400  # some tens of milliseconds of LLVM's time, against two to start on a module
+_LINES_IN_A_PIECE = 800  # some tens of milliseconds of LLVM's time, against two to start on a module
 
 
 class OneModule:
