@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from support import f16, f32, i32, model_of, random_inputs, single_op
 from support.flow import graph
-from support.layers import conv, fully_connected
+from support.layers import conv, fully_connected, layer
 from support.models import weights
 
 import nnkiln
 from nnkiln.backends.cpu.kernels import packing
 from nnkiln.formats.files import read_file
-from nnkiln.graph import Signature, Tensor, mapping
+from nnkiln.graph import Signature, Tensor, encoding, mapping
 from nnkiln.runtime import engine_of
 
 WEIGHT_BYTES = 4 * 256 * 512
@@ -139,6 +139,28 @@ def test_unpacked_weights_are_not_kept(scheme):
     assert (unpacked(), tensor.bytes_to_decode) == (None, tensor.size)
     x = random_inputs(model, np.random.default_rng(0))
     np.testing.assert_allclose(network.run(*x)[0], nnkiln.compile(model, "reference").run(*x)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("scheme", ["int8x4", "hybrid int4"])
+def test_a_compile_unpacks_one_layer_at_a_time(scheme, monkeypatch):
+    def build(b, x):
+        layers = [layer(scheme, b.tensors[x], (256, 512), seed=seed)[1:] for seed in range(5)]
+        return [b.apply("FULLY_CONNECTED", x, b.add(w), b.add(bias), like=y) for w, bias, y in layers]
+
+    def noting(data, dtype, shape):
+        elements = decode(data, dtype, shape)
+        if elements.size == 256 * 512:
+            unpacked.append(weakref.ref(elements.base))
+            alive.append(sum(reference() is not None for reference in unpacked))
+        return elements
+
+    unpacked, alive, decode = [], [], encoding.decode
+    model = model_of(graph([layer(scheme, (1, 512), (256, 512))[0]], build))
+    monkeypatch.setattr(encoding, "decode", noting)
+    network = nnkiln.compile(model)
+    assert max(alive) <= 2
+    x = random_inputs(model, np.random.default_rng(0))
+    np.testing.assert_allclose(network.run(*x), nnkiln.compile(model, "reference").run(*x), atol=1e-5)
 
 
 @pytest.mark.parametrize("megabytes", ["0", "100"])

@@ -31,8 +31,8 @@ def _field_names(kind: type) -> tuple[str, ...]:
 
 
 class _Encoder:
-    def __init__(self, place_of: PlaceOf | None) -> None:
-        self._place_of = place_of
+    def __init__(self, place_of: PlaceOf | None, is_for_a_digest: bool) -> None:
+        self._place_of, self._is_for_a_digest = place_of, is_for_a_digest
         self.blobs: list[Array] = []
         self._numbers: dict[tuple[int, int], int] = {}
 
@@ -49,6 +49,8 @@ class _Encoder:
         if isinstance(value, _ARRAYS) and not value.dtype.hasobject:
             if self._place_of and isinstance(value, np.ndarray) and value.size and (place := self._place_of(value)):
                 return ["elsewhere", value.dtype.str, value.shape, place]
+            if self._is_for_a_digest and value.size > 1 and not any(value.strides):  # as zero points often are
+                return ["repeated", value.shape, self.tree(value.flat[0])]
             return ["array", value.dtype.str, value.shape, self._blob(value)]
         if kind in (set, frozenset):
             return self._tagged(kind.__name__, sorted(value, key=repr))
@@ -73,9 +75,9 @@ class _Encoder:
         return number
 
 
-def encode(value: Any, place_of: PlaceOf | None = None) -> tuple[bytes, list[Array]]:
+def encode(value: Any, place_of: PlaceOf | None = None, *, is_for_a_digest: bool = False) -> tuple[bytes, list[Array]]:
     """The JSON, and the byte arrays that it refers to by number. Raises TypeError for what is not plain data."""
-    encoder = _Encoder(place_of)
+    encoder = _Encoder(place_of, is_for_a_digest)
     return json.dumps(encoder.tree(value), separators=(",", ":"), check_circular=False).encode(), encoder.blobs
 
 
@@ -107,7 +109,7 @@ def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type], fetch: Fe
 
 
 def digest(value: Any, place_of: PlaceOf | None = None) -> str:
-    text, blobs = encode(value, place_of)
+    text, blobs = encode(value, place_of, is_for_a_digest=True)
     hasher = hashlib.sha256(b"%d:%b%r" % (len(text), text, [blob.size for blob in blobs]))
     for blob in blobs:
         for part in mapping.passing_over(blob):

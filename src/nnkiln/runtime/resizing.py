@@ -20,7 +20,7 @@ def is_foreseen(subgraph: Subgraph, shapes: Sequence[Shape]) -> bool:
 def check_resize(subgraph: Subgraph, nodes: Sequence[Node]) -> None:
     """Raise ModelError if `nodes` use their weights otherwise than in the file."""
     for node in nodes:
-        if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") or node.constant(1) is None:
+        if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") or node.input(1).data is None:
             continue
         stored, now, weights = subgraph.tensors[node.operator.inputs[0]], node.input(0), node.input(1)
         before = stored.shape_signature or stored.shape

@@ -12,7 +12,7 @@ from nnkiln.compiler.ir import Buffer, Expr
 
 def is_table_lookup(load: Expr, isa: Isa) -> bool:
     table: Buffer = load.attr
-    is_small = table.data is not None and table.element_bytes == 1 and table.size <= 256
+    is_small = table.source is not None and table.element_bytes == 1 and table.size <= 256
     return isa.lookup_lanes > 0 and is_small and len(load.args) == 1
 
 

@@ -17,7 +17,8 @@ def load(buffer: Buffer, offset: Expr, guard: Expr | None = None) -> Expr:
     if guard is not None and guard.op is Op.CONST:
         return load(buffer, offset) if guard.attr else const(0, type)
     comes_as_bits = buffer.dtype in (DType.UINT64, DType.COMPLEX64)
-    if buffer.data is not None and offset.op is Op.CONST and 0 <= offset.attr < buffer.size:
+    if buffer.source is not None and offset.op is Op.CONST and 0 <= offset.attr < buffer.size:
+        assert buffer.data is not None
         element = const((buffer.data.view(np.int64) if comes_as_bits else buffer.data)[offset.attr], type)
         return element if guard is None else select(guard, element, 0)
     bounds = buffer.bounds if type.is_integer and not comes_as_bits and buffer.dtype.is_integer else type.limits

@@ -74,10 +74,14 @@ class View:
         return is_one(self.shape[-1]) or is_one(self.strides[-1])
 
     @property
+    def is_constant(self) -> bool:
+        """Unless a size at run time chooses its elements."""
+        return self.buffer.source is not None and not is_symbolic(*self.shape, *self.strides, self.offset)
+
+    @property
     def value(self) -> Array | None:
-        """The elements of a view of a constant, unless a size at run time chooses them."""
-        data = self.buffer.data
-        if data is None or is_symbolic(*self.shape, *self.strides, self.offset):
+        """The elements of a view of a constant, which may have to be unpacked for this."""
+        if not self.is_constant or (data := self.buffer.data_in_passing()) is None:
             return None
         byte_strides = [stride * data.itemsize for stride in self.strides]
         return np.lib.stride_tricks.as_strided(data[self.offset :], self.shape, byte_strides, writeable=False)

@@ -1,6 +1,8 @@
 """Lowers nodes one by one, keeping track of the view that holds each tensor."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from nnkiln.compiler.ir import Buffer, Expr, Origin, Program, Role, Type, Value, View, const, ravel, select
 from nnkiln.compiler.lowering.emitter import Emitter
@@ -57,6 +59,9 @@ class Lowering(Emitter):
     def known(self, tensor: Tensor) -> View:
         """A constant, or a tensor whose elements are run-time sizes."""
         if tensor.sizes is None:
+            if tensor.bytes_to_decode:
+                unpack: Any = partial(getattr, tensor, "value")
+                return View.dense(Buffer.unpacked(tensor.dtype.numpy, tensor.size, unpack, tensor.name), tensor.shape)
             assert tensor.value is not None
             return View.constant(tensor.value, tensor.name)
         first, *others = (const(size, Type.of(tensor.dtype)) for size in tensor.sizes)

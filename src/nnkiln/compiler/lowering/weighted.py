@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Expr, Type, View
+from nnkiln.compiler.ir import Buffer, Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.emitter import Element, Emitter
 from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
@@ -79,15 +79,15 @@ def multiply_by_blocks(
 def multiply(lowering: Lowering, output: View, left: View, right: View, finish: Element, options: SumOptions) -> None:
     """`Emitter.matmul`. Two 16-bit factors fill 32 bits at once, so such weights are taken a byte at a time."""
     is_wide = right.dtype is DType.INT16 and max(map(abs, right.buffer.bounds)) > _LARGEST_UNSPLIT_WEIGHT
-    is_reused = right.value is not None or typical(left.shape[-2]) >= _FEWEST_ROWS_TO_SPLIT
+    is_reused = right.is_constant or typical(left.shape[-2]) >= _FEWEST_ROWS_TO_SPLIT
     is_plain = left.type.is_integer and not np.any(options.get("weight_zero_points", 0))
     if not (is_wide and is_reused and is_plain) or lowering.spares_memory:
         lowering.matmul(output, left, right, finish, **options)
         return
 
     def byte(dtype: DType, part: Callable[[Any], Any]) -> View:
-        if right.value is not None:
-            return View.constant(part(right.value).astype(dtype.numpy), right.buffer.name)
+        if right.is_constant:
+            return _derived(right, dtype, part)
         return lowering.compute(dtype, right.shape, lambda *at: part(right[at]))
 
     high, low = byte(DType.INT8, lambda w: w >> 8), byte(DType.UINT8, lambda w: w & 255)
@@ -109,8 +109,8 @@ def as_signed(emitter: Emitter, weights: View) -> View:
 
 def reshape_weights(emitter: Emitter, weights: View, shape: Sequence[int]) -> View:
     """Like `Emitter.reshape`, but a constant stays one."""
-    if weights.value is not None and weights.reshaped(shape) is None:
-        weights = View.constant(weights.value, weights.buffer.name)
+    if weights.is_constant and weights.reshaped(shape) is None:
+        weights = _derived(weights, weights.dtype, lambda w: w)
     return emitter.reshape(weights, shape)
 
 
@@ -164,6 +164,15 @@ def _biased_and_clamped(arithmetic: Arithmetic, total: Expr, bias: View | None, 
     return ir.clamp(total if bias is None else total + bias[channel], *arithmetic.limits)
 
 
+def _derived(weights: View, dtype: DType, change: Callable[[Any], Array]) -> View:
+    """Other constants of the same shape, which exist only while they are looked at."""
+
+    def unpack() -> Array:
+        return change(weights.value).astype(dtype.numpy, copy=False)
+
+    return View.dense(Buffer.unpacked(dtype.numpy, weights.size, unpack, weights.buffer.name), weights.shape)
+
+
 def _as_float32(emitter: Emitter, x: View) -> View:
     return x if x.dtype is DType.FLOAT32 else emitter.compute(DType.FLOAT32, x.shape, lambda *at: x[at].cast(Type.F32))
 
@@ -171,8 +180,8 @@ def _as_float32(emitter: Emitter, x: View) -> View:
 def _dequantized(emitter: Emitter, description: Weights, weights: View) -> View:
     if weights.dtype is DType.FLOAT32:
         return weights
-    if weights.value is not None:
-        return View.constant(description.dequantized(weights.value), weights.buffer.name)
+    if weights.is_constant:
+        return _derived(weights, DType.FLOAT32, description.dequantized)
     if weights.type.is_float:
         return _as_float32(emitter, weights)
     quantization = description.quantization

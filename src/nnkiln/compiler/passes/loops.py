@@ -30,7 +30,7 @@ def merge_loops(kernel: Map) -> Map:
 def lengthen_short_rows(original: Map, least: int) -> Map:
     """Constants that vary along a short last axis, such as an image's mean colour, are repeated along the axis before
     it, if the two can then be one loop."""
-    if all(buffer.data is None for buffer in original.loaded):
+    if all(buffer.source is None for buffer in original.loaded):
         return original
     kernel = merge_loops(original)
     if len(kernel.indices) < 2 or not at_most(kernel.output.shape[-1], least - 1):
@@ -44,7 +44,7 @@ def lengthen_short_rows(original: Map, least: int) -> Map:
     def repeated(node: Expr) -> Expr | None:
         if (row := constants_along(node, inner)) is None:
             return None
-        return load(replace(node.attr, data=np.tile(row, period), size=period * row.size), within * row.size + inner)
+        return load(replace(node.attr, source=np.tile(row, period), size=period * row.size), within * row.size + inner)
 
     *strides, step, last = kernel.output.strides
     indices = (*kernel.indices[:-2], rounds, within, inner)

@@ -80,7 +80,7 @@ def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, u
 
 
 def _has_fixed_weights(kernel: Filter) -> bool:
-    return kernel.weights.value is not None and (isinstance(kernel, Depthwise) or is_one(kernel.weights.shape[0]))
+    return kernel.weights.is_constant and (isinstance(kernel, Depthwise) or is_one(kernel.weights.shape[0]))
 
 
 def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:

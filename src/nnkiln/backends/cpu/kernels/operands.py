@@ -15,7 +15,7 @@ _FEWEST_PRODUCTS = 16  # in an int32 partial sum, for a 64-bit sum to gain from 
 
 
 def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
-    is_contraction, has_constant_weights = isinstance(kernel, Contraction), kernel.weights.value is not None
+    is_contraction, has_constant_weights = isinstance(kernel, Contraction), kernel.weights.is_constant
     if _is_better_as_map(kernel, isa) if isinstance(kernel, Contraction) else not has_constant_weights:
         return None
     if kernel.accumulator.type.is_float:
@@ -41,7 +41,7 @@ def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
 
 def _is_better_as_map(kernel: Contraction, isa: Isa) -> bool:
     """A Map reads the weights where they lie, and spreads the input channels over the lanes."""
-    packing_costs_more = kernel.weights.value is None and at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PACK - 1)
+    packing_costs_more = not kernel.weights.is_constant and at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PACK - 1)
     leaves_lanes_idle = at_most(4 * kernel.output.shape[3], isa.lanes - 1) and typical(kernel.depth) >= 2 * isa.lanes
     return packing_costs_more or (leaves_lanes_idle and kernel.accumulator.type.is_float)
 

@@ -50,10 +50,11 @@ def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> 
 
 def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool = False) -> list[Map]:
     """A stage of another kernel runs on one thread, and leaves the scratch to that kernel."""
+    kernel = _with_weights(kernel, kernel.weights.buffer.data_in_passing()) if kernel.weights.is_constant else kernel
     microkernel, dot, tiling = _fastest(kernel, isa, threads, has_scratch)
     depth = Depth.of(kernel, dot)
     tile, channels = tiling.vectors * isa.lanes, kernel.output.shape[3] // kernel.groups
-    is_constant = kernel.weights.value is not None
+    is_constant = kernel.weights.is_constant
     in_pack_order = is_constant and kernel.output.type is Type.I32 and kernel.output.buffer.element_bytes <= 2
     ordered = tile if is_symbolic(channels) else channels
     order = channel_order(ordered, tile, isa, in_pack_order=in_pack_order)
@@ -76,7 +77,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         panels = Buffer.constant(arranged, kernel.weights.buffer.name)
         initial = initial - microkernel.surplus_of_weights(arranged)
         # Only their shape matters from here on, and a large model's should not be kept twice.
-        kernel = replace(kernel, weights=replace(kernel.weights, buffer=replace(kernel.weights.buffer, data=None)))
+        kernel = _with_weights(kernel, None)
     else:
         packers.append(packer := _packing_kernel(kernel, tile, depth, dot))
         panels = packer.output.buffer
@@ -94,6 +95,13 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         initial_sums=Buffer.constant(sums) if sums.any() else None,
     )
     return [*packers, replace(kernel, schedule=tiled)]
+
+
+def _with_weights(kernel: Contraction, elements: Array | None) -> Contraction:
+    buffer = kernel.weights.buffer
+    if elements is buffer.source:
+        return kernel
+    return replace(kernel, weights=replace(kernel.weights, buffer=replace(buffer, source=elements)))
 
 
 def _stored_type(kernel: Contraction, isa: Isa, dot: Dot, tiling: Tiling, depth: Depth, weights: Array) -> DType:

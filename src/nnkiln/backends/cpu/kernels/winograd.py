@@ -195,7 +195,7 @@ def _planes(dtype: DType, transform: Transform, tiles: int, channels: int, role:
 def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
     window, (_, height, width, channels), dot = kernel.window, kernel.output.shape, dot_for(kernel, isa)
     is_plain = kernel.taps == (3, 3) and window.stride == window.dilation == (1, 1) and kernel.groups == 1
-    if not is_plain or kernel.weights.value is None or is_long(kernel.weights.shape[0]) or dot is isa.byte_dot:
+    if not is_plain or not kernel.weights.is_constant or is_long(kernel.weights.shape[0]) or dot is isa.byte_dot:
         return None
     if min(channels, kernel.depth) < _FEWEST_CHANNELS:
         return None

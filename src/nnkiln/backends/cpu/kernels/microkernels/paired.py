@@ -38,7 +38,7 @@ class Paired(Preparing):
 
     @staticmethod
     def suits(kernel: Contraction, run: int, has_scratch: bool) -> bool:
-        if kernel.weights.value is None or needs_wide_sums(kernel) or run % _NARROWEST_LOAD:
+        if not kernel.weights.is_constant or needs_wide_sums(kernel) or run % _NARROWEST_LOAD:
             return False
         inputs, weights = kernel.input.buffer.bounds, weight_bounds(kernel)
         return within((inputs[0] + weights[0], inputs[1] + weights[1]), DType.INT16)

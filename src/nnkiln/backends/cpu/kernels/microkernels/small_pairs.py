@@ -39,7 +39,7 @@ class SmallPairs(Preparing):
     @staticmethod
     def suits(kernel: Contraction, run: int, has_scratch: bool) -> bool:
         """Where its int16 inputs are bytes that start from the real zero, so that most should be small."""
-        if not has_scratch or kernel.weights.value is None or needs_wide_sums(kernel) or kernel.input_zero_point:
+        if not has_scratch or not kernel.weights.is_constant or needs_wide_sums(kernel) or kernel.input_zero_point:
             return False
         if run % _NARROWEST_CHUNK or math.prod(kernel.taps) * kernel.depth < _FEWEST_INPUTS:
             return False
