@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import boolean, const, f32, i32, i64, model_of, random_inputs, single_op, variable
+from support import assert_matches, boolean, const, f32, i32, i64, model_of, random_inputs, single_op, variable
 from support.flow import accumulator, counted_loop, floats, graph
+from support.guard import guarded
 from support.layers import conv, window
 from support.processes import run_python
 
@@ -255,6 +256,30 @@ def test_a_new_process_with_a_warm_cache_loads_no_compiler(tmp_path):
         assert "llvmlite.binding" not in modules
     # The one family that the runtime takes names from.
     assert [name for name in modules if ".families." in name] == ["nnkiln.ops.families.control_flow"]
+
+
+@pytest.mark.parametrize("is_evicted", [False, True])
+def test_code_for_other_sizes_that_takes_an_entrys_name_is_not_run(is_evicted, folder):
+    """It comes just before our own, or after that is evicted. Winograd's would read outside the small picture."""
+    model, names = conv("float", (1, 40, 40, 32), (32, 3, 3, 32)), []
+    small, large = (np.ones((1, side, side, 32), np.float32) for side in (1, 20))
+    ours, theirs, later = (nnkiln.compile(model, threads=1) for _ in range(3))
+    disk = ours._engine.code._disk
+    remember = disk.remember
+
+    def noted(name, *arguments):
+        names.append(name)
+        if not is_evicted:
+            theirs.run(large)
+        return remember(name, *arguments)
+
+    disk.remember = noted
+    results = ours.run(guarded(small))
+    if is_evicted:
+        next(folder.glob(f"*/{names[0]}")).unlink()
+        theirs.run(large)
+    for result in (*results, *later.run(guarded(small))):
+        assert_matches(result, nnkiln.compile(model, "reference").run(small)[0])
 
 
 def test_a_general_program_serves_the_next_process_at_new_sizes(builds, monkeypatch):

@@ -28,6 +28,7 @@ STEPS = (
     operator.mul,
     lambda a, b: a // positive(b),
     lambda a, b: a % positive(b),
+    lambda a, b: a // -positive(b) + b % -3,
     lambda a, b: -(-a // 4) * 2 - (b + 1) // 2,
     lambda a, b: (6 * a + 4 * b + 3) // 8,
     sizes.larger,
@@ -80,6 +81,13 @@ def test_only_what_is_not_proven_becomes_a_condition():
     assert length > 0 and not sizes.at_most(length, 100) and not sizes.same(length, 20) and length <= 50
     conditions = Formulas.of_conditions(scope)
     assert [conditions.hold_at([size]) for size in (0, 1, 50, 51)] == [False, True, True, False]
+
+
+def test_the_condition_that_narrow_sizes_share_holds_at_the_sample():
+    scope, a, b = symbols(1 << 20, 1 << 20)
+    assert sizes.narrow(a) and sizes.narrow(5000 * (a - b)) and not sizes.narrow(a * b)
+    conditions = Formulas.of_conditions(scope)
+    assert conditions.hold_at([1 << 20, 1 << 20]) and not conditions.hold_at([1 << 20, 1 << 19])
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,16 @@ class Scope:
                 for other in self._sizes.values():
                     other.forget_interval()
 
+    def covers(self, size: "Size") -> bool:
+        """Raise the magnitudes above `size`, unless they would leave little room beyond the sample."""
+        raised = {monomial: abs(c) for monomial, c in size.terms.items() if abs(c) > self.magnitudes.get(monomial, 0)}
+        if raised:
+            raised = self.magnitudes | raised
+            if polynomials.evaluate(raised.items(), lambda atom: abs(self.atoms[atom].sample)) > LARGEST >> 4:
+                return False
+            self.magnitudes = raised
+        return True
+
     def size(self, terms: Terms) -> Any:
         if not terms.keys() - {()}:
             return terms.get((), 0)
@@ -198,6 +208,9 @@ class Size:
     __lt__ = _arithmetic(lambda a, b: _is_natural(b - a - 1), operator.lt)[0]
     __eq__ = _arithmetic(lambda a, b: _is_zero(a - b), operator.eq)[0]
 
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else repr(self)
+
     def __repr__(self) -> str:
         def name(number: int) -> str:
             atom = self.scope.atoms[number]
@@ -301,12 +314,8 @@ def constant_term(size: int) -> int:
 
 def narrow(size: Any) -> bool:
     """Whether it lies well within 32 bits. Index arithmetic asks thousands of times, so all share one condition."""
-    if type(size) is not Size or abs(size.sample) > LARGEST >> 5:
-        return bool(-LARGEST <= size <= LARGEST)
-    magnitudes = size.scope.magnitudes
-    for monomial, coefficient in size.terms.items():
-        magnitudes[monomial] = max(magnitudes.get(monomial, 0), abs(coefficient))
-    return True
+    is_covered = type(size) is Size and size.scope.covers(size)
+    return is_covered or bool(-LARGEST <= size <= LARGEST)
 
 
 def map_sizes(change: Callable[[Any], Any], value: _T, kind: type = Size) -> _T:
@@ -371,7 +380,7 @@ def _quotient(a: int, b: int) -> int:
     """In a normal form, so that the sizes of two branches of a network come out as one polynomial."""
     scope = _scope_of(a, b)
     if b <= 0:
-        return int(a) // int(b)
+        return -a // -b if b else int(a) // 0
     quotient = whole_part(a, b)
     rest = a - quotient * b
     if is_symbolic(b):

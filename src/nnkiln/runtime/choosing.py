@@ -281,7 +281,8 @@ class Stages:
             tensor.with_shape(shape) for tensor, (shape, _) in zip(graph.subgraph.tensors, saved.forms, strict=True)
         ]
         inputs, outputs = ({n: tensors[n] for n in numbers} for numbers in (saved.inputs, saved.outputs))
-        if (region := self._cutter.restored(saved.region, inputs, outputs)) is None:
+        region = self._cutter.restored(saved.region, inputs, outputs)
+        if region is None or region.conditions not in saved.conditions:  # it has since been made for other sizes
             return None, name
         stage = Stage([region], [()], Walk(self.specializer, graph, tensors, saved.layout, saved.position), None)
         return Plan(stage, request.symbols, saved.conditions, saved.formulas, saved.forms), name

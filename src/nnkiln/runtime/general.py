@@ -58,9 +58,7 @@ def generalized(make: Callable[[Scope], _T], symbols: Sequence[Symbol], numbers:
             scope.fix(position)
     while True:
         try:
-            made = make(scope)
-            if not is_symbolic(*scope.arguments) or Formulas.of_conditions(scope).hold_at(numbers):
-                return made, scope
+            return make(scope), scope
         except Narrowed:
             continue
         except (OutOfMemory, StartOver, Timeout):
@@ -69,8 +67,8 @@ def generalized(make: Callable[[Scope], _T], symbols: Sequence[Symbol], numbers:
             if not is_symbolic(*scope.arguments):
                 raise
             give_up(error)
-        for position in range(len(numbers)):
-            scope.fix(position)
+            for position in range(len(numbers)):
+                scope.fix(position)
 
 
 def give_up(error: Exception) -> None:

@@ -149,12 +149,11 @@ class Cutter:
             described = Formulas.of(described), [symbol.typical for symbol in symbols]  # type: ignore[assignment]
         else:
             scope = Scope()  # its code is the same whatever was assumed on the way here
-        for variant in count():
+        for variant in count():  # any process may have put code for other sizes under a name, even a moment ago
             name = entry_name(self._disk, "region", backend.identity, described, variant)
-            known = self._disk.read(name, region_kinds(backend))
-            if known is None or known.conditions.hold_at([symbol.sample for symbol in symbols]):
+            compiled = self._disk.remember(name, compile_region, region_kinds(backend))
+            if compiled.conditions.hold_at([symbol.sample for symbol in symbols]):
                 break
-        compiled = known or self._disk.remember(name, compile_region, region_kinds(backend))
         return _loaded(backend, compiled, inputs, outputs, name)
 
 

@@ -35,7 +35,7 @@ class Pause:
         for number, elements in zip(self.awaited, numbers, strict=True):
             tensor = walk.tensors[number]
             walk.tensors[number] = holding(tensor, np.array(elements, object).reshape(tensor.shape))
-        end, walk.has_paused = walk.position, True
+        end = walk.position
         for walk.position in self.again:
             walk.step()
         walk.position = end

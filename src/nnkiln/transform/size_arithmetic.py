@@ -25,15 +25,18 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "FLOOR_DIV": operator.floordiv, "FLOOR_MOD": operator.mod, "MAXIMUM": larger, "MINIMUM": smaller, "ABS": abs,
     "EQUAL": operator.eq, "NOT_EQUAL": operator.ne, "LESS": operator.lt, "LESS_EQUAL": operator.le,
     "GREATER": operator.gt, "GREATER_EQUAL": operator.ge, "CAST": lambda x: x,
-    "SELECT_V2": lambda holds, a, b: a if holds else b,
+    "SELECT_V2": lambda holds, a, b: a if holds else b, "SQUARE": lambda x: x * x, "ADD_N": lambda *terms: sum(terms),
 }  # fmt: skip
-_REDUCTIONS: dict[str, np.ufunc] = {"SUM": np.add, "REDUCE_PROD": np.multiply}
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "SUM": np.add, "REDUCE_PROD": np.multiply,
+    "REDUCE_MAX": np.frompyfunc(larger, 2, 1), "REDUCE_MIN": np.frompyfunc(smaller, 2, 1),
+}  # fmt: skip
 # Their references move objects as well as numbers. Any further inputs of the first must be constants.
 _MOVING_ONE = (
     "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "STRIDED_SLICE", "GATHER", "UNPACK", "SPLIT_V",
-    "REVERSE_V2", "TILE", "PAD",
+    "REVERSE_V2", "TILE", "PAD", "BROADCAST_TO", "GATHER_ND",
 )  # fmt: skip
-_MOVING_ALL = ("CONCATENATION", "PACK")
+_MOVING_ALL = ("CONCATENATION", "PACK", "SPLIT", "FILL")
 
 
 def holding(tensor: Tensor, elements: Any) -> Tensor:
@@ -61,15 +64,16 @@ def fold_sizes(node: Node) -> list[Tensor] | None:
 
 
 def _computed(node: Node, values: list[Any]) -> list[Any] | None:
-    name, first = node.name, values[0]
+    first = values[0]
+    name = "SELECT_V2" if node.name == "SELECT" and first.shape in ((), node.output.shape) else node.name
     if name in _ELEMENTWISE and not (name == "CAST" and node.output.dtype is DType.BOOL):
         return [np.frompyfunc(_ELEMENTWISE[name], len(values), 1)(*(value.astype(object) for value in values))]
     if name == "BROADCAST_ARGS":
         shape = broadcast_shape([tuple(value.tolist()) for value in values])
         return None if shape is None else [shape]
     has_parameters = not any(tensor and tensor.sizes for tensor in node.inputs[1:])
-    if name in _REDUCTIONS and has_parameters and first.ndim:
-        return [_REDUCTIONS[name].reduce(first, tuple({axis % first.ndim for axis in values[1].flat}))]
+    if name in _REDUCTIONS and has_parameters and first.ndim == values[1].size == 1:
+        return [_REDUCTIONS[name].reduce(first)]
     if name in _MOVING_ALL or (name in _MOVING_ONE and has_parameters):
         moved: Array | Any = definition_of(name).reference(node, *values)
         return moved if isinstance(moved, list) else [moved]

@@ -161,7 +161,6 @@ class Walk:
     position: int = 0  # in the graph's live operators
     nested: bool = False  # within a branch or a loop, so its operators may never run
     folded: int = 0  # elements
-    has_paused: bool = False  # so data has decided some of its sizes
     # The tensors that follow from sizes and constants alone but could not be folded, each with those sizes.
     derived: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
@@ -214,7 +213,7 @@ class Walk:
             shapes = ops.output_shapes(node)
         except ValueNeeded as error:
             tensor = node.input(error.position)
-            if not (self.has_paused and is_short_vector(tensor)):  # or each count would get code of its own
+            if self.nested or not is_short_vector(tensor):  # else a pause can wait for it, at any sizes
                 self.fix_sizes_behind([operator.inputs[error.position]])
             reason = f"its output's shape depends on the elements of {tensor.name!r}"
             raise Unresolved(node, reason, operator.inputs[error.position]) from None
@@ -250,7 +249,7 @@ class Walk:
         subgraph, inputs, seen, pending = self.graph.subgraph, set(), set(), [needed]
         while pending:
             number = pending.pop()
-            if number in seen or number < 0 or is_constant(tensor := self.tensors[number]):
+            if number in seen or number < 0 or number in self.derived or is_known(tensor := self.tensors[number]):
                 continue
             seen.add(number)
             if producer := self.graph.producers.get(number):
@@ -359,6 +358,7 @@ class Walk:
         except OutOfMemory:
             raise
         except Error as error:  # it is raised if and when the subgraph runs
+            list(map(int, [size for tensor in arguments for size in tensor.shape]))  # the user reads it
             raise Unresolved(caller, f"in subgraph {index}, {error}") from None
         if unresolved:
             raise Unresolved(caller, f"in subgraph {index}, {unresolved.node}: {unresolved.reason}")

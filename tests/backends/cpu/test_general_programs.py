@@ -124,7 +124,7 @@ def test_a_sum_of_any_length_does_not_drift(builds):
     assert len(builds) == 2
 
 
-def test_float_arithmetic_on_a_size_stays_general_unless_a_shape_follows_from_it(builds):
+def test_float_arithmetic_on_a_size_stays_general(builds):
     def length_of(b, x):
         return b.apply("CAST", b.apply("SHAPE", x, like=i32(), out_type=DType.INT32), like=f32())
 
@@ -138,6 +138,7 @@ def test_float_arithmetic_on_a_size_stays_general_unless_a_shape_follows_from_it
     assert len(builds) == 2
     cut = nnkiln.compile(model_of(graph([f32(8)], halved)), strict=True)
     assert [cut.run(np.ones(length, np.float32))[0].size for length in (5, 11, 5)] == [2, 5, 2]
+    assert len(builds) == 2 + 3
 
 
 def test_a_table_by_position_bounds_the_length():

@@ -16,12 +16,13 @@ from nnkiln.compiler.lowering.numerics.hybrid import quantize_rows
 from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.compiler.lowering.weighted import as_signed
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import is_long
 from nnkiln.ops.recurrent.algebra import CellAlgebra
 from nnkiln.ops.recurrent.layer import Layer
 
 
 def _index(extent: int) -> Expr:
-    return ir.loop_index(extent) if extent > 1 else ir.const(0)
+    return ir.loop_index(extent) if is_long(extent) else ir.const(0)
 
 
 class SymbolicCells(Symbolic, CellAlgebra):

@@ -89,7 +89,7 @@ def _sub(node: Node, m: Algebra, a: Number, b: Number) -> Number:
 
 @formula("ADD_N", types=(*FLOATS, *WIDE), operands=MANY)
 def _add_n(node: Node, m: Algebra, *terms: Number) -> Number:
-    node.require(len({tensor.shape for tensor in operands_of(node)}) == 1, "its inputs must all have one shape")
+    node.require(all(t.shape == node.input(0).shape for t in operands_of(node)), "its inputs must all have one shape")
     total = terms[0]
     for count, term in enumerate(terms[1:], 1):
         total = (total if count % _TERMS_IN_A_KERNEL else m.keep(total)) + term
