@@ -155,7 +155,7 @@ class _Generator:
         steps = typical(self.depth.total_steps) * self.microkernel.passes
 
         def finish(scope: Evaluator, first_channel: Expr) -> None:
-            if (not self.epilogue.suits_a_loop(steps) and count == tiling.pixels) or count < 3:
+            if (not self.epilogue.suits_a_loop(steps, vectors) and count == tiling.pixels) or count < 3:
                 self.epilogue.emit(scope, pixels[:count], by_pixel, strips, first_channel, first_lane)
             else:
                 self.epilogue.emit_in_a_loop(scope, pixel, by_pixel, strips, first_channel, first_lane)

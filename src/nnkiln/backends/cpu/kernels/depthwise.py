@@ -131,7 +131,7 @@ class _Generator:
         for remaining in range(looped, len(self.bands)):
             sums = add_band(scope, const(remaining), self.bands[remaining][1], sums)
         by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(len(pixels))]
-        if len(pixels) > 2 and self.epilogue.suits_a_loop(self.weights.shape[1]):
+        if len(pixels) > 2 and self.epilogue.suits_a_loop(self.weights.shape[1], vectors):
             self.epilogue.emit_in_a_loop(scope, lambda k: (batch, y, x + k), by_pixel, [strip], *[first_channel] * 2)
         else:
             self.epilogue.emit(scope, pixels, by_pixel, [strip], first_channel, first_channel)

@@ -23,7 +23,8 @@ from nnkiln.graph.sizes import interval, typical
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
 
-_STEPS_FOR_A_LOOP, _FLOAT_STEPS_FOR_A_LOOP = 16, 80  # a float epilogue is too short to gain much
+_STEPS_FOR_A_LOOP = 80
+_PRODUCTS_FOR_A_LOOP = 96  # for one pixel. With half as many, small int8 models lose 3%.
 _UNCACHED_BYTES = 256 << 10
 
 
@@ -77,18 +78,16 @@ class Epilogue:
                 rescaled,
             )
 
-    def suits_a_loop(self, steps: int) -> bool:
-        """Whether `emit_in_a_loop` adds little to the time of a tile whose sums take so many steps."""
-        if self._kernel.accumulator.type.is_float:
-            return steps >= _FLOAT_STEPS_FOR_A_LOOP
-        return steps + self._further_work >= _STEPS_FOR_A_LOOP
+    def suits_a_loop(self, steps: int, vectors: int) -> bool:
+        """Whether `emit_in_a_loop` adds little to the time of a tile that is so deep and so wide, or saves much code."""
+        is_integer = self._kernel.accumulator.type.is_integer
+        return steps >= _STEPS_FOR_A_LOOP or (
+            is_integer and (steps * vectors >= _PRODUCTS_FOR_A_LOOP or self._looks_up)
+        )
 
     @cached_property
-    def _further_work(self) -> int:
-        """Beyond a rescale and a clamp, in steps: an activation's table, a residual sum."""
-        before, total = set(walk(self._sum)), self._kernel.accumulator
-        nodes = [node for node in walk(self._kernel.value) if total in node.variables and node not in before]
-        return sum(12 if node.op in (Op.LOAD, Op.RESCALE) else 1 for node in nodes) - 3
+    def _looks_up(self) -> bool:
+        return any(self._kernel.accumulator in node.variables for node in loads(self._kernel.value))
 
     def prefetch(self, scope: Evaluator, pixels: Sequence[Pixel], first_channel: Expr, channels: int) -> None:
         """The lines of large tensors that a tile will finish in. They lie too far apart for the CPU to guess."""
