@@ -28,8 +28,7 @@ class _Job:
 class ParallelEmitter:
     def __init__(self, isa: Isa) -> None:
         cores = usable_cores() if machine.ALLOWS_THREADS else 1
-        # One for each core, as each waits for the GIL between two modules.
-        self._isa, self._most_helpers = isa, min(cores, _MOST_HELPERS) if cores > 1 else 0
+        self._isa, self._most_helpers = isa, min(cores - 1, _MOST_HELPERS)
         self._objects: list[bytes] = []
         self._unread: dict[int, _Job] = {}
         self._waiting: deque[_Job] = deque()

@@ -79,7 +79,7 @@ class Epilogue:
             )
 
     def suits_a_loop(self, steps: int, vectors: int) -> bool:
-        """Whether `emit_in_a_loop` adds little to the time of a tile that is so deep and so wide, or saves much code."""
+        """Whether `emit_in_a_loop` adds little to the time of a tile so deep and so wide, or saves much code."""
         is_integer = self._kernel.accumulator.type.is_integer
         return steps >= _STEPS_FOR_A_LOOP or (
             is_integer and (steps * vectors >= _PRODUCTS_FOR_A_LOOP or self._looks_up)
