@@ -314,8 +314,11 @@ def constant_term(size: int) -> int:
 
 def narrow(size: Any) -> bool:
     """Whether it lies well within 32 bits. Index arithmetic asks thousands of times, so all share one condition."""
-    is_covered = type(size) is Size and size.scope.covers(size)
-    return is_covered or bool(-LARGEST <= size <= LARGEST)
+    if type(size) is not Size:
+        return bool(-LARGEST <= size <= LARGEST)
+    if narrow not in size.results:
+        size.results[narrow] = size.scope.covers(size) or -LARGEST <= size <= LARGEST
+    return bool(size.results[narrow])
 
 
 def map_sizes(change: Callable[[Any], Any], value: _T, kind: type = Size) -> _T:
@@ -380,7 +383,9 @@ def _quotient(a: int, b: int) -> int:
     """In a normal form, so that the sizes of two branches of a network come out as one polynomial."""
     scope = _scope_of(a, b)
     if b <= 0:
-        return -a // -b if b else int(a) // 0
+        if not b:
+            raise ZeroDivisionError
+        return -a // -b
     quotient = whole_part(a, b)
     rest = a - quotient * b
     if is_symbolic(b):

@@ -12,6 +12,7 @@ from nnkiln.ops.node import Node
 
 _LONGEST_STEP = (1 << 15) - 1  # LiteRT keeps strides and dilations in 16 bits
 _LONGEST_SPAN = 1 << 29  # so that no index leaves 32 bits
+_SHORT_SPAN = 128  # pixels. A longer filter that is mostly off the image needs the sizes themselves.
 
 
 @frozen
@@ -28,7 +29,8 @@ class Slide:
     @property
     def live_taps(self) -> range:
         """The taps outside this range never lie on the image."""
-        if is_symbolic(self.pixels, self.steps, self.padding):
+        span = (self.taps - 1) * self.dilation
+        if is_symbolic(self.pixels, self.steps, self.padding) and (span <= _SHORT_SPAN or span <= 2 * self.pixels):
             return range(self.taps)
         first = -((self.padding - (self.steps - 1) * self.stride) // -self.dilation)
         return range(max(first, 0), min((self.pixels - 1 + self.padding) // self.dilation + 1, self.taps))

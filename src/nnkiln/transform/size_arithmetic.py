@@ -55,12 +55,20 @@ def fold_sizes(node: Node) -> list[Tensor] | None:
         return None
     if node.options.get("fused_activation_function", "NONE") != "NONE":
         return None
-    results = _computed(node, [None if t is None else node.value(at) for at, t in enumerate(node.inputs)])
+    try:
+        results = _computed(node, [None if t is None else node.value(at) for at, t in enumerate(node.inputs)])
+    except ZeroDivisionError:
+        return None
     if results is None:
         return None
     arrays = [np.asarray(result, object).reshape(t.shape) for result, t in zip(results, node.outputs, strict=True)]
-    fit = all(narrow(element) for array in arrays for element in array.flat)  # or it would wrap
+    fit = all(_fits(element, t.dtype) for array, t in zip(arrays, node.outputs, strict=True) for element in array.flat)
     return list(map(holding, node.outputs, arrays)) if fit else None
+
+
+def _fits(element: int, dtype: DType) -> bool:
+    """If not, it would wrap. A size that large becomes a constant."""
+    return narrow(element) or dtype.limits[0] <= int(element) <= dtype.limits[1]
 
 
 def _computed(node: Node, values: list[Any]) -> list[Any] | None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_matches, f32, i32, model_of, random_array, weights
+from support import assert_matches, f32, i32, i64, model_of, random_array, single_op, weights
 from support.flow import floats, graph, ints
 from support.guard import guarded, guarded_garbage
 from support.layers import SCHEMES, activations, layer, window
@@ -139,6 +139,21 @@ def test_float_arithmetic_on_a_size_stays_general(builds):
     cut = nnkiln.compile(model_of(graph([f32(8)], halved)), strict=True)
     assert [cut.run(np.ones(length, np.float32))[0].size for length in (5, 11, 5)] == [2, 5, 2]
     assert len(builds) == 2 + 3
+
+
+def test_arithmetic_on_a_size_wraps_as_on_any_integer():
+    def build(b, x):
+        length = b.apply("SHAPE", x, like=i64(), out_type=DType.INT64)
+        return b.apply("MUL", b.apply("MUL", x, length), b.constant(np.int64(1 << 60)))
+
+    net = nnkiln.compile(model_of(graph([i64(8)], build)), strict=True)
+    assert [net.run(np.ones(length, np.int64))[0][0] >> 60 for length in (3, 7, 9, 33, 2)] == [3, 7, -7, 1, 2]
+
+
+def test_a_filter_far_beyond_the_picture_takes_no_longer_than_one_that_covers_it():
+    options = {"filter_height": 1 << 28, "filter_width": 1 << 28, **window(dilation=None)}
+    net = nnkiln.compile(single_op("MAX_POOL_2D", [f32(1, 2, 2, 1)], f32(), **options), strict=True)
+    assert net.run(np.arange(15, dtype=np.float32).reshape(1, 3, 5, 1), timeout=20)[0].ravel().tolist() == [14] * 15
 
 
 def test_a_table_by_position_bounds_the_length():

@@ -49,9 +49,10 @@ class Type(Enum):
         return _LOADED_AS[dtype]
 
     def wrap(self, value: int) -> int:
+        """A size that would wrap becomes a constant."""
         least, greatest = self.limits
         if value.__class__ is Size:  # type: ignore[comparison-overlap]
-            return value
+            return value if _fit((value, value), self) else int(value)
         return value if least <= value <= greatest else (value - least) % (1 << self.bits) + least
 
 
@@ -309,9 +310,9 @@ def const(value: Value, type: Type | None = None) -> Expr:
         assert type in (None, value.type), f"{value.type} where {type} is needed"
         return value
     if is_symbolic(value):
-        size = make(_SIZE, Type.I64 if type is Type.I64 else Type.I32, (), value, (value, value))  # type: ignore[arg-type]
-        size.keep_within(size.type.limits[0] + 1, size.type.limits[1])  # or it did not fit
-        return size.cast(type or size.type)
+        held_as = Type.I64 if type is Type.I64 else Type.I32
+        size = held_as.wrap(value)  # type: ignore[arg-type]
+        return make(_SIZE, held_as, (), size, (size, size)).cast(type or held_as)
     number: Any = value.item() if isinstance(value, np.generic) else value
     type = type or (Type.BOOL if isinstance(number, bool) else Type.I32 if isinstance(number, int) else Type.F32)
     if type.is_float:
