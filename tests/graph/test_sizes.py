@@ -94,6 +94,8 @@ def test_the_condition_that_narrow_sizes_share_holds_at_the_sample():
     ("ask", "left"),
     [
         (lambda a, b: range(b), ("s0", "6")),
+        (lambda a, b: 1 << b + 60, ("s0", "6")),
+        (lambda a, b: 0.5 * b, ("s0", "6")),
         (lambda a, b: 4 * a == 4 * b, ("s0", "s0")),
         (lambda a, b: a * b == 6 * b, ("6", "s1")),
     ],

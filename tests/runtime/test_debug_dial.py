@@ -49,6 +49,14 @@ def test_loops_routines_and_reductions_read_as_code(shown):
         assert part in kernels
 
 
+def test_a_general_program_is_shown_with_all_its_sizes(shown):
+    """Each is 1 or 64 at first. To ask whether one is above 1 would change the program."""
+    model = single_op("MEAN", [f32(1, 1, shape_signature=(-1, -1)), const([1])], f32())
+    assert (
+        "for i0 < s0:\n        out0[i0] = sum(in0[i1 + s1*i0] for i1 < s1) / float32(s1)" in shown(2, model)["kernels"]
+    )
+
+
 @pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 def test_a_fallback_is_shown_with_its_reason(shown):
     model = model_of(graph([i32(300)], lambda b, x: b.apply("SEGMENT_SUM", x, b.apply("ABS", x))))

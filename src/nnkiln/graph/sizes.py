@@ -23,6 +23,7 @@ from nnkiln.graph import polynomials
 from nnkiln.graph.polynomials import Terms
 
 _T = TypeVar("_T")
+_Method: TypeAlias = Callable[["Size", Any], Any]
 Interval: TypeAlias = tuple[int, int]
 LARGEST = (1 << 31) - 2  # of a symbol, and of a `narrow` size
 _MOST_COMPARED = 4  # of the operands of an extreme, to drop those that can never be it
@@ -119,22 +120,18 @@ class Scope:
         return self._applied[key]
 
 
-def _arithmetic(
-    symbolic: Callable[[Any, Any], Any], plain: Callable[[Any, Any], Any]
-) -> tuple[Callable[["Size", Any], Any], Callable[["Size", Any], Any]]:
+def _arithmetic(function: Callable[[Any, Any], Any]) -> tuple[_Method, _Method]:
     """An operator and its reflection. Floats and arrays need the integer."""
 
-    def remembering(is_reflected: bool) -> Callable[["Size", Any], Any]:
+    def remembering(is_reflected: bool) -> _Method:
         def apply(self: "Size", other: Any) -> Any:
             if type(other) is not int and type(other) is not Size:
-                if not isinstance(other, int | float | np.generic | np.ndarray):
-                    return NotImplemented
                 if not isinstance(other, int | np.integer):
-                    return plain(other, int(self)) if is_reflected else plain(int(self), other)
+                    return int(self) if isinstance(other, float | np.generic | np.ndarray) else NotImplemented
                 other = int(other)
             result = self.results.get((apply, other))
             if result is None:
-                result = self.results[apply, other] = symbolic(other, self) if is_reflected else symbolic(self, other)
+                result = self.results[apply, other] = function(other, self) if is_reflected else function(self, other)
             return result
 
         return apply
@@ -190,23 +187,21 @@ class Size:
         least, greatest = interval(size)
         return self.scope.apply("bits", (size,), (max(least, 0).bit_length(), greatest.bit_length()))
 
-    __add__, __radd__ = _arithmetic(lambda a, b: _combined(polynomials.added, a, b), operator.add)
-    __sub__, __rsub__ = _arithmetic(lambda a, b: a + -b, operator.sub)
-    __mul__, __rmul__ = _arithmetic(lambda a, b: _combined(polynomials.multiplied, a, b), operator.mul)
-    __floordiv__, __rfloordiv__ = _arithmetic(lambda a, b: _quotient(a, b), operator.floordiv)
-    __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b, operator.mod)
-    __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b), divmod)
-    __lshift__, __rlshift__ = _arithmetic(lambda a, b: a * _power(b), operator.lshift)
-    __rshift__, __rrshift__ = _arithmetic(lambda a, b: a // _power(b), operator.rshift)
-    __truediv__, __rtruediv__ = _arithmetic(lambda a, b: int(a) / int(b), operator.truediv)
-    __pow__, __rpow__ = _arithmetic(lambda a, b: int(a) ** int(b), operator.pow)
-    __and__, __rand__ = _arithmetic(lambda a, b: int(a) & int(b), operator.and_)
-    __or__, __ror__ = _arithmetic(lambda a, b: int(a) | int(b), operator.or_)
-    __ge__ = _arithmetic(lambda a, b: _is_natural(a - b), operator.ge)[0]
-    __le__ = _arithmetic(lambda a, b: _is_natural(b - a), operator.le)[0]
-    __gt__ = _arithmetic(lambda a, b: _is_natural(a - b - 1), operator.gt)[0]
-    __lt__ = _arithmetic(lambda a, b: _is_natural(b - a - 1), operator.lt)[0]
-    __eq__ = _arithmetic(lambda a, b: _is_zero(a - b), operator.eq)[0]
+    __add__, __radd__ = _arithmetic(lambda a, b: _combined(polynomials.added, a, b))
+    __sub__, __rsub__ = _arithmetic(lambda a, b: a + -b)
+    __mul__, __rmul__ = _arithmetic(lambda a, b: _combined(polynomials.multiplied, a, b))
+    __floordiv__, __rfloordiv__ = _arithmetic(lambda a, b: _quotient(a, b))
+    __mod__, __rmod__ = _arithmetic(lambda a, b: a - a // b * b)
+    __divmod__, __rdivmod__ = _arithmetic(lambda a, b: (a // b, a % b))
+    __lshift__, __rlshift__ = _arithmetic(lambda a, b: a * _power(b))
+    __rshift__, __rrshift__ = _arithmetic(lambda a, b: a // _power(b))
+    __truediv__, __rtruediv__ = __pow__, __rpow__ = _arithmetic(lambda a, b: make_constant([a, b]))
+    __and__, __rand__ = __or__, __ror__ = _arithmetic(lambda a, b: make_constant([a, b]))
+    __ge__ = _arithmetic(lambda a, b: _is_natural(a - b))[0]
+    __le__ = _arithmetic(lambda a, b: _is_natural(b - a))[0]
+    __gt__ = _arithmetic(lambda a, b: _is_natural(a - b - 1))[0]
+    __lt__ = _arithmetic(lambda a, b: _is_natural(b - a - 1))[0]
+    __eq__ = _arithmetic(lambda a, b: _is_zero(a - b))[0]
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)
@@ -222,6 +217,12 @@ class Size:
 def is_symbolic(*values: object) -> bool:
     """Whether any of them is a Size."""
     return Size in map(type, values)
+
+
+def make_constant(sizes: Iterable[int]) -> None:
+    """Returns only if they are integers already. Otherwise they will be in the next attempt."""
+    for size in sizes:
+        operator.index(size)
 
 
 def whole(number: Any) -> int:
@@ -374,7 +375,7 @@ def _divided(a: int, b: int) -> tuple[int, int]:
 
 def _power(exponent: int) -> int:
     if not is_symbolic(exponent) or not 0 <= exponent < 63:
-        return 1 << exponent
+        return 1 << int(exponent)
     least, greatest = interval(exponent)
     return _scope_of(exponent).apply("power", (exponent,), (1 << max(least, 0), 1 << min(greatest, 62)))
 

@@ -200,7 +200,7 @@ class Plan:
         )
         if sizes == shapes or any(isinstance(topic, int) for _, topic in answers):
             return None
-        if (key := (sizes, *answers.values())) not in self._shared:
+        if (key := (sizes, *answers.items())) not in self._shared:
             if len(self._shared) >= _MOST_KEPT:
                 del self._shared[next(iter(self._shared))]
             self._shared[key] = None

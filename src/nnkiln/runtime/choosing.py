@@ -21,7 +21,16 @@ from nnkiln.ops import Node
 from nnkiln.ops.families.control_flow import BRANCHES, LOOPS, callees
 from nnkiln.ops.state import Layout
 from nnkiln.runtime import footprint
-from nnkiln.runtime.general import Plan, StartOver, Symbol, generalized, symbols_of
+from nnkiln.runtime.general import (
+    FIXED,
+    Plan,
+    StartOver,
+    Symbol,
+    generalized,
+    inner_symbols_of,
+    symbols_of,
+    with_inner_shape,
+)
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks
 from nnkiln.runtime.resizing import check_resize, is_foreseen
@@ -65,6 +74,7 @@ class Stages:
         self._plans: OrderedDict[Plan, tuple[Hashable, ...]] = OrderedDict()
         self._by_value: defaultdict[int, set[int]] = defaultdict(set)
         self._turns, self._making = Turns(), Turns()
+        self._is_general = bool(backend and backend.takes_run_time_sizes)
         self.plans_made = 0
 
     @property
@@ -89,40 +99,45 @@ class Stages:
         call = index, tuple(shapes), tuple(array.tobytes() for array in given.values()), len(by_value), layout, exact
         if stage := self._find(call):
             return stage
-        stated = [subgraph.tensors[number] for number in subgraph.inputs]
         given = {number: array.copy() for number, array in given.items()}  # the compile may outlast the call
-        counted = [n for n, array in given.items() if subgraph.tensors[n].dtype in (DType.INT32, DType.INT64)]
-        symbols = [symbols_of(tensor, shape) for tensor, shape in zip(stated, shapes, strict=True)]
+        try:
+            return self._stage(call, self._entry_request(index, shapes, given, layout, exact, arrays is not None))
+        except StartOver:
+            return self.entry(index, shapes, arrays, layout, exact)
+
+    def _entry_request(
+        self, index: int, shapes: Sequence[Shape], given: dict[int, Array], layout: Layout, exact: bool, may_ask: bool
+    ) -> _Request:
+        """Its numbers are the inputs' sizes, and then the elements of the integers that are `given` by value."""
+        subgraph, is_general = self.model.subgraphs[index], self._is_general
+        counted = [n for n in given if subgraph.tensors[n].dtype in (DType.INT32, DType.INT64)]
         symbols = [
-            (Symbol(0),) * len(own) if exact or number in given else own
-            for number, own in zip(subgraph.inputs, symbols, strict=True)
-        ] + [(_VALUE,) * given[number].size for number in counted]
+            symbols_of(subgraph.tensors[n], shape)
+            if is_general and not exact and n not in given
+            else (FIXED,) * len(shape)
+            for n, shape in zip(subgraph.inputs, shapes, strict=True)
+        ] + [(_VALUE if is_general else FIXED,) * given[number].size for number in counted]
         groups = [*shapes, *(tuple(given[number].reshape(-1).tolist()) for number in counted)]
         checks_resize = not is_foreseen(subgraph, shapes)
 
         def make(scope: Scope) -> Stage:
             parts = _grouped(scope.arguments, groups)
-            tensors = {n: t.with_shape(next(parts)) for n, t in zip(subgraph.inputs, stated, strict=True)}
+            tensors = {n: subgraph.tensors[n].with_shape(next(parts)) for n in subgraph.inputs}
             tensors |= {n: tensors[n].with_value(array) for n, array in given.items()}
             tensors |= {n: holding(tensors[n], np.array(next(parts), object).reshape(given[n].shape)) for n in counted}
             walk = self.specializer.walk(index, list(tensors.values()), layout)
             nodes, unresolved = walk.advance()
-            needed = None if arrays is None or unresolved is None else unresolved.needed
+            needed = unresolved.needed if unresolved and may_ask else None
             if needed is not None and not (wanted := walk.deciding_inputs(needed)) <= given.keys():
-                by_value.update(wanted)
+                self.by_value(index).update(wanted)
                 raise StartOver
             if checks_resize:
                 check_resize(subgraph, nodes)
             return self._cutter.cut(walk, nodes, unresolved, scope, {})
 
-        if not (self.backend and self.backend.takes_run_time_sizes):
-            symbols = [(Symbol(0),) * len(own) for own in symbols]
         others = tuple((n, array.tobytes()) for n, array in given.items() if n not in counted)
         key = "entry", index, others, tuple(counted), layout, checks_resize
-        try:
-            return self._stage(call, self._request(key, groups, symbols, make, None if given else index))
-        except StartOver:
-            return self.entry(index, shapes, arrays, layout, exact)
+        return self._request(key, groups, symbols, make, None if given else index)
 
     def called(self, index: int, arrays: Sequence[Array], known: tuple[Tensor | None, ...], layout: Layout) -> Stage:
         """The first stage of a subgraph that an operator runs. `known` is from `constant_arguments`."""
@@ -133,12 +148,12 @@ class Stages:
         stated = [subgraph.tensors[number] for number in subgraph.inputs]
 
         def make(scope: Scope) -> Stage:
-            tensors = map(_unlike_the_file, stated, _grouped(scope.arguments, shapes))
+            tensors = map(with_inner_shape, stated, _grouped(scope.arguments, shapes))
             arguments = [constant or tensor for constant, tensor in zip(known, tensors, strict=True)]
             return self._advanced(self.specializer.walk(index, arguments, layout), scope)
 
         symbols = [
-            _unless_stated(constant or t, shape) for constant, t, shape in zip(known, stated, shapes, strict=True)
+            inner_symbols_of(constant or t, shape) for constant, t, shape in zip(known, stated, shapes, strict=True)
         ]
         return self._stage((key, shapes), self._request(key, shapes, symbols, make))
 
@@ -161,17 +176,17 @@ class Stages:
         if pause and pause.counted:
             symbols = [(_COUNT,)]
         elif pause:
-            kinds = [Symbol(0) if tensors[number].dtype is DType.BOOL else _VALUE for number in pause.awaited]
+            kinds = [FIXED if tensors[number].dtype is DType.BOOL else _VALUE for number in pause.awaited]
             symbols = [(kind,) * len(elements) for kind, elements in zip(kinds, found, strict=True)]
         else:
-            symbols = [_unless_stated(tensors[number], shape) for number, shape in zip(outputs, found, strict=True)]
+            symbols = [inner_symbols_of(tensors[number], shape) for number, shape in zip(outputs, found, strict=True)]
 
         def make(scope: Scope) -> Stage:
             earlier, *new = _grouped(scope.arguments, groups)
             walk = plan.walk_at(earlier)
             if pause:
                 return self._advanced(pause.resumed(walk, new, layout), scope)
-            shapes = [(n, _unlike_the_file(tensors[n], shape).shape) for n, shape in zip(outputs, new, strict=True)]
+            shapes = [(n, with_inner_shape(tensors[n], shape).shape) for n, shape in zip(outputs, new, strict=True)]
             return self._advanced(walk.resumed(shapes, layout), scope)
 
         return self._stage(
@@ -201,11 +216,8 @@ class Stages:
         saved_index: int | None = None,
     ) -> _Request:
         numbers, flat = tuple(itertools.chain(*groups)), tuple(itertools.chain(*symbols))
-        if not (
-            self.backend
-            and (self.backend.takes_run_time_sizes or (any(s.typical for s in flat) and self._cutter.has_general_host))
-        ):
-            flat = (Symbol(0),) * len(flat)
+        if not (self._is_general or (any(s.typical for s in flat) and self._cutter.has_general_host)):
+            flat = (FIXED,) * len(flat)
         constants = tuple(number for number, symbol in zip(numbers, flat, strict=True) if not symbol.typical)
         return _Request(
             (key, tuple(map(len, groups)), tuple(map(tuple, flat)), constants), numbers, flat, make, saved_index
@@ -291,19 +303,3 @@ class Stages:
 def _grouped(numbers: Sequence[int], like: Sequence[Sequence[int]]) -> Iterator[Shape]:
     remaining = iter(numbers)
     return (tuple(itertools.islice(remaining, len(group))) for group in like)
-
-
-def _fixed_sizes(stated: Tensor, rank: int) -> Shape:
-    return (stated.shape_signature or stated.shape) if stated.rank == rank else (-1,) * rank
-
-
-def _unless_stated(stated: Tensor, shape: Shape) -> tuple[Symbol, ...]:
-    """The symbols of an inner tensor. A size that is just as the file fixes it has none."""
-    sizes = zip(symbols_of(stated, shape), shape, _fixed_sizes(stated, len(shape)), strict=True)
-    return tuple(Symbol(0) if size == fixed or is_constant(stated) else symbol for symbol, size, fixed in sizes)
-
-
-def _unlike_the_file(stated: Tensor, shape: Shape) -> Tensor:
-    """The comparison makes it a condition of the plan that `_unless_stated` gives these symbols."""
-    _ = [size == fixed for size, fixed in zip(shape, _fixed_sizes(stated, len(shape)), strict=True)]
-    return stated.with_shape(shape)

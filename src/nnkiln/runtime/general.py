@@ -17,7 +17,7 @@ from nnkiln.ops import Node
 from nnkiln.runtime.saved import Form
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.size_arithmetic import holding
-from nnkiln.transform.specialize import Walk
+from nnkiln.transform.specialize import Walk, is_constant
 
 _T = TypeVar("_T")
 _MOST_COLOURS = 4  # a shorter axis that keeps the file's size is no height, width or length
@@ -29,15 +29,18 @@ class StartOver(Exception):
 
 
 class Symbol(NamedTuple):
-    typical: int  # 0 for a number that stays a constant
+    typical: int
     least: int = 1
+
+
+FIXED = Symbol(0)  # for a number that stays a constant
 
 
 def symbols_of(stated: Tensor, shape: Shape) -> tuple[Symbol, ...]:
     """For each axis of a tensor that has this shape, and another in the file."""
     if stated.is_variable:
-        return (Symbol(0),) * len(shape)
-    sizes = (stated.shape_signature or stated.shape) if stated.rank == len(shape) else (-1,) * len(shape)
+        return (FIXED,) * len(shape)
+    sizes = _in_the_file(stated, len(shape))
 
     def typical(axis: int) -> int:
         if axis and shape[axis] == sizes[axis] <= _MOST_COLOURS:
@@ -47,6 +50,23 @@ def symbols_of(stated: Tensor, shape: Shape) -> tuple[Symbol, ...]:
         return 2 if not axis and len(shape) > 1 else _USUAL_SIDE if len(shape) > 3 else _USUAL_LENGTH
 
     return tuple(Symbol(typical(axis)) for axis in range(len(shape)))
+
+
+def inner_symbols_of(stated: Tensor, shape: Shape) -> tuple[Symbol, ...]:
+    """The same for a tensor that is no input of the model. A size that is just as the file fixes it has none."""
+    sizes = zip(symbols_of(stated, shape), shape, _in_the_file(stated, len(shape)), strict=True)
+    return tuple(FIXED if size == fixed or is_constant(stated) else symbol for symbol, size, fixed in sizes)
+
+
+def with_inner_shape(stated: Tensor, shape: Shape) -> Tensor:
+    """The comparison makes it a condition of the plan that `inner_symbols_of` gives these symbols."""
+    _ = [size == fixed for size, fixed in zip(shape, _in_the_file(stated, len(shape)), strict=True)]
+    return stated.with_shape(shape)
+
+
+def _in_the_file(stated: Tensor, rank: int) -> Shape:
+    """With -1 for each size that is open."""
+    return (stated.shape_signature or stated.shape) if stated.rank == rank else (-1,) * rank
 
 
 def generalized(make: Callable[[Scope], _T], symbols: Sequence[Symbol], numbers: Sequence[int]) -> tuple[_T, Scope]:

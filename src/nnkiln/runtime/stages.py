@@ -13,7 +13,7 @@ from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend
 from nnkiln.graph import Model, Tensor, TooLargeToCompile
 from nnkiln.graph.formulas import Formulas
-from nnkiln.graph.sizes import Scope, is_symbolic, typical
+from nnkiln.graph.sizes import Scope, is_symbolic, make_constant, typical
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.runtime import footprint
@@ -114,7 +114,7 @@ class Cutter:
         if self._host and isinstance(self.backend, Accelerator):
             is_general = is_symbolic(*scope.arguments)
             if is_general and sum(typical(multiply_adds(node)) for node in nodes) > _WORTH_EXACT_CODE:
-                list(map(int, scope.arguments))
+                make_constant(scope.arguments)
             for node in nodes:
                 if reason := "its shapes depend on data" if is_general else self.backend.obstacle(node):
                     host = places[node] = self._host()

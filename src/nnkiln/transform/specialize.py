@@ -13,7 +13,7 @@ from nnkiln import ops
 from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import is_symbolic, sampled
+from nnkiln.graph.sizes import is_symbolic, make_constant, sampled
 from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
 from nnkiln.ops.state import Layout
@@ -242,7 +242,7 @@ class Walk:
         """The elements of these tensors are needed. Where constant sizes would give them, make those constants."""
         for number in numbers:
             if not is_symbolic(self.tensors[number].size):
-                list(map(int, self.derived.get(number, ())))
+                make_constant(self.derived.get(number, ()))
 
     def deciding_inputs(self, needed: int) -> set[int]:
         """The subgraph's inputs that the tensor `needed` follows from, if those are fit to be a key; else none."""
@@ -358,7 +358,7 @@ class Walk:
         except OutOfMemory:
             raise
         except Error as error:  # it is raised if and when the subgraph runs
-            list(map(int, [size for tensor in arguments for size in tensor.shape]))  # the user reads it
+            make_constant(size for tensor in arguments for size in tensor.shape)  # the user reads their shapes
             raise Unresolved(caller, f"in subgraph {index}, {error}") from None
         if unresolved:
             raise Unresolved(caller, f"in subgraph {index}, {unresolved.node}: {unresolved.reason}")

@@ -10,6 +10,7 @@ from nnkiln.compiler.ir.kernels import Filter, If, Kernel, Map, Program, Step, W
 from nnkiln.compiler.ir.rewrite import walk
 from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write
 from nnkiln.compiler.ir.views import View
+from nnkiln.graph.sizes import is_long, is_one, same
 
 _INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOOR_DIV: "//", Op.MOD: "%", Op.AND: "&", Op.OR: "|",
@@ -72,7 +73,7 @@ class _Printer:
         if kernel.output.buffer not in kernel.writes():  # an early part of a filter that a back end has split
             return iter(())
         body = []
-        loops = self._loops([index for index in kernel.indices if index.extent > 1])
+        loops = self._loops([index for index in kernel.indices if is_long(index.extent)])
         if isinstance(kernel, Filter):
             self._variables[kernel.accumulator] = "total"
             window = kernel.window
@@ -124,16 +125,17 @@ class _Printer:
         match node.op:
             case Op.CONST:
                 return str(node.type.numpy.type(node.attr))
+            case Op.SIZE:
+                return str(node.attr)
             case Op.VAR:
                 return self._variable(node)
             case Op.LOAD:
                 return f"{self._buffer(node.attr)}[{' if '.join(args)}]"
             case Op.LINEAR:
                 factors, constant = node.attr
-                terms = [text if k == 1 else f"{k}*{text}" for k, text in zip(factors, grouped, strict=True)]
-                return (
-                    " + ".join([*terms, *[str(constant)] * bool(constant)]).replace("+ -1*", "- ").replace("+ -", "- ")
-                )
+                terms = [text if is_one(k) else f"{k}*{text}" for k, text in zip(factors, grouped, strict=True)]
+                terms += [] if same(constant, 0) else [str(constant)]
+                return " + ".join(terms).replace("+ -1*", "- ").replace("+ -", "- ")
             case Op.CAST:
                 return f"{node.type.value}({args[0]})"
             case Op.BITCAST:
