@@ -116,7 +116,7 @@ FOREIGN = {
     "an archive; unpack": b"\x1f\x8b\x08\0\0\0\0\0\0",
     "zeros": bytes(4096),
     "a PyTorch checkpoint": zipped("archive/data.pkl"),
-    "unpack it and name a model in it, such as 'detect.tflite'": zipped("labels.txt", "detect.tflite"),
+    "a bundle of 2 models.*: detect.tflite, track.tflite": zipped("labels.txt", "detect.tflite", "track.tflite"),
     "zip archive is truncated": zipped("metadata/MANIFEST")[:-9],
 }
 

@@ -11,7 +11,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
-from support import graphs, random_array, sizes
+from support import bundles, graphs, random_array, sizes
 from support.conversions import operator_names
 from support.guard import guarded, guarded_garbage, hostile_arena
 
@@ -22,6 +22,7 @@ from nnkiln.backends.cpu.host import executable
 from nnkiln.backends.firmware.targets import TARGETS
 from nnkiln.export import export_model
 from nnkiln.formats import converting, metadata, nnpackage, serialize
+from nnkiln.formats.bundles import PREAMBLE, SCHEMA
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import OutOfMemory, limits
 
@@ -44,7 +45,9 @@ def make(rng):
     """A model or the bytes of one; None if the change cannot be written."""
     how = rng.random()
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        if how < 0.04:
+        if how < 0.02:
+            return _bundle(rng)
+        if how < 0.05:
             return _package(rng)
         if how < 0.08:
             return _described(rng)
@@ -91,6 +94,26 @@ def _package(rng):
     contents = stream.getvalue()
     directory = contents.rindex(b"PK\1\2") - 60 if how > 0.7 else 0
     return contents if how < 0.4 else contents[:directory] + mutations.changed_bytes(rng, contents[directory:])
+
+
+def _bundle(rng):
+    """The changes go to the header or the directory, since other cases change the model."""
+    model = seeds.pick(rng)[0]
+    if rng.random() < 0.4:
+        members = {"METADATA": b"", rng.choice(["TF_LITE_PREFILL_DECODE", "a.tflite"]): model}
+        contents = bundles.task(members, rng.choice([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED]))
+        contents = bundles.task({"inner.task": contents}) if rng.random() < 0.2 else contents
+        start, end = rng.choice([(0, 100), (contents.index(b"PK\1\2"), len(contents))])
+        return contents[:start] + mutations.changed_bytes(rng, contents[start:end]) + contents[end:]
+    sections = (bundles.SETTINGS, b""), (bundles.MODEL, model, "prefill_decode"), (bundles.WEIGHTS, b"1", "embedder")
+    contents, start = bundles.litertlm(*sections), PREAMBLE.size
+    end = PREAMBLE.unpack_from(contents)[-1]
+    if rng.random() < 0.5:
+        head = mutations.changed_bytes(rng, contents[:end])
+    else:
+        header = mutations.changed_tables(rng, contents[start:end], SCHEMA)
+        head = contents[: start - 8] + (start + len(header)).to_bytes(8, "little") + header
+    return head + contents[len(head) :]
 
 
 def exercise(source, rng):

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _Command: TypeAlias = Callable[..., None]
 
 MODEL_ARGUMENT = typer.Argument(
-    metavar="MODEL", readable=False, help="A .tflite or .circle file, or an nnpackage folder or zip."
+    metavar="MODEL", readable=False, help="A .tflite or .circle file, an nnpackage, or a .litertlm or .task bundle."
 )
 ModelPath = Annotated[Path, MODEL_ARGUMENT]
 InputFiles = Annotated[

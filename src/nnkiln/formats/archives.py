@@ -1,17 +1,21 @@
 """Zip archives, read within limits and written the same way every time. Nothing is ever unpacked onto the disk."""
 
 import io
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
+import numpy as np
+
 from nnkiln.graph import Array, ModelError, memory
 from nnkiln.graph.limits import MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO
 
 # All that `zipfile` lets through from a damaged archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OverflowError, OSError)
+_LENGTHS_AT = 26  # in a member's header: those of its name and its extra field, which come before its data
 
 
 class _InPlace(io.RawIOBase):
@@ -39,8 +43,24 @@ class Archive:
     def __init__(self, data: Array) -> None:
         with _damage_reported():
             self._zip = zipfile.ZipFile(_InPlace(data.data))
+        self._data = data
         self._allowance = max(MAX_EMBEDDED_BYTES, MAX_PACKAGE_RATIO * data.size)
         self.names = dict.fromkeys(name for name in self._zip.namelist() if not name.endswith("/")).keys()
+
+    def size(self, name: str) -> int:
+        return self._zip.getinfo(name).file_size
+
+    def view(self, name: str) -> Array:
+        """A member where it lies, if it is stored as it is. Its checksum, which would read it all, is left."""
+        member = self._zip.getinfo(name)
+        if member.compress_type != zipfile.ZIP_STORED:
+            return np.frombuffer(self.read(name), np.uint8)
+        with _damage_reported(), self._zip.open(member):  # which checks the member's own header
+            lengths = self._data[member.header_offset :][_LENGTHS_AT : _LENGTHS_AT + 4]
+            start = member.header_offset + _LENGTHS_AT + 4 + sum(struct.unpack("<2H", lengths.data))
+            if start + member.file_size > self._data.size:
+                raise EOFError(f"{name!r} reaches past the end")
+        return self._data[start : start + member.file_size]
 
     def read(self, name: str) -> bytes:
         if name not in self.names:

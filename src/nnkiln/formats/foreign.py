@@ -14,7 +14,7 @@ _KINDS = (
     (rb"GGUF", "a GGUF model, which is for llama.cpp"),
     (rb"....ET\d\d", f"an ExecuTorch program; {_CONVERT}"),
     (rb"....ORTM", f"an ONNX Runtime model; {_CONVERT}"),
-    (rb"LITERTLM", "a LiteRT-LM bundle; take the .tflite models out of it first"),
+    (rb"LITERTLM", "a LiteRT-LM bundle"),
     (rb"....\0\0\0\0\{\"", f"a safetensors file, which holds weights but no graph; {_CONVERT}"),
     (rb"\x80[\x02-\x05]", "a Python pickle, which nnkiln never opens"),
     (rb"\x93NUMPY", "a NumPy array"),

@@ -1,11 +1,12 @@
 """Finds out by content what a path or some bytes hold, and reads the model in them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import NoReturn, TypeAlias
+from typing import TYPE_CHECKING, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, Unsu
 from nnkiln.graph.entries import LateEntries, entries
 from nnkiln.graph.model import with_file_details
 
+if TYPE_CHECKING:
+    from nnkiln.formats.bundles import Bundle
+
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 _FORMATS = {identifier: name for name, identifier in IDENTIFIERS.items()}
@@ -25,11 +29,20 @@ _ZIP_END_BYTES, _LONGEST_COMMENT = 22, 65535
 
 
 def load(source: Source) -> Model:
-    """Read and check a TFLite or Circle model, or an nnpackage, from a path or from bytes."""
-    is_path = isinstance(source, str | os.PathLike)
+    """Read and check a TFLite or Circle model, an nnpackage, or a bundle's model, from a path or from bytes.
+
+    A path may go on into a bundle, as in "model.litertlm/embedder".
+    """
+    with loading(source):
+        return model_in(*find(source))
+
+
+@contextmanager
+def loading(source: Source) -> Iterator[None]:
+    """Errors from within the block name `source`."""
     subject = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "the model"
     try:
-        return _read(*(_open_path(source) if is_path else _open_bytes(source)))  # type: ignore[arg-type]
+        yield
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"cannot load {subject}: {error}") from None
     except OSError as error:
@@ -40,18 +53,31 @@ def load(source: Source) -> Model:
         raise ModelError(f"cannot load {subject}: it does not fit in memory") from None
 
 
-def _open_path(source: str | os.PathLike[str]) -> Opened:
+def find(source: Source) -> tuple["Opened | Bundle", str | None]:
+    """What `source` holds, and the name of the part if its path goes on into a bundle."""
+    if not isinstance(source, str | os.PathLike):
+        return _open_bytes(source), None
     if "\0" in os.fspath(source):
         raise ModelError("a path cannot hold a null character; pass a model's contents as bytes")
     path = Path(source)
     if path.is_dir():
         from nnkiln.formats import nnpackage
 
-        return nnpackage.open_folder(path)
-    return _unzipped(read_file(path), partial(read_within, path.parent))
+        return nnpackage.open_folder(path), None
+    file = path if path.exists() else next(filter(Path.is_file, path.parents), path)
+    found = _unwrapped(read_file(file), partial(read_within, file.parent))
+    if file == path:
+        return found, None
+    if isinstance(found, tuple):
+        raise ModelError(f"{str(file)!r} is neither a folder nor a bundle")
+    return found, path.relative_to(file).as_posix()
 
 
-def _open_bytes(source: bytes | bytearray | memoryview) -> Opened:
+def model_in(found: "Opened | Bundle", part: str | None = None) -> Model:
+    return _read(*(found if isinstance(found, tuple) else found.open(part)))
+
+
+def _open_bytes(source: bytes | bytearray | memoryview) -> "Opened | Bundle":
     def no_sibling(name: str) -> NoReturn:
         raise ModelError(f"its weights are in the file {name!r}; load the model by its path")
 
@@ -62,15 +88,21 @@ def _open_bytes(source: bytes | bytearray | memoryview) -> Opened:
         raise InputError(
             f"a model is loaded from a path or from bytes, not from {type(source).__name__}{advice}"
         ) from None
-    return _unzipped(np.frombuffer(contents, np.uint8), no_sibling)
+    return _unwrapped(np.frombuffer(contents, np.uint8), no_sibling)
 
 
-def _unzipped(data: Array, read_sibling: ReadSibling) -> Opened:
-    if data[:4].tobytes() not in (b"PK\3\4", _ZIP_END):
+def _unwrapped(data: Array, read_sibling: ReadSibling) -> "Opened | Bundle":
+    head = data[:8].tobytes()
+    if head == b"LITERTLM":
+        from nnkiln.formats import bundles
+
+        return bundles.in_litertlm(data)
+    if not head.lstrip(b"\0").startswith((b"PK\3\4", _ZIP_END)):  # MediaPipe pads its own, to align their members
         return data, read_sibling, {}
-    from nnkiln.formats import nnpackage
+    from nnkiln.formats import archives, bundles, nnpackage
 
-    return nnpackage.open_zip(data)
+    archive = archives.Archive(data)
+    return (None if nnpackage.manifests_in(archive) else bundles.in_task(archive)) or nnpackage.open_zip(archive)
 
 
 def _read(data: Array, read_sibling: ReadSibling, configs: Configs) -> Model:

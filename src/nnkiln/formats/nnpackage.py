@@ -28,10 +28,12 @@ def open_folder(folder: Path) -> Opened:
     return _open(partial(read_within, folder))
 
 
-def open_zip(data: Array) -> Opened:
-    archive = Archive(data)
-    manifests = [name for name in archive.names if f"/{name}".endswith(f"/{MANIFEST}")]
-    if not manifests:
+def manifests_in(archive: Archive) -> list[str]:
+    return [name for name in archive.names if f"/{name}".endswith(f"/{MANIFEST}")]
+
+
+def open_zip(archive: Archive) -> Opened:
+    if not (manifests := manifests_in(archive)):
         raise ModelError(f"it is {_describe_zip(archive.names)}")
     root = min(manifests, key=len).removesuffix(MANIFEST)
 
@@ -78,8 +80,6 @@ def _configs(names: object, read: Callable[[str], Array]) -> Configs:
 
 
 def _describe_zip(names: Collection[str]) -> str:
-    if models := [name for name in names if name.lower().endswith((".tflite", ".circle"))]:
-        return f"a zip archive but no nnpackage; unpack it and name a model in it, such as {models[0]!r}"
     if any(name.endswith("data.pkl") for name in names):
         return "a PyTorch checkpoint; convert it to .tflite first"
     if "model.weights.h5" in names:

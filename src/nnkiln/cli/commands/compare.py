@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nnkiln.tools.compare.comparison import Comparison, Layer
     from nnkiln.tools.compare.differences import Difference
 
-_MODEL_SUFFIXES = (".tflite", ".lite", ".circle", ".nnpackage", ".zip")
+_MODEL_SUFFIXES = (".tflite", ".lite", ".circle", ".nnpackage", ".zip", ".litertlm", ".task")
 _LONGEST_NAME = 40
 
 Against: TypeAlias = Literal[BackendName, "litert", "litert-reference"]
@@ -123,7 +123,7 @@ def compare(
 
 
 def _is_model(path: Path) -> bool:
-    return path.suffix.lower() in _MODEL_SUFFIXES or path.is_dir()
+    return path.suffix.lower() in _MODEL_SUFFIXES or path.is_dir() or path.parent.is_file()  # a bundle's part
 
 
 def _name(layer: "Layer") -> str:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-import nnkiln
 from nnkiln.cli import display, options
 from nnkiln.graph import Model, ModelError, OutOfMemory, Subgraph, UnsupportedError
 from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
+    from nnkiln.formats.bundles import Bundle
     from nnkiln.runtime import Network
     from nnkiln.tools.inputs.ports import Port
 
@@ -25,6 +25,7 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Describe a model: its inputs, outputs and operators, what each costs and where it runs."""
+    from nnkiln.formats.loading import find, loading, model_in
     from nnkiln.tools.inputs.ports import ports_of
 
     if devices != (model_path is None):
@@ -32,9 +33,21 @@ def inspect(
     if model_path is None:
         _list_devices(as_json)
         return
-    model = nnkiln.load(model_path)
+    with loading(model_path):
+        found, part = find(model_path)
+        parts = {} if isinstance(found, tuple) else {"parts": _parts(found, part)}
+        if parts and not (part or any(entry["is_shown"] for entry in parts["parts"])):
+            (display.as_json if as_json else _show_parts)(parts)
+            return
+        try:
+            model = model_in(found, part)
+        except (ModelError, UnsupportedError):
+            if parts:
+                (display.as_json if as_json else _show_parts)(parts)
+            raise
     ports = ports_of(model, compiling.signature)
     report: dict[str, Any] = {
+        **parts,
         "description": model.description,
         "metadata": dict(ports.about),
         "files": {name: len(contents) for name, contents in readable(model.files).items()},
@@ -69,6 +82,19 @@ def _list_devices(as_json: bool) -> None:
         for d in devices()
     ]
     display.table(["#>", "device", "platform", "kind", "compute units>", "MB>", "has"], rows)
+
+
+def _parts(bundle: "Bundle", chosen: str | None) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "kind": part.kind.value,
+            "bytes": part.size,
+            "is_shown": name == (chosen or bundle.main),
+            "remark": bundle.unused(part),
+        }
+        for name, part in bundle.parts.items()
+    ]
 
 
 def _port(port: "Port") -> dict[str, Any]:
@@ -125,9 +151,20 @@ def _uncompiled(subgraph: Subgraph) -> dict[str, Any]:
     return {"operators": operators, "multiply_adds": None, "arena_bytes": None}
 
 
+def _show_parts(report: dict[str, Any]) -> None:
+    rows = [(part["name"], part["kind"], f"{part['bytes']:,}", part["remark"]) for part in report["parts"]]
+    display.table(["part", "kind", "bytes>", ""], rows)
+    if any(part["kind"] == "model" and not part["is_shown"] for part in report["parts"]):
+        display.line("to pick a model, put a slash and its name after the bundle's path")
+
+
 def _show(report: dict[str, Any]) -> None:
     display.notes(report["notes"])
+    if "parts" in report:
+        _show_parts(report)
+        display.line()
     facts = {
+        "part": "".join(part["name"] for part in report.get("parts", ()) if part["is_shown"]),
         "written by": report["description"],
         **report["metadata"],
         "signatures": ", ".join(report["signatures"]),

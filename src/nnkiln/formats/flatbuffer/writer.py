@@ -15,7 +15,7 @@ ALIGNMENT = 16  # of byte arrays, which other runtimes use in place as weights
 
 def write(root: Mapping[str, Any], schema: Schema) -> bytearray:
     writer = _Writer(schema)
-    writer.builder.Finish(writer.table(root, schema.root), schema.identifier)
+    writer.builder.Finish(writer.table(root, schema.root), schema.identifier or None)
     output: bytearray = writer.builder.Output()
     return output
 
