@@ -2,18 +2,21 @@
 
 import numpy as np
 import pytest
-from support import COMPILED, assert_matches, boolean, const, i32, model_of, random_inputs
+from support import COMPILED, assert_matches, boolean, const, i32, model_of, random_array, random_inputs
 from support.flow import assign, call_once, graph, ints, loop, read
+from support.guard import guarded
+from support.sizes import general_network
 
 import nnkiln
+from nnkiln.formats import serialize
 
 SQUARE = i32(3, 3)
 CARRIED = [SQUARE] * 3
 
 
 class RandomModel:
-    def __init__(self, seed):
-        self.rng = np.random.default_rng(seed)
+    def __init__(self, seed, has_variables=True):
+        self.rng, self.has_variables = np.random.default_rng(seed), has_variables
         start = const(np.arange(9, dtype=np.int32).reshape(3, 3))
         self.subgraphs = [None, graph([], lambda g: [n for name in "ab" for n in assign(g, name, g.add(start))])]
         self.subgraphs[0] = graph(CARRIED, lambda g, *values: call_once(g, 1) or self.block(g, values, depth=2))
@@ -42,8 +45,13 @@ class RandomModel:
             case 3:
                 return [g.apply("REVERSE_V2", x, ints(g, [0]))]
             case 4:
-                rows = g.apply("SLICE", x, ints(g, [1, 0]), ints(g, [2, 3]))
+                rows = g.apply("SLICE", x, ints(g, [1, 0]), ints(g, [-1, -1]))
                 return [g.apply("CONCATENATION", rows, g.apply("SUM", y, ints(g, [0]), keep_dims=True), axis=0)]
+            case 5 | 6 if not self.has_variables:  # it has the shape of `x` only if the side is odd
+                odd = g.apply("STRIDED_SLICE", x, *(ints(g, [n]) for n in (1, 0, 2)), end_mask=1)
+                return [
+                    g.apply("CONCATENATION", odd, g.apply("SLICE", y, ints(g, [0, 0]), ints(g, [1, -1])), odd, axis=0)
+                ]
             case 5:
                 return [read(g, name, SQUARE)]
             case 6:
@@ -77,3 +85,14 @@ def test_compiled_code_agrees_with_the_reference(backend, seed):
         inputs = random_inputs(model, rng)
         for ours, expected in zip(network.run(*inputs), reference.run(*inputs), strict=True):
             assert_matches(ours, expected)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_general_program_does_too(seed):
+    model, rng = model_of(*RandomModel(seed, has_variables=False).subgraphs), np.random.default_rng(seed)
+    reference, network = nnkiln.compile(model, "reference"), general_network(serialize(model))
+    for side in (5, 3, 17, 37):
+        inputs = [random_array(i32(side, side), rng) for _ in CARRIED]
+        for ours, expected in zip(network.run(*map(guarded, inputs)), reference.run(*inputs), strict=True):
+            assert_matches(ours, expected)
+    assert network._engine.code.stages.plans_made == 2  # the file's side of 3 counts as colours

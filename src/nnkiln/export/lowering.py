@@ -15,7 +15,7 @@ from nnkiln.ops import Node
 from nnkiln.runtime import footprint
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
-from nnkiln.runtime.resizing import check_resize, is_foreseen
+from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.settings import Settings
 from nnkiln.transform.specialize import Walk, is_constant
 
@@ -101,8 +101,7 @@ def stored_bits(model: Model) -> int:
 def _compilable_nodes(walk: Walk, engine: Engine) -> list[Node]:
     try:
         nodes, unresolved = walk.advance()
-        if not is_foreseen(engine.subgraph, engine.shapes):
-            check_resize(engine.subgraph, nodes)
+        check_resize(engine.subgraph, engine.inputs, nodes)
     except ModelError as error:
         if engine.chosen:
             raise engine.refusal(engine.shapes, error) from None

@@ -33,7 +33,7 @@ from nnkiln.runtime.general import (
 )
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks
-from nnkiln.runtime.resizing import check_resize, is_foreseen
+from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.saved import ModelCache, SavedStage, entry_name
 from nnkiln.runtime.stages import Cutter
 from nnkiln.runtime.steps import Region, Stage
@@ -118,7 +118,6 @@ class Stages:
             for n, shape in zip(subgraph.inputs, shapes, strict=True)
         ] + [(_VALUE if is_general else FIXED,) * given[number].size for number in counted]
         groups = [*shapes, *(tuple(given[number].reshape(-1).tolist()) for number in counted)]
-        checks_resize = not is_foreseen(subgraph, shapes)
 
         def make(scope: Scope) -> Stage:
             parts = _grouped(scope.arguments, groups)
@@ -131,12 +130,11 @@ class Stages:
             if needed is not None and not (wanted := walk.deciding_inputs(needed)) <= given.keys():
                 self.by_value(index).update(wanted)
                 raise StartOver
-            if checks_resize:
-                check_resize(subgraph, nodes)
+            check_resize(subgraph, list(tensors.values()), nodes)
             return self._cutter.cut(walk, nodes, unresolved, scope, {})
 
         others = tuple((n, array.tobytes()) for n, array in given.items() if n not in counted)
-        key = "entry", index, others, tuple(counted), layout, checks_resize
+        key = "entry", index, others, tuple(counted), layout
         return self._request(key, groups, symbols, make, None if given else index)
 
     def called(self, index: int, arrays: Sequence[Array], known: tuple[Tensor | None, ...], layout: Layout) -> Stage:

@@ -12,13 +12,8 @@ from nnkiln.ops import Node
 from nnkiln.runtime.arguments import takes_any_rank
 
 
-def is_foreseen(subgraph: Subgraph, shapes: Sequence[Shape]) -> bool:
-    """Whether the file allows these input shapes, which then need no check."""
-    return all(_is_foreseen(subgraph.tensors[n], shape) for n, shape in zip(subgraph.inputs, shapes, strict=True))
-
-
-def check_resize(subgraph: Subgraph, nodes: Sequence[Node]) -> None:
-    """Raise ModelError if `nodes` use their weights otherwise than in the file."""
+def check_resize(subgraph: Subgraph, inputs: Sequence[Tensor], nodes: Sequence[Node]) -> None:
+    """Raise ModelError if `nodes` use their weights otherwise than in the file, unless that allows these inputs."""
     for node in nodes:
         if node.name not in ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED") or node.input(1).data is None:
             continue
@@ -29,6 +24,8 @@ def check_resize(subgraph: Subgraph, nodes: Sequence[Node]) -> None:
         flattens = node.name == "FULLY_CONNECTED" and before[-1] != weights.shape[-1]
         features = slice(1, None) if flattens else slice(-1, None)
         if -1 not in before[features] and math.prod(before[features]) != math.prod(now.shape[features]):
+            if all(_is_foreseen(subgraph.tensors[n], t.shape) for n, t in zip(subgraph.inputs, inputs, strict=True)):
+                return
             node.reject(f"its weights {weights} are for {list(before[features])} features, not those of {now}")
 
 

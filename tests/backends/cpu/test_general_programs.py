@@ -117,6 +117,13 @@ def test_a_result_does_not_depend_on_what_ran_before():
     assert [forward.run(x)[0].tobytes() for x in inputs] == [result.tobytes() for result in results]
 
 
+def test_the_batches_that_a_file_allows_share_their_program_with_other_pictures(builds):
+    picture = f32(1, 6, 6, 3, shape_signature=(-1, 6, 6, 3))
+    model = model_of(graph([picture], lambda b, x: weighted(b, "float", "CONV_2D", x, (4, 3, 3, 3), **window())))
+    check_sizes(nnkiln.compile(model), model, [(2, 6, 6), (1, 9, 5), (7, 6, 6)])
+    assert len(builds) == 2
+
+
 def test_a_sum_of_any_length_does_not_drift(builds):
     net = nnkiln.compile(model_of(graph([f32(8)], lambda b, x: b.apply("MEAN", x, ints(b, [0])))))
     for length in (3, 5_000_000):
