@@ -48,7 +48,7 @@ def computed(seed, numbers):
 
 @pytest.mark.parametrize("seed", range(150))
 def test_formulas_and_intervals_hold_wherever_the_conditions_do(seed):
-    sample = random.Random(seed).choices((1, 2, 5, 8), k=2)
+    sample = random.Random(seed).choices((1, 2, 5, 8, -3), k=2)
     scope = symbols(*sample)[0]
     while True:
         try:
@@ -58,7 +58,7 @@ def test_formulas_and_intervals_hold_wherever_the_conditions_do(seed):
             pass
     conditions, (formulas, words) = Formulas.of_conditions(scope), Formulas.of(results)
     assert conditions.hold_at(sample)
-    for point in filter(conditions.hold_at, itertools.product((1, 2, 3, 4, 7, 8, 33), repeat=2)):
+    for point in filter(conditions.hold_at, itertools.product((1, 2, 3, 4, 7, 8, 33, -1, -2, -9), repeat=2)):
         expected = computed(seed, point)
         assert filled(words, formulas.at(point)) == expected
         assert all(low <= x <= high for x, (low, high) in zip(expected, map(sizes.interval, results), strict=True))

@@ -66,3 +66,16 @@ def test_any_numbers(name, length, monkeypatch):
         else:
             for actual, wanted in zip(net.run(guarded(x), numbers), expected, strict=True):
                 assert_matches(actual, wanted, what=f"{x.shape} with {numbers[:4]}")
+
+
+@pytest.mark.parametrize("length", [4, 40], ids=["an input", "data"])
+def test_indices_from_the_end_share_a_program(length):
+    def last_rows(b, x, numbers):
+        return b.apply(
+            "NEG", b.apply("STRIDED_SLICE", x, part(b, numbers, 0, 1), *each(b, ints(b, [0, 1]), 2, 1), end_mask=1)
+        )
+
+    net, x = nnkiln.compile(model_of(graph([f32(30), i32(length)], last_rows))), np.arange(30, dtype=np.float32)
+    for start in range(-40, -1):
+        assert net.run(x, np.full(length, start, np.int32))[0].tolist() == (-x[start:]).tolist()
+    assert net._engine.code.stages.plans_made == 1 + (length > 4)

@@ -65,14 +65,18 @@ class Scope:
         self._applied: dict[tuple[object, ...], int] = {}
 
     def symbol(self, sample: int, typical: int, least: int = 1) -> None:
-        """Add an argument. `typical` steers choices that only affect speed. A sample below `least` is a constant."""
+        """Add an argument. `typical` steers choices that only affect speed.
+
+        It is at least `least`, or else below −1, as an index from the end is. Any other sample is a constant.
+        """
         number = len(self.atoms)
-        self.atoms.append(Atom("", (), sample, typical, (min(least, sample), LARGEST), frozenset([number])))
+        least, greatest, typical = (-LARGEST, -2, -typical) if sample < -1 else (least, LARGEST, typical)
+        self.atoms.append(Atom("", (), sample, typical, (min(least, sample), greatest), frozenset([number])))
         size = self.size({(number,): 1})
         self.arguments.append(size)
-        if least <= sample <= LARGEST:
+        if least <= sample <= greatest:
             self.floors[size] = least
-            self.floors[-size] = -LARGEST
+            self.floors[-size] = -greatest
         else:
             self.fix(number)
 
