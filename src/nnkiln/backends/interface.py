@@ -64,6 +64,10 @@ class Backend(Protocol):
     def takes_run_time_sizes(self) -> bool: ...
 
     @property
+    def bits_by_bytes(self) -> int | None:
+        """None unless it reads quantised weights as they are stored. See `Lowering`."""
+
+    @property
     def name(self) -> str: ...
 
     @property

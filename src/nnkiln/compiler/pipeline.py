@@ -7,6 +7,7 @@ from nnkiln import debug
 from nnkiln.compiler.ir import Kernel, Program
 from nnkiln.compiler.ir.kernels import is_plain_map, transform_kernels
 from nnkiln.compiler.ir.printing import format_program
+from nnkiln.compiler.passes.deep_filters import with_short_sums
 from nnkiln.compiler.passes.filter_kinds import as_convolution, as_depthwise
 from nnkiln.compiler.passes.fusion import fuse
 from nnkiln.compiler.passes.half_storage import with_half_storage
@@ -16,6 +17,7 @@ from nnkiln.compiler.passes.rescale_rules import without_doubles
 from nnkiln.compiler.passes.storage import choose_storage
 from nnkiln.compiler.passes.usage import drop_dead_kernels
 from nnkiln.compiler.schedule.attention import fuse_attention
+from nnkiln.compiler.schedule.heads import fuse_heads
 from nnkiln.compiler.schedule.rows import fuse_rows
 from nnkiln.compiler.target import Pass, Target
 
@@ -34,10 +36,13 @@ def prepare(program: Program, target: Target) -> Program:
         Pass.HALF_STORAGE: with_half_storage,
         Pass.STORAGE: partial(choose_storage, target=target),
         Pass.ROWS: partial(fuse_rows, threads=target.threads),
-        Pass.HEADS: partial(fuse_attention, threads=target.threads),
+        Pass.HEADS: partial(fuse_heads, threads=target.threads),
         Pass.LONG_ROWS: each(lambda k: [lengthen_short_rows(k, target.lanes) if is_plain_map(k) else k]),
     }
     program = fuse(drop_dead_kernels(program))
+    if Pass.ATTENTION in target.passes:
+        program = fuse_attention(program, target.lanes, target.threads)
+    program = transform_kernels(program, with_short_sums)
     for name, run in passes.items():
         program = run(program) if name in target.passes else program
     if target.schedule:

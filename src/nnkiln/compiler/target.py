@@ -21,6 +21,7 @@ class InputFormat:
 class Pass(Flag):
     """Those that only some targets want. `pipeline` has their order."""
 
+    ATTENTION = auto()  # float attention becomes one kernel
     DEPTHWISE = auto()  # a filter of one channel per group becomes a Depthwise, with no multiplier
     ONE_CHANNEL = auto()  # a Depthwise of a single channel becomes a Contraction
     RESCALE_RULES = auto()  # a float64 rescale becomes a multiply and a shift, wherever that is proved right
@@ -28,7 +29,7 @@ class Pass(Flag):
     HALF_STORAGE = auto()
     STORAGE = auto()  # each filter's input is stored as `input_format` asks
     ROWS = auto()  # filters are chained through rings of rows
-    HEADS = auto()  # attention is chained head by head
+    HEADS = auto()  # other attention is chained head by head
     LONG_ROWS = auto()  # a Map's short rows are joined, to fill the `lanes`
 
 

@@ -137,7 +137,7 @@ class Cutter:
             from nnkiln.compiler.lowering import lower_region  # not for a cached run
 
             footprint.check_compiling(nodes)
-            program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index)
+            program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index, backend.bits_by_bytes)
             calls_subgraphs = any(isinstance(node, Call) for node in nodes)
             return SavedRegion(
                 backend.compile(program), states, program.updates, calls_subgraphs, Formulas.of_conditions(scope)

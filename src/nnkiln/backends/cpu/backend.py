@@ -25,6 +25,7 @@ class CpuBackend:
         self._cache_dir = cache_dir
         self.isa = chosen_isa()
         self.threads = min(threads, allowed_cores()) if threads else usable_cores()  # more could only take turns
+        self.bits_by_bytes = self.isa.bits_by_bytes
         self.identity = self.isa.name, self.threads, host_identity()
 
     def compile(self, program: "Program") -> Image:

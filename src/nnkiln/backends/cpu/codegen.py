@@ -13,6 +13,7 @@ from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.entry import Call, entry_points
 from nnkiln.backends.cpu.image import General, Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
+from nnkiln.backends.cpu.kernels.attention import generate_attention
 from nnkiln.backends.cpu.kernels.chains import generate_chain
 from nnkiln.backends.cpu.kernels.contraction import generate_contraction
 from nnkiln.backends.cpu.kernels.depthwise import generate_depthwise
@@ -20,6 +21,8 @@ from nnkiln.backends.cpu.kernels.fill import generate_fill
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tiled
 from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import pack
+from nnkiln.backends.cpu.kernels.stored_packing import Streamed, pack_stored
+from nnkiln.backends.cpu.kernels.stored_product import generate_stored_product
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
 from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
 from nnkiln.backends.cpu.parallel import ParallelEmitter
@@ -37,6 +40,7 @@ from nnkiln.compiler import pipeline
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Kernel, Map, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import conditions_in
 from nnkiln.compiler.memory.planner import plan_arena, plan_for_threads
+from nnkiln.compiler.schedule.attention import Attention
 from nnkiln.compiler.schedule.chains import Chain
 from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.compiler.target import Pass, Target
@@ -44,7 +48,7 @@ from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.formulas import Formulas
 from nnkiln.graph.sizes import is_symbolic, largest, typical
 
-_PASSES = Pass.DEPTHWISE | Pass.ONE_CHANNEL | Pass.STORAGE | Pass.ROWS | Pass.HEADS | Pass.LONG_ROWS
+_PASSES = Pass.ATTENTION | Pass.DEPTHWISE | Pass.ONE_CHANNEL | Pass.STORAGE | Pass.ROWS | Pass.HEADS | Pass.LONG_ROWS
 # A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
 _LONG_CYCLES = 1 << 25
 _LONG_BYTES = 1 << 26  # that it writes: their pages may be new
@@ -67,6 +71,8 @@ def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cach
 
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     def scheduled(kernel: Kernel) -> Sequence[Kernel]:
+        if isinstance(kernel, Contraction) and kernel.stored:
+            return [pack_stored(kernel, kernel.stored, isa)]
         if isinstance(kernel, Contraction):
             return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
         if isinstance(kernel, Routine) or not isinstance(chain := kernel.schedule, Chain):
@@ -173,6 +179,10 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
             return generate_routine(kernel, isa)
         case Map(schedule=Chain() as chain):
             return generate_chain(chain, isa, generate_kernel)
+        case Map(schedule=Attention() as attention):
+            return generate_attention(kernel, attention, isa)
+        case Contraction(schedule=Streamed() as streamed) if kernel.stored:
+            return generate_stored_product(kernel, kernel.stored, streamed, isa)
         case Contraction(schedule=Tiled() as tiled):
             return generate_contraction(kernel, tiled, isa)
         case Contraction(schedule=winograd.InputTransform() as first):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class OpenClBackend:
     name = "opencl"
     takes_run_time_sizes = False
+    bits_by_bytes = None
     image_kinds = KINDS
 
     def __init__(self, device: int | str | None = None, half: bool = False) -> None:

@@ -13,7 +13,7 @@ from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.tables import is_table_lookup, look_up
-from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index, select
+from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, load, loop_index, select
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, steps_by_one, stride_along, substitute
 from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
@@ -52,6 +52,12 @@ class Evaluator:
             else:
                 inner = unbound.union(node.attr[1]) if node.op is Op.REDUCE else unbound
                 pending.extend((arg, inner) for arg in node.args)
+
+    def stand_in(self, register: Value) -> Expr:
+        """A node for floats that are already in the lanes."""
+        node = load(Buffer(DType.FLOAT32, register.lanes), self.lanes.index if self.lanes else loop_index(1))
+        self.known[node] = register if self.lanes else self.b.extract(register, 0)
+        return node
 
     def is_vector(self, node: Expr) -> bool:
         return self.lanes is not None and self.lanes.index in node.variables
@@ -260,7 +266,7 @@ class Evaluator:
             part = substitute(body, {along: step * width + start + lanes.index})
             totals = inner._accumulate(combine, [*others, step], part, initial)
             totals = self.b.shuffle(totals, [k if k < active else lanes.count for k in range(lanes.count)], initial)
-            result = arithmetic.combine(self.b, combine, result, self._across(combine, totals))
+            result = arithmetic.combine(self.b, combine, result, self.across(combine, totals))
         return result
 
     def _reduce_any_length(self, combine: Op, others: list[Expr], along: Expr, body: Expr) -> Value:
@@ -280,10 +286,10 @@ class Evaluator:
 
         has_vectors = smaller(length // width, 1)
         steps, initial = -(-length // width) * has_vectors, b.splat(self.value(identity), width)
-        total = self._across(combine, b.loop_if_any(b.number(steps), add_vector, [initial])[0])
+        total = self.across(combine, b.loop_if_any(b.number(steps), add_vector, [initial])[0])
         return b.loop_if_any(b.number(length * (1 - has_vectors)), add_element, [total])[0]
 
-    def _across(self, combine: Op, totals: Value) -> Value:
+    def across(self, combine: Op, totals: Value) -> Value:
         while totals.lanes > 1:
             totals = arithmetic.combine(self.b, combine, *self.b.split(totals, totals.lanes // 2))
         return totals
@@ -292,7 +298,7 @@ class Evaluator:
 def contiguous_index(body: Expr, indices: Sequence[Expr]) -> Expr | None:
     """An index of a reduction that is worth spreading over lanes: most of its loads are then of neighbours."""
     for index in reversed(indices):
-        neighbours = [steps_by_one(load.args[0], index) for load in loads(body) if index in load.variables]
+        neighbours = [steps_by_one(read.args[0], index) for read in loads(body) if index in read.variables]
         if not at_most(index.extent, 3) and 2 * sum(neighbours) >= len(neighbours):
             return index
     return None

@@ -22,6 +22,7 @@ class Dot:
     latency: int = 4  # cycles from one step's sum to the next
     pixels: int = 1  # that one instruction serves
     steps_per_load: int = 1  # that one register of inputs lasts for
+    short_steps: int = 0  # if its sums have twice the lanes and 16 bits: how many steps of 4-bit weights they hold
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
         if total.is_float:
@@ -30,6 +31,10 @@ class Dot:
         products = b.binary("mul", extended, b.convert("sext", weights, "i32"))
         for part in range(self.depth):
             total = b.binary("add", total, b.shuffle(products, range(part, products.lanes, self.depth)))
+        return total
+
+    def widened(self, b: Builder, total: Value) -> Value:
+        """In 32-bit lanes."""
         return total
 
     def spread(self, b: Builder, pointers: Sequence[Value], lanes: int, steps: int) -> list[Value]:
@@ -53,6 +58,7 @@ class Isa:
     float_dot = Dot(DType.FLOAT32, DType.FLOAT32, temporaries=1)
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8
+    nibble_dot: Dot | None = None  # where there is none: for weights of up to 4 bits
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
     # Other ways to do the work of `word_dot`: the name of each microkernel, and what it multiplies with.
     microkernels: Mapping[str, Dot] = MappingProxyType({})
@@ -61,6 +67,15 @@ class Isa:
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm
+
+    @property
+    def bits_by_bytes(self) -> int:
+        """Of the widest weights that a `Dot` multiplies with bytes."""
+        return 8 if self.byte_dot else 4 if self.nibble_dot else 0
+
+    def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
+        """In 32-bit lanes, an int16 times an input of the `byte_dot`."""
+        return b.binary("mul", x, byte)
 
     def builder(self) -> Builder:
         return Builder()

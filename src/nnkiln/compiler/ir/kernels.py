@@ -12,6 +12,7 @@ from nnkiln.compiler.ir.functions import reduce
 from nnkiln.compiler.ir.rescaling import per_channel
 from nnkiln.compiler.ir.rewrite import loads, rename_buffers, substitute
 from nnkiln.compiler.ir.statements import Statement, Write, expressions_in, rewrite_statements, statements_in
+from nnkiln.compiler.ir.stored import StoredMatrix
 from nnkiln.compiler.ir.views import View
 from nnkiln.graph import Array, Shape
 from nnkiln.graph.deadlines import check_time
@@ -146,10 +147,17 @@ class Filter(Map):
         """A weight less its output channel's zero point."""
         return weight - per_channel(self.weight_zero_points, channel, weight.type) if weight.type.is_integer else weight
 
+    def zero_point_at(self, x: Expr) -> Expr | int:
+        """Of the input, for the outputs in column `x`."""
+        return self.input_zero_point
+
+    @property
+    def factors(self) -> list[Buffer]:
+        """What it reads other than through `value`."""
+        return [self.input.buffer, self.weights.buffer]
+
     def reads(self) -> list[Buffer]:
-        if self.schedule:
-            return self.schedule.reads(self)
-        return list(dict.fromkeys([self.input.buffer, self.weights.buffer, *self.loaded]))
+        return self.schedule.reads(self) if self.schedule else list(dict.fromkeys([*self.factors, *self.loaded]))
 
     def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
         input, weights = self.input.with_buffers(renamed), self.weights.with_buffers(renamed)
@@ -166,7 +174,7 @@ class Filter(Map):
             column = x * window.stride[1] + tap_x * window.dilation[1] - window.padding[1]
             pixel = self.input.get((batch, row, column, input_channel), self.input_zero_point)
             weight = self.centred(weight, channel)
-            return (pixel if type.is_float else pixel - self.input_zero_point).cast(type) * weight.cast(type)
+            return (pixel if pixel.type.is_float else pixel - self.zero_point_at(x)).cast(type) * weight.cast(type)
 
         total = reduce(Op.ADD, (*self.taps, self.depth), product)
         value = substitute(self.value, {self.accumulator: total})
@@ -179,6 +187,17 @@ class Contraction(Filter):
 
     The weights are [1 or batch, output channels, height, width, input channels / groups].
     """
+
+    # Of a matrix product with a float sum: its weights as the model has them, and the zero point of each integer row.
+    stored: StoredMatrix | None = None
+    row_zero_points: View | None = None
+
+    def zero_point_at(self, x: Expr) -> Expr | int:
+        return self.row_zero_points[x] + self.input_zero_point if self.row_zero_points else self.input_zero_point
+
+    @property
+    def factors(self) -> list[Buffer]:
+        return super().factors + ([self.row_zero_points.buffer] if self.row_zero_points else [])
 
     @property
     def depth(self) -> int:

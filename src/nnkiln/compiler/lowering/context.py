@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from nnkiln.compiler.ir import Buffer, Expr, Origin, Program, Role, Type, Value, View, const, ravel, select
 from nnkiln.compiler.lowering.emitter import Emitter
@@ -13,6 +13,8 @@ from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node, definition_of
+
+_T = TypeVar("_T")
 
 
 @frozen
@@ -35,15 +37,18 @@ class Lowering(Emitter):
     rather than bind a view of it.
     """
 
-    def __init__(self, *, spares_memory: bool = False) -> None:
+    def __init__(self, *, spares_memory: bool = False, bits_by_bytes: int | None = None) -> None:
         super().__init__()
         self.spares_memory = spares_memory  # where a rule can choose between that and speed
+        # For a target that reads a `StoredMatrix`: the widest weights that it multiplies with bytes, not with int16.
+        self.bits_by_bytes = bits_by_bytes
         self.states: dict[Hashable, View] = {}
         self.initial_states: dict[Hashable, Tensor] = {}
         self.padded: dict[View, Padded] = {}
         self.gates = Gates()
         self.subgraph = 0
         self._views: dict[int, View] = {}
+        self._derived: dict[Hashable, Any] = {}
         self._node: Node
 
     def input(self, position: int) -> View:
@@ -73,6 +78,14 @@ class Lowering(Emitter):
             return value
 
         return self.compute(tensor.dtype, tensor.shape, element)
+
+    def once(self, position: int, *key: Hashable, make: Callable[[], _T]) -> _T:
+        """What `make` derives from an input, shared with the subgraph's other nodes that ask by the same `key`."""
+        if self._node.input(position).is_variable:
+            return make()
+        if (key := (self._node.operator.inputs[position], *key)) not in self._derived:
+            self._derived[key] = make()
+        return cast("_T", self._derived[key])
 
     def optional(self, position: int) -> View | None:
         return None if self._node.optional(position) is None else self.input(position)
@@ -116,9 +129,9 @@ class Lowering(Emitter):
 
     def lower(self, nodes: Iterable[Node], given: Mapping[int, View], subgraph: int = 0) -> dict[int, View]:
         """Emit `nodes` of one subgraph, with `given` tensors at hand. Returns the view of each tensor by its index."""
-        outer = self._views, self.subgraph, self.origins, getattr(self, "_node", None)
+        outer = self._views, self._derived, self.subgraph, self.origins, getattr(self, "_node", None)
         views = self._views = dict(given)
-        self.subgraph = subgraph
+        self._derived, self.subgraph = {}, subgraph
         for node in nodes:
             check_time()
             shapes = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
@@ -130,17 +143,21 @@ class Lowering(Emitter):
                 rule = rule_for(node.name)
                 assert rule is not None
                 rule.emit(node, self)
-        self._views, self.subgraph, self.origins = outer[:3]
-        if outer[3] is not None:
-            self._node = outer[3]
+        self._views, self._derived, self.subgraph, self.origins = outer[:4]
+        if outer[4] is not None:
+            self._node = outer[4]
         return views
 
 
 def lower_region(
-    nodes: Sequence[Node], inputs: Mapping[int, Tensor], outputs: Sequence[int], subgraph: int = 0
+    nodes: Sequence[Node],
+    inputs: Mapping[int, Tensor],
+    outputs: Sequence[int],
+    subgraph: int = 0,
+    bits_by_bytes: int | None = None,
 ) -> tuple[Program, dict[Hashable, Tensor]]:
     """The program that computes the tensors `outputs` from `inputs`, and its states by key, in order."""
-    lowering = Lowering()
+    lowering = Lowering(bits_by_bytes=bits_by_bytes)
     given = {number: View.dense(buffer_for(tensor, Role.INPUT), tensor.shape) for number, tensor in inputs.items()}
     views = lowering.lower(nodes, given, subgraph)
     results = []

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Buffer, Expr, Origin, Step, Type, Value, View, Window
 from nnkiln.compiler.ir.kernels import accumulator_for
-from nnkiln.compiler.lowering.deep_filters import with_short_sums
 from nnkiln.graph import Array, DType
 from nnkiln.graph.sizes import is_one
 
@@ -156,7 +155,7 @@ class Emitter:
             input_zero_point=zero_points[0],
             weight_zero_points=zero_points[1],
         )
-        self.steps.extend(with_short_sums(kernel))
+        self.steps.append(kernel)
         return output
 
     @contextmanager

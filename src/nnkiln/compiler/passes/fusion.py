@@ -43,7 +43,7 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
         writer = placed.get(last_write.get(buffer, -1))
         if not isinstance(writer, Map) or not writer.output.is_whole:
             return None
-        if isinstance(reader, Filter) and buffer in (reader.input.buffer, reader.weights.buffer):
+        if isinstance(reader, Filter) and buffer in reader.factors:
             return None
         changed = (last_write.get(read, -1) >= last_write[buffer] for read in writer.reads())
         return None if any(changed) or reader.output.buffer in writer.reads() else writer

@@ -77,6 +77,8 @@ def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> S
         return None
     if any(isinstance(user, Filter) and user.weights.buffer is buffer for user in users):
         return None
+    if any(isinstance(reader, Map) and reader.schedule for reader in usage.readers[buffer]):
+        return None
     if len({(format.dtype, format.bias, kernel.input_zero_point) for kernel, format in needs.items()}) > 1:
         return None
     if not all(kernel.input.has_adjacent_channels for kernel in needs):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Depthwise, Filter, Map, Op, Program, Role, Step, Type, View, loop_index
+from nnkiln.compiler.ir import Contraction, Depthwise, Filter, Map, Op, Program, Role, Step, Type, View, loop_index
 from nnkiln.compiler.ir.kernels import is_plain_map, transform_blocks
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.schedule.chains import ROW_ALIGNMENT, Chain, Ring, Span
@@ -80,7 +80,8 @@ def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, u
 
 
 def _has_fixed_weights(kernel: Filter) -> bool:
-    return kernel.weights.is_constant and (isinstance(kernel, Depthwise) or is_one(kernel.weights.shape[0]))
+    is_plain = not isinstance(kernel, Contraction) or (is_one(kernel.weights.shape[0]) and not kernel.stored)
+    return kernel.weights.is_constant and is_plain
 
 
 def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:

@@ -11,17 +11,33 @@ from nnkiln.graph import Array, DType
 _PREFIXES = {4: "llvm.x86.sse2.{}", 8: "llvm.x86.avx2.{}", 16: "llvm.x86.avx512.{}.512"}
 
 
+def _pairs_of_words(b: Builder, inputs: Value, weights: Value) -> Value:
+    name = _PREFIXES[inputs.lanes // 2].format("pmaddw.d" if inputs.lanes == 32 else "pmadd.wd")
+    return b.call(name, "i32", inputs.lanes // 2, inputs, weights)
+
+
 class MultiplyAddWords(Dot):
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
-        name = _PREFIXES[total.lanes].format("pmaddw.d" if total.lanes == 16 else "pmadd.wd")
-        return b.binary("add", total, b.call(name, "i32", total.lanes, inputs, weights))
+        return b.binary("add", total, _pairs_of_words(b, inputs, weights))
 
 
-class MultiplyAddBytes(MultiplyAddWords):
+def _pairs_of_bytes(b: Builder, inputs: Value, weights: Value) -> Value:
+    name = _PREFIXES[inputs.lanes // 4].format("pmaddubs.w" if inputs.lanes == 64 else "pmadd.ub.sw")
+    return b.call(name, "i16", inputs.lanes // 2, inputs, weights)
+
+
+class MultiplyAddBytes(Dot):
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
-        name = _PREFIXES[total.lanes].format("pmaddubs.w" if total.lanes == 16 else "pmadd.ub.sw")
-        pairs = b.call(name, "i16", 2 * total.lanes, inputs, weights)
-        return super().accumulate(b, total, pairs, constant("i16", 1, pairs.lanes))
+        pairs = _pairs_of_bytes(b, inputs, weights)
+        return b.binary("add", total, _pairs_of_words(b, pairs, constant("i16", 1, pairs.lanes)))
+
+
+class MultiplyAddNibbles(Dot):
+    def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
+        return b.binary("add", total, _pairs_of_bytes(b, inputs, weights))
+
+    def widened(self, b: Builder, total: Value) -> Value:
+        return _pairs_of_words(b, total, constant("i16", 1, total.lanes))
 
 
 class Avx2(Isa):
@@ -37,10 +53,14 @@ class Avx2(Isa):
             "small_pairs": MultiplyAddBytes(DType.UINT8, DType.INT8, depth=4, temporaries=3, latency=1),
         }
     )
+    nibble_dot = MultiplyAddNibbles(DType.UINT8, DType.INT8, depth=4, temporaries=1, latency=1, short_steps=8)
     converts_halves = True
     lookup_lanes = 16
     has_masked_loads = True
     multiplies_even_lanes = True
+
+    def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
+        return _pairs_of_words(b, b.bitcast(x, "i16"), b.bitcast(byte, "i16"))  # an unsigned byte's upper word is 0
 
     def pack_order(self) -> Sequence[int]:
         # Packing and unpacking work within each 128 bits.

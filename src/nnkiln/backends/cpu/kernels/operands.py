@@ -2,6 +2,7 @@
 
 import math
 
+from nnkiln.backends.cpu.kernels.stored_packing import stored_format
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Contraction, Filter, Type
 from nnkiln.compiler.target import InputFormat
@@ -15,6 +16,8 @@ _FEWEST_PRODUCTS = 16  # in an int32 partial sum, for a 64-bit sum to gain from 
 
 
 def input_format(kernel: Filter, isa: Isa) -> InputFormat | None:
+    if isinstance(kernel, Contraction) and kernel.stored:
+        return stored_format(kernel, kernel.stored, isa)
     is_contraction, has_constant_weights = isinstance(kernel, Contraction), kernel.weights.is_constant
     if _is_better_as_map(kernel, isa) if isinstance(kernel, Contraction) else not has_constant_weights:
         return None

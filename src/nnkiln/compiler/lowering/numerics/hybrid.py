@@ -15,8 +15,15 @@ def quantize_rows(emitter: Emitter, x: View, asymmetric: bool, row_rank: int = 1
     rows = emitter.reshape(x, (math.prod(outer), math.prod(x.shape[len(outer) :])))
     if not x.size:
         return emitter.temporary(DType.INT8, x.shape), View.constant(DType.FLOAT32.numpy.type(1)).broadcast_to(outer)
-    quantized, scales = (_asymmetric if asymmetric else _symmetric)(emitter, rows)
+    quantized, scales = _asymmetric(emitter, rows, centred=True)[:2] if asymmetric else _symmetric(emitter, rows)
     return emitter.reshape(quantized, x.shape), emitter.reshape(scales, outer)
+
+
+def quantize_rows_to_bytes(emitter: Emitter, rows: View) -> tuple[View, View, View]:
+    """A matrix's asymmetric codes, and each row's scale and zero point."""
+    codes, scales, zero_points = _asymmetric(emitter, rows, centred=False)
+    whole = emitter.temporary(DType.INT32, zero_points.shape, ASYMMETRIC_LIMITS)
+    return codes, scales, emitter.map(whole, lambda row: zero_points[row].cast(Type.I32))
 
 
 def _symmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
@@ -32,7 +39,7 @@ def _symmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
     return quantized, emitter.compute(DType.FLOAT32, reach.shape, lambda row: reach[row] / 127)
 
 
-def _asymmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
+def _asymmetric(emitter: Emitter, rows: View, *, centred: bool) -> tuple[View, View, View]:
     def extremes(combine: Op) -> View:
         return emitter.compute(
             DType.FLOAT32, rows.shape[:1], lambda row: ir.reduce(combine, rows.shape[1:], lambda k: rows[row, k])
@@ -52,11 +59,13 @@ def _asymmetric(emitter: Emitter, rows: View) -> tuple[View, View]:
     scales = emitter.compute(DType.FLOAT32, least.shape, lambda row: range_of(row)[2].cast(Type.F32))
     zero_points = emitter.compute(DType.FLOAT32, least.shape, zero_point_of)
 
-    def centred(row: Expr, k: Expr) -> Expr:
+    def code(row: Expr, k: Expr) -> Expr:
         low, high = (limit - zero_points[row] for limit in ASYMMETRIC_LIMITS)
-        return _rounded(rows[row, k] * (1 / scales[row]), (low, high)).cast(Type.I32)
+        steps = _rounded(rows[row, k] * (1 / scales[row]), (low, high))
+        return (steps if centred else steps + zero_points[row]).cast(Type.I32)
 
-    return emitter.map(emitter.temporary(DType.INT16, rows.shape, (-255, 255)), centred), scales
+    dtype, bounds = (DType.INT16, (-255, 255)) if centred else (DType.INT8, ASYMMETRIC_LIMITS)
+    return emitter.map(emitter.temporary(dtype, rows.shape, bounds), code), scales, zero_points
 
 
 def _rounded(x: Expr, limits: tuple[Value, Value]) -> Expr:

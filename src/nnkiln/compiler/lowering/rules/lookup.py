@@ -4,7 +4,7 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import checked_point
-from nnkiln.graph import DType
+from nnkiln.graph import Array, DType, Shape
 from nnkiln.ops import Node
 from nnkiln.ops.families.lookup import row_scales
 
@@ -14,6 +14,17 @@ def _embedding_lookup(node: Node, lowering: Lowering) -> None:
     ids, rows, scales = lowering.input(0), node.input(1).shape[0], row_scales(node)
     runs = 1 if scales is None else scales.shape[1]
     row_shape = runs, node.input(1).size // rows // runs
+    stored = node.input(1)
+    if (
+        scales is not None
+        and stored.dtype.bits < 8
+        and stored.data is not None
+        and not (stored.sparsity or stored.is_variable)
+    ):
+        _look_up_fields(
+            lowering, ids, View.constant(stored.data, stored.name), stored.dtype.bits, scales, (rows, *row_shape)
+        )
+        return
     table = lowering.reshape(lowering.input(1), (rows, *row_shape))
 
     def element(entry: Expr, run: Expr, column: Expr) -> Expr:
@@ -24,6 +35,18 @@ def _embedding_lookup(node: Node, lowering: Lowering) -> None:
         return ir.as_stored(table[row, run, column], DType.INT8).cast(Type.F32) * scale
 
     lowering.map(lowering.output(shape=(ids.size, *row_shape)), element)
+
+
+def _look_up_fields(lowering: Lowering, ids: View, table: View, bits: int, scales: Array, shape: Shape) -> None:
+    """From the model's own bytes, as a vocabulary is large and few of its rows are ever read."""
+    factors, each = View.constant(scales).broadcast_to(shape[:2]), 8 // bits
+
+    def element(entry: Expr, run: Expr, column: Expr) -> Expr:
+        row = ir.checked_index(ids[entry], shape[0])
+        at = ir.ravel((row, run, column), shape)
+        return (table[at // each] << 32 - bits - at % each * bits >> 32 - bits).cast(Type.F32) * factors[row, run]
+
+    lowering.map(lowering.output(shape=(ids.size, *shape[1:])), element)
 
 
 @lowers("EMBEDDING_LOOKUP_SPARSE")

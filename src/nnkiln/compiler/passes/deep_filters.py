@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from nnkiln.compiler.ir import Buffer, Contraction, Filter, Map, Type, View
+from nnkiln.compiler.ir import Buffer, Contraction, Filter, Kernel, Map, Type, View
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.graph import DType
 
@@ -12,8 +12,10 @@ _MOST_PRODUCTS = 5000  # even if all are equal, their sum is then within 1e-4
 _MOST_SLICES = 64
 
 
-def with_short_sums(kernel: Filter) -> list[Map]:
+def with_short_sums(kernel: Kernel) -> list[Kernel]:
     """Filters over slices of the input's channels, each adding to the one before; or a Map, where that cannot be."""
+    if not isinstance(kernel, Filter) or (isinstance(kernel, Contraction) and kernel.stored):
+        return [kernel]
     taps = math.prod(kernel.taps)
     if kernel.accumulator.type is not Type.F32 or taps * kernel.depth <= _MOST_PRODUCTS:
         return [kernel]
@@ -34,4 +36,4 @@ def with_short_sums(kernel: Filter) -> list[Map]:
             slices.append(replace(part, output=so_far, value=total))
         else:
             slices.append(replace(part, value=substitute(kernel.value, {kernel.accumulator: total})))
-    return slices
+    return [*slices]
