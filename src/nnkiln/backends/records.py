@@ -24,10 +24,13 @@ class KernelRecord:
     def of(kernel: "Kernel", name: str, problems: tuple[str, ...]) -> "KernelRecord":
         from nnkiln.compiler.schedule.traffic import bytes_moved, multiply_adds  # not for a cached run
 
-        origins = kernel.origins
-        operators = tuple((origin.subgraph, origin.index, origin.name) for origin in origins)
+        origins, operators = kernel.origins, KernelRecord.operators_of(kernel)
         shapes = (origins[0].input_shapes, origins[-1].output_shapes) if origins else ((), ())
         return KernelRecord(name, operators, multiply_adds(kernel), problems, *shapes, bytes_moved(kernel))
+
+    @staticmethod
+    def operators_of(kernel: "Kernel") -> tuple[tuple[int, int, str], ...]:
+        return tuple((origin.subgraph, origin.index, origin.name) for origin in kernel.origins)
 
     def error(self) -> ExecutionError:
         """For a run in which this kernel found its data wrong."""

@@ -111,8 +111,9 @@ class Stages:
         """Its numbers are the inputs' sizes, and then the elements of the integers that are `given` by value."""
         subgraph, is_general = self.model.subgraphs[index], self._is_general
         counted = [n for n in given if subgraph.tensors[n].dtype in (DType.INT32, DType.INT64)]
+        is_prefill = is_general and not exact and bool(self.specializer.graph(index).prompt_length)
         symbols = [
-            symbols_of(subgraph.tensors[n], shape)
+            symbols_of(subgraph.tensors[n], shape, only_changed=is_prefill)
             if is_general and not exact and n not in given
             else (FIXED,) * len(shape)
             for n, shape in zip(subgraph.inputs, shapes, strict=True)

@@ -36,14 +36,14 @@ class Symbol(NamedTuple):
 FIXED = Symbol(0)  # for a number that stays a constant
 
 
-def symbols_of(stated: Tensor, shape: Shape) -> tuple[Symbol, ...]:
+def symbols_of(stated: Tensor, shape: Shape, *, only_changed: bool = False) -> tuple[Symbol, ...]:
     """For each axis of a tensor that has this shape, and another in the file."""
     if stated.is_variable:
         return (FIXED,) * len(shape)
     sizes = _in_the_file(stated, len(shape))
 
     def typical(axis: int) -> int:
-        if axis and shape[axis] == sizes[axis] <= _MOST_COLOURS:
+        if shape[axis] == sizes[axis] and (only_changed or (axis and shape[axis] <= _MOST_COLOURS)):
             return 0
         if stated.rank == len(shape) and stated.shape[axis] > 1:
             return stated.shape[axis]

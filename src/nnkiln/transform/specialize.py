@@ -18,6 +18,7 @@ from nnkiln.ops import Node, ValueNeeded
 from nnkiln.ops.families.control_flow import BRANCHES, CALLERS, LOOPS, callees, chosen_branch
 from nnkiln.ops.state import Layout
 from nnkiln.transform.liveness import has_effect, live_operators, producers_of
+from nnkiln.transform.prompt_length import following_its_input, prompt_length
 from nnkiln.transform.size_arithmetic import fold_sizes
 from nnkiln.transform.tensor_lists import rewrite_tensor_lists
 
@@ -96,6 +97,10 @@ class Graph:
         return _FOLDED_IN_ALL + 8 * sum(tensor.size for tensor in self.subgraph.tensors if is_constant(tensor))
 
     @cached_property
+    def prompt_length(self) -> int:
+        return prompt_length(self.subgraph)
+
+    @cached_property
     def producers(self) -> dict[int, Operator]:
         return producers_of(self.subgraph)
 
@@ -134,7 +139,7 @@ class Specializer:
                 tensors[number] = replace(tensors[number], shape=argument.shape, sizes=argument.sizes)
             else:
                 tensors[number] = tensors[number].with_shape(argument.shape)
-        return Walk(self, graph, tensors, layout, nested=nested)
+        return Walk(self, graph, tensors, layout, nested=nested, prompt_length=graph.prompt_length)
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -161,6 +166,7 @@ class Walk:
     position: int = 0  # in the graph's live operators
     nested: bool = False  # within a branch or a loop, so its operators may never run
     folded: int = 0  # elements
+    prompt_length: int = 0  # as stated, within a language model's prefill
     # The tensors that follow from sizes and constants alone but could not be folded, each with those sizes.
     derived: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
@@ -209,6 +215,8 @@ class Walk:
             self._set(operator, constants)
             return None
         node = ops.bind(operator, index, self.tensors, self.specializer.model.subgraphs, self.graph.index)
+        if self.prompt_length and operator.inputs:
+            node = following_its_input(node, self.graph.subgraph.tensors[operator.inputs[0]].shape, self.prompt_length)
         try:
             shapes = ops.output_shapes(node)
         except ValueNeeded as error:
@@ -353,6 +361,7 @@ class Walk:
 
     def _body(self, caller: Node, index: int, arguments: Sequence[Tensor]) -> Body:
         walk = self.specializer.walk(index, arguments, self.layout, nested=True)
+        walk.prompt_length = self.prompt_length
         try:
             nodes, unresolved = walk.advance()
         except OutOfMemory:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,9 @@ from nnkiln.codegen.llvm.routines import generate_routine
 from nnkiln.compiler import pipeline
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Kernel, Map, Program, Role, Routine
 from nnkiln.compiler.ir.kernels import conditions_in
+from nnkiln.compiler.ir.stored import StoredMatrix
 from nnkiln.compiler.memory.planner import plan_arena, plan_for_threads
+from nnkiln.compiler.passes.layers import Placed, with_layers_placed
 from nnkiln.compiler.schedule.attention import Attention
 from nnkiln.compiler.schedule.chains import Chain
 from nnkiln.compiler.schedule.traffic import operations
@@ -72,7 +74,7 @@ def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cach
 def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
     def scheduled(kernel: Kernel) -> Sequence[Kernel]:
         if isinstance(kernel, Contraction) and kernel.stored:
-            return [pack_stored(kernel, kernel.stored, isa)]
+            return [replace(kernel, schedule=pack_stored(kernel, kernel.stored, isa))]
         if isinstance(kernel, Contraction):
             return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
         if isinstance(kernel, Routine) or not isinstance(chain := kernel.schedule, Chain):
@@ -81,7 +83,13 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
         packers, stages = [each for kernels in packed for each in kernels[:-1]], [kernels[-1] for kernels in packed]
         return [*packers, replace(kernel, schedule=replace(chain, stages=tuple(stages)))]
 
-    return pipeline.prepare(program, Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), scheduled))
+    def repacked(kernel: Contraction, matrix: StoredMatrix) -> dict[Buffer, Buffer]:
+        first, own = kernel.schedule, pack_stored(kernel, matrix, isa)
+        assert isinstance(first, Streamed)
+        return {first.words: own.words, first.factors: own.factors}
+
+    target = Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), scheduled)
+    return with_layers_placed(pipeline.prepare(program, target), partial(pipeline.prepare, target=target), repacked)
 
 
 def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneModule | None = None) -> tuple[str, Image]:
@@ -98,17 +106,23 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
     calls: dict[Kernel, Call] = {}
     places: list[int] = []
     records, scratch = [], []
+    written: dict[Kernel, tuple[KernelCode, bool, str, KernelRecord]] = {}
     for number, kernel in enumerate(counted(list(program.kernels()))):
         check_time()
-        code, polls = _interruptible_code(kernel, isa)
-        if code.items < 1:
-            raise AssertionError("a kernel takes at least one item")
-        symbol = pieces.symbol_of(code, f"{code.name}_{number}")
+        original, renamed = (kernel.original, kernel.renamed) if isinstance(kernel, Placed) else (kernel, {})
+        if original not in written:
+            code, polls = _interruptible_code(original, isa)
+            if code.items < 1:
+                raise AssertionError("a kernel takes at least one item")
+            symbol = pieces.symbol_of(code, f"{code.name}_{number}")
+            record = KernelRecord.of(original, code.name, code.problems)
+            written[original] = replace(code, body="", declarations=()), polls, symbol, record
+        code, polls, symbol, record = written[original]
         calls[kernel] = Call(number, symbol, len(places), bool(code.problems), code.cycles, polls)
         places += code.items, 1, 1
         for place in code.places:
-            places += place_of(place) if isinstance(place, Buffer) else [place]
-        records.append(KernelRecord.of(kernel, code.name, code.problems))
+            places += place_of(renamed.get(place, place)) if isinstance(place, Buffer) else [place]
+        records.append(record if kernel is original else replace(record, operators=KernelRecord.operators_of(kernel)))
         scratch.append(code.scratch_bytes)
     elsewhere = pieces.close()
     flags = {}
@@ -138,7 +152,8 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
 def _general(image: Image, places: Sequence[int], calls: Mapping[Kernel, Call]) -> Image:
     """A kernel's cycles are taken to grow as its work does."""
     positions = [position for position, word in enumerate(places) if is_symbolic(word)]
-    works = [_work(kernel) for kernel in calls]
+    work_of = cache(_work)
+    works = [work_of(kernel.original if isinstance(kernel, Placed) else kernel) for kernel in calls]
     sizes: Any = [places[position] for position in positions], works, image.arena_bytes, image.scratch_bytes
     formulas, (words, work_words, arena_bytes, scratch_bytes) = Formulas.of(sizes)
     shared = tuple(

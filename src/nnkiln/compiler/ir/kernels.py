@@ -253,6 +253,28 @@ class Routine:
         return replace(self, body=rewrite_statements(self.body, lambda value: rename_buffers(value, renamed), renamed))
 
 
+@frozen(eq=False, kw_only=True)
+class Layer(Routine):
+    """One of several runs of a `template`, each on buffers and weights of its own. Passes see no more than those."""
+
+    body: tuple[Statement, ...] = ()
+    template: "Program"
+    bound: Mapping[Buffer, Buffer]  # for each of the template's arguments
+    matrices: Mapping[StoredMatrix, StoredMatrix]
+    own_origins: Mapping[Origin, Origin]
+
+    def reads(self) -> list[Buffer]:
+        updated = (self.template.outputs[position] for position in self.template.updates)
+        unread = {self.template.inputs[position] for position in self.template.updates.values()}
+        return list(dict.fromkeys(self.bound[b] for b in (*self.template.inputs, *updated) if b not in unread))
+
+    def writes(self) -> list[Buffer]:
+        return [self.bound[buffer] for buffer in self.template.outputs]
+
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+        return replace(self, bound={inner: renamed.get(outer, outer) for inner, outer in self.bound.items()})
+
+
 Kernel: TypeAlias = Map | Routine
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from nnkiln.compiler.ir import Buffer, Expr, Origin, Program, Role, Type, Value, View, const, ravel, select
+from nnkiln.compiler.ir import Buffer, Expr, Origin, Role, Type, Value, View, const, ravel, select
+from nnkiln.compiler.ir.stored import StoredMatrix
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.numerics.gates import Gates
 from nnkiln.compiler.lowering.registry import rule_for
-from nnkiln.compiler.lowering.state_in_place import update_states_in_place
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
@@ -30,6 +30,11 @@ def buffer_for(tensor: Tensor, role: Role) -> Buffer:
     return Buffer(DType.of(tensor.dtype.numpy), tensor.size, role, tensor.name)
 
 
+def origin_of(node: Node, subgraph: int) -> Origin:
+    shapes = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
+    return Origin(subgraph, node.index, node.name, *shapes)
+
+
 class Lowering(Emitter):
     """What a rule works with. It reads `input(k)`, and for each output fills `output(k)` or calls `bind`.
 
@@ -42,6 +47,7 @@ class Lowering(Emitter):
         self.spares_memory = spares_memory  # where a rule can choose between that and speed
         # For a target that reads a `StoredMatrix`: the widest weights that it multiplies with bytes, not with int16.
         self.bits_by_bytes = bits_by_bytes
+        self.matrices: dict[Hashable, StoredMatrix | None] = {}
         self.states: dict[Hashable, View] = {}
         self.initial_states: dict[Hashable, Tensor] = {}
         self.padded: dict[View, Padded] = {}
@@ -134,8 +140,7 @@ class Lowering(Emitter):
         self._derived, self.subgraph = {}, subgraph
         for node in nodes:
             check_time()
-            shapes = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
-            self._node, self.origins = node, (Origin(subgraph, node.index, node.name, *shapes),)
+            self._node, self.origins = node, (origin_of(node, subgraph),)
             if definition_of(node.name).pure and not any(tensor.size for tensor in node.outputs):
                 for position in range(len(node.outputs)):
                     self.output(position)
@@ -147,24 +152,3 @@ class Lowering(Emitter):
         if outer[4] is not None:
             self._node = outer[4]
         return views
-
-
-def lower_region(
-    nodes: Sequence[Node],
-    inputs: Mapping[int, Tensor],
-    outputs: Sequence[int],
-    subgraph: int = 0,
-    bits_by_bytes: int | None = None,
-) -> tuple[Program, dict[Hashable, Tensor]]:
-    """The program that computes the tensors `outputs` from `inputs`, and its states by key, in order."""
-    lowering = Lowering(bits_by_bytes=bits_by_bytes)
-    given = {number: View.dense(buffer_for(tensor, Role.INPUT), tensor.shape) for number, tensor in inputs.items()}
-    views = lowering.lower(nodes, given, subgraph)
-    results = []
-    for number in outputs:
-        source = views[number]
-        results.append(Buffer(source.dtype, source.size, Role.OUTPUT, source.buffer.name))
-        lowering.copy(View.dense(results[-1], source.shape), source)  # fusion removes this copy where it can
-    states = tuple(view.buffer for view in lowering.states.values())
-    program = Program(tuple(lowering.steps), tuple(view.buffer for view in given.values()), tuple(results), states)
-    return update_states_in_place(program), lowering.initial_states

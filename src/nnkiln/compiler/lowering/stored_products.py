@@ -15,13 +15,22 @@ from nnkiln.ops.weighted import Hybrid, Real
 
 _FEWEST_CHANNELS = 16  # a register's worth
 _FEWEST_BYTES = 1 << 16  # of int8 weights. Fewer take little room in any form, and get the very best tiles.
+_LARGEST_HALF = 65504
 _SIGNED = (DType.INT2, DType.INT4, DType.INT8)
 
 
 def stored_matrix(lowering: Lowering, tensor: Tensor, *, is_hybrid: bool) -> StoredMatrix | None:
     """None where the ordinary kernels serve as well, or must."""
+    if lowering.bits_by_bytes is None:
+        return None
+    if (key := (tensor, is_hybrid)) not in lowering.matrices:
+        lowering.matrices[key] = _described(tensor, is_hybrid=is_hybrid)
+    return lowering.matrices[key]
+
+
+def _described(tensor: Tensor, *, is_hybrid: bool) -> StoredMatrix | None:
     channels, depth = tensor.shape
-    if lowering.bits_by_bytes is None or tensor.data is None or tensor.is_variable or tensor.sparsity:
+    if tensor.data is None or tensor.is_variable or tensor.sparsity:
         return None
     if channels < _FEWEST_CHANNELS or not depth or depth % GRAIN:
         return None
@@ -32,7 +41,7 @@ def stored_matrix(lowering: Lowering, tensor: Tensor, *, is_hybrid: bool) -> Sto
         return None
     if not (block or (is_hybrid and (tensor.dtype.bits < 8 or tensor.size >= _FEWEST_BYTES))):
         return None
-    return _of_tflite(tensor, tensor.data.reshape(channels, -1), block)
+    return _of_tflite(tensor, tensor.data.reshape(channels, -1), block or depth)
 
 
 def multiply_stored(lowering: Lowering, arithmetic: Real | Hybrid, output: View, x: View, bias: View | None) -> bool:
@@ -55,12 +64,9 @@ def multiply_stored(lowering: Lowering, arithmetic: Real | Hybrid, output: View,
         )
     else:
         rows, scales = lowering.once(0, asymmetric, matrix.depth, make=partial(quantize_rows, lowering, x, asymmetric))
-    weight_scales = np.ones(1) if matrix.block else arithmetic.weights.quantization.scales
-
-    def scaled(total: Expr, row: Expr, channel: Expr) -> Expr:
-        return finish(total * (scales[row] * ir.per_channel(weight_scales, channel, Type.F32)), row, channel)
-
-    multiply_floats(lowering, output, rows, matrix, scaled, zero_points)
+    multiply_floats(
+        lowering, output, rows, matrix, lambda total, row, at: finish(total * scales[row], row, at), zero_points
+    )
     return True
 
 
@@ -73,7 +79,7 @@ def multiply_floats(
         Buffer(DType.FLOAT32, matrix.channels * matrix.depth, ir.Role.CONSTANT, "", matrix.dense),
     )
     image = output.broadcast_to((1, 1, *output.shape))
-    epilogue = ir.Map.of(image, lambda _, __, row, channel: finish(total, row, channel))
+    epilogue = ir.Map.of(image, lambda _, __, row, channel: ir.const(finish(total, row, channel)))
     lowering.steps.append(
         ir.Contraction(
             output=image,
@@ -97,26 +103,26 @@ def _of_tflite(tensor: Tensor, rows: Array, block: int) -> StoredMatrix:
     signs = np.uint8(sum(1 << at for at in range(bits - 1, 8, bits)) * is_signed)
     has_shifts = not is_signed or quantization.has_zero_points
 
+    def by_block(values: Array) -> Array:
+        return np.broadcast_to(values, channels * depth // block).reshape(channels, -1)
+
     def factors(some: slice) -> Array:
-        scales = quantization.scales.reshape(channels, -1)[some]
+        scales = by_block(quantization.scales)[some]
         if not has_shifts:
             return scales[:, None]
-        centres = quantization.zero_points.reshape(channels, -1)[some] - (0 if is_signed else 1 << bits - 1)
+        centres = by_block(quantization.zero_points)[some] - (0 if is_signed else 1 << bits - 1)
         return np.stack([scales, -centres.astype(np.float32) * scales], 1)
 
-    described = block and (quantization.scales, quantization.zero_points)
+    form = channels, depth, tensor.dtype, bits, block, has_shifts, not has_shifts and _are_halves(quantization.scales)
     return StoredMatrix(
-        channels,
-        depth,
-        tensor.dtype,
-        bits,
-        block,
-        has_shifts,
-        lambda some: rows[some] ^ signs,
-        factors,
-        rows,
-        described,
+        *form, lambda some: rows[some] ^ signs, factors, rows, (quantization.scales, quantization.zero_points)
     )
+
+
+def _are_halves(scales: Array) -> bool:
+    """By their bits, since converting millions takes long: no more digits than the exponent leaves room for."""
+    steps = scales * np.float32(1 << 24) if np.abs(scales).max() <= _LARGEST_HALF else None
+    return steps is not None and not (scales.view(np.uint32) & 0x1FFF).any() and bool((np.trunc(steps) == steps).all())
 
 
 def _of_ggml(data: Array, dtype: DType, channels: int, depth: int) -> StoredMatrix:
@@ -134,4 +140,6 @@ def _of_ggml(data: Array, dtype: DType, channels: int, depth: int) -> StoredMatr
         return np.stack([scales, blocks["least"][some] + 8 * scales], 1) if has_shifts else scales[:, None]
 
     has_shifts = dtype is DType.GGML_Q4_1
-    return StoredMatrix(channels, depth, dtype, bits, ggml.BLOCK_SIZE, has_shifts, fields, factors, data, None)
+    return StoredMatrix(
+        channels, depth, dtype, bits, ggml.BLOCK_SIZE, has_shifts, not has_shifts, fields, factors, data, None
+    )

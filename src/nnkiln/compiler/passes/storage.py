@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 
 from nnkiln.compiler.ir import Buffer, Filter, Kernel, Map, Program, View
-from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler.ir.kernels import Layer, transform_kernels
 from nnkiln.compiler.passes.relocation import Storage, halo_fills, loads_stay_regular, relocate
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.target import InputFormat, Target
@@ -77,7 +77,9 @@ def _shared(buffer: Buffer, needs: dict[Filter, InputFormat], usage: Usage) -> S
         return None
     if any(isinstance(user, Filter) and user.weights.buffer is buffer for user in users):
         return None
-    if any(isinstance(reader, Map) and reader.schedule for reader in usage.readers[buffer]):
+    if any(
+        isinstance(reader, Layer) or (isinstance(reader, Map) and reader.schedule) for reader in usage.readers[buffer]
+    ):
         return None
     if len({(format.dtype, format.bias, kernel.input_zero_point) for kernel, format in needs.items()}) > 1:
         return None

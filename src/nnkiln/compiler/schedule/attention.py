@@ -1,8 +1,8 @@
 """Finds float attention by what it computes, and makes it one kernel that visits only the places that its mask shows.
 
 The pattern is a batched product, any element-wise work (scale, cap, mask), a softmax and a second product. The mask is
-what that work adds or selects. A place is hidden where it lies so far below the row's greatest that its share is exactly
-zero, unless the unmasked scores themselves differ by as much as `_HIDING`.
+what that work adds or selects. A place is hidden where it lies `_HIDING` below the row's greatest, so that its share is
+exactly zero for any ordinary scores. A row whose greatest score is not ordinary visits all places after all.
 """
 
 import math
@@ -20,7 +20,8 @@ from nnkiln.graph import DType, Shape
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import at_most, exact_quotient, is_long, is_one, is_symbolic, same
 
-_HIDING = 1e8
+_HIDING = 9000  # exporters write −10,000 or less
+ORDINARY_SCORE = 1000
 _MOST_MAPS = 4  # between the first product and the softmax
 _SHORTEST_HEAD = 4
 _SLACK_BYTES = 512  # a tile's rows
@@ -85,8 +86,13 @@ class _Block:
         """The one kernel that fills the buffer of a load, if it could just as well run now."""
         if read.op is not Op.LOAD or len(read.args) > 1 or not self.usage.is_private(read.attr):
             return None
-        writer, *others = self.usage.writers[read.attr] or [None]
-        if others or not isinstance(writer, Map) or writer not in self.steps or read.attr.dtype is not DType.FLOAT32:
+        writer = next(iter(writers := self.usage.writers[read.attr]), None)
+        if (
+            len(writers) != 1
+            or not isinstance(writer, Map)
+            or writer not in self.steps
+            or writer.output.dtype is not DType.FLOAT32
+        ):
             return None
         return writer if writer.output.is_whole and self._is_unchanged(writer.reads(), self.steps[writer]) else None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm import arithmetic
-from nnkiln.codegen.llvm.builder import Builder, Value, constant
+from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
@@ -17,7 +17,7 @@ from nnkiln.codegen.llvm.stores import store
 from nnkiln.compiler.ir import Expr, Map, Op, View, const, loop_index
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.lowering.numerics.transcendental import fast_exp
-from nnkiln.compiler.schedule.attention import Attention
+from nnkiln.compiler.schedule.attention import ORDINARY_SCORE, Attention
 from nnkiln.graph import DType
 from nnkiln.graph.sizes import at_most, is_one, typical
 
@@ -31,7 +31,8 @@ def generate_attention(kernel: Map, attention: Attention, isa: Isa) -> KernelCod
 class _Generator:
     height: int  # the rows of an item
     chunk: int
-    grain: int  # that the first and the last place are rounded to
+    grain: int  # the places in a register
+    tops: Value  # each row's greatest score so far, `grain` times
 
     def __init__(self, kernel: Map, attention: Attention, isa: Isa) -> None:
         self.kernel, self.attention, self.isa, self.lanes = kernel, attention, isa, isa.lanes
@@ -107,24 +108,55 @@ class _Generator:
             self.scope = Evaluator(function).scope({self.head: b.binary("udiv", item, tiles)})
             top = b.binary("mul", b.binary("urem", item, tiles), self.height)
             count = b.intrinsic("umin", b.binary("sub", b.number(rows), top), self.height)
-            first, end = self._shown(top, count)
-            self.begin(top, count)
-
-            def emit_chunk(number: Value) -> None:
-                start = b.binary("mul", number, self.chunk)
-                begin = b.intrinsic("umax", start, first)
-                self.add_chunk(
-                    top, begin, b.binary("sub", b.intrinsic("umin", b.binary("add", start, self.chunk), end), begin)
-                )
-
-            chunks = b.binary("udiv", b.binary("add", end, self.chunk - 1), self.chunk)
-            b.for_each(b.binary("udiv", first, self.chunk), chunks, emit_chunk)
+            if self.attention.shown[0].is_number:
+                self._visit(top, count, b.number(0), b.number(self.place.extent))
+            else:
+                self._visit_shown(top, count)
             self.end(top, count)
 
         b.for_each(function.begin, function.end, emit_item)
         cycles = typical(self.attention.multiply_adds(0)) / self.lanes
         name = f"attention_{self.height}_rows"
         return function.finish(name, self.head.extent * tiles, cycles, self.scratch_bytes)
+
+    def _visit(self, top: Value, count: Value, first: Value, end: Value) -> None:
+        b = self.b
+
+        def emit_chunk(number: Value) -> None:
+            start = b.binary("mul", number, self.chunk)
+            begin, stop = (
+                b.intrinsic("umax", start, first),
+                b.intrinsic("umin", b.binary("add", start, self.chunk), end),
+            )
+            self.add_chunk(top, begin, b.binary("sub", stop, begin))
+
+        self.begin(top, count)
+        chunks = b.binary("udiv", b.binary("add", end, self.chunk - 1), self.chunk)
+        b.for_each(b.binary("udiv", first, self.chunk), chunks, emit_chunk)
+
+    def _visit_shown(self, top: Value, count: Value) -> None:
+        b, places = self.b, self.place.extent
+        first, end, is_due = (b.local(INDEX) for _ in range(3))
+        for place, value in zip((first, end, is_due), (*self._shown(top, count), b.number(1)), strict=True):
+            b.store(place, value)
+
+        def any_unusual(k: Value, found: list[Value]) -> list[Value]:
+            score = b.intrinsic("fabs", b.load(self.at(self.tops, k, self.grain), "float"))
+            return [b.binary("or", found[0], b.compare("ogt", score, ORDINARY_SCORE / min(self.attention.beta, 1)))]
+
+        def attempt() -> None:
+            ends = b.load(first, INDEX), b.load(end, INDEX)
+            self._visit(top, count, *ends)
+            has_skipped = b.compare("ne", b.binary("sub", ends[1], ends[0]), places)
+            again = b.binary("and", has_skipped, b.loop(0, count, any_unusual, [constant("i1", 0)])[0])
+            for place, value in (
+                (first, b.number(0)),
+                (end, b.number(places)),
+                (is_due, b.convert("zext", again, INDEX)),
+            ):
+                b.store(place, value)
+
+        b.repeat_while(lambda: b.compare("ne", b.load(is_due, INDEX), 0), attempt)
 
     def _shown(self, top: Value, count: Value) -> tuple[Value, Value]:
         """To any of the rows. Another thread may be changing the mask, so nothing is taken on trust."""

@@ -5,7 +5,6 @@ A word holds neighbouring fields of one channel, in such an order that a shift a
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -25,11 +24,11 @@ _PACKED_AT_ONCE = 1 << 17  # bytes, whose copies stay in the cache
 class Streamed(Schedule):
     dot: Dot
     words: Buffer  # [vector, word, lane]
-    factors: Buffer | None  # [vector, block, scale or shift, lane]
+    factors: Buffer  # [vector, block, scale or shift, lane]
 
     def reads(self, kernel: Contraction) -> list[Buffer]:
-        own = [self.words, self.factors, kernel.row_zero_points and kernel.row_zero_points.buffer]
-        return [kernel.input.buffer, *filter(None, own), *kernel.loaded]
+        unpacked = [buffer for buffer in kernel.factors if buffer is not kernel.weights.buffer]
+        return [*unpacked, self.words, self.factors, *kernel.loaded]
 
 
 def stored_dot(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Dot:
@@ -44,7 +43,7 @@ def stored_format(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> InputF
     return InputFormat(dtype, -128 if dtype is DType.UINT8 else 0)
 
 
-def pack_stored(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Contraction:
+def pack_stored(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Streamed:
     dot, lanes = stored_dot(kernel, matrix, isa), isa.lanes
     vectors, words = -(-matrix.channels // lanes), matrix.depth * matrix.bits // 32
     memory.require(vectors * words * lanes * 4, "packing a layer's weights")
@@ -59,12 +58,10 @@ def pack_stored(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Contract
             _put(part, matrix.factors(some).transpose(0, 2, 1))
 
     runs = packed((vectors, words, lanes), np.uint32, fill_words, matrix.source, "words", matrix.kind, dot.depth)
-    factors = None
-    if matrix.block:
-        shape = vectors, matrix.depth // matrix.block, 1 + matrix.has_shifts, lanes
-        dtype = np.float16 if isa.converts_halves and _are_halves(matrix.factors(slice(None))) else np.float32
-        factors = Buffer.constant(packed(shape, dtype, fill_factors, matrix.source, "factors", matrix.factor_source))
-    return replace(kernel, schedule=Streamed(dot=dot, words=Buffer.constant(runs), factors=factors))
+    shape = vectors, matrix.depth // matrix.block, 1 + matrix.has_shifts, lanes
+    dtype = np.float16 if isa.converts_halves and matrix.has_half_factors else np.float32
+    factors = packed(shape, dtype, fill_factors, matrix.source, "factors", matrix.factor_source)
+    return Streamed(dot=dot, words=Buffer.constant(runs), factors=Buffer.constant(factors))
 
 
 def _in_parts(runs: Array) -> Iterator[tuple[slice, Array]]:
@@ -92,8 +89,3 @@ def _for_steps(words: Array, bits: int, depth: int) -> Array:
         fields = words & np.uint32(mask)
         moved |= fields << distance if distance > 0 else fields >> -distance
     return np.asarray(moved)
-
-
-def _are_halves(factors: Array) -> bool:
-    with np.errstate(over="ignore"):
-        return bool((factors.astype(np.float16) == factors).all())

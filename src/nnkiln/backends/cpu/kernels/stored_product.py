@@ -49,8 +49,7 @@ class _Generator:
         self.height, self.vectors = self._tile()
 
         longest = dot.short_steps * dot.depth or _LONGEST_RUN
-        block = matrix.block or matrix.depth
-        self.run = next(run for run in range(longest, 0, -GRAIN) if block % run == 0)
+        self.run = next(run for run in range(longest, 0, -GRAIN) if matrix.block % run == 0)
         self.steps_in_a_word = 32 // matrix.bits // dot.depth
         self.steps = max(_UNROLLED_STEPS, self.steps_in_a_word)  # in one round of the innermost loop
         self.round_bytes = self.steps // self.steps_in_a_word * 4 * isa.lanes  # of one vector's words
@@ -150,7 +149,6 @@ class _Generator:
 
     def _factor(self, vector: Value, block: Value, part: int) -> Value:
         b, matrix, lanes, factors = self.b, self.matrix, self.isa.lanes, self.streamed.factors
-        assert factors is not None
         element, each = element_of(factors.dtype.numpy), (1 + matrix.has_shifts) * lanes
         start = b.advance(
             self.function.pointer(factors), b.binary("mul", vector, matrix.depth // matrix.block * each), element
@@ -288,7 +286,7 @@ class _Generator:
     def _add_to_totals(self, run: Value, numbers: Sequence[Value], sums: Sequence[Value]) -> None:
         b, matrix, lanes = self.b, self.matrix, self.isa.lanes
         scales = []
-        if matrix.block and not matrix.has_shifts:
+        if not matrix.has_shifts:
             block = b.binary("udiv", run, matrix.block // self.run)
             scales = [self._factor(number, block, 0) for number in numbers]
         for k, partial in enumerate(sums):

@@ -4,7 +4,8 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, View
 from nnkiln.compiler.lowering import Lowering, lowers
 from nnkiln.compiler.lowering.movement import only_element
-from nnkiln.compiler.lowering.numerics.transcendental import exp
+from nnkiln.compiler.lowering.numerics.transcendental import fast_exp
+from nnkiln.compiler.lowering.stored_products import multiply_floats, stored_matrix
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.circle_attention import Attention, context_length, pair_distance
@@ -41,8 +42,11 @@ def _attention(node: Node, lowering: Lowering) -> None:
         return lowering.reshape(lowering.input(at), [node.input(at).size])
 
     def project(x: View, weights: Attention) -> View:
-        product = floats(1, x.size)
-        lowering.matmul(product, lowering.reshape(x, product.shape), lowering.input(weights), lambda total, *_: total)
+        product, row = floats(1, x.size), lowering.reshape(x, (1, x.size))
+        if matrix := stored_matrix(lowering, node.input(weights), is_hybrid=False):
+            multiply_floats(lowering, product, row, matrix, lambda total, *_: total)
+        else:
+            lowering.matmul(product, row, lowering.input(weights), lambda total, *_: total)
         return View.dense(product.buffer, (heads, depth))
 
     def rotated(weights: Attention) -> View:
@@ -60,17 +64,17 @@ def _attention(node: Node, lowering: Lowering) -> None:
     query, mask = rotated(Attention.QUERY_WEIGHTS), vector(Attention.MASK)
     keys = cached(Attention.KEYS, rotated(Attention.KEY_WEIGHTS))
     values = cached(Attention.VALUES, project(lowering.input(Attention.TOKEN), Attention.VALUE_WEIGHTS))
-    # Each element of a cache is used once, so packing it for a matrix product would cost more than the sums.
-    scores = lowering.map(
-        floats(heads, context),
-        lambda h, p: ir.reduce(Op.ADD, [depth], lambda d: query[h, d] * keys[p, h, d]) * depth**-0.5 + mask[p],
-    )
-    shares = lowering.map(
-        floats(heads, context), lambda h, p: exp(scores[h, p] - ir.reduce(Op.MAX, [context], lambda q: scores[h, q]))
+    scores = lowering.matmul(
+        floats(heads, 1, context),
+        lowering.reshape(query, (heads, 1, depth)),
+        keys.transposed((1, 0, 2)),
+        lambda total, _, __, place: total * depth**-0.5 + mask[place],
     )
 
-    def mixed(head: Expr, column: Expr) -> Expr:
-        total = ir.reduce(Op.ADD, [context], lambda p: shares[head, p] * values[p, head, column])
-        return total / ir.reduce(Op.ADD, [context], lambda p: shares[head, p])
+    def of_row(combine: Op, view: View, head: Expr) -> Expr:
+        return ir.reduce(combine, [context], lambda place: view[head, 0, place])
 
-    lowering.bind(project(lowering.map(floats(heads, depth), mixed), Attention.OUTPUT_WEIGHTS))
+    powers = lowering.map(floats(*scores.shape), lambda h, _, p: fast_exp(scores[h, 0, p] - of_row(Op.MAX, scores, h)))
+    shares = lowering.map(floats(*scores.shape), lambda h, _, p: powers[h, 0, p] * (1 / of_row(Op.ADD, powers, h)))
+    mixed = lowering.matmul(floats(heads, 1, depth), shares, values.transposed((1, 2, 0)), lambda total, *_: total)
+    lowering.bind(project(mixed, Attention.OUTPUT_WEIGHTS))

@@ -1,0 +1,99 @@
+"""Layers whose weights stay as the model stores them: every form, on few rows and on many."""
+
+import numpy as np
+import pytest
+from support import check, f32, single_op, tensor, weights
+from support.guard import guarded
+from support.programs import full_kernel_names
+from support.sizes import general_network
+
+import nnkiln
+from nnkiln.formats import serialize
+from nnkiln.graph import DType, Model
+from nnkiln.ops.builder import GraphBuilder
+
+RNG = np.random.default_rng(0)
+
+
+def matrix(dtype, channels, depth, block=0, *, halves=True, zero_point=0, values=None):
+    if "GGML" in dtype.name:
+        return tensor(dtype).with_value(RNG.uniform(-0.1, 0.2, (channels, depth)))
+    scales = RNG.uniform(0.05, 0.2, channels * (depth // block if block else 1)) / dtype.limits[1]
+    scales = scales.astype(np.float16 if halves else np.float32)
+    described = tensor(dtype, scale=scales, zero_point=zero_point, axis=int(bool(block)), block_size=block)
+    codes = RNG.integers(*dtype.limits, (channels, depth), endpoint=True) if values is None else values
+    return described.with_value(np.broadcast_to(codes, (channels, depth)))
+
+
+def layer(w, rows, **options):
+    inputs = [f32(rows, w.shape[1]), w, weights(f32(w.shape[0]))]
+    return Model((single_op("FULLY_CONNECTED", inputs, f32(), **options).subgraphs[0],))
+
+
+def assert_as_reference(model, network, x):
+    expected = nnkiln.compile(model, backend="reference").run(x)
+    for actual, wanted in zip(network.run(guarded(x)), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 0, 1e-5 * max(np.abs(wanted).max(), 1e-30))
+
+
+FORMS = {
+    "int4 in blocks": (matrix(DType.INT4, 70, 96, 32), {}),
+    "int4 in long blocks with wide scales": (matrix(DType.INT4, 33, 256, 128, halves=False), {}),
+    "int2 in blocks": (matrix(DType.INT2, 48, 128, 64), {"fused_activation_function": "RELU"}),
+    "int8 in blocks": (matrix(DType.INT8, 17, 512, 256), {}),
+    "int4, symmetric rows": (matrix(DType.INT4, 40, 160), {}),
+    "int2": (matrix(DType.INT2, 16, 32), {"asymmetric_quantize_inputs": True}),
+    "int8": (matrix(DType.INT8, 30, 4160), {"asymmetric_quantize_inputs": True}),
+    "int8, symmetric rows": (matrix(DType.INT8, 260, 256), {}),
+    "blocks with zero points": (matrix(DType.INT4, 20, 64, 32, zero_point=RNG.integers(-8, 8, 40)), {}),
+    "uint4 in blocks": (matrix(DType.UINT4, 20, 64, 64, zero_point=RNG.integers(0, 16, 20)), {}),
+    **{name: (matrix(DType[f"GGML_{name}"], 35, 96), {}) for name in ("Q4_0", "Q4_1", "Q8_0", "Q8_1")},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("rows", [1, 11])
+def test_forms(form, rows, isa, builds):
+    w, options = FORMS[form]
+    model = layer(w, rows, **options)
+    assert full_kernel_names(model, builds)[-1].startswith("product")
+    assert_as_reference(model, nnkiln.compile(model), RNG.normal(0.3, 1, (rows, w.shape[1])).astype(np.float32))
+
+
+@pytest.mark.parametrize("rows", [4, 8])
+@pytest.mark.parametrize(("dtype", "block"), [(DType.INT4, 32), (DType.INT4, 0), (DType.INT8, 256), (DType.INT8, 0)])
+def test_sums_are_exact_at_the_ends_of_their_ranges(dtype, block, rows, isa):
+    ends = np.resize(dtype.limits, (32, 1))
+    model = layer(matrix(dtype, 32, 2048, block, values=ends), rows, asymmetric_quantize_inputs=True)
+    network, lone = nnkiln.compile(model), np.eye(rows, 2048, dtype=np.float32)
+    for x in (np.ones_like(lone), -np.ones_like(lone), 0 * lone, lone, -lone):
+        assert_as_reference(model, network, x)
+
+
+@pytest.mark.parametrize("form", ["int4 in blocks", "int8, symmetric rows", "Q4_1"])
+def test_any_number_of_rows(form, builds):
+    w, options = FORMS[form]
+    model = layer(w, 2, **options)
+    network = general_network(serialize(model, "circle" if "Q4" in form else "tflite"))
+    network.run(np.zeros((3, w.shape[1]), np.float32))
+    builds.clear()
+    for rows in (5, 2, 8, 9, 257, 600):
+        assert_as_reference(model, network, RNG.normal(size=(rows, w.shape[1])).astype(np.float32))
+    assert not builds
+
+
+def test_litert_agrees():
+    check(layer(FORMS["int4 in blocks"][0], 9), resolver="BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+    check(layer(matrix(DType.INT8, 260, 256, values=RNG.integers(-127, 128, (260, 256))), 3))
+
+
+def test_layers_of_one_input_quantise_it_once(builds):
+    def kernels(count):
+        graph = GraphBuilder()
+        x = graph.input(f32(6, 64))
+        outputs = [graph.apply("FULLY_CONNECTED", x, graph.add(matrix(DType.INT4, 16, 64, 32))) for _ in range(count)]
+        model = Model((graph.finish(*outputs),))
+        assert_as_reference(model, nnkiln.compile(model), RNG.normal(size=(6, 64)).astype(np.float32))
+        return len(full_kernel_names(model, builds))
+
+    assert kernels(3) == kernels(1) + 2
