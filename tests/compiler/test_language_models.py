@@ -1,4 +1,4 @@
-"""What the compiler makes of a decoder's graph: layers compiled once, prompts of any length, one copy of the weights."""
+"""What the compiler makes of a decoder: layers compiled once, prompts of any length, one copy of the weights."""
 
 from dataclasses import replace
 
@@ -81,12 +81,12 @@ def test_a_profile_names_each_layer_s_own_operators():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_all_attention_is_fused_and_skips(variant, builds):
     shape = replace(VARIANTS[variant], layers=2, weights=DType.FLOAT32)
-    for key in ("decode", "prefill_7"):
+    for key, count in (("decode", 2), ("prefill_7", 1)):  # a prefill's last layer only fills its caches
         nnkiln.compile(shape.model(), signature=key)
         schedules = [
             getattr(kernel, "schedule", None) for kernel in codegen.prepare(builds[-1], chosen_isa()).kernels()
         ]
-        assert [not each.shown[0].is_number for each in schedules if isinstance(each, Attention)] == [True] * 2
+        assert [not each.shown[0].is_number for each in schedules if isinstance(each, Attention)] == [True] * count
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -95,12 +95,13 @@ def test_a_prefill_takes_fewer_tokens(shape, backend, builds):
     network = nnkiln.compile(shape.model(), backend, signature="prefill_7")
     arrays = arrays_for(shape, "prefill_7", range(1, 8), 10)
     whole = network.run(**arrays)
+    tolerance = 1e-4 if shape.weights is DType.FLOAT32 else 0.05  # a last bit may move a quantised row by a step
     builds.clear()
     for count in (5, 2, 6):
         for info, actual, wanted in zip(network.outputs, network.run(**first_rows(arrays, count)), whole, strict=True):
             axis = 2 if "_k_" in info.name else 3
             (written, rest), old = np.split(actual, [10 + count], axis), np.split(arrays[info.name], [10 + count], axis)
-            np.testing.assert_allclose(written, np.split(wanted, [10 + count], axis)[0], 0, 1e-4)
+            np.testing.assert_allclose(written, np.split(wanted, [10 + count], axis)[0], 0, tolerance)
             np.testing.assert_array_equal(rest, old[1])
     assert len(builds) == (backend == "cpu")
 

@@ -14,7 +14,7 @@ import nnkiln
 from nnkiln.backends.cpu import backend, codegen
 from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.cpu.kernels import packing, winograd
-from nnkiln.compiler.schedule import attention, rows
+from nnkiln.compiler.schedule import heads, rows
 from nnkiln.compiler.schedule.chains import Chain
 from nnkiln.graph import DType
 
@@ -152,15 +152,15 @@ def test_a_layer_norm_is_one_kernel(builds):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-def test_attention_runs_head_by_head(threads, builds, monkeypatch):
+def test_what_is_like_attention_runs_head_by_head(threads, builds, monkeypatch):
     def build(b, queries, keys, values, mask):
         scores = b.apply("MUL", b.apply("BATCH_MATMUL", queries, keys, adj_y=True), floats(b, 0.3))
-        weights = b.apply("SOFTMAX", b.apply("ADD", scores, mask), beta=1.0)
+        weights = b.apply("LOG_SOFTMAX", b.apply("ADD", scores, mask))
         return b.apply("BATCH_MATMUL", weights, b.apply("TANH", values))
 
-    monkeypatch.setattr(attention, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(heads, "_CACHED_BYTES", 0)
     model = model_of(graph([f32(2, 3, 61, 10), f32(2, 3, 53, 10), f32(2, 3, 53, 9), f32(2, 1, 1, 53)], build))
-    assert kernel_names(model, builds, threads)[-1] == "attention"
+    assert kernel_names(model, builds, threads)[-1] == "heads"
     x = random_inputs(model, np.random.default_rng(0))
     assert_matches(nnkiln.compile(model, threads=threads).run(*x)[0], check(model, x)[0])
 

@@ -27,11 +27,6 @@ _UNROLLED_STEPS = 8
 _LONGEST_RUN = 2048  # neither overflows nor drifts
 _USUAL_ROWS = 32  # where their number comes at run time
 _BYTES_IN_A_CYCLE = 4  # from memory
-import os
-
-_AHEAD = int(os.environ.get("AHEAD", 0))
-_LEVEL = int(os.environ.get("LEVEL", 2))
-_MOST_VECTORS = int(os.environ.get("VEC", 4))
 
 
 def generate_stored_product(kernel: Contraction, matrix: StoredMatrix, streamed: Streamed, isa: Isa) -> KernelCode:
@@ -119,9 +114,9 @@ class _Generator:
         def in_round(number: Value) -> Callable[[int, int], Value]:
             along = b.binary("mul", number, self.round_bytes)
             pointers = [b.advance(start, along) for start in starts]
-            for pointer in pointers if prefetches and _LEVEL else ():  # the next item's
+            for pointer in pointers if prefetches else ():  # the next item's
                 for line in range(0, self.round_bytes, ALIGNMENT):
-                    b.prefetch(b.advance(pointer, (_AHEAD or self.vectors * self.vector_bytes) + line), level=_LEVEL)
+                    b.prefetch(b.advance(pointer, self.vectors * self.vector_bytes + line), level=2)
 
             @cache
             def word(number: int, vector: int) -> Value:
