@@ -45,7 +45,7 @@ def interpreter(version: str) -> Path:
 
 
 def floors() -> list[str]:
-    requirements = map(Requirement, PROJECT["dependencies"])
+    requirements = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["llm"])
     return [
         f"{each.name}=={limit.version}" for each in requirements for limit in each.specifier if limit.operator == ">="
     ]

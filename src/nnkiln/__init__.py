@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nnkiln.formats import load
     from nnkiln.formats.converting import ConversionWarning, save
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
+    from nnkiln.llm import LanguageModel
     from nnkiln.runtime import FallbackWarning, Network, compile, custom_operator
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "ExecutionError",
     "FallbackWarning",
     "InputError",
+    "LanguageModel",
     "Model",
     "ModelError",
     "Network",
@@ -39,8 +41,8 @@ def __getattr__(name: str) -> "Any":
     import importlib
 
     if name in __all__:
-        is_for_saving = name in ("ConversionWarning", "save")
-        for layer in ("formats.converting",) if is_for_saving else ("graph", "formats", "runtime"):
+        apart = {"ConversionWarning": "formats.converting", "save": "formats.converting", "LanguageModel": "llm"}
+        for layer in (apart[name],) if name in apart else ("graph", "formats", "runtime"):
             module = importlib.import_module(f"nnkiln.{layer}")
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))

@@ -1,4 +1,5 @@
 """Runs the `sh` and `python` blocks of each page, in order, in a folder that holds nothing but examples/.
+A page that talks to a language model finds a small one there too.
 
 A page's Python blocks are one program, which starts where the first of them stands. A shell command that matches
 NOT_RUN is left out, and is checked for naming only what exists.
@@ -15,7 +16,8 @@ from pathlib import Path
 
 import pytest
 import typer
-from support import opencl
+from support import bundles, opencl
+from support.decoders import Decoder
 from support.manual import PAGES, ROOT
 from support.needs import require_c_library_tools, require_programs
 
@@ -71,6 +73,8 @@ def test_the_examples_run(page, tmp_path):
             require()
     clone = tmp_path / "clone"
     shutil.copytree(ROOT / "examples", clone / "examples")
+    if "model.litertlm" in script:
+        (clone / "model.litertlm").write_bytes(bundles.language_bundle(Decoder(layers=1, cache=128)))
     environment = os.environ | {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "NNKILN_CACHE_DIR": str(tmp_path / "cache"),
@@ -78,7 +82,7 @@ def test_the_examples_run(page, tmp_path):
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = ["bash", "-euxo", "pipefail", "-c", script]
-    result = subprocess.run(command, cwd=clone, env=environment, capture_output=True, text=True, timeout=400)
+    result = subprocess.run(command, cwd=clone, env=environment, input="", capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr
 
 

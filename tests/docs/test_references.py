@@ -10,6 +10,7 @@ from support.manual import PAGES, ROOT, Page
 import nnkiln
 from nnkiln import litert
 from nnkiln.cli.app import app
+from nnkiln.llm.chat import Chat
 
 COMMANDS = typer.main.get_command(app).commands
 REFERENCE = Page(ROOT / "docs/cli.md")
@@ -60,7 +61,12 @@ def test_the_manual_names_every_environment_variable_and_no_other():
 
 @pytest.mark.parametrize(
     ("page", "public"),
-    [("python", nnkiln.__all__), ("python", dir(nnkiln.Network)), ("litert", litert.__all__ + dir(litert.Interpreter))],
+    [
+        ("language-models", dir(nnkiln.LanguageModel) + dir(Chat)),
+        ("python", nnkiln.__all__),
+        ("python", dir(nnkiln.Network)),
+        ("litert", litert.__all__ + dir(litert.Interpreter)),
+    ],
 )
 def test_the_python_references_name_all_that_is_public(page, public):
     code = " ".join(Page(ROOT / f"docs/{page}.md").spans())

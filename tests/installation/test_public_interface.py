@@ -22,6 +22,7 @@ import nnkiln
 from nnkiln.backends import BackendName, Precision
 from nnkiln.backends.firmware.targets import TARGETS
 from nnkiln.cli.app import app
+from nnkiln.llm.chat import Chat
 from nnkiln.nnapi.c import header
 
 PINNED = Path(__file__).with_name("public_interface.txt")
@@ -83,6 +84,7 @@ def returned_objects():
     objects |= {"placement[0]": net.placement[0], "profile()": profile, "profile()[0]": profile[0]}
     for name, value in (objects | {"profile()[0].operators[0]": profile[0].operators[0]}).items():
         yield from members(f"nnkiln.Network.{name}", type(value))
+    yield from members("nnkiln.LanguageModel.chat()", Chat)
 
 
 def commands():

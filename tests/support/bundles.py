@@ -4,12 +4,22 @@ import io
 import struct
 import zipfile
 import zlib
+from functools import cache
 
 import nnkiln
 from nnkiln.formats import bundles, serialize
 from nnkiln.formats.flatbuffer import writer
 
 MODEL, SENTENCEPIECE, SETTINGS, HUGGING_FACE, WEIGHTS, EXECUTOR = 3, 4, 5, 6, 7, 9
+START, END, THINK = "<s>", "<end>", "<think>"
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<turn>{{ message.role }}\\n{{ message.content }}<end>\\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\\n{% endif %}"
+).replace("\\n", "{{ '\\n' }}")
+AFFIXES = {
+    number: {1: f"<turn>{role}\n", 2: "<end>\n"} for number, role in enumerate(("user", "assistant", "system"), 1)
+}
+_TEXT = "the user and the assistant talk in the system, and then there is an end of the turn; think of hello"
 
 
 def _varint(number):
@@ -61,3 +71,50 @@ def task(members, compression=zipfile.ZIP_STORED):
         for name, contents in members.items():
             archive.writestr(zipfile.ZipInfo(name), _bytes_of(contents), compression)
     return stream.getvalue()
+
+
+@cache
+def hugging_face():
+    """Byte-level BPE, as Llama 3, Qwen and SmolLM have. THINK is added but not special, as in Qwen."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    tokenizer, bytewise = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer, tokenizer.decoder = bytewise, decoders.ByteLevel()
+    specials = ["<pad>", START, END, "<turn>"]
+    trainer = trainers.BpeTrainer(special_tokens=specials, initial_alphabet=bytewise.alphabet(), show_progress=False)
+    tokenizer.train_from_iterator([_TEXT], trainer)
+    tokenizer.add_tokens([THINK])
+    return tokenizer.to_str()
+
+
+@cache
+def sentencepiece(**options):
+    """With bytes for other characters. START is a control piece, and the other tags are user-defined, as in Gemma."""
+    import sentencepiece
+
+    model = io.BytesIO()
+    options |= {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "remove_extra_whitespaces": False}
+    options = {"normalization_rule_name": "identity", "user_defined_symbols": [END, "<turn>", THINK]} | options
+    train = sentencepiece.SentencePieceTrainer.train
+    train(sentence_iterator=iter([_TEXT]), model_writer=model, minloglevel=2, num_threads=1, **options)
+    return model.getvalue()
+
+
+def language_bundle(shape, tokenizer=None, settings=None):
+    """A `support.decoders.Decoder` with a tokenizer's JSON or bytes. `settings` replace fields of LlmMetadata."""
+    tokenizer = tokenizer or hugging_face()
+    usual = {1: {2: START}, 2: [{2: f"{before}{END}\n"} for before in ("", ".")], 7: TEMPLATE}
+    sections = [
+        (SETTINGS, message(usual | (settings or {}))),
+        (EXECUTOR, message({1: {3: {3: shape.window}}})),
+        (SENTENCEPIECE, tokenizer) if isinstance(tokenizer, bytes) else (HUGGING_FACE, packed_tokenizer(tokenizer)),
+        (MODEL, _serialized(shape), "prefill_decode"),
+    ]
+    sections += [(MODEL, shape.embedder_model(lengths=(8, 1)), "embedder")] if shape.embedder else []
+    sections += [(MODEL, shape.embedder_model("per_layer"), "per_layer_embedder")] if shape.per_layer else []
+    return litertlm(*sections)
+
+
+@cache
+def _serialized(shape):
+    return serialize(shape.model())

@@ -281,7 +281,7 @@ class _Graph:
             self.caches[name] = old.apply("DYNAMIC_UPDATE_SLICE", new, corner)
             return self.caches[name]
         start, end = self.span.take(0), self.span.take(1)
-        row = (self.builder.constant_value(np.arange(ring)) - start).apply("FLOOR_MOD", ring)  # that each place gets
-        is_written = row.compare("LESS", end - start).reshape(*(ring if each == "s" else 1 for each in axes))
-        self.caches[name] = new.take(row.minimum(self.rows - 1), axis).where(is_written, old)
+        row = end - 1 - start - (end - 1 - np.arange(ring)).apply("FLOOR_MOD", ring)  # the last for each place
+        is_written = row.compare("GREATER", -1).reshape(*(ring if each == "s" else 1 for each in axes))
+        self.caches[name] = new.take(row.maximum(0), axis).where(is_written, old)
         return old.join(new, axis=axis) if self.rows > 1 else self.caches[name]

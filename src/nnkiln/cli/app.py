@@ -10,7 +10,7 @@ import typer
 import nnkiln
 from nnkiln.backends.progress import reported_to
 from nnkiln.cli import display
-from nnkiln.cli.commands import batch, bench, compare, convert, export, inspect, nnapi_lib, profile, run
+from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, nnapi_lib, profile, run
 from nnkiln.graph import Error
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 for command in (
     run.run,
+    chat.chat,
     inspect.inspect,
     bench.bench,
     profile.profile,

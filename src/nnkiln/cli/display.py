@@ -6,6 +6,7 @@ Names and labels come from files, so nothing is read as markup, and control char
 import json
 import math
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -28,6 +29,24 @@ _PAUSE_SECONDS = 0.2  # the longest between two parts of one compile
 
 def line(text: str = "") -> None:
     _write(sys.stdout, text)
+
+
+@contextmanager
+def streaming(is_shown: bool) -> Iterator[Callable[[str], None]]:
+    """Gives a function that prints a text piece by piece, with its own lines and tabs. The last line is ended."""
+    last = "\n"
+
+    def show(piece: str) -> None:
+        nonlocal last
+        if is_shown:
+            last = piece[-1:]
+            print(re.sub(r"[^\n\t]+", lambda found: _printable(found[0], sys.stdout), piece), end="", flush=True)
+
+    try:
+        yield show
+    finally:
+        if last != "\n":
+            print(flush=True)
 
 
 def notes(texts: Iterable[str]) -> None:

@@ -3,12 +3,15 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-import nnkiln
 from nnkiln.cli import display, options
+
+if TYPE_CHECKING:
+    from nnkiln.formats.bundles import Bundle
 
 _OURS = "nnkiln"
 
@@ -21,7 +24,11 @@ def bench(
         Literal["litert"] | None, typer.Option(help="Also time this runtime, in turns with nnkiln.")
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to time each runtime.")] = 1.0,
-    rounds: Annotated[int, typer.Option(min=1, help="How many turns each runtime takes.")] = 15,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="How many turns each runtime takes: 15, or 5 of a language model.")
+    ] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(min=1, help="For a language model: 128 by default.")] = None,
+    answer_tokens: Annotated[int | None, typer.Option(min=1, help="For a language model: 64 by default.")] = None,
     mean: options.Mean = None,
     std: options.Std = None,
     rate: options.Rate = None,
@@ -29,7 +36,9 @@ def bench(
     compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
-    """Time a model, on the given inputs or on seeded random ones."""
+    """Time a model, on the given inputs or on seeded random ones. A language model gets a prompt, and answers it."""
+    from nnkiln.formats.bundles import DECODER
+    from nnkiln.formats.loading import find, loading, model_in
     from nnkiln.runtime import engine_of
     from nnkiln.tools.bench import litert_peer
     from nnkiln.tools.bench.machine import cpu_name
@@ -38,7 +47,20 @@ def bench(
 
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
-    model = nnkiln.load(model_path)
+    with loading(model_path):
+        found, part = find(model_path)
+    if not (isinstance(found, tuple) or part or compiling.signature) and found.main == DECODER:
+        if input_files or against or compiling != options.Compiling(threads=compiling.threads):
+            raise typer.BadParameter(
+                "with inputs, --against, --backend or --strict, pick one", param_hint="--signature"
+            )
+        result = _of_language(model_path, found, compiling.threads, rounds or 5, prompt_tokens, answer_tokens)
+        (display.as_json if as_json else _show_language)(result)
+        return
+    if prompt_tokens or answer_tokens:
+        raise typer.BadParameter("it is for a whole bundle of a language model", param_hint="a number of tokens")
+    with loading(model_path):
+        model, rounds = model_in(found, part), rounds or 15
     inputs, notes = options.inputs_to_time(input_files, ports_of(model, compiling.signature, rate), mean, std)
     start = time.perf_counter()
     network = compiling.compile(model)
@@ -67,6 +89,56 @@ def bench(
         "notes": notes + display.fallback_notes(network, compiling.backend),
     }
     (display.as_json if as_json else _show)(result)
+
+
+def _of_language(
+    path: Path, bundle: "Bundle", threads: int | None, rounds: int, prompt_tokens: int | None, answer_tokens: int | None
+) -> dict[str, Any]:
+    from nnkiln.formats.language import language_settings
+    from nnkiln.formats.loading import loading
+    from nnkiln.llm.decoder import Decoder
+    from nnkiln.llm.timing import Stopwatch
+    from nnkiln.runtime import engine_of
+    from nnkiln.tools.bench.machine import cpu_name
+    from nnkiln.tools.bench.timing import Spread
+
+    start = time.perf_counter()
+    with loading(path):
+        decoder = Decoder(bundle, language_settings(bundle), threads)
+    answer_tokens = answer_tokens or max(min(64, decoder.length // 2), 1)
+    prompt_tokens = prompt_tokens or max(min(128, decoder.length - answer_tokens), 1)
+    stopwatch = Stopwatch(decoder, prompt_tokens, answer_tokens)
+    first_result = time.perf_counter() - start + stopwatch()[0]
+    first_tokens, later_tokens = zip(*(stopwatch() for _ in range(rounds)), strict=True)
+    return {
+        "cpu": cpu_name(),
+        "backend": "cpu",
+        "threads": engine_of(decoder.networks[0]).threads or 1,
+        "rounds": rounds,
+        "prompt_tokens": prompt_tokens,
+        "answer_tokens": answer_tokens,
+        "first_result_seconds": first_result,
+        "prefill_tokens_per_second": asdict(Spread.of([prompt_tokens / seconds for seconds in first_tokens])),
+        "decode_tokens_per_second": asdict(Spread.of([1 / seconds for seconds in later_tokens])),
+        "first_token_seconds": asdict(Spread.of(first_tokens)),
+        "notes": [note for network in decoder.networks for note in display.fallback_notes(network, "cpu")],
+    }
+
+
+def _show_language(result: dict[str, Any]) -> None:
+    display.notes(result["notes"])
+    display.line(f"{result['cpu']}; {result['threads']} thread(s), {result['rounds']} rounds")
+    display.line(f"loading, compiling and the first token took {result['first_result_seconds']:.2f} s")
+    display.line()
+    rows = []
+    for title, key, factor in (
+        (f"prefill of {result['prompt_tokens']} tokens, tokens/s", "prefill_tokens_per_second", 1),
+        (f"decode of {result['answer_tokens']} tokens, tokens/s", "decode_tokens_per_second", 1),
+        ("time to first token, ms", "first_token_seconds", 1000),
+    ):
+        median, low, high = (f"{factor * result[key][part]:,.1f}" for part in ("median", "low", "high"))
+        rows.append((title, median, f"{low} to {high}"))
+    display.table(["", "median>", "middle half of rounds>"], rows)
 
 
 def _show(result: dict[str, Any]) -> None:

@@ -15,7 +15,6 @@ import tempfile
 from importlib import resources
 from pathlib import Path
 
-import nnkiln
 from nnkiln.graph import BackendError, InputError
 from nnkiln.nnapi import codes
 from nnkiln.nnapi.c.header import PREFIX, Function, functions, header, types
@@ -75,7 +74,7 @@ def _generate(source: Path) -> None:
         for function in functions()
         if function.name not in _CONSTANTS
     ]
-    packages = (Path(str(module.__file__)).parents[1] for module in (nnkiln, cffi))
+    packages = Path(__file__).parents[3], Path(cffi.__file__).parents[1]
     folders = list(dict.fromkeys([*map(str, packages), sysconfig.get_path("platlib")]))
     parts = [
         f'#include "{HEADER}"',

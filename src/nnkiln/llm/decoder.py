@@ -1,0 +1,210 @@
+"""From token ids to the scores of the next one: the loop over `prefill` and `decode` that a user would write by hand.
+
+Each cache is both an input and the `out` of its update, so a step writes only its own rows.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from nnkiln.formats.bundles import DECODER, EMBEDDER, PER_LAYER_EMBEDDER, Bundle
+from nnkiln.formats.language import LanguageSettings
+from nnkiln.formats.loading import model_in
+from nnkiln.graph import Array, InputError, Model, ModelError, UnsupportedError, memory
+from nnkiln.graph.deadlines import Holding
+from nnkiln.graph.model import usable_signatures
+from nnkiln.llm.masks import CausalMask, WindowMask
+from nnkiln.llm.signatures import LOGITS, ROLES, Entry, Role, entries_of
+from nnkiln.runtime import Network
+from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.locks import Turns
+from nnkiln.runtime.settings import Settings
+
+_EMBEDDERS = {Role.EMBEDDINGS: EMBEDDER, Role.PER_LAYER_EMBEDDINGS: PER_LAYER_EMBEDDER}
+_BY_ROW = (Role.TOKENS, Role.POSITIONS, *_EMBEDDERS)
+_ROWS_PER_PASS = 8  # reading the weights once takes about as long as computing so many rows
+
+
+class ContextFull(InputError):
+    """There are more tokens than the model's cache holds."""
+
+
+class Context:
+    """Caches, and the tokens that they hold."""
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+        self.caches: dict[str, Array] = {}
+        self.is_torn = False  # the caches hold more than those, as after a step that did not end
+
+    def forget(self) -> None:
+        self.ids, self.is_torn = [], True
+
+
+class Decoder:
+    """A bundle's model and embedders. A signature is compiled when it is first needed. Threads take turns."""
+
+    def __init__(self, bundle: Bundle, language: LanguageSettings, threads: int | None) -> None:
+        model = model_in(bundle, DECODER)
+        self.entries, self.language = entries_of(model, language), language
+        decode = self.entries.decode
+        self.length = min(decode.places, language.max_tokens or decode.places)
+        self.vocabulary = decode.vocabulary
+        self.pad = 0  # some models tell a row that is not in use by this token
+        self.unused = [
+            f"the part {n!r} is left out: {why}" for n, p in bundle.parts.items() if (why := bundle.unused(p))
+        ]
+        self.code = SharedCode(model, Settings(threads=threads))
+        self.embedders = {
+            role: _Embedder(bundle, name, decode.given[role].size)
+            for role, name in _EMBEDDERS.items()
+            if role in decode.given
+        }
+        self._steps: dict[Entry, _Step] = {}
+        self._turns = Turns()
+
+    @property
+    def networks(self) -> list[Network]:
+        return [step.network for step in self._steps.values()] + [each.network for each in self.embedders.values()]
+
+    def prepare(self, tokens: int) -> None:
+        """Compile what a prompt of so many tokens starts with."""
+        with Holding(self._turns.lock):
+            self._step(self._choose(0, tokens - 1))
+
+    def check(self, ids: Sequence[int], what: str) -> None:
+        if len(ids) > self.length:
+            raise ContextFull(f"{what} has {len(ids):,} tokens, and the model's context holds {self.length:,}")
+        if not ids:
+            raise InputError(f"{what} has no tokens; the model needs one to start from")
+        if not 0 <= min(ids) <= max(ids) < self.vocabulary:
+            wrong = next(token for token in ids if not 0 <= token < self.vocabulary)
+            raise InputError(f"{what} has the token {wrong}, and the model knows 0 to {self.vocabulary - 1}")
+
+    def logits(self, context: Context, ids: list[int]) -> Array:
+        """For ids that have passed `check`. What `context` holds of their start is not computed again."""
+        with Holding(self._turns.lock):
+            done = self._rewind(context, ids)
+            while True:
+                entry = self._choose(done, len(ids) - 1 - done)
+                # An update that would pass the cache's end is moved back by the model, so move its tokens too.
+                start = min(done, entry.places - entry.rows)
+                done = start + 1 if entry is self.entries.decode else min(start + entry.rows, len(ids) - 1)
+                step, context.is_torn = self._step(entry), True
+                del context.ids[start:]
+                step.run(context.caches, ids[start:done], start)
+                context.ids += ids[start:done]
+                context.is_torn = False
+                if done == len(ids):
+                    return step.results[LOGITS].reshape(-1).astype(np.float32)
+
+    def _rewind(self, context: Context, ids: list[int]) -> int:
+        """How many of the ids need not be computed. The last one must be, for its logits."""
+        held = context.ids
+        shared = min(len(held), len(ids) - 1)
+        if held[:shared] != ids[:shared]:
+            shared = next(at for at in range(shared) if held[at] != ids[at])
+        if context.caches and (self.entries.can_rewind or (shared == len(held) and not context.is_torn)):
+            return shared
+        tensors, fill = self.entries.decode.caches, self.language.cache_fill
+        context.caches = {}
+        memory.require(sum(tensor.nbytes for tensor in tensors.values()), "the language model's caches")
+        caches = {name: np.zeros(tensor.shape, tensor.dtype.numpy) for name, tensor in tensors.items()}
+        for cache in caches.values() if fill else ():  # else a page costs nothing until it is used
+            cache[...] = np.int64(fill).astype(cache.dtype)
+        context.ids, context.caches = [], caches
+        return 0
+
+    def _choose(self, start: int, count: int) -> Entry:
+        """The signature that is quickest for `count` tokens."""
+        entries = self.entries
+
+        def fits(entry: Entry) -> bool:
+            is_padded_past_ring = entry.rows > max(count, entries.ring) and entries.ring  # it keeps the last rows
+            return not is_padded_past_ring and (entries.can_rewind or start + entry.rows <= entry.places)
+
+        def cost(entry: Entry) -> int:
+            return -(-count // entry.rows) * (entry.rows + _ROWS_PER_PASS)
+
+        return min((entries.decode, *filter(fits, entries.prefills)), key=cost) if count > 0 else entries.decode
+
+    def _step(self, entry: Entry) -> "_Step":
+        if entry not in self._steps:
+            self._steps[entry] = _Step(self, entry)
+        return self._steps[entry]
+
+
+class _Step:
+    """A compiled signature, with arrays for all that it takes and gives but the caches."""
+
+    def __init__(self, decoder: Decoder, entry: Entry) -> None:
+        self.network = network = Network(Engine(decoder.code, entry.key))
+        self._pad, self._embedders, aliases = decoder.pad, decoder.embedders, decoder.language.cache_names
+        self._inputs, self._outputs = (
+            [info.name if info.name in ROLES else aliases.get(info.name, info.name) for info in infos]
+            for infos in (network.inputs, network.outputs)
+        )
+        self._given = given = {role: np.zeros(each.shape, each.dtype.numpy) for role, each in entry.given.items()}
+        self.results = {
+            name: np.empty(info.shape, info.dtype)
+            for name, info in zip(self._outputs, network.outputs, strict=True)
+            if name not in entry.caches
+        }
+        self._named = {name: given[ROLES[name]] for name in self._inputs if name in ROLES}
+        self._rows = {role: array.reshape(entry.rows, -1) for role, array in given.items() if role in _BY_ROW}
+        for role in self._rows.keys() & _EMBEDDERS.keys():
+            if role not in self._embedders or self._rows[role].shape[1] != self._embedders[role].size:
+                raise ModelError(f"the signature {entry.key!r} takes other {role.value} than 'decode' does")
+        self._masks: list[CausalMask | WindowMask] = [CausalMask(given[Role.MASK])] if Role.MASK in given else []
+        if Role.LOCAL_MASK in given:
+            self._masks.append(WindowMask(given[Role.LOCAL_MASK], decoder.entries.ring, decoder.language.window))
+
+    def run(self, caches: dict[str, Array], ids: list[int], start: int) -> None:
+        count, end = len(ids), start + len(ids)
+        for role, rows in self._rows.items():
+            if role in _EMBEDDERS:
+                self._embedders[role].fill(rows, ids)
+            else:
+                rows[:count, 0] = ids if role is Role.TOKENS else range(start, end)
+            rows[count:] = self._pad if role is Role.TOKENS else 0
+        for mask in self._masks:
+            mask.show(start, count)
+        if Role.SPAN in self._given:
+            self._given[Role.SPAN].flat[:3] = start, end, end
+        inputs, outputs = self._named | caches, self.results | caches
+        self.network.run(*map(inputs.__getitem__, self._inputs), out=list(map(outputs.__getitem__, self._outputs)))
+
+
+class _Embedder:
+    """Looks up one token at a time, which any export can do, in a few microseconds."""
+
+    def __init__(self, bundle: Bundle, name: str, size: int) -> None:
+        if name not in bundle.models:
+            raise ModelError(f"its model takes embeddings, but the bundle has no part {name!r}")
+        model = model_in(bundle, name)
+        self.network, self.size = Network(Engine(SharedCode(model, Settings(threads=1)), _shortest(model))), size
+        with suppress(ValueError):
+            (tokens,), (found,) = self.network.inputs, self.network.outputs
+            self._tokens, self._found = np.zeros(tokens.shape, tokens.dtype), np.empty(found.shape, found.dtype)
+            if (
+                tokens.dtype.kind == "i"
+                and found.dtype.kind == "f"
+                and self._found.size == self._tokens.size * size > 0
+            ):
+                return
+        raise UnsupportedError(f"its part {name!r} must take token ids, and give {size} floats for each")
+
+    def fill(self, rows: Array, ids: list[int]) -> None:
+        for row, token in enumerate(ids):
+            self._tokens.flat[0] = token
+            rows[row] = self.network.run(self._tokens, out=[self._found])[0].reshape(-1)[: self.size]
+
+
+def _shortest(model: Model) -> str | None:
+    """The signature with the fewest tokens."""
+    sizes = {
+        signature.key: sum(model.subgraphs[signature.subgraph].tensors[n].size for n in signature.inputs.values())
+        for signature in usable_signatures(model)
+    }
+    return min(sizes, key=sizes.__getitem__, default=None)
