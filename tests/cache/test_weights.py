@@ -158,7 +158,7 @@ def test_a_compile_unpacks_one_layer_at_a_time(scheme, monkeypatch):
     model = model_of(graph([layer(scheme, (1, 512), (256, 512))[0]], build))
     monkeypatch.setattr(encoding, "decode", noting)
     network = nnkiln.compile(model)
-    assert max(alive) <= 2
+    assert max(alive, default=0) <= (0 if scheme.startswith("hybrid") else 2)  # those are read as they are stored
     x = random_inputs(model, np.random.default_rng(0))
     np.testing.assert_allclose(network.run(*x), nnkiln.compile(model, "reference").run(*x), atol=1e-5)
 

@@ -9,8 +9,8 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
-from typing import Any, TypeAlias
+from functools import cache, partial
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from nnkiln.graph import Array, DType, mapping
 PlaceOf: TypeAlias = Callable[[Array], object]
 Fetch: TypeAlias = Callable[[Any, int], Array]
 
+_T = TypeVar("_T")
 _SCALARS = {type(None), bool, int, float, str}
 _ARRAYS = (np.ndarray, np.generic)
 _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (tuple, list, set, frozenset)}
@@ -28,6 +29,13 @@ _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (tuple, list, s
 @cache
 def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
+
+
+class Deferred(Generic[_T]):
+    """Plain data without arrays that few runs need, and that is decoded only once `get` is called."""
+
+    def __init__(self, get: Callable[[], _T]) -> None:
+        self.get = cache(get)
 
 
 class _Encoder:
@@ -44,6 +52,8 @@ class _Encoder:
             return self._tagged(kind.__name__, value)
         if names := _field_names(kind):
             return self._tagged(kind.__name__, [getattr(value, name) for name in names])
+        if kind is Deferred:
+            return ["deferred", self._blob(np.frombuffer(encode(value.get())[0], np.uint8))]
         if kind is DType:
             return ["DType", value.name]
         if isinstance(value, _ARRAYS) and not value.dtype.hasobject:
@@ -101,6 +111,8 @@ def decode(text: bytes, blobs: Sequence[Array], kinds: Iterable[type], fetch: Fe
                 return np.dtype(parts[0])
             case "bytes":
                 return blobs[parts[0]].tobytes()
+            case "deferred":
+                return Deferred(partial(decode, blobs[parts[0]].tobytes(), (), classes.values()))
             case "dict":
                 return dict(map(value, parts))
         return _COLLECTIONS[tag](map(value, parts)) if tag in _COLLECTIONS else classes[tag](*map(value, parts))

@@ -9,7 +9,9 @@ import numpy as np
 
 from nnkiln.cache import codec
 from nnkiln.cache.environment import chosen_store, source_is_unchanged, versions_and_settings
+from nnkiln.graph import Array, mapping
 
+_SAMPLES = 16  # tell apart the files of two system images, whose stamps may all be equal
 _T = TypeVar("_T")
 
 
@@ -57,3 +59,13 @@ class DiskCache:
             value = make()
             self.write(name, value)
         return value
+
+
+def digest_of(data: Array, folder: Path | None) -> str:
+    """Of a file's bytes. A gigabyte takes a second, so it is kept for as long as the file stays as it is."""
+    disk, stamp = DiskCache("files", folder=folder), mapping.stamp_of(data)
+    if not (disk.is_on and stamp):
+        return codec.digest(data) if disk.is_on else ""
+    samples = [data[start : start + 256].copy() for start in range(0, data.size, -(-data.size // _SAMPLES))]
+    mapping.release(data)
+    return disk.remember(disk.name(stamp, samples), lambda: codec.digest(data))

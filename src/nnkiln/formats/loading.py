@@ -16,7 +16,7 @@ from nnkiln.formats.reader import Configs, Opened, ReadSibling, read_model
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, dialect
 from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, UnsupportedError
 from nnkiln.graph.entries import LateEntries, entries
-from nnkiln.graph.model import with_file_details
+from nnkiln.graph.model import note_sources, with_file_details
 
 if TYPE_CHECKING:
     from nnkiln.formats.bundles import Bundle
@@ -110,8 +110,16 @@ def _read(data: Array, read_sibling: ReadSibling, configs: Configs) -> Model:
     if name is None:
         kind = foreign.describe(data[: foreign.HEAD_BYTES].tobytes())
         raise ModelError(f"it is {kind or 'not a TFLite or Circle model, nor an nnpackage'}")
-    model = read_model(data, dialect(name), cache(read_sibling))
-    return with_file_details(replace(model, files=_embedded_files(data)), {"configs": configs} if configs else {})
+    sources = [data]
+
+    def read_and_note(sibling: str) -> Array:
+        sources.append(read_sibling(sibling))
+        return sources[-1]
+
+    model = read_model(data, dialect(name), cache(read_and_note))
+    model = with_file_details(replace(model, files=_embedded_files(data)), {"configs": configs} if configs else {})
+    note_sources(model, sources)
+    return model
 
 
 def _embedded_files(data: Array) -> Mapping[str, bytes]:

@@ -25,6 +25,7 @@ from nnkiln.graph import (
     Subgraph,
     Tensor,
     UnsupportedError,
+    mapping,
 )
 from nnkiln.graph.encoding import stored_bytes
 from nnkiln.graph.entries import entries
@@ -77,6 +78,7 @@ class _Reader:
         self.codes: dict[int, tuple[str, int]] = {}
         self.copies: dict[tuple[int, int], bytes] = {}
         self.copied_bytes = 0
+        self.widened: dict[object, tuple[Array, Array]] = {}
         self.unread: list[str] = []
         self.mended: list[str] = []
         self.renamed: dict[int, dict[int, int]] = {}  # outputs, in each subgraph that was mended
@@ -182,7 +184,7 @@ class _Reader:
             if details and (is_void or details[0] == "CustomQuantization"):  # LiteRT goes by the scales alone
                 self.unread.append(f"tensor {tensor} has a {details[0]} that says nothing to nnkiln")
             elif details:
-                tensor = _with_blocks(tensor, details[0], details[1], plain)
+                tensor = _with_blocks(tensor, details[0], details[1], plain, self.widened)
             try:
                 check_tensor(tensor, number)
             except ModelError as error:  # the shape of a result is only a note: its operator works it out
@@ -318,7 +320,13 @@ def _calibration(table: Table) -> tuple[Array, Array] | None:
     return (least, greatest) if least.size or greatest.size else None
 
 
-def _with_blocks(tensor: Tensor, kind: str, table: Table, tensor_at: Callable[[int], Tensor]) -> Tensor:
+def _with_blocks(
+    tensor: Tensor,
+    kind: str,
+    table: Table,
+    tensor_at: Callable[[int], Tensor],
+    widened: dict[object, tuple[Array, Array]],
+) -> Tensor:
     """`tensor` with its blockwise quantisation, whose scales and zero points the file keeps in other tensors."""
     *outer, block_size = table.get("block_shape") or [table.get("block_size", 0)]
     if kind != "BlockwiseQuantization" or any(size != 1 for size in outer):
@@ -333,8 +341,13 @@ def _with_blocks(tensor: Tensor, kind: str, table: Table, tensor_at: Callable[[i
 
     if block_size <= 0:
         raise ModelError(f"tensor {tensor}: it has quantisation blocks of {block_size} elements")
-    with np.errstate(all="ignore"):
-        scales = elements(table["scales"], "f").astype(np.float32)
+    stored = elements(table["scales"], "f")
+    key = stored.ctypes.data, stored.size, stored.dtype  # each signature has its own tensor over the same scales
+    if key not in widened:
+        with np.errstate(all="ignore"):
+            widened[key] = stored, stored.astype(np.float32)  # the first keeps its address from being used again
+        mapping.release(stored)
+    scales = widened[key][1]
     zero_points = np.broadcast_to(np.int64(0), scales.shape)
     if table["zero_points"] >= 0:
         zero_points = elements(table["zero_points"], "iu").astype(np.int64)

@@ -14,6 +14,7 @@ import os
 import struct
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -30,8 +31,9 @@ LOST: set[int] = set()  # addresses; nearly always empty, so look here before a 
 _CHUNK_BYTES = 2 << 20
 _MAPPED: "dict[int, weakref.ref[MappedFile]]" = {}  # by address
 _WATCHERS: dict[int, threading.Thread] = {}  # by process
+_TMPFS, _COARSEST_TICK = 0x1021994, 3
 # ext4, XFS, Btrfs, ZFS, F2FS, tmpfs, overlayfs, SquashFS, EROFS. Another machine may write to others, unannounced.
-_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, 0x1021994, 0x794C7630, 0x73717368, 0xE0F5E1E2)
+_LOCAL = (0xEF53, 0x58465342, 0x9123683E, 0x2FC12FC1, 0xF2F52010, _TMPFS, 0x794C7630, 0x73717368, 0xE0F5E1E2)
 _SIGURG = 23  # ignored by default, so it does no harm if it goes astray
 _F_SETSIG, _F_SETOWN_EX, _F_SETLEASE, _F_GETLEASE, _F_RDLCK, _F_UNLCK = 10, 15, 1024, 1025, 0, 2
 _MAP_FIXED, _MREMAP_TO_ADDRESS = 0x10, 3
@@ -66,6 +68,12 @@ def passing_over(data: Array) -> Iterator[memoryview]:
         release(part)
 
 
+def stamp_of(data: Array) -> tuple[int, ...] | None:
+    """For flat bytes of a mapped file: numbers that any change to the file would change, where there are such."""
+    file = _file_of(data)
+    return (*file.stamp, data.ctypes.data - file.address, data.size) if file and file.stamp and not LOST else None
+
+
 def check_files(arrays: Iterable[object]) -> None:
     files = (_file_of(array) for array in arrays if isinstance(array, np.ndarray))
     if any(file and file.address in LOST for file in files):
@@ -93,13 +101,16 @@ class MappedFile:
             raise OSError("the file is not on a local disk")
         self._size, self._leases = size, [_leased(descriptor)]  # one, until the pages are our own
         try:
-            if os.fstat(self._leases[0]).st_size != size:
+            if (status := os.fstat(self._leases[0])).st_size != size:
                 raise OSError("the file has just changed")
             self.address = _map(0, size, mmap.PROT_READ, self._leases[0])
         except OSError:
             os.close(self._leases[0])
             raise
         self.end = self.address + size
+        # A further change within one tick of the file system's clock, or through a mapping of tmpfs, leaves no trace.
+        is_settled = system[0] != _TMPFS and time.time() - status.st_ctime > _COARSEST_TICK
+        self.stamp = (status.st_dev, status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns) * is_settled
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (self.address, True), "version": 3}
         weakref.finalize(self, _unmap, self.address, size, self._leases).atexit = False  # a daemon may still read it
         _MAPPED[self.address] = weakref.ref(self)

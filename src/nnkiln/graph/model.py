@@ -1,9 +1,11 @@
 """Operators, subgraphs and signatures. Operators name tensors by their index in the subgraph, as the files do."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from nnkiln.graph.dtypes import Array
 from nnkiln.graph.entries import problems_of
 from nnkiln.graph.errors import Error, InputError, ModelError
 from nnkiln.graph.frozen import frozen
@@ -85,6 +87,18 @@ class Model:
     def __repr__(self) -> str:
         operators = sum(len(subgraph.operators) for subgraph in self.subgraphs)
         return f"<nnkiln.Model: {operators} operator(s) in {len(self.subgraphs)} subgraph(s)>"
+
+
+_SOURCES: "WeakKeyDictionary[Model, Sequence[Array]]" = WeakKeyDictionary()
+
+
+def note_sources(model: Model, sources: Sequence[Array]) -> None:
+    """This very object was read from those bytes, and checked. They say all that it does, and are quicker to hash."""
+    _SOURCES[model] = sources
+
+
+def sources_of(model: Model) -> Sequence[Array]:
+    return _SOURCES.get(model, ())
 
 
 def extras_of(model: Model) -> Mapping[str, Any]:

@@ -27,11 +27,12 @@ from nnkiln.graph import (
     Shape,
     Tensor,
     limits,
+    mapping,
     memory,
     validate,
 )
 from nnkiln.graph.deadlines import Holding, within
-from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
+from nnkiln.graph.model import signature_named, sources_of, subgraph_at, usable_signatures
 from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import Layout, State
 from nnkiln.runtime import footprint
@@ -62,10 +63,10 @@ class SharedCode:
     def __init__(self, model: Model | Source, settings: Settings, cache_dir: Path | None = None) -> None:
         """`cache_dir` takes the place of the user's disk cache."""
         with before_any_fork():
-            if isinstance(model, Model):
-                validate(model)
-            else:
+            if not isinstance(model, Model):
                 model = load(model)
+            elif mapping.LOST or not sources_of(model):
+                validate(model)
         self.model, self.settings = model, settings
         chosen, host = (partial(make, cache_dir) for make in (settings.chosen_backend, settings.cpu_backend))
         self.backend = None if settings.backend == reference.NAME else prepared(chosen)

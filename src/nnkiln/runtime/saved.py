@@ -12,10 +12,12 @@ from typing import TypeAlias
 from nnkiln import debug
 from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
+from nnkiln.cache.disk import digest_of
 from nnkiln.cache.weights import WeightStore
 from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
 from nnkiln.graph.formulas import Formulas, Word
 from nnkiln.graph.frozen import frozen
+from nnkiln.graph.model import sources_of
 from nnkiln.ops import Node
 from nnkiln.ops.state import Layout
 from nnkiln.runtime.custom import PYTHON_OPERATORS
@@ -50,7 +52,11 @@ class ModelCache:
 
     def __init__(self, model: Model, backend: Backend | None = None, folder: Path | None = None) -> None:
         is_off = backend is None or debug.level()  # what is not compiled cannot be shown
-        self._disk = DiskCache() if is_off else DiskCache(model.subgraphs, folder=folder)
+        self._disk = DiskCache()
+        if not is_off:
+            self._disk = DiskCache(
+                [digest_of(data, folder) for data in sources_of(model)] or model.subgraphs, folder=folder
+            )
         self._backend = backend and self._disk.name(backend.name, backend.identity)
         weights = WeightStore(model, self._disk)
         self.read, self.write, self.remember = weights.read, self._disk.write, weights.remember

@@ -7,23 +7,22 @@ constants that restate it follow. Any other use of the length, such as a table w
 import math
 from dataclasses import replace
 
-from nnkiln.graph import Shape, Subgraph, Tensor
+from nnkiln.graph import Model, Shape, Subgraph, Tensor
 from nnkiln.graph.sizes import same
+from nnkiln.ops.families.control_flow import COMPOSITE
 from nnkiln.ops.node import Constants, Node
 from nnkiln.transform.size_arithmetic import holding
 
 
-def prompt_length(subgraph: Subgraph) -> int:
+def prompt_length(subgraph: Subgraph, model: Model) -> int:
     """As stated; 0 if it is no prefill."""
+    bodies = [model.subgraphs[n] for op in subgraph.operators if op.name == COMPOSITE for n in op.called_subgraphs]
     lengths = set()
-    for operator in subgraph.operators:
-        if (
-            operator.name == "DYNAMIC_UPDATE_SLICE"
-            and len(operator.inputs) == 3
-            and operator.inputs[0] in subgraph.inputs
-        ):
-            cache, update = (subgraph.tensors[number].shape for number in operator.inputs[:2])
-            lengths |= {part for whole, part in zip(cache, update, strict=False) if part != whole}
+    for graph in (subgraph, *bodies):
+        updates = (op.inputs for op in graph.operators if op.name == "DYNAMIC_UPDATE_SLICE" and len(op.inputs) > 1)
+        for cache, update, *_ in updates:
+            pairs = zip(graph.tensors[cache].shape, graph.tensors[update].shape, strict=False)
+            lengths |= {part for whole, part in pairs if part != whole and cache in graph.inputs}
     return lengths.pop() if len(lengths) == 1 and min(lengths) > 1 else 0
 
 

@@ -83,7 +83,7 @@ class Graph:
     """A rewritten subgraph, with what holds for it at any shapes."""
 
     def __init__(self, model: Model, index: int) -> None:
-        self.index = index
+        self.index, self._model = index, model
         self.subgraph = rewrite_tensor_lists(model, index)
         self.constants: dict[int, Tensor] = {}  # folded from the file's constants alone, so all walks share them
 
@@ -98,7 +98,7 @@ class Graph:
 
     @cached_property
     def prompt_length(self) -> int:
-        return prompt_length(self.subgraph)
+        return prompt_length(self.subgraph, self._model)
 
     @cached_property
     def producers(self) -> dict[int, Operator]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from nnkiln.backends.cpu.host.cores import allowed_cores, usable_cores
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_identity
-from nnkiln.backends.cpu.image import General, Image
+from nnkiln.backends.cpu.image import Description, General, Image
 from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class CpuBackend:
     name = "cpu"
     takes_run_time_sizes = True
-    image_kinds = (Image, General, Linked, KernelRecord, Allocation)
+    image_kinds = (Image, General, Description, Linked, KernelRecord, Allocation)
 
     def __init__(self, threads: int | None = None, cache_dir: Path | None = None) -> None:
         self._cache_dir = cache_dir

@@ -11,7 +11,7 @@ import numpy as np
 from nnkiln import debug
 from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.entry import Call, entry_points
-from nnkiln.backends.cpu.image import General, Image
+from nnkiln.backends.cpu.image import Description, General, Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
 from nnkiln.backends.cpu.kernels.attention import generate_attention
 from nnkiln.backends.cpu.kernels.chains import generate_chain
@@ -31,6 +31,7 @@ from nnkiln.backends.cpu.sharing import share_out
 from nnkiln.backends.progress import counted
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.cache import DiskCache
+from nnkiln.cache.codec import Deferred
 from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE
 from nnkiln.codegen.llvm.function import KernelCode
 from nnkiln.codegen.llvm.isa import Isa
@@ -130,6 +131,7 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
         flags[flag] = len(places)
         places += place_of(flag)
     entries = entry_points(program.steps, calls, flags, len(program.arguments), elsewhere)
+    description = Description(tuple(records), allocations_of(program.kernels(), plan.offsets))
     image = Image(
         code=b"",
         pieces=(),
@@ -140,8 +142,7 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
         arena_bytes=plan.arena_bytes,
         scratch_bytes=-(-largest(scratch) // ALIGNMENT) * ALIGNMENT,
         uses_threads=False,
-        kernels=tuple(records),
-        allocations=allocations_of(program.kernels(), plan.offsets),
+        description=Deferred(lambda: description),
     )
     if is_symbolic(*places, image.arena_bytes, image.scratch_bytes):
         return pieces.last(entries), _general(image, places, calls)
@@ -162,13 +163,13 @@ def _general(image: Image, places: Sequence[int], calls: Mapping[Kernel, Call]) 
     )
     described, (kernels, allocations) = Formulas.of((image.kernels, image.allocations))
     numbers = np.array([word.number for word in words], np.intp)
-    general = General(formulas, np.array(positions, np.intp), numbers, shared, described)
+    general = General(formulas, np.array(positions, np.intp), numbers, shared)
+    description = Description(kernels, allocations, described)
     return replace(
         image,
         arena_bytes=arena_bytes,
         scratch_bytes=scratch_bytes,
-        kernels=kernels,
-        allocations=allocations,
+        description=Deferred(lambda: description),
         general=general,
     )
 

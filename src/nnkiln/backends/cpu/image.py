@@ -8,6 +8,7 @@ import numpy as np
 from nnkiln.backends.cpu.sharing import share_out
 from nnkiln.backends.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
+from nnkiln.cache.codec import Deferred
 from nnkiln.graph import Array
 from nnkiln.graph.formulas import Formulas, filled
 from nnkiln.graph.frozen import frozen
@@ -22,7 +23,15 @@ class General:
     words: Array  # the number of the word for each
     # Of each kernel: where its places start, the number of the word for its work or −1, and the cycles of a unit.
     shared: tuple[tuple[int, int, float], ...]
-    described: Formulas  # for the words of the kernels' records and the allocations, which only a profile needs
+
+
+@frozen(eq=False)
+class Description:
+    """What only a profile or an error needs."""
+
+    kernels: tuple[KernelRecord, ...]
+    allocations: tuple[Allocation, ...]
+    formulas: Formulas | None = None  # for their words
 
 
 @frozen(eq=False)
@@ -36,9 +45,16 @@ class Image:
     arena_bytes: int
     scratch_bytes: int  # for each thread
     uses_threads: bool
-    kernels: tuple[KernelRecord, ...]
-    allocations: tuple[Allocation, ...]
+    description: Deferred[Description]
     general: General | None = None
+
+    @property
+    def kernels(self) -> tuple[KernelRecord, ...]:
+        return self.description.get().kernels
+
+    @property
+    def allocations(self) -> tuple[Allocation, ...]:
+        return self.description.get().allocations
 
     def at(self, symbols: Sequence[int], threads: int) -> "Image":
         """Ready to run, but not `described`."""
@@ -54,7 +70,7 @@ class Image:
         )
 
     def described(self, symbols: Sequence[int]) -> "Image":
-        if self.general is None:
+        if (formulas := self.description.get().formulas) is None:
             return self
-        kernels, allocations = filled((self.kernels, self.allocations), self.general.described.at(symbols))
-        return replace(self, kernels=kernels, allocations=allocations)
+        description = Description(*filled((self.kernels, self.allocations), formulas.at(symbols)))
+        return replace(self, description=Deferred(lambda: description))
