@@ -40,12 +40,6 @@ class Quantization:
         return self.scales.size > 1
 
     @property
-    def has_zero_points(self) -> bool:
-        """Other than 0."""
-        points = self.zero_points
-        return bool((points if any(points.strides) else points[:1]).any())  # millions of blocks may share one
-
-    @property
     def scale(self) -> float:
         """The scale of a tensor that has just one."""
         return float(self.scales[0])

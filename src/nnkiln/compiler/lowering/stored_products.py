@@ -101,7 +101,8 @@ def _of_tflite(tensor: Tensor, rows: Array, block: int) -> StoredMatrix:
     assert quantization is not None
     is_signed = tensor.dtype in _SIGNED
     signs = np.uint8(sum(1 << at for at in range(bits - 1, 8, bits)) * is_signed)
-    has_shifts = not is_signed or quantization.has_zero_points
+    points = quantization.zero_points
+    has_shifts = not is_signed or bool((points if any(points.strides) else points[:1]).any())  # millions may share one
 
     def by_block(values: Array) -> Array:
         return np.broadcast_to(values, channels * depth // block).reshape(channels, -1)
