@@ -27,6 +27,7 @@ _UNROLLED_STEPS = 8
 _LONGEST_RUN = 2048  # neither overflows nor drifts
 _USUAL_ROWS = 32  # where their number comes at run time
 _BYTES_IN_A_CYCLE = 4  # from memory
+_BYTES_AHEAD = 1024  # in each stream of weights
 
 
 def generate_stored_product(kernel: Contraction, matrix: StoredMatrix, streamed: Streamed, isa: Isa) -> KernelCode:
@@ -43,6 +44,9 @@ class _Generator:
         self.has_zero_points = bool(kernel.row_zero_points or kernel.input_zero_point)
         self.height, self.vectors = self._tile()
 
+        self.panels = -(-self.all_vectors // self.vectors)
+        # From one of an item's vectors to the next. Memory serves a few long streams best.
+        self.apart = 1 if self.is_staged else self.panels
         longest = dot.short_steps * dot.depth or _LONGEST_RUN
         self.run = next(run for run in range(longest, 0, -GRAIN) if matrix.block % run == 0)
         self.steps_in_a_word = 32 // matrix.bits // dot.depth
@@ -77,12 +81,12 @@ class _Generator:
 
     def generate(self) -> KernelCode:
         b, function, matrix = self.b, self.function, self.matrix
-        panels, block = -(-self.all_vectors // self.vectors), self.height * _TILES_IN_A_BLOCK
+        panels, block = self.panels, self.height * _TILES_IN_A_BLOCK
         items = panels * -(-self.rows // block)
 
         def emit_item(item: Value) -> None:
-            first = b.binary("mul", b.binary("urem", item, panels), self.vectors)
-            numbers = [b.binary("add", first, k) for k in range(self.vectors)]
+            first = b.binary("mul", b.binary("urem", item, panels), self.vectors if self.is_staged else 1)
+            numbers = [b.binary("add", first, k * self.apart) for k in range(self.vectors)]
             if self.all_vectors % self.vectors:
                 numbers = [b.intrinsic("umin", number, self.all_vectors - 1) for number in numbers]
             if not self.is_staged:
@@ -114,9 +118,9 @@ class _Generator:
         def in_round(number: Value) -> Callable[[int, int], Value]:
             along = b.binary("mul", number, self.round_bytes)
             pointers = [b.advance(start, along) for start in starts]
-            for pointer in pointers if prefetches else ():  # the next item's
+            for pointer in pointers if prefetches else ():
                 for line in range(0, self.round_bytes, ALIGNMENT):
-                    b.prefetch(b.advance(pointer, self.vectors * self.vector_bytes + line), level=2)
+                    b.prefetch(b.advance(pointer, _BYTES_AHEAD + line), level=1)
 
             @cache
             def word(number: int, vector: int) -> Value:
@@ -150,7 +154,8 @@ class _Generator:
         )
         pointer = b.advance(b.advance(start, b.binary("mul", block, each), element), part * lanes, element)
         if not part:
-            b.prefetch(b.advance(pointer, self.vectors * matrix.depth // matrix.block * each, element), level=2)
+            blocks_ahead = self.vectors * matrix.depth // matrix.block if self.is_staged else 16
+            b.prefetch(b.advance(pointer, blocks_ahead * each, element), level=2)
         return b.convert("fpext", b.load(pointer, element, lanes), "float")
 
     def _over_run(
@@ -311,7 +316,7 @@ class _Generator:
             def finish_vector(j: Value) -> None:
                 total, number = (
                     b.load(b.advance(totals, b.binary("mul", j, lanes), "float"), "float", lanes),
-                    b.binary("add", first, j),
+                    b.binary("add", first, b.binary("mul", j, self.apart)),
                 )
                 scope = outer.scope({vector: number})
                 if rest:
@@ -324,7 +329,13 @@ class _Generator:
                     finish_register(scope, total, vector * lanes, lanes)
 
             b.for_each(
-                0, b.intrinsic("umin", b.binary("sub", b.number(self.all_vectors), first), self.vectors), finish_vector
+                0,
+                b.intrinsic(
+                    "umin",
+                    b.binary("udiv", b.binary("sub", b.number(self.all_vectors + self.apart - 1), first), self.apart),
+                    self.vectors,
+                ),
+                finish_vector,
             )
 
         b.for_each(0, b.intrinsic("umin", b.binary("sub", b.number(self.rows), top), self.height), finish_row)
