@@ -20,7 +20,7 @@ IDS = np.random.default_rng(0).integers(384, size=96).tolist()
 ONE = Decoder(layers=1, cache=40)
 GEMMA = replace(ONE, layers=2, window=5, embedder=True)
 FORMS = {
-    "llama with two prefills": replace(ONE, prefills=(4, 16)),
+    "llama with two prefills that must be padded": replace(ONE, prefills=(4, 16), rigid=True),
     "qwen, transposed, with a bool mask": replace(ONE, qwen=True, layout="transposed", mask="bool"),
     "older, with no mask and a cache shorter than a head": replace(ONE, layout="older", mask=None, head=64),
     "magic lengths": replace(ONE, cache=41, prefills=(11,)),
@@ -49,17 +49,18 @@ def test_logits_are_right_going_on_going_back_and_at_the_end_of_the_cache(form):
 @pytest.mark.parametrize(("weights", "block"), [(DType.INT8, 0), (DType.INT4, 32), (DType.INT2, 0)])
 def test_quantised_weights(weights, block):
     shape = replace(ONE, weights=weights, block=block)
-    logits = nnkiln.LanguageModel(bundles.language_bundle(shape), 1).logits(IDS[:12])
-    assert_close(logits, shape.logits(IDS[:12])[-1], 0.05)  # each of eight products rounds its input to 8 bits
+    logits = nnkiln.LanguageModel(bundles.language_bundle(shape), 1).logits(IDS[:9])
+    assert_close(logits, shape.logits(IDS[:9])[-1], 0.05)  # each of eight products rounds its input to 8 bits
 
 
 def test_only_what_is_new_is_computed_and_few_tokens_need_no_prefill(small, steps):
     model = small()
     model.logits(IDS[:2])
-    assert len(nnkiln.llm.model.decoder_of(model).networks) == 1
+    assert len(nnkiln.llm.model.decoder_of(model).engines) == 1
     model.logits(IDS[:16])
     model.logits(IDS[:17])
     assert [(start, len(ids)) for start, ids in steps] == [(0, 1), (1, 1), (2, 8), (10, 5), (15, 1), (16, 1)]
+    assert sorted(step.rows for step in model._decoder._steps.values()) == [1, 5]  # with no padding
 
 
 @pytest.mark.parametrize("shape", [ONE, replace(GEMMA, layers=1, ring=8)], ids=["plain", "ring"])

@@ -47,6 +47,7 @@ class Decoder:
     qwen: bool = False  # biases, and norms of queries and keys
     embedder: bool = False  # it takes `embeddings`, from `embedder_model`
     per_layer: bool = False  # and `per_layer_embeddings`, from `embedder_model("per_layer")`
+    rigid: bool = False  # a table with a row for each token keeps the prefill to its own length
     seed: int = 0
 
     @cached_property
@@ -218,6 +219,7 @@ class _Graph:
             extra = self.input("per_layer_embeddings", DType.FLOAT32, 1, rows, shape.layers, shape.width)
         self.positions = self.input("input_pos", DType.INT32, rows)
         self.start = (self.positions.apply("SLICE", [0], [1]) if rows > 1 else self.positions).reshape()
+        self.positions = self.start + np.arange(rows) if shape.rigid else self.positions
         angles = self.positions.reshape(1, rows, 1).cast(DType.FLOAT32) * shape.frequencies[None, None]
         self.cos, self.sin = (angles.join(angles, axis=2).apply(name) for name in ("COS", "SIN"))
         masks, self.caches = self.masks(), {}

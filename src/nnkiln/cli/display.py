@@ -21,6 +21,7 @@ from nnkiln.tools.outputs.plain import finite
 
 if TYPE_CHECKING:
     from nnkiln.runtime import Network
+    from nnkiln.runtime.engine import Engine
 
 _BAR_SECONDS, _LOG_SECONDS = 0.1, 10
 _QUIET_SECONDS = 1
@@ -134,7 +135,7 @@ class CompileProgress(Progress):
         self._width = len(text)
 
 
-def fallback_notes(network: "Network", backend: str) -> list[str]:
+def fallback_notes(network: "Network | Engine", backend: str) -> list[str]:
     notes = []
     for other in dict.fromkeys(entry.backend for entry in network.placement if entry.backend != backend):
         moved = Counter(entry.op for entry in network.placement if entry.backend == other)

@@ -1,6 +1,7 @@
 """From token ids to the scores of the next one: the loop over `prefill` and `decode` that a user would write by hand.
 
-Each cache is both an input and the `out` of its update, so a step writes only its own rows.
+Each cache is both an input and the `out` of its update, so a step writes only its own rows. A prefill is called
+with just the rows that there are tokens for, where its graph can follow; else the others are padding.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,7 @@ from nnkiln.graph import Array, InputError, Model, ModelError, UnsupportedError,
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.model import usable_signatures
 from nnkiln.llm.masks import CausalMask, WindowMask
-from nnkiln.llm.signatures import LOGITS, ROLES, Entry, Role, entries_of
-from nnkiln.runtime import Network
+from nnkiln.llm.signatures import FLOATS, INTEGERS, LOGITS, ROLES, Entry, Role, entries_of
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.settings import Settings
@@ -24,6 +24,7 @@ from nnkiln.runtime.settings import Settings
 _EMBEDDERS = {Role.EMBEDDINGS: EMBEDDER, Role.PER_LAYER_EMBEDDINGS: PER_LAYER_EMBEDDER}
 _BY_ROW = (Role.TOKENS, Role.POSITIONS, *_EMBEDDERS)
 _ROWS_PER_PASS = 8  # reading the weights once takes about as long as computing so many rows
+_FEWEST_ROWS = 4  # fewer are not worth loading a prefill for
 
 
 class ContextFull(InputError):
@@ -61,17 +62,20 @@ class Decoder:
             for role, name in _EMBEDDERS.items()
             if role in decode.given
         }
-        self._steps: dict[Entry, _Step] = {}
+        self._engines: dict[Entry, Engine] = {}
+        self._steps: dict[Entry, _Step] = {}  # each for its latest number of rows
+        # These take their own number of rows and no other. The compiler may yet find more.
+        self._rigid = {decode, *(entry for entry in self.entries.prefills if not entry.may_shrink)}
         self._turns = Turns()
 
     @property
-    def networks(self) -> list[Network]:
-        return [step.network for step in self._steps.values()] + [each.network for each in self.embedders.values()]
+    def engines(self) -> list[Engine]:
+        return [*self._engines.values(), *(embedder.engine for embedder in self.embedders.values())]
 
     def prepare(self, tokens: int) -> None:
         """Compile what a prompt of so many tokens starts with."""
         with Holding(self._turns.lock):
-            self._step(self._choose(0, tokens - 1))
+            self._choose(0, min(tokens, self.length) - 1)
 
     def check(self, ids: Sequence[int], what: str) -> None:
         if len(ids) > self.length:
@@ -87,11 +91,11 @@ class Decoder:
         with Holding(self._turns.lock):
             done = self._rewind(context, ids)
             while True:
-                entry = self._choose(done, len(ids) - 1 - done)
+                step = self._choose(done, len(ids) - 1 - done)
                 # An update that would pass the cache's end is moved back by the model, so move its tokens too.
-                start = min(done, entry.places - entry.rows)
-                done = start + 1 if entry is self.entries.decode else min(start + entry.rows, len(ids) - 1)
-                step, context.is_torn = self._step(entry), True
+                start = min(done, step.entry.places - step.rows)
+                done = start + 1 if step.entry is self.entries.decode else min(start + step.rows, len(ids) - 1)
+                context.is_torn = True
                 del context.ids[start:]
                 step.run(context.caches, ids[start:done], start)
                 context.ids += ids[start:done]
@@ -116,43 +120,58 @@ class Decoder:
         context.ids, context.caches = [], caches
         return 0
 
-    def _choose(self, start: int, count: int) -> Entry:
-        """The signature that is quickest for `count` tokens."""
+    def _choose(self, start: int, count: int) -> "_Step":
+        """The quickest way to begin on `count` tokens, compiled."""
         entries = self.entries
 
+        def rows(entry: Entry) -> int:
+            return entry.rows if entry in self._rigid else min(entry.rows, count)
+
         def fits(entry: Entry) -> bool:
-            is_padded_past_ring = entry.rows > max(count, entries.ring) and entries.ring  # it keeps the last rows
-            return not is_padded_past_ring and (entries.can_rewind or start + entry.rows <= entry.places)
+            is_padded_past_ring = rows(entry) > max(count, entries.ring) and entries.ring  # it keeps the last rows
+            return not is_padded_past_ring and (entries.can_rewind or start + rows(entry) <= entry.places)
 
         def cost(entry: Entry) -> int:
-            return -(-count // entry.rows) * (entry.rows + _ROWS_PER_PASS)
+            passes = -(-count // entry.rows)
+            return passes * _ROWS_PER_PASS + (passes * entry.rows if entry in self._rigid else count)
 
-        return min((entries.decode, *filter(fits, entries.prefills)), key=cost) if count > 0 else entries.decode
-
-    def _step(self, entry: Entry) -> "_Step":
-        if entry not in self._steps:
-            self._steps[entry] = _Step(self, entry)
-        return self._steps[entry]
+        while True:
+            entry = min((entries.decode, *filter(fits, entries.prefills * (count >= _FEWEST_ROWS))), key=cost)
+            if (step := self._steps.get(entry)) and step.rows == rows(entry):
+                return step
+            if entry not in self._engines:
+                self._engines[entry] = Engine(self.code, entry.key)
+            try:
+                self._steps[entry] = step = _Step(self, self._engines[entry], entry, rows(entry))
+                return step
+            except InputError:
+                if entry in self._rigid:
+                    raise
+                self._rigid.add(entry)
 
 
 class _Step:
-    """A compiled signature, with arrays for all that it takes and gives but the caches."""
+    """A signature, compiled for some number of rows, with arrays for all that it takes and gives but the caches."""
 
-    def __init__(self, decoder: Decoder, entry: Entry) -> None:
-        self.network = network = Network(Engine(decoder.code, entry.key))
+    def __init__(self, decoder: Decoder, engine: Engine, entry: Entry, rows: int) -> None:
+        """Raises InputError if the graph cannot follow another number of rows than its own."""
+        self.entry, self.rows, self._engine = entry, rows, engine
         self._pad, self._embedders, aliases = decoder.pad, decoder.embedders, decoder.language.cache_names
         self._inputs, self._outputs = (
-            [info.name if info.name in ROLES else aliases.get(info.name, info.name) for info in infos]
-            for infos in (network.inputs, network.outputs)
+            [tensor.name if tensor.name in ROLES else aliases.get(tensor.name, tensor.name) for tensor in tensors]
+            for tensors in (engine.inputs, engine.outputs)
         )
-        self._given = given = {role: np.zeros(each.shape, each.dtype.numpy) for role, each in entry.given.items()}
+        forms = entry.with_rows(rows)
+        shapes = [(forms[ROLES[name]] if name in ROLES else entry.caches[name]).shape for name in self._inputs]
+        engine.prepare(shapes)
+        self._given = given = {role: np.zeros(tensor.shape, tensor.dtype.numpy) for role, tensor in forms.items()}
         self.results = {
-            name: np.empty(info.shape, info.dtype)
-            for name, info in zip(self._outputs, network.outputs, strict=True)
+            name: np.empty(tensor.shape, tensor.dtype.numpy)
+            for name, tensor in zip(self._outputs, engine.outputs, strict=True)
             if name not in entry.caches
         }
         self._named = {name: given[ROLES[name]] for name in self._inputs if name in ROLES}
-        self._rows = {role: array.reshape(entry.rows, -1) for role, array in given.items() if role in _BY_ROW}
+        self._rows = {role: array.reshape(rows, -1) for role, array in given.items() if role in _BY_ROW}
         for role in self._rows.keys() & _EMBEDDERS.keys():
             if role not in self._embedders or self._rows[role].shape[1] != self._embedders[role].size:
                 raise ModelError(f"the signature {entry.key!r} takes other {role.value} than 'decode' does")
@@ -173,7 +192,7 @@ class _Step:
         if Role.SPAN in self._given:
             self._given[Role.SPAN].flat[:3] = start, end, end
         inputs, outputs = self._named | caches, self.results | caches
-        self.network.run(*map(inputs.__getitem__, self._inputs), out=list(map(outputs.__getitem__, self._outputs)))
+        self._engine.run([inputs[name] for name in self._inputs], [outputs[name] for name in self._outputs])
 
 
 class _Embedder:
@@ -183,22 +202,18 @@ class _Embedder:
         if name not in bundle.models:
             raise ModelError(f"its model takes embeddings, but the bundle has no part {name!r}")
         model = model_in(bundle, name)
-        self.network, self.size = Network(Engine(SharedCode(model, Settings(threads=1)), _shortest(model))), size
+        self.engine, self.size = Engine(SharedCode(model, Settings(threads=1)), _shortest(model)), size
         with suppress(ValueError):
-            (tokens,), (found,) = self.network.inputs, self.network.outputs
-            self._tokens, self._found = np.zeros(tokens.shape, tokens.dtype), np.empty(found.shape, found.dtype)
-            if (
-                tokens.dtype.kind == "i"
-                and found.dtype.kind == "f"
-                and self._found.size == self._tokens.size * size > 0
-            ):
+            (tokens,), (found,) = self.engine.inputs, self.engine.outputs
+            self._tokens, self._found = (np.zeros(each.shape, each.dtype.numpy) for each in (tokens, found))
+            if tokens.dtype in INTEGERS and found.dtype in FLOATS and found.size == tokens.size * size > 0:
                 return
         raise UnsupportedError(f"its part {name!r} must take token ids, and give {size} floats for each")
 
     def fill(self, rows: Array, ids: list[int]) -> None:
         for row, token in enumerate(ids):
             self._tokens.flat[0] = token
-            rows[row] = self.network.run(self._tokens, out=[self._found])[0].reshape(-1)[: self.size]
+            rows[row] = self.engine.run([self._tokens], [self._found])[0].reshape(-1)[: self.size]
 
 
 def _shortest(model: Model) -> str | None:

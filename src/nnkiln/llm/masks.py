@@ -1,4 +1,7 @@
-"""Attention masks, rewritten in place for each step. Rows beyond the step's tokens see nothing."""
+"""Attention masks, rewritten in place for each step.
+
+A row of padding sees the first place. If it saw none, softmax would share it among all, and none could be skipped.
+"""
 
 import numpy as np
 
@@ -24,6 +27,7 @@ class CausalMask:
         mask[..., :count, :start] = self._seen
         mask[..., :count, start:end] = self._triangle[:count, :count]
         mask[..., :count, end : self._reach] = mask[..., count:, : self._reach] = self._hidden
+        mask[..., count:, 0] = self._seen
 
 
 class WindowMask:
@@ -43,4 +47,4 @@ class WindowMask:
         held = np.concatenate([latest - (latest - self._places) % self._ring, np.arange(start, start + extra)])
         ages = np.arange(start, start + count)[:, None] - held
         mask[..., :count, :] = np.where((held >= 0) & (ages >= 0) & (ages < self._window), self._seen, self._hidden)
-        mask[..., count:, :] = self._hidden
+        mask[..., count:, :], mask[..., count:, 0] = self._hidden, self._seen

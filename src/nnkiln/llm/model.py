@@ -9,7 +9,7 @@ from nnkiln.formats import Source
 from nnkiln.formats.bundles import Bundle
 from nnkiln.formats.language import language_settings, require_language_model
 from nnkiln.formats.loading import find, loading, model_in
-from nnkiln.graph import Array, InputError, ModelError
+from nnkiln.graph import Array, InputError, ModelError, memory
 from nnkiln.llm.decoder import Context, Decoder
 from nnkiln.llm.sampling import Sampler
 from nnkiln.llm.tokenizers import checked_text, tokenizer_of
@@ -35,6 +35,7 @@ class LanguageModel:
             require_language_model(found)
             language = language_settings(found)
             self._tokenizer = tokenizer_of(found, language)
+            memory.trim_heap()  # its parser leaves as much behind as the tokenizer keeps
             self._decoder = Decoder(found, language, threads)
             self._writer = Writer(self._decoder, self._tokenizer)
         self._decoder.prepare(1)

@@ -24,7 +24,7 @@ class Role(Enum):
 ROLES = {role.value: role for role in Role} | {"token_ids": Role.TOKENS, "positions": Role.POSITIONS}
 ROLES |= {"attn_mask": Role.MASK}
 LOGITS = "logits"
-_FLOATS, _INTEGERS = (DType.FLOAT32, DType.FLOAT16), (DType.INT32, DType.INT64)
+FLOATS, INTEGERS = (DType.FLOAT32, DType.FLOAT16), (DType.INT32, DType.INT64)
 
 
 @frozen(eq=False)
@@ -37,6 +37,18 @@ class Entry:
     caches: Mapping[str, Tensor]
     places: int  # of the longest cache
     vocabulary: int  # 0 where it gives no logits
+    may_shrink: bool  # no shape depends on the rows but along its own axis for them
+
+    def with_rows(self, rows: int) -> dict[Role, Tensor]:
+        def changed(role: Role, tensor: Tensor) -> Tensor:
+            shape = list(tensor.shape)
+            shape[-2 if role is Role.MASK else shape.index(self.rows)] = rows
+            return tensor.with_shape(tuple(shape))
+
+        return {
+            role: tensor if rows == self.rows or role is Role.SPAN else changed(role, tensor)
+            for role, tensor in self.given.items()
+        }
 
 
 @frozen(eq=False)
@@ -104,17 +116,19 @@ def _entry(signature: Signature, subgraph: Subgraph, aliases: Mapping[str, str])
         if not (rows and tensor.size and _fits(role, tensor, rows)):
             refuse(f"has {rows} position(s), which {tensor} does not suit as its {role.value!r}")
     logits = outputs.get(LOGITS)
-    is_scored = logits is not None and logits.dtype in _FLOATS and logits.shape[-1:] == (logits.size,)
+    is_scored = logits is not None and logits.dtype in FLOATS and logits.shape[-1:] == (logits.size,)
     places = given[Role.MASK].shape[-1] if Role.MASK in given else _places(subgraph, caches)
-    return Entry(signature.key, rows, given, caches, places, logits.size if logits and is_scored else 0)
+    may_shrink = Role.LOCAL_MASK not in given and len(outputs) == len(caches) + is_scored
+    may_shrink &= all(rows in tensor.shape for role, tensor in given.items() if role is not Role.SPAN)
+    return Entry(signature.key, rows, given, caches, places, logits.size if logits and is_scored else 0, may_shrink)
 
 
 def _fits(role: Role, tensor: Tensor, rows: int) -> bool:
     if role in (Role.MASK, Role.LOCAL_MASK):
-        return tensor.dtype in (*_FLOATS, DType.BOOL) and tensor.shape[-2:-1] == (rows,)
+        return tensor.dtype in (*FLOATS, DType.BOOL) and tensor.shape[-2:-1] == (rows,)
     if role in (Role.EMBEDDINGS, Role.PER_LAYER_EMBEDDINGS):
-        return tensor.dtype in _FLOATS and tensor.rank > 2 and math.prod(tensor.shape[:2]) == rows
-    return tensor.dtype in _INTEGERS and (tensor.size >= 3 if role is Role.SPAN else tensor.size == rows)
+        return tensor.dtype in FLOATS and tensor.rank > 2 and math.prod(tensor.shape[:2]) == rows
+    return tensor.dtype in INTEGERS and (tensor.size >= 3 if role is Role.SPAN else tensor.size == rows)
 
 
 def _places(subgraph: Subgraph, caches: Mapping[str, Tensor]) -> int:

@@ -98,7 +98,6 @@ def _of_language(
     from nnkiln.formats.loading import loading
     from nnkiln.llm.decoder import Decoder
     from nnkiln.llm.timing import Stopwatch
-    from nnkiln.runtime import engine_of
     from nnkiln.tools.bench.machine import cpu_name
     from nnkiln.tools.bench.timing import Spread
 
@@ -113,7 +112,7 @@ def _of_language(
     return {
         "cpu": cpu_name(),
         "backend": "cpu",
-        "threads": engine_of(decoder.networks[0]).threads or 1,
+        "threads": decoder.engines[0].threads or 1,
         "rounds": rounds,
         "prompt_tokens": prompt_tokens,
         "answer_tokens": answer_tokens,
@@ -121,7 +120,7 @@ def _of_language(
         "prefill_tokens_per_second": asdict(Spread.of([prompt_tokens / seconds for seconds in first_tokens])),
         "decode_tokens_per_second": asdict(Spread.of([1 / seconds for seconds in later_tokens])),
         "first_token_seconds": asdict(Spread.of(first_tokens)),
-        "notes": [note for network in decoder.networks for note in display.fallback_notes(network, "cpu")],
+        "notes": [note for engine in decoder.engines for note in display.fallback_notes(engine, "cpu")],
     }
 
 

@@ -50,7 +50,7 @@ def chat(
         return partial(model.generate if raw else model.chat(system).send, max_tokens=max_tokens, **sampling)
 
     send, decoder = begin(), decoder_of(model)
-    notes = decoder.unused + [note for each in decoder.networks for note in display.fallback_notes(each, "cpu")]
+    notes = decoder.unused + [note for each in decoder.engines for note in display.fallback_notes(each, "cpu")]
     display.notes([] if as_json else notes)
     turns: list[dict[str, Any]] = []
     for text in _lines() if prompt is None else [prompt]:
