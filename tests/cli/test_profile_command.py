@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from support import f32, model_of
+from support.decoders import Decoder
 from support.dense import dense_stack
 from support.flow import graph
 
@@ -41,3 +42,21 @@ def test_an_input_is_never_written_over(command, option):
     Path("photo.jpg").write_text("mine")
     assert "its suffix must be" in command("profile", dense_stack(1), option, "photo.jpg", status=2).err
     assert Path("photo.jpg").read_text() == "mine"
+
+
+def test_a_long_profile_is_grouped_by_repeated_layer_and_by_kind(command, monkeypatch):
+    monkeypatch.setattr("nnkiln.cli.commands.profile._MOST_LISTED", 50)
+    arguments = "profile", Decoder(layers=4, prefills=()).model(), "--runs", 1, "--threads", 1
+    result = command(*arguments, "--json", "--html", "p.html").json
+    (repeat,) = result["repeats"]
+    count = len(repeat["layers"])
+    assert count in (3, 4)  # the first also works out what all share
+    assert sum(step["seconds"] for step in repeat["steps"]) == pytest.approx(
+        sum(x["seconds"] for x in repeat["layers"])
+    )
+    assert sum(kind["seconds"] for kind in result["kinds"]) == pytest.approx(result["seconds"])
+    assert {"FULLY_CONNECTED", "DYNAMIC_UPDATE_SLICE"} <= {kind["kind"] for kind in result["kinds"]}
+    assert f"one block {count} times" in Path("p.html").read_text("utf-8")
+    grouped, whole = command(*arguments).out, command(*arguments, "--all").out
+    assert f"{count} layers alike" in grouped and "\nkind " in grouped
+    assert whole.count("\n") == len(result["rows"]) + 2 and "alike" not in whole

@@ -7,12 +7,14 @@ from functools import partial
 import numpy as np
 import pytest
 from support import const, f32, i8, i16, i32, model_of, random_inputs, single_op, weights
+from support.decoders import Decoder
 from support.dense import WIDTH, dense_stack
 from support.flow import accumulator, counted_loop, floats, graph
 
 import nnkiln
 from nnkiln.graph import Operator
 from nnkiln.runtime import profiler
+from nnkiln.runtime.profiler import Profiler
 
 
 def profiled(model, backend="cpu", *inputs, **options):
@@ -142,3 +144,16 @@ def test_it_prints_as_a_table():
 def test_runs_must_be_a_count(runs):
     with pytest.raises(nnkiln.InputError, match="`runs` must be a positive integer"):
         nnkiln.compile(dense_stack(1), "reference").profile(np.ones((1, WIDTH), np.float32), runs=runs)
+
+
+def test_a_cache_is_updated_in_place_but_not_the_callers(monkeypatch):
+    shape, shared, run = Decoder(layers=1, prefills=()), [], Profiler.run
+
+    def noting(self, engine, arrays, out, timeout):
+        shared.append(sum(x is y for x in arrays for y in out or ()))
+        return run(self, engine, arrays, out, timeout)
+
+    monkeypatch.setattr(Profiler, "run", noting)
+    inputs = shape.inputs("decode", [3])
+    nnkiln.compile(shape.model(), threads=1).profile(inputs, runs=2)
+    assert shared == [0, 2, 2] and not inputs["kv_cache_k_0"].any()

@@ -89,16 +89,17 @@ def table_of(profile: Profile) -> list[list[str]]:
     """The cells under HEADINGS, with the whole run last."""
     work, traffic = sum(row.multiply_adds for row in profile), sum(row.bytes_moved for row in profile)
     whole = Row("whole run", "", seconds=profile.seconds, share=1, multiply_adds=work, bytes_moved=traffic)
+    return [cells_of(number, row) for number, row in enumerate([*profile, whole])]
+
+
+def cells_of(number: int, row: Row) -> list[str]:
     return [
-        [
-            str(number) if row.backend else "",
-            row.op,
-            row.shapes,
-            row.kernel if row.calls == 1 else f"{row.kernel} ({row.calls:.6g} calls)",
-            f"{1e6 * row.seconds:,.2f}",
-            f"{row.share:.1%}",
-            f"{row.multiply_adds_per_second / 1e9:.1f}" if row.multiply_adds else "",
-            f"{row.bytes_moved:,}" if row.bytes_moved else "",
-        ]
-        for number, row in enumerate([*profile, whole])
+        str(number) if row.backend else "",
+        row.op,
+        row.shapes,
+        row.kernel if row.calls == 1 else f"{row.kernel} ({row.calls:.6g} calls)",
+        f"{1e6 * row.seconds:,.2f}",
+        f"{row.share:.1%}",
+        f"{row.multiply_adds_per_second / 1e9:.1f}" if row.multiply_adds else "",
+        f"{row.bytes_moved:,}" if row.bytes_moved else "",
     ]

@@ -33,14 +33,25 @@ def profile(engine: Engine, arrays: Sequence[Array], runs: int | None, timeout: 
         raise InputError(f"`runs` must be a positive integer or None, not {runs!r}")
     profiler = Profiler(runs or _MOST_RUNS)
     engine, arrays = engine.clone(), [array if is_dense(array) else array.copy() for array in arrays]
-    profiler.run(engine, arrays, None, timeout)  # compiles, and fills the caches
+    out = _updating_in_place(engine, arrays, profiler.run(engine, arrays, None, timeout))  # that run compiles
     profiler.samples.clear()
     end = perf_counter_ns() + _SECONDS * 1e9
     for done in range(runs or _MOST_RUNS):
         if runs is None and done >= _FEWEST_RUNS and perf_counter_ns() > end:
             break
-        profiler.run(engine, arrays, None, timeout)
+        profiler.run(engine, arrays, out, timeout)
     return profiler.result()
+
+
+def _updating_in_place(engine: Engine, arrays: list[Array], outputs: list[Array]) -> list[Array] | None:
+    """An `out` whose updated caches have replaced their inputs in `arrays`, as in a quick loop over tokens."""
+    with engine.turn():
+        region = engine.stage([array.shape for array in arrays], arrays).whole
+    if not (region and region.updates):
+        return None
+    for output, input in region.updates.items():
+        arrays[input] = outputs[output]
+    return outputs
 
 
 @dataclass

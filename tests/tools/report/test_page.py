@@ -98,7 +98,7 @@ def test_the_page_in_a_browser(seen):
     assert few["tensors"][4:6] == [HOSTILE, "=1+1"] and few["operators"][0] == f"CUSTOM:{HOSTILE} 0"
     assert any(tip.startswith(HOSTILE) for tip in few["tips"])
     assert [few[part] for part in ("bars", "columns", "dots", "boxes")] == [11, 0, 10, 9]
-    assert [many[part] for part in ("bars", "columns", "dots", "boxes")] == [10, 1000, 1000, 900]
+    assert [many[part] for part in ("bars", "columns", "dots", "boxes")] == [1, 1000, 1000, 900]  # all are alike
     for page in few, many:
         assert [page[key] for key in ("active", "fetched", "overflow", "dead_links")] == [1, 0, 0, 0]
         assert page["above_table"] < 2200  # two screens or so, however long the model

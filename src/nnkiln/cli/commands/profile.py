@@ -10,7 +10,10 @@ from nnkiln.cli import display, options
 from nnkiln.cli.destinations import check_apart, load_model
 
 if TYPE_CHECKING:
-    from nnkiln.runtime.profile import Row
+    from nnkiln.runtime.profile import Profile, Row
+    from nnkiln.tools.report.groups import Group
+
+_MOST_LISTED = 200  # rows; more are grouped
 
 
 @options.with_compiling()
@@ -20,6 +23,7 @@ def profile(
     trace: Annotated[Path | None, typer.Option(readable=False, help="Write a .json trace, for Perfetto.")] = None,
     html: Annotated[Path | None, typer.Option(readable=False, help="Write an .html page with charts.")] = None,
     runs: Annotated[int | None, typer.Option(min=1, help="How many runs to time; by default, half a second's.")] = None,
+    every_row: Annotated[bool, typer.Option("--all", help="List each kernel, however many there are.")] = False,
     mean: options.Mean = None,
     std: options.Std = None,
     rate: options.Rate = None,
@@ -51,10 +55,50 @@ def profile(
     if as_json:
         summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "arena_bytes")}
         summary["device"] = result.device or None  # as `bench` gives it
-        display.as_json({"backend": compiling.backend, **summary, "rows": list(map(_to_json, result)), "notes": notes})
-    else:
+        rows = {"rows": list(map(_to_json, result)), **_groups_to_json(result)}
+        display.as_json({"backend": compiling.backend, **summary, **rows, "notes": notes})
+    elif every_row or len(result) <= _MOST_LISTED:
         display.notes(notes)
         display.table(HEADINGS, table_of(result))
+    else:
+        display.notes([*notes, f"the {len(result) - 1:,} kernels are grouped; --all lists each"])
+        _show_groups(result)
+
+
+def _show_groups(profile: "Profile") -> None:
+    from nnkiln.runtime.profile import HEADINGS, cells_of, table_of
+    from nnkiln.tools.report.groups import kinds_of, stretches_of
+
+    def figures(group: "Group") -> list[object]:
+        return [len(group.numbers), *cells_of(0, group.total)[4:]]
+
+    lines: list[list[object]] = []
+    for stretch in stretches_of(profile):
+        if is_repeated := len(stretch.layers) > 1:
+            times = sorted(1e6 * layer.total.seconds for layer in stretch.layers)
+            lines.append(["", f"{len(times)} layers alike, of {times[0]:,.1f} to {times[-1]:,.1f} us each:"])
+        for step in stretch.steps:
+            number, operators, *described = cells_of(step.numbers[0], step.total)[:4]
+            lines.append([number, "| " * is_repeated + operators, *described, *figures(step)])
+    lines += ([*cells[:4], "", *cells[4:]] for cells in table_of(profile)[-2:])
+    display.table([*HEADINGS[:3], "slowest kernel", "kernels>", *HEADINGS[4:]], lines)
+    display.line()
+    kinds = kinds_of(profile).items()
+    display.table(["kind", "kernels>", *HEADINGS[4:]], ([kind, *figures(group)] for kind, group in kinds))
+
+
+def _groups_to_json(profile: "Profile") -> dict[str, Any]:
+    from nnkiln.tools.report.groups import kinds_of, stretches_of
+
+    def summed(group: "Group") -> dict[str, Any]:
+        figures = {name: getattr(group.total, name) for name in ("seconds", "share", "multiply_adds", "bytes_moved")}
+        return {"rows": group.numbers, **figures}
+
+    repeated = (stretch for stretch in stretches_of(profile) if len(stretch.layers) > 1)
+    return {
+        "kinds": [{"kind": kind, **summed(group)} for kind, group in kinds_of(profile).items()],
+        "repeats": [{"layers": [*map(summed, each.layers)], "steps": [*map(summed, each.steps)]} for each in repeated],
+    }
 
 
 def _to_json(row: "Row") -> dict[str, Any]:

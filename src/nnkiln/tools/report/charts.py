@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from nnkiln.runtime.profile import Profile, Row, allocations_of
+from nnkiln.tools.report.groups import kind_of, stretches_of
 from nnkiln.tools.report.markup import Content, Markup, joined, tag
 from nnkiln.tools.report.plot import Axis, Plot, counting
 from nnkiln.tools.report.units import amount, duration
 
 _COLOURS = 7  # in the style sheet, and one more for the rest
-_MOST_LISTED, _SLOWEST = 24, 10
+_MOST_LISTED, _SLOWEST, _MOST_REPEATS = 24, 10, 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class _Layer:
     number: int  # of its first row
     row: Row
     seconds: float
+    repeats: int = 1  # of it, whose seconds are summed
 
 
 class Charts:
@@ -37,12 +39,12 @@ class Charts:
         self._profile = profile
         self._kinds: defaultdict[str, float] = defaultdict(float)
         for row in profile:
-            self._kinds[_kind(row)] += row.seconds
-        ranked = sorted({_kind(row) for row in profile if row.operators}, key=lambda kind: (-self._kinds[kind], kind))
+            self._kinds[kind_of(row)] += row.seconds
+        ranked = sorted({kind_of(row) for row in profile if row.operators}, key=lambda kind: (-self._kinds[kind], kind))
         self._styles = {kind: f"c{rank}" for rank, kind in enumerate(ranked[:_COLOURS])}
 
     def style(self, row: Row) -> str:
-        return self._styles.get(_kind(row), "rest")
+        return self._styles.get(kind_of(row), "rest")
 
     def by_kind(self) -> Markup:
         """One bar for the whole run, which is also the key to the colours."""
@@ -72,16 +74,29 @@ class Charts:
             )
             for at, layer in enumerate(layers)
         )
-        slowest = sorted(layers, key=lambda layer: -layer.seconds)[:_SLOWEST]
-        heading = tag("h3", f"The slowest {len(slowest)} of {len(layers):,}")
-        return [plot.draw("Time per layer", columns), heading, self._listed(slowest)]
+        stretches = stretches_of(self._profile)
+        summed = [
+            _Layer(step.numbers[0], step.total, step.total.seconds, len(stretch.layers))
+            for stretch in stretches
+            for step in stretch.steps
+        ]
+        slowest = sorted(summed, key=lambda layer: -layer.seconds)[:_SLOWEST]
+        title = f"The slowest {len(slowest)} of {len(summed):,}" + ", with repeats summed" * (len(summed) < len(layers))
+        repeats = [
+            f"Kernels {each.layers[0].numbers[0]:,} to {each.layers[-1].numbers[-1]:,} are one block "
+            f"{len(each.layers)} times, and take {sum(layer.total.share for layer in each.layers):.1%}. "
+            for each in sorted(stretches, key=lambda each: -sum(layer.total.seconds for layer in each.layers))
+            if len(each.layers) > 1
+        ]
+        told = [tag("p", repeats[:_MOST_REPEATS])] if repeats else []
+        return [plot.draw("Time per layer", columns), told, tag("h3", title), self._listed(slowest)]
 
     def _listed(self, layers: Sequence[_Layer]) -> Markup:
         longest = max(layer.seconds for layer in layers) or 1e-9
         lines = (
             tag(
                 "a",
-                tag("span", _name(layer.row), title=_name(layer.row)),
+                tag("span", f"{layer.repeats} × " * (layer.repeats > 1), _name(layer.row), title=_name(layer.row)),
                 tag("small", layer.row.shapes),
                 tag("span", tag("i", class_=self.style(layer.row), style=f"width:{layer.seconds / longest:.2%}")),
                 tag("b", duration(layer.seconds)),
@@ -146,10 +161,6 @@ class Charts:
             for a in allocations_of(profile)
         )
         return plot.draw("Arena", tag("g", boxes, class_="arena" if len(profile) < 200 else ""))
-
-
-def _kind(row: Row) -> str:
-    return row.operators[0].name if row.operators else ""
 
 
 def _name(row: Row) -> str:
