@@ -18,6 +18,7 @@ from nnkiln.backends.cpu.kernels.chains import generate_chain
 from nnkiln.backends.cpu.kernels.contraction import generate_contraction
 from nnkiln.backends.cpu.kernels.depthwise import generate_depthwise
 from nnkiln.backends.cpu.kernels.fill import generate_fill
+from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, generate_matrix_contraction
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tiled
 from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import pack
@@ -199,6 +200,8 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
             return generate_attention(kernel, attention, isa)
         case Contraction(schedule=Streamed() as streamed) if kernel.stored:
             return generate_stored_product(kernel, kernel.stored, streamed, isa)
+        case Contraction(schedule=Tiled() as tiled) if tiled.microkernel is OnMatrixUnit:
+            return generate_matrix_contraction(kernel, tiled, isa)
         case Contraction(schedule=Tiled() as tiled):
             return generate_contraction(kernel, tiled, isa)
         case Contraction(schedule=winograd.InputTransform() as first):

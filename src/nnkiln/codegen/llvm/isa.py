@@ -22,6 +22,7 @@ class Dot:
     latency: int = 4  # cycles from one step's sum to the next
     pixels: int = 1  # that one instruction serves
     steps_per_load: int = 1  # that one register of inputs lasts for
+    steps_at_once: int = 1  # at most; a run is cut into equal parts of no more
     short_steps: int = 0  # if its sums have twice the lanes and 16 bits: how many steps of 4-bit weights they hold
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
@@ -64,6 +65,7 @@ class Isa:
     microkernels: Mapping[str, Dot] = MappingProxyType({})
     converts_halves = False  # float16 to float32, in one instruction
     lookup_lanes = 0  # bytes that `look_up` finds at once
+    has_matrix_unit = False  # AMX
     has_masked_loads = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm

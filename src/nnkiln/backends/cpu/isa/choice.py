@@ -3,6 +3,7 @@
 import os
 
 from nnkiln.backends.cpu.host.processor import host_architecture, host_features
+from nnkiln.backends.cpu.isa.amx import Amx, is_amx_permitted
 from nnkiln.backends.cpu.isa.arm_features import arm_features
 from nnkiln.backends.cpu.isa.avx2 import Avx2
 from nnkiln.backends.cpu.isa.avx512 import Avx512
@@ -14,18 +15,20 @@ from nnkiln.backends.cpu.isa.vnni import Avx512Vnni, AvxVnni
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph import BackendError
 
-_BEST_FIRST = (Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), I8mm(), DotProduct(), Neon(), Isa())
+_BEST_FIRST = (Amx(), Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), I8mm(), DotProduct(), Neon(), Isa())
 ISAS = {isa.name: isa for isa in _BEST_FIRST}
 
 
 def _runs_here(isa: Isa) -> bool:
     features = arm_features() if host_architecture() == "aarch64" else host_features()
-    return isa.architecture in ("", host_architecture()) and features.issuperset(isa.features)
+    is_there = isa.architecture in ("", host_architecture()) and features.issuperset(isa.features)
+    return is_there and (not isa.has_matrix_unit or is_amx_permitted())
 
 
 def _runnable() -> dict[str, Isa]:
     native = [isa for isa in ISAS.values() if _runs_here(isa)]
-    missing = [isa for isa in ISAS.values() if isa.architecture == "x86_64" and not _runs_here(isa)]
+    imitable = (isa for isa in ISAS.values() if isa.architecture == "x86_64" and not isa.has_matrix_unit)
+    missing = [isa for isa in imitable if isa not in native]
     return {isa.name: isa for isa in (*native, *map(StandIn, missing))}
 
 

@@ -16,7 +16,7 @@ from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.stores import store
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index
-from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
+from nnkiln.compiler.ir.rewrite import loads, steps_by_one, stride_along, substitute, walk
 from nnkiln.graph import Array, DType
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import interval, typical
@@ -89,13 +89,16 @@ class Epilogue:
     def _looks_up(self) -> bool:
         return any(self._kernel.accumulator in node.variables for node in loads(self._kernel.value))
 
-    def prefetch(self, scope: Evaluator, pixels: Sequence[Pixel], first_channel: Expr, channels: int) -> None:
+    def prefetch(
+        self, scope: Evaluator, pixels: Sequence[Pixel], first_channel: Expr, channels: int, pixels_ahead: int = 0
+    ) -> None:
         """The lines of large tensors that a tile will finish in. They lie too far apart for the CPU to guess."""
         for buffer, offset in self._far_places if channels < interval(self._kernel.output.shape[3])[0] else ():
+            ahead = pixels_ahead and pixels_ahead * (stride_along(offset, self._kernel.indices[2]) or 0)
             for pixel in pixels:
                 start = substitute(offset, dict(zip(self._kernel.indices, (*pixel, first_channel), strict=True)))
                 for further in range(0, channels, ALIGNMENT // buffer.element_bytes):
-                    scope.b.prefetch(scope.address(buffer, start, further), level=1)
+                    scope.b.prefetch(scope.address(buffer, start, further + ahead), level=1)
 
     @cached_property
     def _far_places(self) -> list[tuple[Buffer, Expr]]:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.epilogue import channel_order
+from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, matrix_tiling
+from nnkiln.backends.cpu.kernels.matrix_unit import ROWS
 from nnkiln.backends.cpu.kernels.microkernels.paired import Paired
 from nnkiln.backends.cpu.kernels.microkernels.plain import Microkernel, Tiled
 from nnkiln.backends.cpu.kernels.microkernels.small_pairs import SmallPairs
@@ -20,7 +22,7 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, minimum, select
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, weight_bounds
 from nnkiln.graph import Array, DType, memory
-from nnkiln.graph.sizes import at_most, is_symbolic, larger, typical
+from nnkiln.graph.sizes import at_most, is_one, is_symbolic, larger, typical
 
 _MICROKERNELS: dict[str, type[Microkernel]] = {"paired": Paired, "small_pairs": SmallPairs}
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
@@ -44,7 +46,10 @@ def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> 
         and weights.nbytes >= _WORTH_SHARING
     ):
         widths = {shape[3] // isa.lanes for shape in packed_shapes(weights) if len(shape) == 5}
-    tilings = ((kind, own, choose_tiling(kernel, isa, own, kind.costs, threads, widths)) for kind, own in ways)
+    tilings = [(kind, own, choose_tiling(kernel, isa, own, kind.costs, threads, widths)) for kind, own in ways]
+    if dot is isa.byte_dot and isa.has_matrix_unit and is_one(kernel.weights.shape[0]):
+        in_parts = replace(dot, steps_at_once=ROWS)
+        tilings.append((OnMatrixUnit, in_parts, matrix_tiling(kernel, in_parts, threads)))
     return min(tilings, key=lambda way: way[2].cycles)
 
 

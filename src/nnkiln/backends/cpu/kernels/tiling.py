@@ -42,6 +42,8 @@ class Depth:
         if same(kernel.input.strides[2] * kernel.window.dilation[1], run):
             columns, run = 1, run * columns
         steps = -(-run // dot.depth)
+        if dot.steps_at_once > 1:
+            steps += -steps % -(-steps // dot.steps_at_once)
         parts = -(-steps // (products_per_partial_sum(kernel) // dot.depth)) if needs_wide_sums(kernel) else 1
         return Depth(rows, columns, run, parts, -(-steps // parts))
 
@@ -102,7 +104,7 @@ def choose_tiling(
     register_bytes = 4 * isa.lanes
     weight_bytes = steps * vectors * register_bytes * kernel.groups
     lines = [width] if by_rows or same(width, pixels) else [width, pixels]  # the second crosses rows
-    bands = threads if _shares_by_pixels(kernel, weight_bytes, threads) else 1
+    bands = threads if shares_by_pixels(kernel, weight_bytes, threads) else 1
 
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
         products, loads = rows * columns, rows / dot.steps_per_load + columns * dot.pixels
@@ -159,7 +161,7 @@ def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa, costs: Costs) -
     return rows * columns + held + dot.temporaries <= isa.registers
 
 
-def _shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:
+def shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:
     """Threads that take a band of pixels each keep their activations to themselves, but all read every weight."""
     moved_bytes = sum(typical(view.size) * view.buffer.element_bytes for view in (kernel.input, kernel.output))
     has_enough = is_one(kernel.weights.shape[0]) and typical(pixel_count(kernel)) >= _FEWEST_PIXELS_IN_A_BAND * threads
