@@ -26,6 +26,7 @@ from nnkiln.compiler.lowering import lower_region
 from nnkiln.export import export_model
 from nnkiln.runtime import engine_of
 from nnkiln.runtime.placement import obstacle
+from nnkiln.transform.economy import with_less_work
 
 
 def program_of(model: nnkiln.Model) -> Program:
@@ -36,7 +37,8 @@ def program_of(model: nnkiln.Model) -> Program:
     nodes = nodes[: next((at for at, node in enumerate(nodes) if obstacle(node)), len(nodes))]
     read = {number for node in nodes for number in node.operator.inputs}
     outputs = [number for node in nodes for number in node.operator.outputs if number not in read]
-    return lower_region(nodes, dict(zip(engine.subgraph.inputs, engine.inputs, strict=True)), outputs)[0]
+    inputs = dict(zip(engine.subgraph.inputs, engine.inputs, strict=True))
+    return lower_region(with_less_work(nodes, outputs), inputs, outputs)[0]
 
 
 def digests(*arrays: object) -> str:

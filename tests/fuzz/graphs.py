@@ -17,7 +17,7 @@ from support import i32, model_of, opencl, random_inputs, run_litert, signals, s
 from support.chains import Chain, Steps
 from support.flow import ints
 from support.guard import guarded, guarded_garbage, hostile_arena
-from support.layers import ACTIVATIONS, activations, bias_type, layer, window
+from support.layers import ACTIVATIONS, activations, bias_type, blanked, layer, window
 
 import nnkiln
 from nnkiln.backends.cpu import backend as cpu
@@ -46,6 +46,7 @@ class RandomGraph(Chain):
     def __init__(self, rng):
         super().__init__(lambda *choices: rng.choice(choices), (1, 0.5, 3))
         self.rng, self.steps = rng, Steps(self.builder, np.random.default_rng(rng.getrandbits(32)))
+        self._decay = rng.choice((0, 0, 0.6))
         if (start := rng.random()) < 0.1:
             self._start_with_a_large_layer()
         elif start < 0.16:
@@ -55,7 +56,9 @@ class RandomGraph(Chain):
         kinds += [self.transposed_conv, self.resize, self.softmax, self.matmul, self.split, self.concatenate]
         kinds += [self.add_chosen_row]
         kinds += [self.binary, self.unary, self.move] * 4
-        for _ in range(rng.choice((2, 2, 2, 3, 3, 4, 6))):
+        if self._decay:  # so that dead channels have somewhere to go
+            kinds += [self.conv, self.conv, self.depthwise, self.fully_connected] * 4
+        for _ in range(rng.choice((2, 2, 2, 3, 3, 4, 6)) + bool(self._decay)):
             self.last = self.pick(*[self.values[-1]] * 4, *self.values[-3:])
             if self.x.size < _MOST_ELEMENTS or len(self.values) == 1:
                 self.pick(*kinds)()
@@ -65,6 +68,14 @@ class RandomGraph(Chain):
         read = {number for operator in self.builder.operators for number in operator.inputs}
         outputs = [number for number in self.values[1:] if number not in read or self.rng.random() < 0.1]
         return model_of(self.builder.finish(*dict.fromkeys(outputs)))
+
+    def thinned(self, w, axis):
+        """As training leaves weights: with dead filters, with dead inputs, or pruned one by one."""
+        data = np.random.default_rng(self.rng.getrandbits(32))
+        for along in (axis, -1):
+            if self.rng.random() < self._decay:
+                w = blanked(w, (slice(None),) * (along % w.rank) + (data.random(w.shape[along]) < self.pick(0.6, 0.9),))
+        return blanked(w, data.random(w.shape) < self.pick(0.7, 0.9, 0.97)) if self.rng.random() < 0.15 else w
 
     def _start_with_a_large_layer(self):
         """Wide and deep enough for Winograd's bands, paired steps and byte products."""
@@ -226,7 +237,7 @@ def target(number):
 def _resized(model, reference, inputs, rng):
     """The cases at whichever other sizes the graph takes."""
     for resized in sizes.variations(inputs, rng, count=8):
-        with suppress(nnkiln.InputError):
+        with suppress(nnkiln.InputError, nnkiln.ExecutionError):  # such as a constant index that no longer fits
             yield Case(model, f"noise of {[x.shape for x in resized]}", resized, reference.run(*resized))
 
 

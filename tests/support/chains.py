@@ -55,7 +55,10 @@ class Chain:
         fields = {"zero_points": zero_points, "gain": self.pick(*self.gains), "seed": self.last}
         _, w, bias, y = layer(self.scheme, self.x, shape, axis=axis, constant=self.constant, **fields)
         add = self.builder.add if self.constant else self.builder.input
-        self.apply(name, add(w), add(bias), like=y, **options, **({} if axis else bias_type(bias)))
+        self.apply(name, add(self.thinned(w, axis)), add(bias), like=y, **options, **({} if axis else bias_type(bias)))
+
+    def thinned(self, w, axis):
+        return w
 
     def conv(self):
         (taps, options), depth = self.window(), self.x.shape[3]

@@ -72,6 +72,13 @@ def layer(scheme, x, weights_shape, *, axis=0, constant=True, zero_points=None, 
     return x, w, bias, activations(scheme.input, reach=4 / gain, zero_point=y_zero)
 
 
+def blanked(w, where):
+    """Constant weights, with a real zero at the index `where`."""
+    values = w.value.copy()
+    values[where] = w.zero_point
+    return w.with_value(values)
+
+
 def window(padding="SAME", stride=(1, 1), dilation=(1, 1), activation="NONE"):
     """The options of a two-dimensional filter. Operators without dilation pass None."""
     options = {"padding": padding, "stride_h": stride[0], "stride_w": stride[1]}

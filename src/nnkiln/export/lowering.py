@@ -17,10 +17,12 @@ from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.placement import MOST_REFUSALS, listing, obstacle, reason_for, where
 from nnkiln.runtime.resizing import check_resize
 from nnkiln.runtime.settings import Settings
+from nnkiln.transform.economy import with_less_work
 from nnkiln.transform.specialize import Walk, is_constant
 
 _COPIES_AS_TEXT = 12  # of its weights, at the peak of writing a model out as source
 _SMALLEST_WEIGHTS = 256  # elements
+_CHANNEL_MULTIPLE = 4  # that a layer keeps: the bytes of a word
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def lower_model(model: Model, signature: str | None, shapes: Mapping[str, Sequen
     footprint.check_compiling(nodes, copies=_COPIES_AS_TEXT)
     lowering = Lowering(spares_memory=True)
     inputs = {n: View.dense(buffer_for(t, Role.INPUT), t.shape) for n, t in zip(subgraph.inputs, given, strict=True)}
-    views = lowering.lower(nodes, inputs, walk.graph.index)
+    views = lowering.lower(with_less_work(nodes, subgraph.outputs, _CHANNEL_MULTIPLE), inputs, walk.graph.index)
 
     def view_of(number: int) -> View:
         tensor = walk.tensors[number]

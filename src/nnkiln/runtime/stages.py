@@ -135,9 +135,11 @@ class Cutter:
 
         def compile_region() -> SavedRegion:
             from nnkiln.compiler.lowering import lower_region  # not for a cached run
+            from nnkiln.transform.economy import with_less_work
 
             footprint.check_compiling(nodes)
-            program, states = lower_region(nodes, inputs, list(outputs), walk.graph.index, backend.bits_by_bytes)
+            lighter = with_less_work(nodes, outputs)
+            program, states = lower_region(lighter, inputs, list(outputs), walk.graph.index, backend.bits_by_bytes)
             calls_subgraphs = any(isinstance(node, Call) for node in nodes)
             return SavedRegion(
                 backend.compile(program), states, program.updates, calls_subgraphs, Formulas.of_conditions(scope)

@@ -2,5 +2,5 @@
 
 `rewriting` is the rewriter for whatever replaces operators, and its rules build with `values` and `loops`. The steps
 that come before a run keep the indices of operators and tensors, which errors and profiles name, and so edit in place:
-`mending`, `exposing`, `tensor_lists` and `specialize`.
+`mending`, `exposing`, `tensor_lists` and `specialize`. `economy` edits the nodes that those leave.
 """

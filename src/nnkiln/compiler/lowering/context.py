@@ -13,6 +13,7 @@ from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node, definition_of
+from nnkiln.transform.economy.editing import operators_of
 
 _T = TypeVar("_T")
 
@@ -30,9 +31,9 @@ def buffer_for(tensor: Tensor, role: Role) -> Buffer:
     return Buffer(DType.of(tensor.dtype.numpy), tensor.size, role, tensor.name)
 
 
-def origin_of(node: Node, subgraph: int) -> Origin:
-    shapes = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
-    return Origin(subgraph, node.index, node.name, *shapes)
+def origins_of(node: Node, subgraph: int) -> tuple[Origin, ...]:
+    inputs, outputs = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
+    return tuple(Origin(subgraph, index, name, inputs, outputs) for index, name in sorted(operators_of(node)))
 
 
 class Lowering(Emitter):
@@ -140,7 +141,7 @@ class Lowering(Emitter):
         self._derived, self.subgraph = {}, subgraph
         for node in nodes:
             check_time()
-            self._node, self.origins = node, (origin_of(node, subgraph),)
+            self._node, self.origins = node, origins_of(node, subgraph)
             if definition_of(node.name).pure and not any(tensor.size for tensor in node.outputs):
                 for position in range(len(node.outputs)):
                     self.output(position)

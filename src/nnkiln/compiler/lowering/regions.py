@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, partial
 
-from nnkiln.compiler.ir import Buffer, Program, Role, View
+from nnkiln.compiler.ir import Buffer, Origin, Program, Role, View
 from nnkiln.compiler.ir.kernels import Layer
 from nnkiln.compiler.ir.stored import StoredMatrix
-from nnkiln.compiler.lowering.context import Lowering, buffer_for, origin_of
+from nnkiln.compiler.lowering.context import Lowering, buffer_for, origins_of
 from nnkiln.compiler.lowering.repeats import (
     MatrixOf,
     Repeats,
@@ -65,6 +65,10 @@ def _matrix_of(lowering: Lowering, node: Node) -> StoredMatrix | None:
     return stored_matrix(lowering, node.input(1), is_hybrid=isinstance(arithmetic, Hybrid))
 
 
+def _origins(nodes: Sequence[Node]) -> list[Origin]:
+    return [origin for node in with_inner_nodes(nodes) for origin in origins_of(node, node.subgraph)]
+
+
 class _Template:
     def __init__(
         self, outer: Lowering, nodes: Sequence[Node], repeats: Repeats, subgraph: int, matrix_of: MatrixOf
@@ -82,13 +86,13 @@ class _Template:
         inner.matrices = outer.matrices
         opened = [with_open_inputs(node, self._inputs) for node in nodes]
         views = inner.lower(opened, given, subgraph)
-        self._origins = [origin_of(node, node.subgraph) for node in with_inner_nodes(opened)]
+        self._origins = _origins(opened)
         self._program = _program(inner, given, [views[nodes[at].operator.outputs[k]] for at, k in self._outputs])
 
     def emit(self, nodes: Sequence[Node], views: dict[int, View]) -> None:
         """Adds the layer's outputs to `views`."""
         outer, program = self._outer, self._program
-        origins = [origin_of(node, node.subgraph) for node in with_inner_nodes(nodes)]
+        origins = _origins(nodes)
         outer.origins = (origins[0],)
         arguments = []
         for at, position in self._inputs.values():

@@ -14,6 +14,7 @@ from nnkiln.graph.frozen import frozen
 from nnkiln.ops import Node, definition_of
 from nnkiln.ops.families.control_flow import COMPOSITE
 from nnkiln.ops.node import Constants
+from nnkiln.transform.economy.editing import operators_of
 from nnkiln.transform.specialize import Call
 
 MatrixOf: TypeAlias = Callable[[Node], StoredMatrix | None]
@@ -149,7 +150,7 @@ def _kind(node: Node, matrix_of: MatrixOf, *, is_outermost: bool, opened: Collec
     ends = inputs, tuple(map(_form, node.outputs))
     if not isinstance(node, Call):
         options = tuple((key, v.tobytes() if isinstance(v, np.ndarray) else repr(v)) for key, v in node.options.items())
-        return node.name, options, ends
+        return node.name, options, ends, len(operators_of(node))
     (body,) = node.bodies
     inner = {own for own, is_own in zip(body.inputs, opens, strict=True) if is_own}
     steps = tuple(
