@@ -9,6 +9,7 @@ from nnkiln.ops.builder import GraphBuilder
 from support.models import f32, i8, model_of
 
 WIDTH = 16
+_UNMERGED = {"fused_activation_function": "RELU_N1_TO_1"}  # with none, float layers would be compiled as one
 
 
 def dense_stack(layers=10, quantized=False, changed=None, float_ends=False, names=None):
@@ -25,6 +26,6 @@ def dense_stack(layers=10, quantized=False, changed=None, float_ends=False, name
             constant = b.constant(np.rint(127 * weights), DType.INT8, Quantization.of(1 / 127))
         else:
             constant = b.constant(weights, DType.FLOAT32)
-        x = b.apply("FULLY_CONNECTED", x, constant, None, like=activations)
+        x = b.apply("FULLY_CONNECTED", x, constant, None, like=activations, **_UNMERGED)
         b.tensors[x] = replace(b.tensors[x], name=(names or {}).get(layer, b.tensors[x].name))
     return model_of(b.finish(b.apply("DEQUANTIZE", x, like=f32()) if float_ends else x))
