@@ -128,7 +128,7 @@ def test_every_tensor_is_saved_and_names_stay_text(command):
     tensors = np.load("all.npz")
     assert len(tensors) == 2 * len(model.subgraphs[0].tensors)
     np.testing.assert_allclose(
-        tensors["first/<script>"], tensors["first/#2"] @ tensors["second/constant_3"].T, atol=1e-6
+        tensors["first/<script>"], (tensors["first/#2"] @ tensors["second/constant_3"].T).clip(-1, 1), atol=1e-6
     )
 
 
