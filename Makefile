@@ -20,10 +20,11 @@ both-ends: $(VENV)/installed-dev
 conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/nnapi/conformance.py $(if $(CASES),--cases $(CASES))
 
-# The first three go on from their counts in build/fuzz. Delete that folder to start over.
+# The first four go on from their counts in build/fuzz. Delete that folder to start over.
 fuzz: $(VENV)/installed-dev
 	PYTHONPATH=tests $(BIN)/python -m fuzz graphs 5000
 	PYTHONPATH=tests $(BIN)/python -m fuzz nnapi_calls 2000
+	PYTHONPATH=tests $(BIN)/python -m fuzz language 2000
 	PYTHONPATH=tests $(BIN)/python -m fuzz models 200000
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[fuzz]"
 	PYTHONPATH=tests $(BIN)/python -m fuzz.guided build/fuzz -runs=100000 -seed=1 -verbosity=0 -print_final_stats=1

@@ -7,9 +7,9 @@ import sys
 import time
 
 
-def megabytes(field: str) -> float:
+def megabytes(field: str, process: str = "self") -> float:
     """VmRSS is the memory in use, and VmHWM its peak. The peak that `getrusage` gives includes the parent's."""
-    with open("/proc/self/status") as lines:  # noqa: PTH123 (pathlib would add to the start-up)
+    with open(f"/proc/{process}/status") as lines:  # noqa: PTH123 (pathlib would add to the start-up)
         return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
 
 

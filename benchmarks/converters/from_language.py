@@ -1,4 +1,4 @@
-"""Writes SmolLM2-135M-Instruct (Apache-2.0) into a folder, as bundles. `make_models.py` runs this.
+"""Writes SmolLM2-135M-Instruct (Apache-2.0) into a folder, as bundles. `make_language_models.py` runs this.
 
 The bundles are float, int8 by channel, and int4 in blocks of 32, with a cache of 1,024; and int4 with one of 4,096.
 """

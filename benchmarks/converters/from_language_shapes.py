@@ -1,6 +1,6 @@
 """Exports small language models with random weights, one for each form that the exporter can give them.
 
-    from_language_shapes.py FOLDER NAME...
+    from_language_shapes.py FOLDER [NAME...]
 
 Beside each bundle go some token ids, and the logits that `transformers` gives after each of them.
 """
@@ -57,5 +57,5 @@ def make(name: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        make(name.removeprefix("tiny_").removesuffix(".litertlm"), Path(sys.argv[1]))
+    for name in sys.argv[2:] or FORMS:
+        make(name, Path(sys.argv[1]))

@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from support import bundles
+from support.decoders import Decoder
 
 import nnkiln
 
@@ -81,3 +83,26 @@ def test_data_shapes_agrees_with_litert_on_every_row(script, monkeypatch, capsys
     monkeypatch.setattr(sys, "argv", ["data_shapes.py", "--seconds", "0.001"])
     assert script("data_shapes").main() == 0
     assert capsys.readouterr().out.count("× |") == 2 * 9
+
+
+@pytest.mark.slow
+def test_language_runs_without_its_peers(script, tmp_path, monkeypatch):
+    shape = Decoder(layers=1, vocabulary=5000, cache=256, prefills=(128,))
+    (path := tmp_path / "smollm2_135m_int8.litertlm").write_bytes(bundles.language_bundle(shape))
+    words = "language.py speed --made . --kinds int8 --threads 1 --rounds 1 --json f.json --peers"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", words.split())
+    monkeypatch.setattr(script("bandwidth"), "_BYTES", 1 << 20)
+    script("language").main()
+    rows = json.loads(Path("f.json").read_text())["speed"]
+    assert [(row["figure"][:6], row["llama.cpp"]) for row in rows] == [("prefil", None), *[("decode", None)] * 2]
+    matrices, caches = 32 * (2 * 32 + 2 * 16 + 3 * 64 + 5000), 2 * 2 * 8 * 100
+    assert script("language").bytes_per_token(path, 100) == 4 * (matrices + caches)
+
+
+def test_litert_is_driven_rightly_for_the_divergence(script, tmp_path):
+    quality, shape, ids = script("language_quality"), Decoder(), list(range(9))
+    (path := tmp_path / "m.litertlm").write_bytes(bundles.language_bundle(shape))
+    logits = quality.litert_logits(path)
+    assert all(quality.divergence(shape.logits(ids)[n - 1], logits(ids[:n])) < 1e-9 for n in (1, 2, 8, 9))
+    assert quality.divergence(np.log([1, 1]), np.log([3, 1])) == pytest.approx(np.log(4 / 3) / 2)

@@ -21,7 +21,7 @@ from fuzz import runner, seeds
 from nnkiln.backends.cpu.host.cores import usable_cores
 from nnkiln.formats.files import replacing
 
-_BATCHES = {"models": 5000, "graphs": 500, "nnapi_calls": 1000}  # the cases of one child
+_BATCHES = {"models": 5000, "graphs": 500, "nnapi_calls": 1000, "language": 1000}  # the cases of one child
 
 
 def main():

@@ -11,7 +11,9 @@ from fuzz import runner
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("target", "count"), [("models", 2000), ("graphs", 60), ("nnapi_calls", 300)])
+@pytest.mark.parametrize(
+    ("target", "count"), [("models", 2000), ("graphs", 60), ("nnapi_calls", 300), ("language", 40)]
+)
 def test_a_short_run_finds_no_fault(target, count, tmp_path):
     command = [sys.executable, "-m", "fuzz", target, str(count), "--folder", tmp_path, "--jobs", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
