@@ -125,11 +125,13 @@ def test_suppressed_tokens_are_never_picked(small):
     ],
     ids=str,
 )
-def test_tokens_are_drawn_in_their_shares(options, weights):
+@pytest.mark.parametrize("gap", [1, 1001])
+def test_tokens_are_drawn_in_their_shares(options, weights, gap):
+    logits = np.full(5 * gap + 1, -np.inf, np.float32)
     with np.errstate(divide="ignore"):
-        logits = np.log([1, 8, 0, 4, 2, 1], dtype=np.float32) + 30
+        logits[::gap] = np.log([1, 8, 0, 4, 2, 1]) + 30
     sampler, shares = Sampler(LanguageSettings(), seed=0, **options), np.array(weights) / sum(weights)
-    counts = Counter(sampler(logits) for _ in range(2000))
+    counts = Counter(sampler(logits) / gap for _ in range(2000))
     assert set(counts) == set(np.flatnonzero(weights))
     np.testing.assert_allclose([counts[token] / 2000 for token in range(6)], shares, atol=0.035)  # 3 sigma
 

@@ -4,7 +4,7 @@ Each cache is both an input and the `out` of its update, so a step writes only i
 with just the rows that there are tokens for, where its graph can follow; else the others are padding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -37,6 +37,7 @@ class Context:
     def __init__(self) -> None:
         self.ids: list[int] = []
         self.caches: dict[str, Array] = {}
+        self.repeaters: dict[_Step, Callable[[], object]] = {}  # for those caches
         self.is_torn = False  # the caches hold more than those, as after a step that did not end
 
     def forget(self) -> None:
@@ -97,7 +98,7 @@ class Decoder:
                 done = start + 1 if step.entry is self.entries.decode else min(start + step.rows, len(ids) - 1)
                 context.is_torn = True
                 del context.ids[start:]
-                step.run(context.caches, ids[start:done], start)
+                step.run(context, ids[start:done], start)
                 context.ids += ids[start:done]
                 context.is_torn = False
                 if done == len(ids):
@@ -112,7 +113,7 @@ class Decoder:
         if context.caches and (self.entries.can_rewind or (shared == len(held) and not context.is_torn)):
             return shared
         tensors, fill = self.entries.decode.caches, self.language.cache_fill
-        context.caches = {}
+        context.caches, context.repeaters = {}, {}
         memory.require(sum(tensor.nbytes for tensor in tensors.values()), "the language model's caches")
         caches = {name: np.zeros(tensor.shape, tensor.dtype.numpy) for name, tensor in tensors.items()}
         for cache in caches.values() if fill else ():  # else a page costs nothing until it is used
@@ -123,6 +124,8 @@ class Decoder:
     def _choose(self, start: int, count: int) -> "_Step":
         """The quickest way to begin on `count` tokens, compiled."""
         entries = self.entries
+        if count < _FEWEST_ROWS and entries.decode in self._steps:
+            return self._steps[entries.decode]
 
         def rows(entry: Entry) -> int:
             return entry.rows if entry in self._rigid else min(entry.rows, count)
@@ -179,7 +182,7 @@ class _Step:
         if Role.LOCAL_MASK in given:
             self._masks.append(WindowMask(given[Role.LOCAL_MASK], decoder.entries.ring, decoder.language.window))
 
-    def run(self, caches: dict[str, Array], ids: list[int], start: int) -> None:
+    def run(self, context: Context, ids: list[int], start: int) -> None:
         count, end = len(ids), start + len(ids)
         for role, rows in self._rows.items():
             if role in _EMBEDDERS:
@@ -191,8 +194,16 @@ class _Step:
             mask.show(start, count)
         if Role.SPAN in self._given:
             self._given[Role.SPAN].flat[:3] = start, end, end
-        inputs, outputs = self._named | caches, self.results | caches
-        self._engine.run([inputs[name] for name in self._inputs], [outputs[name] for name in self._outputs])
+        if self.rows > 1:
+            self._engine.run(*self._arrays(context))
+            return
+        if self not in context.repeaters:
+            context.repeaters[self] = self._engine.repeater(*self._arrays(context))
+        context.repeaters[self]()
+
+    def _arrays(self, context: Context) -> tuple[list[Array], list[Array]]:
+        inputs, outputs = self._named | context.caches, self.results | context.caches
+        return [inputs[name] for name in self._inputs], [outputs[name] for name in self._outputs]
 
 
 class _Embedder:

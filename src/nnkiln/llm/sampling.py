@@ -9,6 +9,8 @@ import numpy as np
 from nnkiln.formats.language import LanguageSettings
 from nnkiln.graph import Array, ExecutionError, InputError
 
+_BLOCK = 64
+
 
 class Sampler:
     def __init__(
@@ -42,7 +44,10 @@ class Sampler:
             return best
         ids = None
         if 0 < self._top_k < logits.size:
-            least = np.partition(logits, -self._top_k)[-self._top_k]
+            # The best k are no worse than the k-th best of any part, such as the maxima of some columns.
+            rows = max(min(logits.size // (8 * self._top_k), _BLOCK), 1)
+            maxima = logits[: logits.size // rows * rows].reshape(rows, -1).max(0)
+            least = np.partition(maxima, -self._top_k)[-self._top_k]
             ids = np.flatnonzero(logits >= least)
             ids = ids[np.argsort(-logits[ids], kind="stable")[: self._top_k]]  # of equals, the first
         with np.errstate(over="ignore", under="ignore"):
@@ -56,12 +61,15 @@ class Sampler:
         total = float(weights.sum())
         # Those below this weight cannot add up to what is left out.
         ids = np.flatnonzero(weights >= (1 - self._top_p) * total / weights.size * 0.999)
-        ranked = np.sort(weights[ids])[::-1]
+        ranked = np.sort(kept := weights[ids])[::-1]
         count = min(int(ranked.cumsum(dtype=np.float64).searchsorted(self._top_p * total)) + 1, ranked.size)
-        above, level = (ids[compare(weights[ids], ranked[count - 1])] for compare in (np.greater, np.equal))
+        above, level = (ids[compare(kept, ranked[count - 1])] for compare in (np.greater, np.equal))
         ids = np.concatenate([above, level])[:count]
         return int(ids[self._among_all(weights[ids])])
 
     def _among_all(self, weights: Array) -> int:
+        if weights.size > _BLOCK * _BLOCK:  # a block, and then one in it: a running sum is slow
+            start = _BLOCK * self._among_all(np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK)))
+            return start + self._among_all(weights[start : start + _BLOCK])
         sums = weights.cumsum(dtype=np.float64)
         return int(sums.searchsorted(self._random.random() * sums[-1], "right"))

@@ -185,6 +185,14 @@ class Engine:
         route = self._route_from(stage) if self.turns is None and not self.code.stages.by_value(self.index) else None
         return partial(route.run, stage.source[1]) if route else None
 
+    def repeater(self, arrays: Sequence[Array], out: list[Array]) -> Callable[[], object]:
+        """`run` for these very arrays, whose shapes must stay. It checks them once, which tells with a hundred."""
+        checked: list[tuple[Array, ...]] = []
+        region = self.stage([array.shape for array in arrays], arrays).whole if self.turns is None else None
+        if region and all(out[output] is arrays[input] for output, input in region.updates.items()):
+            direct_call(region, self.state, None, checked.append)(tuple(arrays), out)
+        return partial(region.executable, checked[0]) if region and checked else partial(self.run, arrays, out)
+
     def _direct_for(self, stage: Stage) -> Direct | None:
         if region := stage.whole:
             return direct_call(region, self.state, self.turns)
