@@ -16,6 +16,7 @@ from nnkiln.runtime import engine_of
 from nnkiln.tools.bench.samples import sample_inputs
 
 CORPUS_HELP = "a folder with the public models that docs/models.md lists"
+OUTSIDE_THE_MEANS = ("whisper_encoder_f32", "yolo11n_int8")
 FLOAT_KINDS = ("float32", "float16")
 BYTE_KINDS = ("int8", "uint8")
 _KINDS = {"f32": "float32", "f16": "float16"} | {kind: kind for kind in (*BYTE_KINDS, "int16x8", "hybrid")}
@@ -94,7 +95,10 @@ def _public_cases(corpus: Path) -> list[Case]:
     """Those that a manifest marks, with its known answers; without one, each file whose name ends in a kind."""
     if (manifest := corpus / "manifest.json").exists():
         entries = json.loads(manifest.read_text())
-        return [Case(corpus / e["file"], e["kind"], e.get("known_answers", ())) for e in entries if e["bench"]]
+        listed = [Case(corpus / e["file"], e["kind"], e.get("known_answers", ())) for e in entries if e["bench"]]
+        return listed + [
+            Case(path, _kind_of(path)) for path in corpus.glob("*/*.tflite") if path.stem in OUTSIDE_THE_MEANS
+        ]
     return [Case(path, _kind_of(path)) for path in sorted(corpus.glob("*.tflite")) if _kind_of(path)]
 
 

@@ -1,4 +1,5 @@
-"""Makes the benchmark's larger models: ResNet-18 and -50 (float and int8), float MobileNetV2, and MiniLM.
+"""Makes the benchmark's larger models: ResNet-18 and -50 (float and int8), float MobileNetV2, MiniLM and
+Whisper's encoder. Those from PyTorch are written for ONNX Runtime too.
 
     python benchmarks/make_models.py [FOLDER]
 
@@ -33,8 +34,8 @@ class Converter:
 CONVERTERS = (
     Converter(
         "torch",
-        ("torch==2.13.0", "litert-torch==0.10.0", "transformers"),
-        ("resnet18_f32", "resnet18_int8", "resnet50_f32", "resnet50_int8", "minilm_128_f32"),
+        ("torch==2.13.0", "litert-torch==0.10.0", "transformers", "onnx", "onnxruntime"),
+        ("resnet18_f32", "resnet18_int8", "resnet50_f32", "resnet50_int8", "minilm_128_f32", "whisper_encoder_f32"),
     ),
     Converter("tensorflow", ("tensorflow-cpu==2.22.0",), ("mobilenet_v2_224_f32",)),
 )
@@ -57,8 +58,8 @@ def make(converter: Converter, folder: Path, environments: Path) -> None:
     python = environment_for(converter, environments / converter.name)
     with tempfile.TemporaryDirectory(dir=folder) as draft:  # so that an interrupted run leaves no half of a file
         subprocess.run([python, HERE / "converters" / f"from_{converter.name}.py", draft, *missing], check=True)
-        for name in missing:
-            Path(draft, f"{name}.tflite").replace(folder / f"{name}.tflite")
+        for path in sorted(path for name in missing for path in Path(draft).glob(f"{name}.*")):  # .tflite comes last
+            path.replace(folder / path.name)
 
 
 def main() -> None:

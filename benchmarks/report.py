@@ -6,27 +6,27 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
 
-from cases import BYTE_KINDS, FLOAT_KINDS
-from contenders import LITERT, OPENVINO, OURS, PEERS
+from cases import BYTE_KINDS, FLOAT_KINDS, OUTSIDE_THE_MEANS
+from contenders import LITERT, OURS, PEERS
 
 Row = dict[str, Any]
-FASTER = "the faster peer"
+FASTEST = "the fastest peer"
 _GROUPS = {"int8 and uint8": BYTE_KINDS, "float": FLOAT_KINDS, "hybrid and int16x8": ("hybrid", "int16x8")}
-_COLOURS = {LITERT: "#2b6cb0", OPENVINO: "#dd8a1f"}
+_COLOURS = {LITERT: "#2b6cb0", FASTEST: "#dd8a1f"}
 
 
 def speedups(row: Row) -> dict[str, float]:
     """A peer's time over ours, for each that counts."""
     ratios = {name: spread["median"] for name, spread in row["speedup"].items()}
-    return ratios | {FASTER: min(ratios.values())} if ratios else {}
+    return ratios | {FASTEST: min(ratios.values())} if ratios else {}
 
 
 def means(rows: Sequence[Row]) -> list[Row]:
-    results = []
+    results, rows = [], [row for row in rows if row["model"] not in OUTSIDE_THE_MEANS]
     for threads in dict.fromkeys(row["threads"] for row in rows):
         for group, kinds in _GROUPS.items():
             members = [speedups(row) for row in rows if row["threads"] == threads and row["kind"] in kinds]
-            for against in (LITERT, FASTER):
+            for against in (LITERT, FASTEST):
                 if ratios := [member[against] for member in members if against in member]:
                     figures = {"models": len(ratios), "mean": statistics.geometric_mean(ratios), "least": min(ratios)}
                     results.append({"threads": threads, "group": group, "against": against} | figures)
@@ -57,7 +57,7 @@ def markdown(results: Row) -> str:
     for threads in dict.fromkeys(row["threads"] for row in results["rows"]):
         rows = _in_order(results, threads)
         times = [f"{name} ms" for name in (OURS, *PEERS)]
-        header = ["model", "kind", *times, f"against {LITERT}", f"against {FASTER}", "share of peak"]
+        header = ["model", "kind", *times, f"against {LITERT}", f"against {FASTEST}", "share of peak"]
         parts += [f"### {threads} thread{'s' * (threads > 1)}", table(header, map(_cells, rows), texts=2)]
         notes = [f"- {row['model']}: {name} {why}." for row in rows for name, why in row["left_out"].items()]
         parts += ["\n".join(notes)] if notes else []
@@ -73,7 +73,7 @@ def _in_order(results: Row, threads: int) -> list[Row]:
 def _cells(row: Row) -> list[str]:
     spreads, ratios = row["seconds"], speedups(row)
     times = [_milliseconds(spreads[name]["median"]) if name in spreads else "-" for name in (OURS, *PEERS)]
-    against = [_times(ratios[name]) if name in ratios else "-" for name in (LITERT, FASTER)]
+    against = [_times(ratios[name]) if name in ratios else "-" for name in (LITERT, FASTEST)]
     return [row["model"], row["kind"], *times, *against, f"{row['share_of_peak']:.0%}" if OURS in spreads else "-"]
 
 
@@ -106,14 +106,14 @@ def chart(results: Row, threads: int) -> str:
     title = f"How many times as fast nnkiln is: {threads} thread{'s' * (threads > 1)}, {results['cpu']}"
     parts = [f"<title>{escape(title)}</title>", '<rect width="100%" height="100%" fill="#fff"/>']
     parts.append(text(12, 22, title, 'font-size="14" font-weight="bold"'))
-    for number, peer in enumerate(PEERS):
+    for number, peer in enumerate(_COLOURS):
         parts += [box(left + 160 * number, 38, bar, peer), text(left + 160 * number + 16, 47, f"against {peer}")]
     for ratio in (2.0**power for power in range(first, last + 1)):
         parts.append(f'<path d="M{x_of(ratio)} {top - 4}V{bottom}" stroke="{"#222" if ratio == 1 else "#ddd"}"/>')
         parts.append(text(x_of(ratio), bottom + 16, f"{ratio:g}×", 'text-anchor="middle"'))
     for y, row in zip(range(top, bottom, pitch), rows, strict=True):
         parts.append(text(left - 12, y + 15, row["model"], 'text-anchor="end"'))
-        for at, peer in zip((y, y + bar + 1), PEERS, strict=True):
+        for at, peer in zip((y, y + bar + 1), _COLOURS, strict=True):
             if ratio := speedups(row).get(peer):
                 start, end = sorted((x_of(1), x_of(ratio)))
                 parts += [box(start, at, end - start, peer), text(end + 4, at + 9, _times(ratio), 'font-size="10"')]

@@ -1,4 +1,4 @@
-"""Times nnkiln against LiteRT with XNNPACK and OpenVINO: whole calls from Python, taking turns.
+"""Times nnkiln against LiteRT with XNNPACK, OpenVINO and ONNX Runtime: whole calls from Python, taking turns.
 
     pip install -e ".[bench]"
     python benchmarks/make_models.py
@@ -31,11 +31,11 @@ from nnkiln.tools.bench.timing import interleave, wait_for_other_threads
 
 def time_case(case: Case, names: list[str], threads: int, seconds: float, rounds: int) -> dict[str, Any]:
     calls, left_out = {}, {}
-    for name in names:
+    for name in (name for name in names if contenders.takes_part(name, case)):
         inputs = case.inputs()
         try:
             call = contenders.start(name, case, inputs, threads)
-            objection = case.objection(call, inputs)
+            objection = case.objection(contenders.for_checking(call), inputs)
         except Exception as error:  # each runtime has errors of its own
             objection = "cannot run it"
             print(f"{name} on {case.name}: {' '.join(str(error).split())[:200]}", file=sys.stderr)

@@ -1,6 +1,7 @@
-"""Writes the named ResNet and MiniLM files into a folder. `make_models.py` runs this with PyTorch installed.
+"""Writes the named files into a folder, as TFLite and as ONNX. `make_models.py` runs this with PyTorch installed.
 
-The weights are timm/resnet18.a1_in1k, microsoft/resnet-50 and sentence-transformers/all-MiniLM-L6-v2, all Apache-2.0.
+The weights are timm/resnet18.a1_in1k, microsoft/resnet-50, sentence-transformers/all-MiniLM-L6-v2 and
+openai/whisper-tiny, all Apache-2.0.
 """
 
 import re
@@ -12,6 +13,7 @@ import torch
 import transformers
 from ai_edge_quantizer import quantizer, recipe
 from huggingface_hub import hf_hub_download
+from onnxruntime import quantization
 from safetensors.torch import load_file
 
 TOKENS = 128
@@ -66,19 +68,47 @@ def images(count: int) -> torch.Tensor:
     return (0.6 * summed).permute(0, 2, 3, 1).contiguous()
 
 
-def write_float(network: str, path: Path) -> None:
+def module_of(network: str) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+    """With sample inputs."""
     if network == "minilm_128":
         name = "sentence-transformers/all-MiniLM-L6-v2"
         model = FirstOutput(transformers.AutoModel.from_pretrained(name, attn_implementation="eager"))
         inputs = torch.zeros(1, TOKENS, dtype=torch.int32), torch.ones(1, TOKENS, dtype=torch.int32)  # ids and mask
+    elif network == "whisper_encoder":
+        whole = transformers.WhisperModel.from_pretrained("openai/whisper-tiny", attn_implementation="eager")
+        model, inputs = FirstOutput(whole.encoder), (torch.zeros(1, 80, 3000),)
     else:
         classifier = FirstOutput({"resnet18": resnet18, "resnet50": resnet50}[network]())
         model, inputs = litert_torch.to_channel_last_io(classifier, args=[0]), (images(1),)
-    litert_torch.convert(model.eval(), inputs).export(str(path))
+    return model.eval(), inputs
+
+
+def write_float(network: str, path: Path) -> None:
+    model, inputs = module_of(network)
+    names = [f"args_{number}" for number in range(len(inputs))]
+    torch.onnx.export(model, inputs, path.with_suffix(".onnx"), input_names=names, dynamo=False)
+    litert_torch.convert(model, inputs).export(str(path))
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self, samples: list[dict[str, object]]) -> None:
+        self._left = iter(samples)
+
+    def get_next(self) -> dict[str, object] | None:
+        return next(self._left, None)
+
+
+def write_int8_onnx(float_path: Path, path: Path, samples: list[dict[str, object]]) -> None:
+    """With unsigned activations, which is the quickest form on x86."""
+    quantization.quant_pre_process(float_path, path, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        path, path, Samples(samples), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
 
 
 def write_int8(float_path: Path, path: Path) -> None:
     samples = [{"args_0": image[None].numpy()} for image in images(CALIBRATION_IMAGES)]
+    write_int8_onnx(float_path.with_suffix(".onnx"), path.with_suffix(".onnx"), samples)
     tool = quantizer.Quantizer(str(float_path), recipe.static_wi8_ai8())
     tool.quantize(tool.calibrate({"serving_default": samples})).export_model(str(path))
 

@@ -35,7 +35,7 @@ def prepare(program: Program, target: Target) -> Program:
         Pass.INTEGER_RESCALES: without_double_rescales,
         Pass.HALF_STORAGE: with_half_storage,
         Pass.STORAGE: partial(choose_storage, target=target),
-        Pass.ROWS: partial(fuse_rows, threads=target.threads),
+        Pass.ROWS: partial(fuse_rows, threads=target.threads, cache_bytes=target.cache_bytes),
         Pass.HEADS: partial(fuse_heads, threads=target.threads),
         Pass.LONG_ROWS: each(lambda k: [lengthen_short_rows(k, target.lanes) if is_plain_map(k) else k]),
     }

@@ -42,3 +42,4 @@ class Target:
     input_format: Callable[[Filter], InputFormat | None] = lambda kernel: None
     # Comes last: gives a kernel the target's own schedule, and any kernels that must run before it for that.
     schedule: Callable[[Kernel], Sequence[Kernel]] | None = None
+    cache_bytes: int = 0  # of one core's L2

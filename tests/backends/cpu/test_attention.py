@@ -119,6 +119,15 @@ def test_extreme_scores(rows):
     assert_as_reference(model, network, [q, k, v, mask])
 
 
+def test_heads_that_alternate_in_memory():
+    graph = GraphBuilder()
+    q, k, v = (
+        graph.apply("TRANSPOSE", graph.input(f32(260, 2, 8)), graph.constant(np.int32([1, 0, 2]))) for _ in "qkv"
+    )
+    shares = graph.apply("SOFTMAX", graph.apply("BATCH_MATMUL", q, k, adj_y=True), beta=1.0)
+    check(Model((graph.finish(graph.apply("BATCH_MATMUL", shares, v)),)))
+
+
 def test_the_threads_do_not_change_a_bit():
     model = attention(3, 3, 4096, 64, 64)
     arrays = arrays_for(model, window(3, 4096, 3000, 2000) & (np.arange(4096) > 1000 + 200 * np.arange(3)[:, None]))

@@ -46,7 +46,8 @@ def inverted_residual(scheme, shape, size=(3, 3), **options):
 @pytest.fixture
 def eager_rows(monkeypatch):
     """Small images count as too large for the cache."""
-    monkeypatch.setattr(rows, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(rows, "_CACHED", 0)
+    monkeypatch.setattr(rows, "_WIDE_ROW", 1)
     monkeypatch.setattr(rows, "_NARROWEST_ROW", 1)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnkiln.backends.cpu.host.cores import allowed_cores, usable_cores
+from nnkiln.backends.cpu.host.cores import allowed_cores, cache_bytes, usable_cores
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_identity
 from nnkiln.backends.cpu.image import Description, General, Image
@@ -32,7 +32,7 @@ class CpuBackend:
         from nnkiln.backends.cpu.codegen import compile_program  # a run from the cache does without
 
         kernels = DiskCache(self.isa.name, host_identity(), folder=self._cache_dir, of_kernels=True)
-        return compile_program(program, self.isa, self.threads, kernel_cache=kernels)
+        return compile_program(program, self.isa, self.threads, kernel_cache=kernels, cache_bytes=cache_bytes())
 
     def load(self, image: Image) -> CpuExecutable:
         return CpuExecutable(image, self.threads)

@@ -11,6 +11,7 @@ import numpy as np
 from nnkiln import debug
 from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.entry import Call, entry_points
+from nnkiln.backends.cpu.host.cores import USUAL_CACHE_BYTES
 from nnkiln.backends.cpu.image import Description, General, Image
 from nnkiln.backends.cpu.kernels import winograd, winograd_stages
 from nnkiln.backends.cpu.kernels.attention import generate_attention
@@ -58,9 +59,16 @@ _LONG_CYCLES = 1 << 25
 _LONG_BYTES = 1 << 26  # that it writes: their pages may be new
 
 
-def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cache: DiskCache | None = None) -> Image:
+def compile_program(
+    program: Program,
+    isa: Isa,
+    threads: int = 1,
+    *,
+    kernel_cache: DiskCache | None = None,
+    cache_bytes: int = USUAL_CACHE_BYTES,
+) -> Image:
     """Without a `kernel_cache`, even one that is off, the code is one object file."""
-    program = prepare(program, isa, threads)
+    program = prepare(program, isa, threads, cache_bytes)
     if kernel_cache and not debug.level():
         with ParallelEmitter(isa) as emitter:
             pieces = Pieces(machine.kernel_attributes(isa), emitter, kernel_cache)
@@ -73,7 +81,7 @@ def compile_program(program: Program, isa: Isa, threads: int = 1, *, kernel_cach
     return replace(image, code=machine.emit_object(source, isa))
 
 
-def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
+def prepare(program: Program, isa: Isa, threads: int = 1, cache_bytes: int = USUAL_CACHE_BYTES) -> Program:
     def scheduled(kernel: Kernel) -> Sequence[Kernel]:
         if isinstance(kernel, Contraction) and kernel.stored:
             return [replace(kernel, schedule=pack_stored(kernel, kernel.stored, isa))]
@@ -90,7 +98,7 @@ def prepare(program: Program, isa: Isa, threads: int = 1) -> Program:
         assert isinstance(first, Streamed)
         return {first.words: own.words, first.factors: own.factors}
 
-    target = Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), scheduled)
+    target = Target(_PASSES, isa.lanes, threads, partial(input_format, isa=isa), scheduled, cache_bytes)
     return with_layers_placed(pipeline.prepare(program, target), partial(pipeline.prepare, target=target), repacked)
 
 

@@ -5,6 +5,7 @@ of just the rows that one row of its reader needs. The kernels stay as they are,
 thread takes neighbouring bands of output rows, and recomputes the few rows that the first shares with the band above.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,13 +16,14 @@ from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.schedule.chains import ROW_ALIGNMENT, Chain, Ring, Span
 from nnkiln.graph.sizes import is_one, is_symbolic, same, smaller, typical, whole_part
 
-_CACHED_BYTES = 384 << 10  # a smaller tensor stays in L2 anyway
-_NARROWEST_ROW = 48  # pixels; in a shorter one too much of the last tile is wasted
+_CACHED = 0.7  # of L2: a smaller tensor stays there anyway
+_NARROWEST_ROW = 24  # pixels; in a shorter one too much of the last tile is wasted
+_WIDE_ROW = 48  # in a shorter one the weights are read too often, unless they stay in L2 beside the rings
 _FEWEST_ROWS_PER_OVERLAP = 8  # of a band, for the rows that its neighbour computes too not to matter
 _BANDS_PER_THREAD = 4  # so that a thread that is done can help a slower one
 
 
-def fuse_rows(program: Program, threads: int) -> Program:
+def fuse_rows(program: Program, threads: int, cache_bytes: int) -> Program:
     """For a program whose storage is chosen."""
     usage = Usage(program)
 
@@ -49,7 +51,7 @@ def fuse_rows(program: Program, threads: int) -> Program:
                 chain
                 and isinstance(step, Filter)
                 and _can_follow(chain, fills, step, usage)
-                and _pays(chain, step, threads)
+                and _pays(chain, step, threads, cache_bytes)
             ):
                 fills.clear()
             else:
@@ -84,7 +86,7 @@ def _has_fixed_weights(kernel: Filter) -> bool:
     return kernel.weights.is_constant and is_plain
 
 
-def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:
+def _pays(chain: Sequence[Filter], reader: Filter, threads: int, cache_bytes: int) -> bool:
     writer = chain[-1]
     # A dense window has much work for its memory traffic, and gains more from Winograd's algorithm.
     if any(stage.taps != (1, 1) and stage.depth > 4 for stage in (writer, reader)):
@@ -96,8 +98,18 @@ def _pays(chain: Sequence[Filter], reader: Filter, threads: int) -> bool:
     overlap = sum(stage.span[0] - stage.window.stride[0] for stage in (*chain[1:], reader))
     if bands > 1 and height // bands < max(_FEWEST_ROWS_PER_OVERLAP * overlap, 4):
         return False
-    is_large = typical(writer.output.buffer.nbytes) // typical(batch) > _CACHED_BYTES
-    return is_large and typical(reader.output.shape[2]) >= _NARROWEST_ROW and 4 * reader.span[0] <= height
+    width, room = typical(reader.output.shape[2]), _CACHED * cache_bytes
+    if width < _WIDE_ROW and sum(map(_held_bytes, (*chain, reader))) > room:
+        return False
+    is_large = typical(writer.output.buffer.nbytes) // typical(batch) > room
+    return is_large and width >= _NARROWEST_ROW and 3 * reader.span[0] <= height
+
+
+def _held_bytes(stage: Filter) -> int:
+    """Its weights, and the rows that it reads at once."""
+    return (
+        stage.weights.size + stage.span[0] * typical(math.prod(stage.input.shape[2:]))
+    ) * stage.input.buffer.element_bytes
 
 
 def _is_framed(interior: View, whole: View) -> bool:

@@ -1,9 +1,23 @@
-"""How many threads this process can really keep busy."""
+"""How many threads this process can really keep busy, and how large a core's cache is."""
 
 import math
 import os
+from pathlib import Path
 
 from nnkiln.graph.cgroups import folders_of, read
+
+USUAL_CACHE_BYTES = 512 << 10
+_L2 = Path("/sys/devices/system/cpu/cpu0/cache/index2")
+
+
+def cache_bytes() -> int:
+    """A core's share of its L2."""
+    size, sharers = read(_L2 / "size"), read(_L2 / "shared_cpu_map").replace(",", "")
+    try:
+        threads = int(read(_L2.parents[1] / "topology" / "thread_siblings").replace(",", ""), 16).bit_count()
+        return (int(size.strip().removesuffix("K")) << 10) * threads // int(sharers, 16).bit_count()
+    except (ValueError, ZeroDivisionError):  # not Linux, or it does not say
+        return USUAL_CACHE_BYTES
 
 
 def allowed_cores() -> int:

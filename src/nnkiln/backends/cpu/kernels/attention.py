@@ -4,7 +4,9 @@ Places come a chunk at a time. Each row keeps its greatest score so far, and res
 Many rows lie side by side in the lanes, so that each key and value is a scalar. Few rows have places in the lanes.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm import arithmetic
@@ -21,6 +23,7 @@ from nnkiln.compiler.schedule.attention import ORDINARY_SCORE, Attention
 from nnkiln.graph import DType
 from nnkiln.graph.sizes import at_most, is_one, typical
 
+_UNROLLED = 2
 _LOWEST = DType.FLOAT32.finite_limits[0]  # as the first greatest score, −∞ would make NaN of a chunk of −∞
 
 
@@ -221,13 +224,24 @@ class _RowsInLanes(_Generator):
         """For each of `scalars`, the sum of `count` of them, `stride` apart, times as many lines."""
         b, vectors = self.b, self.vectors
 
-        def add_line(k: Value, sums: list[Value]) -> list[Value]:
-            line, along = self.line(lines, k), b.binary("mul", k, stride)
-            factors = (self.spread(b.advance(start, along, "float")) for start in scalars)
-            pairs = ((factor, register) for factor in factors for register in line)
-            return [b.intrinsic("fmuladd", *pair, total) for pair, total in zip(pairs, sums, strict=True)]
+        def add_lines(together: int, _: Value, carried: list[Value]) -> list[Value]:
+            along, start, *sums = carried
+            pointers = [b.advance(scalar, along, "float") for scalar in scalars]
+            for k in range(together):
+                line = self.line(start, k)
+                factors = (self.spread(self.at(pointer, k, stride)) for pointer in pointers)
+                pairs = ((factor, register) for factor in factors for register in line)
+                sums = [b.intrinsic("fmuladd", *pair, total) for pair, total in zip(pairs, sums, strict=True)]
+            return [b.binary("add", along, together * stride), self.at(start, together, self.height), *sums]
 
-        sums = b.loop(0, count, add_line, [self.zero] * len(scalars) * vectors)
+        carried = [b.number(0), lines, *[self.zero] * len(scalars) * vectors]
+        if isinstance(count, Value):
+            carried = b.loop_if_any(b.binary("udiv", count, _UNROLLED), partial(add_lines, _UNROLLED), carried)
+            carried = b.loop_if_any(b.binary("urem", count, _UNROLLED), partial(add_lines, 1), carried)
+        else:
+            together = math.gcd(count, _UNROLLED)
+            carried = b.loop(0, count // together, partial(add_lines, together), carried)
+        sums = carried[2:]
         return [sums[k : k + vectors] for k in range(0, len(sums), vectors)]
 
     def add_chunk(self, top: Value, first: Value, count: Value) -> None:
