@@ -64,10 +64,12 @@ def test_a_folder_needs_no_manifest(script, tmp_path):
 
 
 def test_means_take_the_faster_peer_model_by_model(script):
-    def row(**ratios):
-        return {"threads": 1, "kind": "uint8", "speedup": {name: {"median": ratio} for name, ratio in ratios.items()}}
+    def row(model="any", **ratios):
+        speedup = {name: {"median": ratio} for name, ratio in ratios.items()}
+        return {"model": model, "threads": 1, "kind": "uint8", "speedup": speedup}
 
-    means = script("report").means([row(LiteRT=4, OpenVINO=1), row(LiteRT=1, OpenVINO=3), row(LiteRT=16), row()])
+    rows = [row(LiteRT=4, OpenVINO=1), row(LiteRT=1, OpenVINO=3), row(LiteRT=16), row(), row("yolo11n_int8", LiteRT=9)]
+    means = script("report").means(rows)
     assert [(m["models"], m["mean"]) for m in means] == [(3, pytest.approx(4)), (3, pytest.approx(16 ** (1 / 3)))]
 
 
