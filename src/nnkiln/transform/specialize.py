@@ -21,6 +21,7 @@ from nnkiln.transform.liveness import has_effect, live_operators, producers_of
 from nnkiln.transform.prompt_length import following_its_input, prompt_length
 from nnkiln.transform.size_arithmetic import fold_sizes
 from nnkiln.transform.tensor_lists import rewrite_tensor_lists
+from nnkiln.transform.weight_only import with_weights_as_stored
 
 _MEASURES = ("SHAPE", "RANK")  # these read no element of their input
 _NEVER_CONSTANT = (DType.VARIANT,)
@@ -84,7 +85,7 @@ class Graph:
 
     def __init__(self, model: Model, index: int) -> None:
         self.index, self._model = index, model
-        self.subgraph = rewrite_tensor_lists(model, index)
+        self.subgraph = with_weights_as_stored(rewrite_tensor_lists(model, index))
         self.constants: dict[int, Tensor] = {}  # folded from the file's constants alone, so all walks share them
 
     @cached_property

@@ -87,6 +87,16 @@ def test_litert_agrees():
     check(layer(matrix(DType.INT8, 260, 256, values=RNG.integers(-127, 128, (260, 256))), 3))
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize(("dtype", "zero_point"), [(DType.INT8, 0), (DType.INT8, 5), (DType.INT4, 0)])
+def test_weights_behind_a_dequantize(dtype, zero_point, rows, builds):
+    graph, w = GraphBuilder(), matrix(dtype, 256, 256, zero_point=zero_point)
+    y = graph.apply("FULLY_CONNECTED", graph.input(f32(rows, 256)), graph.apply("DEQUANTIZE", graph.add(w), like=f32()))
+    model = Model((graph.finish(y),))
+    assert full_kernel_names(model, builds)[-1].startswith("product_float32")
+    check(model)
+
+
 def test_layers_of_one_input_quantise_it_once(builds):
     def kernels(count):
         graph = GraphBuilder()

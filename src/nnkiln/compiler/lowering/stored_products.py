@@ -39,7 +39,7 @@ def _described(tensor: Tensor, *, is_hybrid: bool) -> StoredMatrix | None:
     block = tensor.quantization.block_size if tensor.quantization else 0
     if tensor.dtype not in (*_SIGNED, DType.UINT4) or block % GRAIN or (block and depth % block):
         return None
-    if not (block or (is_hybrid and (tensor.dtype.bits < 8 or tensor.size >= _FEWEST_BYTES))):
+    if not (block or tensor.size >= _FEWEST_BYTES or (is_hybrid and tensor.dtype.bits < 8)):
         return None
     return _of_tflite(tensor, tensor.data.reshape(channels, -1), block or depth)
 

@@ -40,8 +40,9 @@ def fully_connected_arithmetic(node: Node) -> Arithmetic:
     x, weights, bias = node.input(0), node.input(1), node.optional(2)
     if not x.dtype.is_integer:
         in_blocks = bool(weights.quantization and weights.quantization.block_size)
+        asymmetric = in_blocks or node.options["asymmetric_quantize_inputs"]
         return float_arithmetic(
-            node, x, Weights(weights), bias, in_blocks or node.options["asymmetric_quantize_inputs"]
+            node, x, Weights(weights), bias, None if "is_weight_only" in node.options else asymmetric
         )
     node.require_type(node.output, *dict.fromkeys([x.dtype, DType.INT16]))
     rounding, wide = Rounding.FLOAT64, sums_are_wide(node, x, bias)
