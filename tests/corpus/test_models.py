@@ -1,6 +1,5 @@
 """Every real model, on every back end, within the numeric contract."""
 
-import warnings
 from functools import cache
 
 import numpy as np
@@ -10,6 +9,7 @@ from support.oracle import invoke, litert_interpreter
 
 import nnkiln
 from nnkiln.formats import serialize
+from nnkiln.graph.errors import filtered_warnings
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +20,7 @@ GROWING = {"one_while"}  # its body changes a carried tensor's shape
 
 
 def compiled(model, backend, **options):
-    with warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning):
+    with filtered_warnings("ignore", nnkiln.FallbackWarning):
         return nnkiln.compile(model, backend, **options)
 
 

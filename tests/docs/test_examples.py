@@ -11,7 +11,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,11 @@ from support.manual import PAGES, ROOT
 from support.needs import require_c_library_tools, require_programs
 
 from nnkiln.cli.app import app
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # which pytest requires there
 
 NOT_RUN = {
     r"(pip|git|cd) ": "installs; tests/installation does that",

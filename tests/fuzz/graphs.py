@@ -28,6 +28,7 @@ from nnkiln.export.boards import board_for
 from nnkiln.export.emulation import emulate
 from nnkiln.formats import serialize
 from nnkiln.graph import DType
+from nnkiln.graph.errors import add_note
 from nnkiln.runtime import general
 
 SPARE_BYTES = 16 << 30  # an OpenCL driver reserves much that it never touches
@@ -284,5 +285,5 @@ class Case:
                 names = " ".join(operator.name for operator in self.model.subgraphs[0].operators)
                 distance = wide.distance(result, wanted)
                 error = AssertionError(f"{wanted.dtype} output {position} is off by {distance:g} after {names}")
-                error.add_note(f"({what}, on {self.kind})")
+                add_note(error, f"({what}, on {self.kind})")
                 raise error

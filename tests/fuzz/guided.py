@@ -7,7 +7,6 @@ import contextlib
 import os
 import random
 import sys
-import warnings
 from pathlib import Path
 
 os.environ["NNKILN_CACHE_MB"] = "0"
@@ -18,6 +17,7 @@ with atheris.instrument_imports(include=["nnkiln"]):
     import nnkiln
     from nnkiln import ops
     from nnkiln.formats import metadata, nnpackage  # noqa: F401 (it would load later, without instruments)
+    from nnkiln.graph.errors import filtered_warnings
     from nnkiln.runtime import Network  # noqa: F401
 
     list(ops.definitions())
@@ -28,7 +28,7 @@ _STARTING_FILES = 600
 
 
 def check(contents):
-    with contextlib.suppress(nnkiln.Error), warnings.catch_warnings(action="error"):
+    with contextlib.suppress(nnkiln.Error), filtered_warnings("error"):
         model = nnkiln.load(contents)
         metadata.read_metadata(model)
         nnkiln.compile(model, "reference")

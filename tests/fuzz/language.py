@@ -2,7 +2,6 @@
 
 import json
 import random
-import warnings
 from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
@@ -15,6 +14,7 @@ import nnkiln
 from fuzz import mutations
 from nnkiln.formats import serialize
 from nnkiln.formats.schemas.dialects import dialect
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.llm import decoder, signatures
 from nnkiln.runtime.settings import Settings
 
@@ -34,14 +34,14 @@ def _model(shape):
 
 def target(number):
     rng = random.Random(number)
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), filtered_warnings("ignore"):
         try:
             contents = _bundle(rng)
         except nnkiln.Error:
             return "not written"
     reached = "refused"
     on_the_reference = mock.patch.object(decoder, "Settings", partial(Settings, "reference"))
-    with warnings.catch_warnings(action="error"), on_the_reference:
+    with filtered_warnings("error"), on_the_reference:
         try:
             model, reached = nnkiln.LanguageModel(contents), "opened"
             text = "".join(model.generate("the é<end> turn of hello", max_tokens=3)) + model.detokenize(

@@ -25,6 +25,7 @@ from nnkiln.formats import converting, metadata, nnpackage, serialize
 from nnkiln.formats.bundles import PREAMBLE, SCHEMA
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import OutOfMemory, limits
+from nnkiln.graph.errors import add_note, filtered_warnings
 
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 300_000, 20_000_000  # of a model that is run
 _LOOP_SECONDS = 0.25
@@ -44,7 +45,7 @@ def target(number):
 def make(rng):
     """A model or the bytes of one; None if the change cannot be written."""
     how = rng.random()
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"), filtered_warnings("ignore"):
         if how < 0.02:
             return _bundle(rng)
         if how < 0.05:
@@ -118,7 +119,7 @@ def _bundle(rng):
 
 def exercise(source, rng):
     """Take `source` as far as it goes, and say how far that was."""
-    with warnings.catch_warnings(action="error"):  # NumPy's too: they would reach the user
+    with filtered_warnings("error"):  # NumPy's too: they would reach the user
         warnings.simplefilter("ignore", nnkiln.FallbackWarning)
         try:
             model = source if isinstance(source, nnkiln.Model) else nnkiln.load(source)
@@ -167,7 +168,7 @@ class _Case:
             for result, wanted in zip(results, self.expected, strict=True) if must_be_equal else ():
                 np.testing.assert_array_equal(result, wanted, strict=True)
         except AssertionError as error:
-            error.add_note(f"of {next(iter(operator_names(self.model)), 'no operator')}")
+            add_note(error, f"of {next(iter(operator_names(self.model)), 'no operator')}")
             raise
 
 

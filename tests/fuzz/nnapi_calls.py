@@ -17,6 +17,7 @@ import numpy as np
 import nnkiln
 from fuzz import mutations
 from nnkiln import nnapi
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.nnapi import OperandCode, OperationCode
 from nnkiln.nnapi.operands import DTYPES
 from nnkiln.nnapi.signatures import signatures
@@ -169,7 +170,7 @@ def _play(calls, file):
 def target(number):
     rng = random.Random(number)
     code = rng.choice(_CODES)
-    with tempfile.TemporaryFile() as file, warnings.catch_warnings(action="error"):
+    with tempfile.TemporaryFile() as file, filtered_warnings("error"):
         warnings.simplefilter("ignore", nnkiln.FallbackWarning)
         file.truncate(_FILE_BYTES)
         for _ in range(_ATTEMPTS):

@@ -109,7 +109,8 @@ def keys_of(value, path=""):
 
 def what_commands_write():
     """The keys of their JSON, and the names in an export's header."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
         for name, options in COMMANDS.items():
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 words = [word.format(EXAMPLE.parent) for word in options.split()]

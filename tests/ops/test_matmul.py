@@ -88,7 +88,10 @@ def test_tensorflows():
     name = "CUSTOM:BatchMatMulV2"
     check(single_op(name, [f32(2, 3, 4), f32(4, 5)], f32()), expected=np.matmul)
     options = {"adj_x": True, "adj_y": True, "T": 0}
-    check(single_op(name, [f32(2, 4, 3), f32(5, 4)], f32(), custom_options=options), expected=lambda a, b: a.mT @ b.T)
+    check(
+        single_op(name, [f32(2, 4, 3), f32(5, 4)], f32(), custom_options=options),
+        expected=lambda a, b: a.swapaxes(1, 2) @ b.T,
+    )
     check_refused(single_op(name, [f32(3, 4), f32(4, 5)], f32(), custom_options=b"\1"), "FlexBuffer")
 
 

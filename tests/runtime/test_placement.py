@@ -1,7 +1,5 @@
 """Refusals, falling back, and operators written in Python."""
 
-import warnings
-
 import numpy as np
 import pytest
 from flatbuffers import flexbuffers
@@ -11,6 +9,7 @@ from support.flow import counted_loop, floats, graph
 
 import nnkiln
 from nnkiln.graph import Operator
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.ops import registry
 
 X = np.arange(4, dtype=np.float32)
@@ -86,7 +85,7 @@ def test_the_model_stays_compiled_around_a_python_operator():
     def repeat(x, options):
         return np.repeat(x, options["times"])
 
-    with warnings.catch_warnings(action="error"):
+    with filtered_warnings("error"):
         net = nnkiln.compile(around("Repeat", custom_options=bytes(flexbuffers.Dumps({"times": 3}))))
         assert_array_equal(net.run(X)[0], 1 - np.repeat(X, 3))
     assert [place.backend for place in net.placement] == ["cpu", "reference", "cpu"]

@@ -4,12 +4,12 @@ One model in `ONE_IN` is, by its contents. `NNKILN_TEST_SIZES=1` takes all.
 """
 
 import os
-import warnings
 import zlib
 
 import numpy as np
 
 import nnkiln
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.settings import Settings
 
@@ -35,7 +35,7 @@ def is_sampled(contents):
 
 def general_network(model, threads=1):
     """One that has exact code for no shapes, the file's included."""
-    with warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning):
+    with filtered_warnings("ignore", nnkiln.FallbackWarning):
         return nnkiln.Network(_GeneralEngine(SharedCode(nnkiln.load(model), Settings("cpu", threads))))
 
 

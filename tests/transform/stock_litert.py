@@ -12,7 +12,6 @@ import os
 import re
 import sys
 import tempfile
-import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -26,6 +25,7 @@ from nnapi.library import Failure, Library
 from support import run_litert
 
 import nnkiln
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.nnapi.c.build import build_library
 
 PAGE = Path(__file__).parents[2] / "docs/convert.md"
@@ -83,7 +83,7 @@ class Runner:
 
     def _outputs(self, runtime, contents, inputs):
         if runtime not in RESOLVERS:
-            with warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning):
+            with filtered_warnings("ignore", nnkiln.FallbackWarning):
                 return nnkiln.compile(contents, backend=self._backend).run(*inputs)
         self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _be_quiet)
         try:

@@ -17,12 +17,12 @@ from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from numpy.typing import DTypeLike
 
 from nnkiln.cache import codec
 from nnkiln.cache.disk import DiskCache
 from nnkiln.graph import Array, Model, Shape, mapping, memory
+from nnkiln.graph.mapping import byte_bounds
 
 FEWEST_BYTES = 4096  # a smaller constant stays with its code
 _DIGITS = 32  # of a digest in a key

@@ -1,7 +1,6 @@
 """The list of commands, and the one place where an error becomes a message and an exit status."""
 
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -12,6 +11,7 @@ from nnkiln.backends.progress import reported_to
 from nnkiln.cli import display
 from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, nnapi_lib, profile, run
 from nnkiln.graph import Error
+from nnkiln.graph.errors import filtered_warnings
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -47,7 +47,7 @@ def _options(
 ) -> None:
     """Compile and run TFLite and Circle models."""
     # Each command reports the operators that fell back in its own way.
-    context.with_resource(warnings.catch_warnings(action="ignore", category=nnkiln.FallbackWarning))
+    context.with_resource(filtered_warnings("ignore", nnkiln.FallbackWarning))
     context.with_resource(reported_to(display.CompileProgress()))
 
 

@@ -1,6 +1,9 @@
 """Every error that nnkiln raises on purpose. A message names the cause and, where there is one, the way out."""
 
-from typing import TypeVar
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, TypeVar
 
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.limits import MAX_COMPILED_ELEMENTS
@@ -45,6 +48,19 @@ class Timeout(ExecutionError, TimeoutError):
 
 class BackendError(Error, RuntimeError):
     """A back end cannot work on this machine."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As the method of Python 3.11."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+@contextmanager
+def filtered_warnings(action: Literal["error", "ignore"], category: type[Warning] = Warning) -> Iterator[None]:
+    """As `catch_warnings` of Python 3.11."""
+    with warnings.catch_warnings():
+        warnings.simplefilter(action, category)
+        yield
 
 
 @frozen

@@ -7,7 +7,15 @@ So it is mypy that refuses an assignment to a field, and not the run.
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any, TypeVar, dataclass_transform, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:  # Python 3.10 lacks it
+
+    def dataclass_transform(**_):
+        return lambda decorator: decorator
+
 
 _C = TypeVar("_C", bound=type)
 

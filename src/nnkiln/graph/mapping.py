@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -49,10 +50,17 @@ def mapped(descriptor: int, size: int) -> Array | None:
         return None
 
 
+def byte_bounds(array: Array) -> tuple[int, int]:
+    """The address of its first byte, and the one after its last."""
+    home: Any = np.lib.array_utils if hasattr(np.lib, "array_utils") else np  # where NumPy 1 has it
+    start, end = home.byte_bounds(array)
+    return start, end
+
+
 def release(array: Array) -> None:
     """Gives back the pages of `array` if it is mapped. They return when they are next read."""
     if _MAPPED and (file := _file_of(array)):
-        start, end = np.lib.array_utils.byte_bounds(array)
+        start, end = byte_bounds(array)
         # A fault maps the pages around it too.
         start, end = max(start - start % _CHUNK_BYTES, file.address), min(end + -end % _CHUNK_BYTES, file.end)
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)

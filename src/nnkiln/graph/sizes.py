@@ -262,7 +262,7 @@ def interval(size: Any) -> Interval:
 def typical(size: Any) -> int:
     """For a choice that only affects speed. It follows from the model alone, and is positive for a Size."""
     if type(size) is not Size:
-        return size  # type: ignore[no-any-return]
+        return size
     atoms = size.scope.atoms
     return max(polynomials.evaluate(size.terms.items(), lambda atom: atoms[atom].typical), 1)
 
@@ -330,7 +330,7 @@ def map_sizes(change: Callable[[Any], Any], value: _T, kind: type = Size) -> _T:
     """`value` with each Size within its tuples, lists, mappings and dataclasses changed; itself, if it has none."""
     item: Any = value
     if type(item) is kind:
-        return change(item)  # type: ignore[no-any-return]
+        return change(item)
     parts: Mapping[Any, Any] = {}
     if type(item) in (tuple, list):
         parts = dict(enumerate(item))

@@ -6,12 +6,16 @@ arrays. A device keeps them in its own memory, and they cross only when the othe
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from nnkiln.graph import Array, DType, Shape, Tensor, memory
 from nnkiln.graph.frozen import frozen
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 
 OPERATOR = "operator"  # starts the key of an operator's own memory
 # Stands for random bits in the initial value of an operator's memory. They are drawn when the state is made, since
@@ -39,7 +43,7 @@ class Held(Protocol):
 
     def fetch(self) -> Array: ...
 
-    def copy(self) -> Self: ...
+    def copy(self) -> "Self": ...
 
 
 class Home(Protocol):

@@ -12,6 +12,7 @@ from functools import cached_property
 from nnkiln import ops
 from nnkiln.graph import DType, Error, Model, ModelError, Operator, OutOfMemory, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.errors import add_note
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic, make_constant, sampled
 from nnkiln.ops import Node, ValueNeeded
@@ -228,7 +229,7 @@ class Walk:
             raise Unresolved(node, reason, operator.inputs[error.position]) from None
         except ModelError as error:  # a constant is usually what forbids a new input size
             if fixed := [str(tensor) for tensor in node.inputs if tensor is not None and is_constant(tensor)]:
-                error.add_note(f"(with the constant{'s' * (len(fixed) > 1)} {', '.join(fixed[:3])})")
+                add_note(error, f"(with the constant{'s' * (len(fixed) > 1)} {', '.join(fixed[:3])})")
             raise
         node = ops.with_output_shapes(node, shapes)
         is_fixed = all(shape is not None for shape in shapes)

@@ -58,7 +58,7 @@ def turned(orientation):
 def sixteen_bits_with_a_clear_value():
     contents = saved(Image.fromarray(np.where(GREY == 255, 1, GREY.astype(np.uint16) * 257)))
     chunk, at = b"tRNS\0\1", contents.index(b"IDAT") - 4
-    return contents[:at] + b"\0\0\0\2" + chunk + zlib.crc32(chunk).to_bytes(4) + contents[at:]
+    return contents[:at] + b"\0\0\0\2" + chunk + zlib.crc32(chunk).to_bytes(4, "big") + contents[at:]
 
 
 def see_through():

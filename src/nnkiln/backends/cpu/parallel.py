@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.host.cores import usable_cores
@@ -37,7 +37,7 @@ class ParallelEmitter:
         self._idle_targets: list[Any] = []  # setting one up takes longer than a small kernel does
         self._resources = ExitStack()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "ParallelEmitter":
         with ExitStack() as resources:
             resources.enter_context(machine.without_idle_passes(self._isa))
             self._target = resources.enter_context(machine.target_machine(self._isa))

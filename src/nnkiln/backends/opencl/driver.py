@@ -3,13 +3,13 @@
 import ctypes
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
 from nnkiln.graph import BackendError
+from nnkiln.graph.errors import filtered_warnings
 
 GET_A_DRIVER = (
     "Install the GPU maker's OpenCL driver (`clinfo` should list the GPU), or `pip install 'pyopencl[pocl]'` for one "
@@ -101,7 +101,7 @@ def build(index: int, code: str | bytes, options: str) -> Any:
             'backend="cpu".'
         )
     try:
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+        with filtered_warnings("ignore", cl.CompilerWarning):
             program = cl.Program(where, code) if isinstance(code, str) else cl.Program(where, where.devices, [code])
             return program.build(options, cache_dir=False)
     except cl.Error as error:

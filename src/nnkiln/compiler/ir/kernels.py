@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, Self, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 from nnkiln.compiler.ir.buffers import Buffer
 from nnkiln.compiler.ir.expr import Expr, Op, Type, const, loop_index, variable
@@ -18,6 +18,9 @@ from nnkiln.graph import Array, Shape
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_long, same
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 @dataclass(frozen=True, order=True)
@@ -88,10 +91,10 @@ class Map:
     def writes(self) -> list[Buffer]:
         return self.schedule.writes(self) if self.schedule else [self.output.buffer]
 
-    def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
+    def rewritten(self, change: Callable[[Expr], Expr]) -> "Self":
         return replace(self, value=change(self.value))
 
-    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> "Self":
         return replace(self, output=self.output.with_buffers(renamed), value=rename_buffers(self.value, renamed))
 
 
@@ -159,7 +162,7 @@ class Filter(Map):
     def reads(self) -> list[Buffer]:
         return self.schedule.reads(self) if self.schedule else list(dict.fromkeys([*self.factors, *self.loaded]))
 
-    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> "Self":
         input, weights = self.input.with_buffers(renamed), self.weights.with_buffers(renamed)
         return replace(super().with_buffers(renamed), input=input, weights=weights)
 
@@ -246,10 +249,10 @@ class Routine:
     def writes(self) -> list[Buffer]:
         return list(dict.fromkeys(s.buffer for s in statements_in(self.body) if isinstance(s, Write)))
 
-    def rewritten(self, change: Callable[[Expr], Expr]) -> Self:
+    def rewritten(self, change: Callable[[Expr], Expr]) -> "Self":
         return replace(self, body=rewrite_statements(self.body, change, {}))
 
-    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> "Self":
         return replace(self, body=rewrite_statements(self.body, lambda value: rename_buffers(value, renamed), renamed))
 
 
@@ -271,7 +274,7 @@ class Layer(Routine):
     def writes(self) -> list[Buffer]:
         return [self.bound[buffer] for buffer in self.template.outputs]
 
-    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Self:
+    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> "Self":
         return replace(self, bound={inner: renamed.get(outer, outer) for inner, outer in self.bound.items()})
 
 

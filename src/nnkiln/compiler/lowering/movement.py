@@ -24,7 +24,7 @@ def first_element(view: View) -> Expr:
 
 def checked_point(indices: View, at: Sequence[Expr], extents: Sequence[int]) -> list[Expr]:
     """The coordinates that lie along the last axis of `indices`, each safe to use."""
-    return [ir.checked_index(indices[*at, axis], extent) for axis, extent in enumerate(extents)]
+    return [ir.checked_index(indices[(*at, axis)], extent) for axis, extent in enumerate(extents)]
 
 
 def count_up_to(x: Expr, element: Callable[[Expr], Expr], count: int) -> Expr:

@@ -105,7 +105,7 @@ def _depthwise_conv_2d(node: Node, x: Array, weights: Array, bias: Array | None 
     def product(x: Array, weights: Array) -> Array:
         sums = np.zeros(node.output.shape, x.dtype)
         for tap, steps, pixels in contacts(convolution_window(node)):
-            sums[steps] += np.repeat(x[pixels], weights.shape[3] // x.shape[3], axis=3) * weights[0, *tap]
+            sums[steps] += np.repeat(x[pixels], weights.shape[3] // x.shape[3], axis=3) * weights[(0, *tap)]
         return sums
 
     return convolution_arithmetic(node).apply(product, x, weights, bias)

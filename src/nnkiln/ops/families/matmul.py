@@ -67,5 +67,5 @@ def _shape(node: Node) -> Shapes:
 def _batch_matmul(node: Node, left: Array, right: Array) -> Array:
     left_axes, right_axes = operand_axes(node)
     return matmul_arithmetic(node).apply(
-        lambda x, w: matmul(x, w.transpose(right_axes).mT), left.transpose(left_axes), right, None
+        lambda x, w: matmul(x, w.transpose(right_axes).swapaxes(-1, -2)), left.transpose(left_axes), right, None
     )

@@ -64,7 +64,7 @@ def _cut(node: Node, x: Array, cuts: list[Cut]) -> Array:
             node.fail(f"{cut.count} element(s) from the index {cut.start} on are out of range for an axis of {extent}")
         stop = cut.start + cut.count * cut.step
         index.append(slice(cut.start, stop if stop >= 0 else None, cut.step))
-    return x[*index, ...].reshape(node.output.shape)
+    return x[(*index, ...)].reshape(node.output.shape)
 
 
 def _clamped(index: int, extent: int, step: int) -> int:

@@ -13,6 +13,7 @@ from typing import Any
 
 from nnkiln._version import VERSION
 from nnkiln.graph import BackendError, Error
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.runtime import FallbackWarning
 from nnkiln.tools.batch.job import Done, Job
 from nnkiln.tools.batch.sources import Item
@@ -34,7 +35,7 @@ def connect(address: str, cores: int) -> Any:
         raise BackendError("Ray is not installed; `pip install 'nnkiln[ray]'` to use --ray") from None
     start = partial(ray.init, address, logging_level=logging.ERROR, log_to_driver=False)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with filtered_warnings("ignore"):
             if address != LOCAL:
                 _knock(address)
                 start()

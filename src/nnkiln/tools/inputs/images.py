@@ -1,7 +1,6 @@
 """An image file as the 8-bit pixels that a viewer would show, in the size and layout of a model's input."""
 
 import re
-import warnings
 from dataclasses import dataclass
 from typing import IO
 
@@ -9,6 +8,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from nnkiln.graph import Array, InputError, Shape, Tensor
+from nnkiln.graph.errors import filtered_warnings
 from nnkiln.graph.limits import MAX_IMAGE_PIXELS
 from nnkiln.tools.inputs.remarks import Remark
 
@@ -71,7 +71,7 @@ def is_image(head: bytes) -> bool:
 
 def open_image(stream: IO[bytes]) -> Image.Image:
     try:
-        with warnings.catch_warnings(action="ignore"):  # about size and odd tags; what cannot be read raises
+        with filtered_warnings("ignore"):  # about size and odd tags; what cannot be read raises
             image = Image.open(stream, formats=FORMATS)
             if image.width * image.height > MAX_IMAGE_PIXELS:
                 raise Image.DecompressionBombError
@@ -118,7 +118,7 @@ def pixels_for(image: Image.Image, layout: Layout) -> tuple[Array, list[str]]:
 
 def _orientation(image: Image.Image) -> int:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with filtered_warnings("ignore"):
             return int(image.getexif().get(_EXIF_ORIENTATION, 1))
     except Exception:  # a viewer shows a picture with damaged tags as it is stored
         return 1

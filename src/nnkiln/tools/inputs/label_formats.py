@@ -5,13 +5,13 @@ import csv
 import io
 import json
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from nnkiln.formats import foreign
 from nnkiln.graph import InputError
+from nnkiln.graph.errors import filtered_warnings
 
 Names: TypeAlias = list[str] | dict[int, str]  # in order, or by the numbers that the file gives them
 
@@ -44,7 +44,7 @@ def data_in(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with filtered_warnings("ignore"):
                 return ast.literal_eval(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise InputError(f"it is not valid JSON ({error})") from None

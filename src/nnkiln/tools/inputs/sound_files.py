@@ -77,7 +77,7 @@ def _read_at(stream: IO[bytes], position: int, count: int) -> bytes:
 
 def _check_whole(stream: IO[bytes], end: int) -> None:
     head = _read_at(stream, 0, 18)
-    if head.startswith(b"FORM") and end + 1 < 8 + int.from_bytes(head[4:8]) < 0x7F000000:
+    if head.startswith(b"FORM") and end + 1 < 8 + int.from_bytes(head[4:8], "big") < 0x7F000000:
         raise InputError(DAMAGED)
     if head.startswith(b"OggS"):
         last_page = _read_at(stream, max(end - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE).rpartition(b"OggS\0")[2]
@@ -94,7 +94,7 @@ def _start_of_unmeasured_mp3(stream: IO[bytes], end: int) -> int | None:
         return None
     if not (length := _MP3_LENGTH.search(frame)):
         return start
-    stop = start + int.from_bytes(length[3])
+    stop = start + int.from_bytes(length[3], "big")
     if stop + 4096 < end and re.match(rb"(TAG.{125})?(ID3|%b)" % _MP3_FRAME, _read_at(stream, stop, 131), re.DOTALL):
         raise InputError(_JOINED)
     return None

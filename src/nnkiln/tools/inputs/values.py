@@ -62,7 +62,7 @@ def from_samples(samples: Array, tensor: Tensor, scaling: Scaling | None) -> tup
 def from_array(array: Array, tensor: Tensor, scaling: Scaling | None, channel_axis: int) -> tuple[Array, list[str]]:
     """`array` in the type of `tensor`. Floats are real values; integers are stored ones, unless they are scaled."""
     if tensor.dtype is DType.STRING and array.dtype.kind in "SU":
-        return (np.strings.encode(array) if array.dtype.kind == "U" else array).astype(object), []
+        return (np.char.encode(array) if array.dtype.kind == "U" else array).astype(object), []
     wanted = tensor.dtype.numpy
     if array.dtype.kind not in ("biufc" if wanted.kind == "c" else "biuf") or wanted.hasobject:
         raise InputError(f"it holds {array.dtype}, which cannot become {tensor.dtype}")

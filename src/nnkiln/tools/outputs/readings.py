@@ -54,7 +54,7 @@ def _blaming_labels(path: Path) -> AbstractContextManager[None]:
 def plain_values(values: Array) -> Any:
     """Nested lists. Bytes become text, and a complex number a pair."""
     if values.dtype.hasobject:
-        return np.strings.decode(values.astype(np.bytes_), "utf-8", "backslashreplace").tolist()
+        return np.char.decode(values.astype(np.bytes_), "utf-8", "backslashreplace").tolist()
     return (np.stack([values.real, values.imag], -1) if values.dtype.kind == "c" else values).tolist()
 
 

@@ -48,7 +48,8 @@ def _marks_of_x86() -> object:
             first_core = stream.read(1 << 13).partition("\n\n")[0]
         fields = {key.strip(): value for key, _, value in (line.partition(":") for line in first_core.splitlines())}
         # An emulator or Valgrind passes on the real processor's file. NumPy has asked the one that we run on.
-        seen = sys.modules[f"{np.__name__}._core._multiarray_umath"].__cpu_features__
+        core = "core" if np.__version__.startswith("1.") else "_core"
+        seen = sys.modules[f"numpy.{core}._multiarray_umath"].__cpu_features__
         return [fields[name] for name in _TELLING_FIELDS], seen
     except (OSError, KeyError, AttributeError):
         return None

@@ -17,7 +17,7 @@ def _rotate(node: Node, lowering: Lowering, output: View, x: View, sines: View, 
     x, sines, cosines = (lowering.reshape(view.broadcast_to(output.shape), pairs) for view in (x, sines, cosines))
 
     def element(*at: Expr) -> Expr:
-        partner = x[*at[:-2], 1 - at[-2], at[-1]]
+        partner = x[(*at[:-2], 1 - at[-2], at[-1])]
         return x[at] * cosines[at] + ir.select(at[-2] < 1, -partner, partner) * sines[at]
 
     lowering.map(View.dense(output.buffer, pairs), element)

@@ -30,7 +30,7 @@ def _gather(node: Node, lowering: Lowering) -> None:
 
     def element(*at: Expr) -> Expr:
         index = ir.checked_index(indices[(*at[:shared], *at[axis:after])], table.shape[axis])
-        return table[*at[:axis], index, *at[after:]]
+        return table[(*at[:axis], index, *at[after:])]
 
     lowering.map(lowering.output(), element)
 

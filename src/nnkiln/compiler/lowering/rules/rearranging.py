@@ -48,7 +48,7 @@ def _reverse_sequence(node: Node, lowering: Lowering) -> None:
     def element(*at: Expr) -> Expr:
         length = ir.checked_index(lengths[at[batch]], source.shape[along] + 1, "a length is out of range")
         index = ir.select(at[along] < length, ir.maximum(length - 1 - at[along], 0), at[along])
-        return source[*at[:along], index, *at[along + 1 :]]
+        return source[(*at[:along], index, *at[along + 1 :])]
 
     lowering.map(lowering.output(), element)
 

@@ -86,7 +86,7 @@ def _filters_by_phase(lowering: Lowering, weights: View, strides: Sequence[int],
         borders = [(0, 0), *((0, -size % stride) for size, stride in zip(sizes, strides, strict=True)), (0, 0)]
         filled = np.pad(weights.value, borders, constant_values=zero_point)
         by_phase = [
-            filled[:, *(slice(phase - stride, None, -stride) for phase, stride in zip(phases, strides, strict=True))]
+            filled[(slice(None), *(slice(at - step, None, -step) for at, step in zip(phases, strides, strict=True)))]
             for phases in np.ndindex(*strides)
         ]
         return View.constant(np.concatenate(by_phase))
@@ -142,6 +142,6 @@ def _phases_as_channels(lowering: Lowering, operands: Operands, window: Sequence
     def element(n: Expr, *at: Expr) -> Expr:
         places = [(pixel + slide.padding, slide.stride) for pixel, slide in zip(at, window, strict=False)]
         phase = ir.ravel([place % stride for place, stride in places], strides)
-        return blocks[n, *(place // stride for place, stride in places), phase * channels + at[-1]]
+        return blocks[(n, *(place // stride for place, stride in places), phase * channels + at[-1])]
 
     lowering.map(output, element)
