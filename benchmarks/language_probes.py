@@ -11,6 +11,10 @@ import time
 from probes import megabytes
 
 QUESTION, ANSWER_TOKENS, CONTEXT = "Explain in a few sentences why the sky is blue.", 32, 1024
+_FILLED_IN = (
+    "system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+    f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\n"
+)
 
 
 def _llama(path, threads):
@@ -40,8 +44,10 @@ def _answer(runtime, path, threads, cache):
     else:
         lm = _litert_lm()
         engine = lm.Engine(path, lm.Backend.CPU(thread_count=threads), max_num_tokens=CONTEXT, cache_dir=cache)
-        with engine.create_conversation(max_output_tokens=ANSWER_TOKENS) as conversation:
-            yield from conversation.send_message_async(QUESTION)
+        # Its conversations fail on this model's template, so it gets what that would write after the start token.
+        with engine.create_session(apply_prompt_template=False, max_output_tokens=ANSWER_TOKENS) as session:
+            session.run_prefill([_FILLED_IN])
+            yield from session.run_decode_async()
 
 
 def chat(runtime, path, threads, cache):

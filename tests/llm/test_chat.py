@@ -142,6 +142,13 @@ def test_the_templates_of_a_task(small, script, metadata, expected):
     assert list((chat := model.chat("be")).send("a")) == [] and held(chat) == expected
 
 
+def test_a_template_that_takes_a_message_in_parts_gets_it_so(small):
+    template = "{% for part in messages[0].content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+    chat = small(settings={7: template}).chat()
+    list(chat.send(f"hello{END}", max_tokens=1))
+    assert held(chat) == "|<s>|hello<end>"
+
+
 def test_a_bundle_without_a_template_says_so(small):
     with pytest.raises(ModelError, match="no chat template"):
         small(settings={7: ""}).chat()

@@ -13,6 +13,7 @@ import nnkiln
 from nnkiln import InputError, ModelError, UnsupportedError
 from nnkiln.formats.language import LanguageSettings
 from nnkiln.graph import DType, Model
+from nnkiln.graph.model import sources_of
 from nnkiln.llm.decoder import _Step
 from nnkiln.llm.signatures import entries_of
 
@@ -51,6 +52,22 @@ def test_quantised_weights(weights, block):
     shape = replace(ONE, weights=weights, block=block)
     logits = nnkiln.LanguageModel(bundles.language_bundle(shape), 1).logits(IDS[:9])
     assert_close(logits, shape.logits(IDS[:9])[-1], 0.05)  # each of eight products rounds its input to 8 bits
+
+
+def test_inputs_are_rounded_over_their_own_range_as_in_xnnpack():
+    shape = replace(ONE, weights=DType.INT8, prefills=())
+    model = nnkiln.LanguageModel(bundles.language_bundle(shape), 1)._decoder.code.model
+    dense = [op for op in model.subgraphs[0].operators if op.name == "FULLY_CONNECTED"]
+    assert len(dense) == 8 and all(op.options["asymmetric_quantize_inputs"] for op in dense)
+    assert len(sources_of(model)) == 2
+
+
+def test_a_recurrent_state_is_never_rewound(small, steps):
+    executor = bundles.EXECUTOR, bundles.message({1: {2: {6: 5}}})
+    model = small(contents=around(small.shape.model(), executor))
+    for count in (2, 3, 2):
+        model.logits(IDS[:count])
+    assert [start for start, _ in steps] == [0, 1, 2, 0, 1]
 
 
 def test_only_what_is_new_is_computed_and_few_tokens_need_no_prefill(small, steps):

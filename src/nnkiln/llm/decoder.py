@@ -6,15 +6,16 @@ with just the rows that there are tokens for, where its graph can follow; else t
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from nnkiln.formats.bundles import DECODER, EMBEDDER, PER_LAYER_EMBEDDER, Bundle
 from nnkiln.formats.language import LanguageSettings
 from nnkiln.formats.loading import model_in
-from nnkiln.graph import Array, InputError, Model, ModelError, UnsupportedError, memory
+from nnkiln.graph import Array, InputError, Model, ModelError, Operator, UnsupportedError, memory
 from nnkiln.graph.deadlines import Holding
-from nnkiln.graph.model import usable_signatures
+from nnkiln.graph.model import note_sources, sources_of, usable_signatures
 from nnkiln.llm.masks import CausalMask, WindowMask
 from nnkiln.llm.signatures import FLOATS, INTEGERS, LOGITS, ROLES, Entry, Role, entries_of
 from nnkiln.runtime.engine import Engine, SharedCode
@@ -57,7 +58,7 @@ class Decoder:
         self.unused = [
             f"the part {n!r} is left out: {why}" for n, p in bundle.parts.items() if (why := bundle.unused(p))
         ]
-        self.code = SharedCode(model, Settings(threads=threads))
+        self.code = SharedCode(_with_asymmetric_inputs(model), Settings(threads=threads))
         self.embedders = {
             role: _Embedder(bundle, name, decode.given[role].size)
             for role, name in _EMBEDDERS.items()
@@ -225,6 +226,27 @@ class _Embedder:
         for row, token in enumerate(ids):
             self._tokens.flat[0] = token
             rows[row] = self.engine.run([self._tokens], [self._found])[0].reshape(-1)[: self.size]
+
+
+def _with_asymmetric_inputs(model: Model) -> Model:
+    """A dense layer then spreads 8 bits over its input's own range, as XNNPACK does whatever the file says.
+
+    The exporter leaves that off, and in int8 SmolLM2's KL divergence from the float model is then 1.8 times as large.
+    """
+
+    def changed(operator: Operator) -> Operator:
+        is_dense = operator.name == "FULLY_CONNECTED"
+        return (
+            replace(operator, options={**operator.options, "asymmetric_quantize_inputs": True})
+            if is_dense
+            else operator
+        )
+
+    subgraphs = (replace(subgraph, operators=tuple(map(changed, subgraph.operators))) for subgraph in model.subgraphs)
+    result = replace(model, subgraphs=tuple(subgraphs))
+    if sources := sources_of(model):  # its key in the disk cache stays cheap, and is not that of the file as it is
+        note_sources(result, [*sources, np.frombuffer(b"with asymmetric inputs", np.uint8)])
+    return result
 
 
 def _shortest(model: Model) -> str | None:
