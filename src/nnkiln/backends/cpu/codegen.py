@@ -139,7 +139,7 @@ def generate_module(program: Program, isa: Isa, threads: int = 1, pieces: OneMod
     for flag in conditions_in(program.steps):
         flags[flag] = len(places)
         places += place_of(flag)
-    entries = entry_points(program.steps, calls, flags, len(program.arguments), elsewhere)
+    entries = entry_points(program.steps, calls, flags, len(program.arguments), elsewhere, isa.architecture)
     description = Description(tuple(records), allocations_of(program.kernels(), plan.offsets))
     image = Image(
         code=b"",

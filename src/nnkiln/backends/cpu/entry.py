@@ -1,7 +1,7 @@
 """The entry points, which call the kernels in order and run the program's loops and branches.
 
 i32 run(ptr context)
-i32 run_from_python(ptr context, ptr tuple_of_arrays)
+ptr run_from_python(ptr array_of_context, ptr tuple_of_arrays), a function for Python to call as one of its own
 
 They return zero, INTERRUPTED, or k + 1 if kernel k found its data wrong or was interrupted.
 """
@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnkiln.backends.cpu.sharing import SHARING_WORDS
-from nnkiln.codegen.llvm import polling
+from nnkiln.codegen.llvm import polling, subnormals
 from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, index
 from nnkiln.codegen.llvm.context import FIRST_ARGUMENT_BASE, INTERRUPTED, Slot
 from nnkiln.codegen.llvm.flow import LlvmFlow
 from nnkiln.compiler.ir import Buffer, Kernel, Step, While
 from nnkiln.compiler.ir.flow import Block
-from nnkiln.compiler.ir.kernels import kernels_in
+from nnkiln.compiler.ir.kernels import Subnormals, kernels_in
 from nnkiln.graph.frozen import frozen
 
 _CONTEXT = Value("ptr", 1, "%context")
@@ -44,16 +44,27 @@ def entry_points(
     flags: Mapping[Buffer, int],
     arguments: int,
     elsewhere: Sequence[str],
+    architecture: str,
 ) -> list[str]:
     """`elsewhere` has the symbols of the kernels in the context's table."""
     b = Builder()
-    _Run(b, calls, flags, {symbol: number for number, symbol in enumerate(elsewhere)}).block(steps)
+    numbers = {symbol: number for number, symbol in enumerate(elsewhere)}
+    _Run(b, calls, flags, numbers, subnormals.has_modes(architecture)).block(steps)
     # The wait for a worker may learn of a stop in a kernel that does not poll, and that then ends well.
     b.return_if(b.compare("ne", _slot(b, Slot.STOPPED, "i32"), 0), INTERRUPTED)
     b.statement("ret i32 0")
     # Nothing here gains from optimisation, and a long model would pay for it.
-    run = f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}"
-    return [run, _step(), _from_python(arguments), polling.check_function()]
+    kernels = f"define internal i32 @kernels(ptr %context) noinline optnone {{\n{b.body()}\n}}"
+    functions = [kernels, _run(architecture), _step(), _from_python(arguments), polling.check_function(architecture)]
+    return functions + subnormals.declarations(architecture)
+
+
+def _run(architecture: str) -> str:
+    b = Builder()
+    with subnormals.restored_after(b, architecture, b.advance(_CONTEXT, int(Slot.FLOAT_MODE), "ptr")):
+        status = b.call_pointer("@kernels", "i32", 1, _CONTEXT)
+    b.statement(f"ret {status}")
+    return f"define i32 @run(ptr %context) noinline optnone {{\n{b.body()}\n}}"
 
 
 @dataclass
@@ -62,6 +73,8 @@ class _Run(LlvmFlow):
     calls: Mapping[Kernel, Call]
     flags: Mapping[Buffer, int]  # where the place of each condition stands in the table
     elsewhere: Mapping[str, int]
+    has_modes: bool
+    _mode: Subnormals | None = None  # where that is known
 
     def address(self, buffer: Buffer) -> Value:
         b, places = self.b, _slot(self.b, Slot.PLACES)
@@ -70,6 +83,11 @@ class _Run(LlvmFlow):
 
     def call(self, kernel: Kernel) -> None:
         b, call = self.b, self.calls[kernel]
+        wanted = max((origin.subnormals for origin in kernel.origins), default=Subnormals.EITHER)
+        if self.has_modes and wanted not in (Subnormals.EITHER, self._mode):
+            mode = subnormals.Mode.FLUSHING if wanted is Subnormals.ZERO else subnormals.Mode.IEEE
+            subnormals.switch(b, b.advance(_CONTEXT, int(Slot.FLOAT_MODE), "ptr"), mode)
+            self._mode = wanted
         function = Value("ptr", 1, f"@{call.symbol}")
         if call.symbol in self.elsewhere:
             function = b.load(b.advance(_slot(b, Slot.KERNELS), self.elsewhere[call.symbol], "ptr"), "ptr")
@@ -85,13 +103,14 @@ class _Run(LlvmFlow):
         super().loop(step, counted, body)
 
     def block(self, steps: Sequence[Step]) -> list[None]:
-        b, unchecked = self.b, 0.0
+        b, unchecked, self._mode = self.b, 0.0, None
         for step in steps:
             self.step(step)
             unchecked += self._cycles(step)
             if unchecked > _CYCLES_BETWEEN_CHECKS:
                 b.return_if(polling.must_stop(b, _slot(b, Slot.SCRATCH)), INTERRUPTED)
                 unchecked = 0
+        self._mode = None
         return []
 
     def _cycles(self, step: Step) -> float:
@@ -139,10 +158,16 @@ def _from_python(arguments: int) -> str:
     """Takes the addresses out of the arrays itself: asking NumPy for them costs as much as a small model's run.
 
     A tuple's items follow its header, and an array's data pointer is the first field after the object header. Both
-    are what the C macros PyTuple_GET_ITEM and PyArray_DATA compile to.
+    are what the C macros PyTuple_GET_ITEM and PyArray_DATA compile to. A call through ctypes would take twice as long
+    as all else that a call does.
     """
     b = Builder()
-    items, bases = b.advance(Value("ptr", 1, "%arrays"), tuple.__basicsize__), _slot(b, Slot.BASES)
+    context = b.load(b.advance(Value("ptr", 1, "%self"), object.__basicsize__), "ptr")
+
+    def python(slot: Slot, element: str, *args: Value) -> Value:
+        return b.call_pointer(polling.slot_of(b, context, slot).text, element, 1, *args)
+
+    items, bases = b.advance(Value("ptr", 1, "%arrays"), tuple.__basicsize__), polling.slot_of(b, context, Slot.BASES)
 
     def copy_address(number: Value) -> None:
         array = b.load(b.advance(items, number, "ptr"), "ptr")
@@ -151,5 +176,8 @@ def _from_python(arguments: int) -> str:
 
     if arguments:
         b.for_each(0, arguments, copy_address)
-    b.statement(f"ret {b.call_pointer('@run', 'i32', 1, _CONTEXT)}")
-    return f"define i32 @run_from_python(ptr %context, ptr %arrays) noinline optnone {{\n{b.body()}\n}}"
+    thread = python(Slot.RELEASE_GIL, "ptr")
+    status = b.call_pointer("@run", "i32", 1, context)
+    python(Slot.TAKE_GIL, "void", thread)
+    b.statement(f"ret {python(Slot.MAKE_INTEGER, 'ptr', b.convert('sext', status, 'i64'))}")
+    return f"define ptr @run_from_python(ptr %self, ptr %arrays) noinline optnone {{\n{b.body()}\n}}"

@@ -17,6 +17,10 @@ class Slot(IntEnum):
     NEXT_POLL = auto()  # by the clock
     STOPPED = auto()  # what it last returned
     KERNELS = auto()  # the addresses of those in other object files
+    FLOAT_MODE = auto()  # for the kernel that is running: see `subnormals`
+    RELEASE_GIL = auto()  # three functions of Python's, for `run_from_python`
+    TAKE_GIL = auto()
+    MAKE_INTEGER = auto()
 
 
 class Header(IntEnum):

@@ -7,6 +7,7 @@ Python: doing so takes the GIL, which another thread may keep for 5 ms.
 
 from collections.abc import Callable, Sequence
 
+from nnkiln.codegen.llvm import subnormals
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.codegen.llvm.context import INTERRUPTED, Header, Slot
 from nnkiln.graph.sizes import at_most, is_one, is_symbolic, smaller
@@ -53,7 +54,7 @@ def clock(b: Builder, context: Value) -> Value:
     return b.binary("add", b.binary("mul", seconds, 10**9), nanoseconds)
 
 
-def check_function() -> str:
+def check_function(architecture: str) -> str:
     b = Builder()
     context = b.load(header(b, _SCRATCH, Header.CONTEXT), "ptr")
     stopped, due = (b.advance(context, int(slot), "ptr") for slot in (Slot.STOPPED, Slot.NEXT_POLL))
@@ -69,7 +70,8 @@ def check_function() -> str:
     now = b.load(moment, "i64")
     b.return_if(b.compare("slt", now, b.load(due, "i64")), 0)
     b.store(due, b.binary("add", now, _NANOSECONDS_BETWEEN_POLLS))
-    answer = b.call_pointer(slot_of(b, context, Slot.POLL).text, "i32", 1)
+    with subnormals.restored_after(b, architecture):  # Python's signal handlers run in here
+        answer = b.call_pointer(slot_of(b, context, Slot.POLL).text, "i32", 1)
     b.store(stopped, answer)
     b.statement(f"ret {answer}")
     return f"define i32 @check({_SCRATCH}) noinline optnone {{\n{b.body()}\n}}"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+class Subnormals(IntEnum):
+    """What subnormal floats may be taken for. Of several operators in one kernel, the greatest decides."""
+
+    EITHER, ZERO, KEPT = range(3)
+
+
 @dataclass(frozen=True, order=True)
 class Origin:
     """An operator of the model whose work a kernel does."""
@@ -32,6 +39,7 @@ class Origin:
     name: str
     input_shapes: tuple[Shape, ...] = field(default=(), compare=False)  # but for its constants
     output_shapes: tuple[Shape, ...] = field(default=(), compare=False)
+    subnormals: Subnormals = field(default=Subnormals.EITHER, compare=False)
 
 
 class Schedule:

@@ -8,6 +8,7 @@ from nnkiln.compiler.ir import Buffer, Expr, Origin, Role, Type, Value, View, co
 from nnkiln.compiler.ir.stored import StoredMatrix
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.numerics.gates import Gates
+from nnkiln.compiler.lowering.numerics.subnormals import subnormals_of
 from nnkiln.compiler.lowering.registry import rule_for
 from nnkiln.graph import DType, Shape, Tensor
 from nnkiln.graph.deadlines import check_time
@@ -33,7 +34,8 @@ def buffer_for(tensor: Tensor, role: Role) -> Buffer:
 
 def origins_of(node: Node, subgraph: int) -> tuple[Origin, ...]:
     inputs, outputs = (tuple(t.shape for t in ends if t and t.data is None) for ends in (node.inputs, node.outputs))
-    return tuple(Origin(subgraph, index, name, inputs, outputs) for index, name in sorted(operators_of(node)))
+    subnormals = subnormals_of(node)
+    return tuple(Origin(subgraph, *operator, inputs, outputs, subnormals) for operator in sorted(operators_of(node)))
 
 
 class Lowering(Emitter):

@@ -5,8 +5,9 @@ import ctypes
 import os
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,15 @@ from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Header,
 from nnkiln.graph import Array, OutOfMemory, memory
 from nnkiln.graph.mapping import LOST, check_files
 
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.py_object)  # releases the GIL
+_PYTHON = {
+    Slot.RELEASE_GIL: "PyEval_SaveThread",
+    Slot.TAKE_GIL: "PyEval_RestoreThread",
+    Slot.MAKE_INTEGER: "PyLong_FromSsize_t",
+}
+_NAME, _METH_O = ctypes.c_char_p(b"run"), 8
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 _BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word and a header; no two cores prefetch one cache line
 
 
@@ -33,20 +42,26 @@ def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
 _python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))(_read_clock)
 
 
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
 @cache
 def _system_clock() -> int:
-    return ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
+    return _address(ctypes.CDLL(None).clock_gettime)
 
 
 class Context:
-    def __init__(self, image: Image, threads: int, kernels: Array, check: int) -> None:
+    def __init__(self, image: Image, threads: int, kernels: Array, check: int, entry: int) -> None:
         self.image: Image | None = None  # at the sizes that it is ready for
         self._threads, self._check = threads, check
         self._arena_bytes = self._scratch_bytes = -1
         first_constant = FIRST_ARGUMENT_BASE + image.argument_count
         self.bases = np.zeros(first_constant + len(image.constants), np.uintp)
         self.bases[first_constant:] = [constant.ctypes.data for constant in image.constants]
-        self.slots = np.zeros(len(Slot), np.uintp)
+        self.slots = np.zeros(len(Slot) + 4, np.uintp)  # and a PyMethodDef, which must last as long as its function
+        self.slots[len(Slot) :] = _address(_NAME), entry, _METH_O, 0
+        self.slots[list(_PYTHON)] = [_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON.values()]
         self.slots[Slot.BASES] = self.bases.ctypes.data
         self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
@@ -54,6 +69,7 @@ class Context:
         if hasattr(time, "CLOCK_MONOTONIC"):
             self.slots[Slot.CLOCK], self.slots[Slot.CLOCK_ID] = _system_clock(), time.CLOCK_MONOTONIC
         self.address = self.slots.ctypes.data
+        self.run: Callable[[tuple[Array, ...]], int] = _new_function(self.address + 8 * len(Slot), self.slots, None)
 
     def fit(self, image: Image) -> None:
         """The arena and the scratch only ever grow, so that sizes can take turns for nothing."""
@@ -92,7 +108,6 @@ class CpuExecutable:
         self._pieces = LoadedCode(image.pieces) if image.piece_symbols else self._code
         self._kernels = np.array([self._pieces.address(name) for name in image.piece_symbols], np.uintp)
         self.address = self._code.address
-        self._entry = _Entry(self.address("run_from_python"))
         self._idle: list[Context] = []
         if threads > 1 and (image.uses_threads or image.general):
             _THREADED.add(self)
@@ -119,7 +134,7 @@ class CpuExecutable:
             context = self.new_context()
         if context.image is not self.raw_image:
             context.fit(self.raw_image)
-        if status := self._entry(context.address, arguments):
+        if status := context.run(arguments):
             raise self.error(status, context)
         self._idle.append(context)
         if LOST:
@@ -129,19 +144,19 @@ class CpuExecutable:
         context, totals = self.new_context(), np.zeros((len(self.raw_image.kernels), 2), np.int64)
         context.fit(self.raw_image)
         if not context.slots[Slot.CLOCK]:
-            context.slots[Slot.CLOCK] = ctypes.cast(_python_clock, ctypes.c_void_p).value or 0
+            context.slots[Slot.CLOCK] = _address(_python_clock)
         context.slots[Slot.PROFILE] = totals.ctypes.data
 
         def timed(arguments: tuple[Array, ...]) -> Array:
             totals.fill(0)
-            if status := self._entry(context.address, arguments):
+            if status := context.run(arguments):
                 raise self.error(status, context)
             return totals.copy()
 
         return timed
 
     def new_context(self) -> Context:
-        return Context(self.raw_image, self.threads, self._kernels, self.address("check"))
+        return Context(self.raw_image, self.threads, self._kernels, *map(self.address, ("check", "run_from_python")))
 
     def error(self, status: int, context: Context) -> BaseException:
         if context.interrupts.raised:

@@ -11,8 +11,10 @@ line that it watches. It reads the job there only after taking a chunk, while th
 
 from enum import IntEnum
 
+from nnkiln.codegen.llvm import subnormals
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
-from nnkiln.codegen.llvm.polling import must_stop
+from nnkiln.codegen.llvm.context import Header, Slot
+from nnkiln.codegen.llvm.polling import header, must_stop
 
 LINE_WORDS = 16  # two cache lines, as they are fetched in pairs
 _SPINS_PER_YIELD = 512  # a yield takes a microsecond, and most waits are shorter than ten
@@ -85,6 +87,11 @@ class _PoolBuilder(Builder):
         is_due = self.compare("eq", self.binary("urem", spins, _SPINS_PER_YIELD), 0)
         self.when(is_due, lambda: self.call_pointer(self.read(Field.YIELD, "ptr").text, "i32", 1))
 
+    def adopt_float_mode(self, scratch: Value) -> None:
+        if subnormals.has_modes(self._architecture):
+            context = self.load(header(self, scratch, Header.CONTEXT), "ptr")
+            subnormals.adopt(self, self.advance(context, int(Slot.FLOAT_MODE), "ptr"))
+
     def define(self, signature: str, ending: str) -> str:
         self.statement(ending)
         return f"define {signature} nounwind {{\n{self.body()}\n}}"
@@ -110,6 +117,7 @@ def _run_chunk(b: _PoolBuilder) -> str:
     def call_kernel() -> None:
         scratch = b.advance(job(WorkerField.SCRATCH, "ptr"), b.binary("mul", _ME, job(WorkerField.SCRATCH_BYTES)))
         b.store(scratch, b.select(b.compare("eq", _ME, _OWNER), b.binary("sub", begin, first), _ZERO))
+        b.adopt_float_mode(scratch)
         tables = job(WorkerField.BASES, "ptr"), job(WorkerField.PLACES, "ptr"), scratch
         status = b.call_pointer(job(WorkerField.KERNEL, "ptr").text, "i32", 1, *tables, begin, end)
         b.when(b.compare("ne", status, 0), lambda: b.publish(b.field(Field.FAILED), constant("i64", 1)))
