@@ -25,6 +25,7 @@ def assert_close(name, inputs, floor, **options):
     [
         ("EXP", SUBNORMAL_STEP),
         ("LOG", 0),
+        ("RSQRT", 0),
         ("TANH", SUBNORMAL_STEP),
         ("ELU", SUBNORMAL_STEP),
         ("LOGISTIC", 1e-38),  # subnormal results may be zero
@@ -34,6 +35,11 @@ def assert_close(name, inputs, floor, **options):
 )
 def test_one_operand(name, floor):
     assert_close(name, [VALUES], floor)
+
+
+@pytest.mark.parametrize("name", ["SIN", "COS"])
+def test_angles_near_whole_quarter_turns_on_either_side_of_the_quick_reduction(name):
+    assert_close(name, [(np.arange(1, 20_000) * (np.pi / 2)).astype(np.float32)], 1e-9)
 
 
 @pytest.mark.parametrize("approximate", [False, True])

@@ -118,6 +118,9 @@ class Algebra:
     def sqrt(self, x: Number) -> Number:
         return np.sqrt(x)
 
+    def rsqrt(self, x: Number) -> Number:
+        return 1 / self.sqrt(x)
+
     def fmod(self, a: Number, b: Number) -> Number:
         return np.fmod(a, b)
 

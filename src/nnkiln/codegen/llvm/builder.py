@@ -138,6 +138,10 @@ class Builder:
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         return self.emit(a.element, a.lanes, f"select {condition}, {a}, {b}")
 
+    def frozen(self, value: Value) -> Value:
+        """With some value in each idle lane, so that a branch may depend on them."""
+        return self.emit(value.element, value.lanes, f"freeze {value}")
+
     def convert(self, operation: str, value: Value, element: str) -> Value:
         if element == value.element:
             return value
@@ -269,15 +273,43 @@ class Builder:
             self.jump(end)
         self.start_block(end)
 
+    def choose(
+        self, condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+    ) -> list[Value]:
+        """The values of the one that runs."""
+        arms: list[tuple[Sequence[Value], str]] = []
+        self.when(condition, *(lambda emit=emit: arms.append((emit(), self._block)) for emit in (then, otherwise)))  # type: ignore[misc]
+        (first, one), (second, other) = arms
+        return [
+            self.emit(a.element, a.lanes, f"phi {a.type} [{a.text}, %{one}], [{b.text}, %{other}]")
+            for a, b in zip(first, second, strict=True)
+        ]
+
     def repeat_while(self, test: Callable[[], Value], body: Callable[[], object]) -> None:
-        head, inside, end = self.fresh_name(), self.fresh_name(), self.fresh_name()
+        def round_of(_: list[Value]) -> list[Value]:
+            body()
+            return []
+
+        self.iterate(lambda _: test(), round_of, [])
+
+    def iterate(
+        self,
+        test: Callable[[list[Value]], Value],
+        body: Callable[[list[Value]], Sequence[Value]],
+        carried: Sequence[Value],
+    ) -> list[Value]:
+        """carried = body(carried), for as long as test(carried) holds."""
+        before, head, inside, end = self._block, self.fresh_name(), self.fresh_name(), self.fresh_name()
         self.jump(head)
         self.start_block(head)
-        self.branch(test(), inside, end)
+        first_phi, current = len(self._lines), [self.emit(value.element, value.lanes, "phi") for value in carried]
+        self.branch(test(current), inside, end)
         self.start_block(inside)
-        body()
+        for line, (start, result) in enumerate(zip(carried, body(current), strict=True), first_phi):
+            self._lines[line] += f" {start.type} [{start.text}, %{before}], [{result.text}, %{self._block}]"
         self.jump(head)
         self.start_block(end)
+        return current
 
     def loop(
         self,
@@ -312,16 +344,7 @@ class Builder:
         self, count: Value, body: Callable[[Value, list[Value]], Sequence[Value]], carried: Sequence[Value]
     ) -> list[Value]:
         """A `loop` from zero, whose `count` may be zero."""
-        before, inside, after = self._block, self.fresh_name(), self.fresh_name()
-        self.branch(self.compare("ne", count, 0), inside, after)
-        self.start_block(inside)
-        results, last = self.loop(0, count, body, carried), self._block
-        self.jump(after)
-        self.start_block(after)
-        return [
-            self.emit(old.element, old.lanes, f"phi {old.type} [{old.text}, %{before}], [{new.text}, %{last}]")
-            for old, new in zip(carried, results, strict=True)
-        ]
+        return self.choose(self.compare("ne", count, 0), lambda: self.loop(0, count, body, carried), lambda: carried)
 
     def for_each(self, begin: Value | int, end: Value | int, body: Callable[[Value], object]) -> None:
         def iterate(counter: Value, _: list[Value]) -> list[Value]:

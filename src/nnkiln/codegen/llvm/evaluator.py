@@ -4,6 +4,7 @@ A node that does not depend on the lane index stays a scalar. Each node is compu
 opens, `hoist` computes whatever does not change in it.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from nnkiln.codegen.llvm import arithmetic
@@ -11,17 +12,19 @@ from nnkiln.codegen.llvm.arithmetic import ELEMENTS
 from nnkiln.codegen.llvm.builder import INDEX, Value, constant, constant_vector, element_of
 from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.codegen.llvm.lanes import Lanes
+from nnkiln.codegen.llvm.narrow import picked_type, picks
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.tables import is_table_lookup, look_up
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, load, loop_index, select
 from nnkiln.compiler.ir.rescaling import expand_rescale
-from nnkiln.compiler.ir.rewrite import loads, steps_by_one, stride_along, substitute
+from nnkiln.compiler.ir.rewrite import are_always_together, loads, steps_by_one, stride_along, substitute
 from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
 from nnkiln.graph import DType
 from nnkiln.graph.sizes import at_most, constant_term, exact_quotient, is_symbolic, same, smaller
 
 _UNROLLED_REDUCTION = 9  # up to a 3 × 3 window
-_SHUFFLED_STRIDES = (2, 3, 4)  # loading all that lies between beats loading lane by lane
+_FEWEST_BYTES = 16
+SHUFFLED_STRIDES = (2, 3, 4)  # loading all that lies between beats loading lane by lane
 
 
 class Evaluator:
@@ -51,7 +54,8 @@ class Evaluator:
                     self.value(node)
             else:
                 inner = unbound.union(node.attr[1]) if node.op is Op.REDUCE else unbound
-                pending.extend((arg, inner) for arg in node.args)
+                needed = node.args[::2] if node.op is Op.SELECT and node.attr else node.args
+                pending.extend((arg, inner) for arg in needed)
 
     def stand_in(self, register: Value) -> Expr:
         """A node for floats that are already in the lanes."""
@@ -90,6 +94,10 @@ class Evaluator:
                 return arithmetic.linear_sum(self.b, terms, node.attr[1])
             case Op.LOAD:
                 return self._load(node)
+            case Op.MIN | Op.MAX | Op.REDUCE if self.is_vector(node) and picks(node) and (dtype := picked_type(node)):
+                return self.widen(self.narrow(node, dtype), dtype)
+            case Op.SELECT if node.attr:
+                return self._select_rarely(node)
             case Op.REDUCE:
                 return self._reduce(node)
             case Op.REQUIRE:
@@ -98,6 +106,44 @@ class Evaluator:
                 return self._rescale(node)
         evaluate = self.vector if self.is_vector(node) else self.value
         return arithmetic.apply(self.b, node, [evaluate(arg) for arg in node.args])
+
+    def narrow(self, node: Expr, dtype: DType) -> Value:
+        """Like `vector`, but only the low bits, as elements of `dtype`."""
+        b, key = self.b, (dtype, node, self.lanes)
+        if key in self.known:
+            return self.known[key]
+        if self.lanes is None or not self.is_vector(node):
+            scalar = b.number(_signed(node.attr, dtype), element_of(dtype.numpy)) if node.op is Op.CONST else None
+            scalar = scalar or b.convert("trunc", self.value(node), element_of(dtype.numpy))
+            result = b.splat(scalar, self.lanes.count if self.lanes else 1)
+        elif node.op is Op.LOAD and node.attr.element_bytes == dtype.numpy.itemsize and node not in self.known:
+            result = self._load(node, as_stored=True)
+        elif node.op is Op.LINEAR and same(node.attr[0], (1,)) and not is_symbolic(node.attr[1]):
+            result = b.binary("add", self.narrow(node.args[0], dtype), _signed(node.attr[1], dtype))
+        elif node in self.known or not picks(node) or picked_type(node) is not dtype:
+            result = b.convert("trunc", self.value(node), element_of(dtype.numpy))
+        elif node.op is Op.SELECT:
+            result = b.select(self.value(node.args[0]), *(self.narrow(arg, dtype) for arg in node.args[1:]))
+        elif node.op is Op.REDUCE:
+            (combine, indices), body = node.attr, node.args[0]
+            result = self._reduce_in_groups(combine, indices, body, dtype)  # type: ignore[assignment]
+            result = result or self._accumulate(combine, indices, body, self._start(combine, body, dtype), dtype)
+        else:
+            result = self._combine(node.op, self.narrow(node.args[0], dtype), self.narrow(node.args[1], dtype), dtype)
+        self.known[key] = result
+        return result
+
+    def _combine(self, combine: Op, x: Value, y: Value, dtype: DType | None) -> Value:
+        if dtype is DType.UINT8:
+            return self.b.intrinsic("umin" if combine is Op.MIN else "umax", x, y)
+        return arithmetic.combine(self.b, combine, x, y)
+
+    def _select_rarely(self, node: Expr) -> Value:
+        b, (condition, rare, usual) = self.b, node.args
+        evaluate = Evaluator.vector if self.is_vector(node) else Evaluator.value
+        holds, result = self.value(condition), evaluate(self, usual)
+        is_due = b.call(f"llvm.vector.reduce.or.{holds.suffix}", "i1", 1, b.frozen(holds)) if holds.lanes > 1 else holds
+        return b.choose(is_due, lambda: [b.select(holds, evaluate(self.scope(), rare), result)], lambda: [result])[0]
 
     def _rescale(self, node: Expr) -> Value:
         evaluate = self.vector if self.is_vector(node) else self.value  # what stands for it may fold to a constant
@@ -158,7 +204,7 @@ class Evaluator:
         distances = (self.b.convert("zext", self.b.extract(offsets, lane), INDEX) for lane in self.lanes.to_memory)
         return [self.b.advance(self.function.pointer(buffer), distance, element) for distance in distances]
 
-    def _load(self, node: Expr) -> Value:
+    def _load(self, node: Expr, *, as_stored: bool = False) -> Value:
         buffer: Buffer = node.attr
         offset, guard = node.args[0], node.args[1] if len(node.args) > 1 else None
         b, lanes, element = self.b, self.lanes, element_of(buffer.dtype.numpy)
@@ -166,10 +212,9 @@ class Evaluator:
         if not self.is_vector(node) or lanes is None:
             stored = b.load(self._guarded_address(buffer, offset, guard), element)
         elif not same(stride, 1) and is_table_lookup(node, self.function.isa):
-            stored = look_up(self.function, buffer, self.value(offset))
-        elif guard is None and not is_symbolic(stride) and stride in _SHUFFLED_STRIDES:
-            span = b.load(self.address(buffer, offset), element, (lanes.active - 1) * stride + 1)
-            stored = b.shuffle(span, [pick * stride for pick in lanes.from_memory])
+            stored = look_up(self.function, buffer, self.narrow(offset, DType.UINT8))
+        elif guard is None and not is_symbolic(stride) and stride in SHUFFLED_STRIDES:
+            stored = self._load_strided(buffer, offset, stride)
         elif not same(stride, 1) or (guard is not None and not at_most(lanes.active, buffer.size)):
             stored = self._gather(buffer, offset, guard)
         elif guard is None or not self.is_vector(guard):
@@ -181,10 +226,32 @@ class Evaluator:
             return self.widen(
                 b.shuffle(b.call(name, element, lanes.active, pointer, mask, zero), lanes.from_memory), buffer.dtype
             )
-        else:
-            stored = self._gather(buffer, offset, guard)
-        value = self.widen(stored, buffer.dtype)
+        else:  # only at an end of the buffer may a lane that is left out be missing
+            first, last = self.index(substitute(offset, {lanes.index: const(0)})), buffer.size - lanes.active
+            (stored,) = b.choose(
+                b.compare("ule", first, last),
+                lambda: [
+                    b.shuffle(b.load(self.scope().address(buffer, offset), element, lanes.active), lanes.from_memory)
+                ],
+                lambda: [self.scope()._gather(buffer, offset, guard)],
+            )
+        value = stored if as_stored else self.widen(stored, buffer.dtype)
         return value if guard is None else b.select(self.value(guard), value, constant(value.element, 0, value.lanes))
+
+    def _load_strided(self, buffer: Buffer, offset: Expr, stride: int) -> Value:
+        """Whole groups are loaded, as their other members tend to be wanted too. The last piece stays in the buffer."""
+        assert self.lanes is not None
+        b, active, phase = self.b, self.lanes.active, constant_term(offset.linear()[1]) % stride
+        phase = phase if offset.bounds[0] >= phase else 0
+        fitting = (k for k in range(stride - phase - 1) if offset.within(0, buffer.size - stride + phase + k))
+        back = next(fitting, stride - phase - 1)
+        starts = [max(min(k * active, (stride - 1) * active - back), 0) for k in range(stride)]
+        pieces = [
+            b.load(self.address(buffer, offset, at - phase), element_of(buffer.dtype.numpy), active) for at in starts
+        ]
+        places = {start + k: number * active + k for number, start in enumerate(starts) for k in range(active)}
+        wanted = [places[pick * stride + phase] if pick >= 0 else -1 for pick in self.lanes.from_memory]
+        return b.shuffle(b.concatenate(pieces + pieces[:1] * (stride == 3)), wanted)
 
     def _guarded_address(self, buffer: Buffer, offset: Expr, guard: Expr | None) -> Value:
         address = self.address(buffer, offset)
@@ -210,6 +277,8 @@ class Evaluator:
         if is_long_sum(combine, indices, body) and is_symbolic(*(index.extent for index in indices)):
             return self.value(in_blocks(indices, body))
         total = identity_of(combine, node.type)
+        if self.is_vector(node) and (grouped := self._reduce_in_groups(combine, indices, body)):
+            return grouped
         if self.is_vector(node):
             return self._accumulate(combine, indices, body, self.vector(total))
         along = contiguous_index(body, indices) if self.function.isa.lanes > 1 else None
@@ -222,9 +291,17 @@ class Evaluator:
         inner.lanes = None
         return inner
 
-    def _accumulate(self, combine: Op, indices: Sequence[Expr], body: Expr, total: Value) -> Value:
+    def _start(self, combine: Op, body: Expr, dtype: DType | None) -> Value:
+        """The totals before any term. With a `dtype`, here and below, they are `narrow`."""
+        if dtype is None:
+            return self.vector(identity_of(combine, body.type))
+        return self.narrow(const(dtype.limits[combine is Op.MIN]), dtype)
+
+    def _accumulate(
+        self, combine: Op, indices: Sequence[Expr], body: Expr, total: Value, dtype: DType | None = None
+    ) -> Value:
         if not indices:
-            return arithmetic.combine(self.b, combine, total, self.vector(body))
+            return self._combine(combine, total, self.narrow(body, dtype) if dtype else self.vector(body), dtype)
         if is_long_sum(combine, indices, body):
             return self.b.binary("fadd", total, self.vector(in_blocks(indices, body)))
         outer, inner = indices[0], indices[1:]
@@ -236,18 +313,79 @@ class Evaluator:
             and all(i.extent <= outer.extent for i in inner)
         ):
             for step in range(outer.extent):
-                total = self._accumulate(combine, inner, substitute(body, {outer: const(step)}), total)
+                total = self._accumulate(combine, inner, substitute(body, {outer: const(step)}), total, dtype)
             return total
 
         def iterate(counter: Value, carried: list[Value]) -> list[Value]:
-            return [self.scope({outer: counter})._accumulate(combine, inner, body, carried[0])]
+            return [self.scope({outer: counter})._accumulate(combine, inner, body, carried[0], dtype)]
 
         return self.b.loop(0, outer.extent, iterate, [total])[0]
+
+    def _reduce_in_groups(
+        self, combine: Op, indices: Sequence[Expr], body: Expr, dtype: DType | None = None
+    ) -> Value | None:
+        """The lanes hold a whole short row, such as a pixel's colours. Take several rows at once, and fold them."""
+        b, lanes, (*others, row) = self.b, self.lanes, indices
+        group = self.function.isa.lanes * (4 // dtype.numpy.itemsize if dtype else 1)
+        if lanes is None or lanes.active >= self.function.isa.lanes or is_symbolic(*(i.extent for i in indices)):
+            return None
+        if row.extent < 2 * group or row not in body.variables or not are_always_together(body, row, lanes.index):
+            return None
+        (steps, rest), width = divmod(row.extent, group), lanes.active
+        wide, step = Lanes.natural(group * width), loop_index(steps)
+        inner, part = self.scope(lanes=wide), substitute(body, {row: step * group, lanes.index: wide.index})
+        totals = inner._accumulate(combine, [*others, step], part, inner._start(combine, body, dtype), dtype)
+        while (group := group // 2) >= 1:
+            halves = (b.shuffle(totals, range(k * group * width, (k + 1) * group * width)) for k in (0, 1))
+            totals = self._combine(combine, next(halves), next(halves), dtype)
+        totals, last = b.shuffle(totals, lanes.from_memory), loop_index(max(rest, 1))
+        if not rest:
+            return totals
+        part = substitute(body, {row: last + (row.extent - rest)})
+        return self._accumulate(combine, [*others, last], part, totals, dtype)
+
+    def _reduce_bytes(self, combine: Op, others: list[Expr], along: Expr, body: Expr, dtype: DType) -> Value:
+        """A row of bytes as they are stored, a register at a time. The last overlaps the one before."""
+        b, isa = self.b, self.function.isa
+        width = min(4 * isa.lanes, 1 << along.extent.bit_length() - 1)
+        (steps, rest), lanes = divmod(along.extent, width), Lanes.natural(width)
+        scope, step = self.scope(lanes=lanes), loop_index(steps)
+        whole, last = (substitute(body, {along: at + lanes.index}) for at in (step * width, along.extent - width))
+        if combine is not Op.ADD:
+            totals = scope._accumulate(combine, [*others, step], whole, scope._start(combine, body, dtype), dtype)
+            totals = scope._accumulate(combine, others, last, totals, dtype) if rest else totals
+            return self.widen(self.across(combine, totals, dtype), dtype)
+
+        def add(scope: Evaluator, indices: Sequence[Expr], term: Expr, totals: Value, fresh: int) -> Value:
+            if indices:
+                index, inner = indices[0], indices[1:]
+                return b.loop(
+                    0,
+                    index.extent,
+                    lambda at, sums: [add(scope.scope({index: at}), inner, term, sums[0], fresh)],
+                    [totals],
+                )[0]
+            codes = b.binary("xor", scope.narrow(term, dtype), dtype.limits[0])
+            if fresh < width:
+                codes = b.binary("and", codes, constant_vector("i8", [0] * (width - fresh) + [-1] * fresh))
+            return b.binary("add", totals, isa.sum_bytes(b, codes))
+
+        totals = add(scope, [*others, step], whole, constant("i32", 0, width // 4), width)
+        totals = add(scope, others, last, totals, rest) if rest else totals
+        count = along.extent * math.prod(index.extent for index in others)
+        return b.binary("add", self.across(combine, totals), Type.I32.wrap(count * dtype.limits[0]))
 
     def _reduce_across_lanes(self, combine: Op, others: list[Expr], along: Expr, body: Expr) -> Value:
         """One scalar result: each lane takes a share of the index `along`, and the lanes are combined at the end."""
         if is_symbolic(along.extent):
             return self._reduce_any_length(combine, others, along, body)
+        while others and not is_symbolic(others[-1].extent) and are_always_together(body, others[-1], along):
+            (*others, outer), merged = others, loop_index(others[-1].extent * along.extent)
+            body, along = substitute(body, {outer: const(0), along: merged}), merged
+        dtype, is_fixed = picked_type(body), not is_symbolic(*(index.extent for index in others))
+        suits_bytes = combine in (Op.MIN, Op.MAX) or (combine is Op.ADD and is_fixed and self.function.isa.sums_bytes)
+        if dtype and dtype.bits == 8 and along.extent >= _FEWEST_BYTES and suits_bytes:
+            return self._reduce_bytes(combine, others, along, body, dtype)
         native = self.function.isa.lanes
         width = native * (4 if along.extent >= 8 * native else 1)  # several registers hide the latency of an add
         steps, rest = divmod(along.extent, width)
@@ -289,9 +427,10 @@ class Evaluator:
         total = self.across(combine, b.loop_if_any(b.number(steps), add_vector, [initial])[0])
         return b.loop_if_any(b.number(length * (1 - has_vectors)), add_element, [total])[0]
 
-    def across(self, combine: Op, totals: Value) -> Value:
+    def across(self, combine: Op, totals: Value, dtype: DType | None = None) -> Value:
         while totals.lanes > 1:
-            totals = arithmetic.combine(self.b, combine, *self.b.split(totals, totals.lanes // 2))
+            low, high = self.b.split(totals, totals.lanes // 2)
+            totals = self._combine(combine, low, high, dtype)
         return totals
 
 
@@ -302,6 +441,11 @@ def contiguous_index(body: Expr, indices: Sequence[Expr]) -> Expr | None:
         if not at_most(index.extent, 3) and 2 * sum(neighbours) >= len(neighbours):
             return index
     return None
+
+
+def _signed(number: int, dtype: DType) -> int:
+    """As LLVM spells its bits."""
+    return (number + (1 << dtype.bits - 1)) % (1 << dtype.bits) - (1 << dtype.bits - 1)
 
 
 def _exact_quotient(node: Expr) -> Expr | None:

@@ -67,6 +67,7 @@ class Isa:
     lookup_lanes = 0  # bytes that `look_up` finds at once
     has_matrix_unit = False  # AMX
     has_masked_loads = False
+    sums_bytes = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     has_rounding_multiply = False  # and a rounding shift, as on Arm
 
@@ -99,6 +100,10 @@ class Isa:
 
     def look_up(self, b: Builder, table: Value, indices: Value) -> Value:
         """`lookup_lanes` bytes from an arranged table."""
+        raise NotImplementedError
+
+    def sum_bytes(self, b: Builder, codes: Value) -> Value:
+        """Where it `sums_bytes`: int32 lanes, in as many bits, that add up to what the unsigned bytes do."""
         raise NotImplementedError
 
     def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:

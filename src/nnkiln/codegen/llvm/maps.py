@@ -1,32 +1,40 @@
 """A Map: loops over the outer axes, and vectors along the innermost."""
 
+import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from nnkiln.codegen.llvm.builder import Value
-from nnkiln.codegen.llvm.evaluator import Evaluator, contiguous_index
+from nnkiln.codegen.llvm.evaluator import SHUFFLED_STRIDES, Evaluator, contiguous_index
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
-from nnkiln.codegen.llvm.stores import store
+from nnkiln.codegen.llvm.narrow import picked_type, picks
+from nnkiln.codegen.llvm.stores import store, store_interleaved
 from nnkiln.codegen.llvm.tables import is_table_lookup
-from nnkiln.compiler.ir import Expr, Map, Op, loop_index, unravel
-from nnkiln.compiler.ir.rewrite import is_scattered, loads, substitute, walk
+from nnkiln.compiler.ir import Expr, Map, Op, const, loop_index, unravel
+from nnkiln.compiler.ir.rewrite import is_scattered, loads, stride_along, substitute, walk
 from nnkiln.compiler.ir.statements import Write
+from nnkiln.compiler.ir.views import dense_strides
 from nnkiln.compiler.passes.loops import merge_loops
 from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.graph.sizes import at_most, is_symbolic, same, typical
 
 _ENOUGH_ITEMS = 32  # to share among threads
 _LONG_ROW = 1024
+_MOST_UNROLLED_NODES = 400
 
 
 def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> KernelCode:
     kernel = merge_loops(kernel)
-    function = KernelFunction(isa)
-    scope, width = Evaluator(function), _vector_width(kernel, isa)
+    function, work = KernelFunction(isa), typical(operations(kernel))
+    for _ in (short := _short_axes(kernel, isa)):
+        kernel = replace(kernel, output=kernel.output.at(-1, 0), indices=kernel.indices[:-1])
+    scope, width = Evaluator(function), _vector_width(kernel, isa, short)
     outer = kernel.indices[:-1] if width > 1 else kernel.indices
     if width > 1 and not outer:
-        items = emit_row(scope, _last_loop(kernel), width, (function.begin, function.end))
+        items = emit_row(scope, _last_loop(kernel), width, (function.begin, function.end), short)
     else:
         counts = (typical(math.prod(kernel.output.shape[:n])) for n in range(len(outer)))
         shared = next((n for n, count in enumerate(counts) if count >= typical(fewest_items)), len(outer))
@@ -36,23 +44,25 @@ def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> Ke
         def emit_item(counter: Value) -> None:
             position = scope.scope({item: counter})
             coordinates = map(position.index, unravel(item, kernel.output.shape[:shared]))
-            _emit_nest(scope.scope(dict(zip(outer, coordinates, strict=False))), kernel, shared, width)
+            _emit_nest(scope.scope(dict(zip(outer, coordinates, strict=False))), kernel, shared, width, short)
 
-        scope.hoist([kernel.value], kernel.indices)
+        scope.hoist([kernel.value], [*kernel.indices, *short])
         function.b.for_each(function.begin, function.end, emit_item)
-    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, typical(operations(kernel)) / width / 2)
+    return function.finish(f"map_{kernel.output.dtype}_x{width}", items, work / width / 2)
 
 
-def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int) -> None:
+def _emit_nest(scope: Evaluator, kernel: Map, axis: int, width: int, short: Sequence[Expr]) -> None:
     remaining = kernel.indices[axis:]
     if not remaining:
         store(scope, kernel.output.buffer, kernel.offset, kernel.value)
     elif len(remaining) == 1 and width > 1:
-        emit_row(scope, _last_loop(kernel), width)
+        emit_row(scope, _last_loop(kernel), width, None, short)
     else:
-        scope.hoist([kernel.value], remaining)
+        scope.hoist([kernel.value], [*remaining, *short])
         scope.b.for_each(
-            0, remaining[0].extent, lambda at: _emit_nest(scope.scope({remaining[0]: at}), kernel, axis + 1, width)
+            0,
+            remaining[0].extent,
+            lambda at: _emit_nest(scope.scope({remaining[0]: at}), kernel, axis + 1, width, short),
         )
 
 
@@ -60,17 +70,29 @@ def _last_loop(kernel: Map) -> tuple[Expr, Write]:
     return kernel.indices[-1], Write(kernel.output.buffer, kernel.offset, kernel.value)
 
 
-def emit_row(scope: Evaluator, loop: tuple[Expr, Write], width: int, share: tuple[Value, Value] | None = None) -> int:
-    """An innermost loop, or the steps `share` of it. Returns how many steps it has."""
+def emit_row(
+    scope: Evaluator,
+    loop: tuple[Expr, Write],
+    width: int,
+    share: tuple[Value, Value] | None = None,
+    short: Sequence[Expr] = (),
+) -> int:
+    """An innermost loop, or the steps `share` of it, with any `_short_axes` within. Returns how many steps it has."""
     b, (along, write) = scope.b, loop
     whole_steps, rest = divmod(along.extent, width)
-    scope.hoist([write.value], [along])
+    scope.hoist([write.value], [along, *short])
 
     def emit_step(start: Value, active: int) -> None:
         first, lanes = loop_index(along.extent - active + 1), Lanes.natural(active) if active > 1 else None
         position = {along: first + lanes.index if lanes else first}
         inner = scope.scope({first: start}, lanes)
-        store(inner, write.buffer, substitute(write.offset, position), substitute(write.value, position))
+        offset, value = substitute(write.offset, position), substitute(write.value, position)
+        if short:
+            places = itertools.product(*(map(const, range(index.extent)) for index in short))
+            values = [substitute(value, dict(zip(short, at, strict=True))) for at in places]
+            store_interleaved(inner, write.buffer, offset, values)
+        else:
+            store(inner, write.buffer, offset, value)
 
     # A last step that overlaps the one before it needs no code of its own, but must not read what it writes.
     may_overlap, is_whole = all(load.attr is not write.buffer for load in loads(write.value)), same(rest, 0)
@@ -98,11 +120,32 @@ def emit_row(scope: Evaluator, loop: tuple[Expr, Write], width: int, share: tupl
     return steps
 
 
-def _vector_width(kernel: Map, isa: Isa) -> int:
+def _short_axes(kernel: Map, isa: Isa) -> Sequence[Expr]:
+    """The last, if they are so short that they are better unrolled, with the vectors along the one before."""
+    count = 2 if same(kernel.output.shape[-2:], (2, 2)) else 1
+    if len(kernel.indices) <= count or isa.lanes == 1 or kernel.output.buffer in kernel.loaded:
+        return ()
+    (along, *short), shape = kernel.indices[-count - 1 :], kernel.output.shape[-count - 1 :]
+    if is_symbolic(*shape[1:]) or math.prod(shape[1:]) not in SHUFFLED_STRIDES or typical(shape[0]) < 2 * isa.lanes:
+        return ()
+    is_dense = same(kernel.output.strides[-count - 1 :], dense_strides(shape))
+    if not is_dense or len(walk(kernel.value)) * math.prod(shape[1:]) > _MOST_UNROLLED_NODES:
+        return ()
+    for load in loads(kernel.value):
+        stride, is_guarded = stride_along(load.args[0], along), len(load.args) > 1
+        is_regular = any(same(stride, each) for each in (0, 1, *SHUFFLED_STRIDES))
+        if not (is_regular or loads(load.args[0])) or (is_guarded and along in load.args[1].variables):
+            return ()
+    return short
+
+
+def _vector_width(kernel: Map, isa: Isa, short: Sequence[Expr]) -> int:
     """How many elements a step of the innermost loop takes: 1 if its reductions make better use of the lanes."""
     if not kernel.indices or isa.lanes == 1:
         return 1
-    along = kernel.indices[-1]
+    along, dtype = kernel.indices[-1], picked_type(kernel.value)
+    if short:
+        return isa.lanes * (2 if dtype or kernel.output.buffer.element_bytes < 4 else 1)
     nodes = [node for node in walk(kernel.value) if along in node.variables and node.args]
     reductions = [node for node in nodes if node.op is Op.REDUCE]
     if any(
@@ -110,7 +153,9 @@ def _vector_width(kernel: Map, isa: Isa) -> int:
     ):
         return 1
     registers = 1 if _gathers(kernel.value, along, isa) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
-    candidates = [isa.lanes * count for count in (4, 2, 1) if count <= registers]
+    if dtype is kernel.output.dtype and picks(kernel.value) and not _gathers(kernel.value, along, isa):
+        registers = 8 // kernel.output.buffer.element_bytes
+    candidates = [isa.lanes * count for count in (8, 4, 2, 1) if count <= registers]
     if is_symbolic(along.extent):  # a row that is shorter than a step goes element by element
         is_safe = typical(along.extent) >= _LONG_ROW
         return next((width for width in candidates if is_safe or at_most(width, along.extent)), isa.lanes)

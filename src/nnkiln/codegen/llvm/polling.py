@@ -87,14 +87,20 @@ class PollingBuilder(Builder):
     def _instructions(self) -> int:
         return len(self._lines) + self._repeated
 
-    def repeat_while(self, test: Callable[[], Value], body: Callable[[], object]) -> None:
+    def iterate(
+        self,
+        test: Callable[[list[Value]], Value],
+        body: Callable[[list[Value]], Sequence[Value]],
+        carried: Sequence[Value],
+    ) -> list[Value]:
         start = self._instructions()
 
-        def counted() -> None:
-            body()
+        def counted(current: list[Value]) -> Sequence[Value]:
+            results = body(current)
             count(self, _SCRATCH, self._instructions() - start)
+            return results
 
-        super().repeat_while(test, counted)
+        return super().iterate(test, counted, carried)
 
     def loop(
         self,

@@ -1,8 +1,8 @@
-"""A Routine: scalar statements, one after another. Its locals live on the stack."""
+"""A Routine: scalar statements, one after another. Its locals stay in registers, through loops and branches too."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
-from nnkiln.codegen.llvm.arithmetic import ELEMENTS
 from nnkiln.codegen.llvm.builder import Value
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
@@ -12,50 +12,64 @@ from nnkiln.codegen.llvm.stores import store
 from nnkiln.compiler.ir import Expr, Routine
 from nnkiln.compiler.ir.rewrite import loads, stride_along
 from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write, statements_in
-from nnkiln.graph.sizes import is_long, is_one
+from nnkiln.graph.sizes import at_most, is_long, is_one
+
+_Locals: TypeAlias = dict[Expr, Value]  # one that is made within a loop or a branch ends with it
 
 
 def generate_routine(kernel: Routine, isa: Isa) -> KernelCode:
     function = KernelFunction(isa)
-    b = function.b
-    assigned = (statement.local for statement in statements_in(kernel.body) if isinstance(statement, Assign))
-    slots = {local: b.local(ELEMENTS[local.type]) for local in dict.fromkeys(assigned)}
+    _emit_block(kernel.body, Evaluator(function), {})
+    return function.finish("routine", items=1, cycles=0)
 
-    def reading(outer: Evaluator, *expressions: Expr) -> Evaluator:
-        """A scope that holds the present values of the locals in `expressions`."""
-        scope = outer.scope()
-        for local, slot in slots.items():
-            if any(local in expression.variables for expression in expressions):
-                scope.known[local] = b.load(slot, ELEMENTS[local.type])
-        return scope
 
-    def emit_block(body: Sequence[Statement], outer: Evaluator) -> None:
-        for statement in body:
-            emit(statement, outer)
+def _reading(outer: Evaluator, values: _Locals) -> Evaluator:
+    scope = outer.scope()
+    scope.known.update(values.items())
+    return scope
 
-    def emit(statement: Statement, outer: Evaluator) -> None:
-        def evaluate(value: Expr) -> Value:
-            return reading(outer, value).value(value)
 
+def _emit_block(body: Sequence[Statement], outer: Evaluator, values: _Locals) -> _Locals:
+    for statement in body:
         match statement:
             case Assign(local, value):
-                b.store(slots[local], evaluate(value))
+                values[local] = _reading(outer, values).value(value)
             case Write(buffer, offset, value):
-                store(reading(outer, offset, value), buffer, offset, value)
-            case For(index, (Write(_, offset, value) as write,)) if isa.lanes > 1 and _fills_a_row(index, write):
-                emit_row(reading(outer, offset, value), (index, write), isa.lanes)
-            case For(index, body):
-                b.for_each(0, index.extent, lambda counter: emit_block(body, outer.scope({index: counter})))
-            case When(condition, body, repeats=True):
-                b.repeat_while(lambda: evaluate(condition), lambda: emit_block(body, outer))
-            case When(condition, body):
-                b.when(evaluate(condition), lambda: emit_block(body, outer))
+                store(_reading(outer, values), buffer, offset, value)
+            case For(index, (Write() as write,)) if outer.function.isa.lanes > 1 and _fills_a_row(index, write):
+                emit_row(_reading(outer, values), (index, write), outer.function.isa.lanes)
+            case For() | When():
+                values |= _emit_nested(statement, outer, values)
+    return values
 
-    emit_block(kernel.body, Evaluator(function))
-    return function.finish("routine", items=1, cycles=0)
+
+def _emit_nested(statement: For | When, outer: Evaluator, values: _Locals) -> _Locals:
+    """Returns the locals that it changes."""
+    assigned = (inner.local for inner in statements_in(statement.body) if isinstance(inner, Assign))
+    b, changed = outer.b, [local for local in dict.fromkeys(assigned) if local in values]
+    before = [values[local] for local in changed]
+
+    def holding(current: Sequence[Value]) -> _Locals:
+        return values | dict(zip(changed, current, strict=True))
+
+    def emit_body(current: Sequence[Value], scope: Evaluator = outer) -> list[Value]:
+        after = _emit_block(statement.body, scope, holding(current))
+        return [after[local] for local in changed]
+
+    if isinstance(statement, For):
+        index = statement.index
+        after = b.loop(0, index.extent, lambda at, current: emit_body(current, outer.scope({index: at})), before)
+    elif statement.repeats:
+        after = b.iterate(lambda current: _reading(outer, holding(current)).value(statement.value), emit_body, before)
+    else:
+        after = b.choose(_reading(outer, values).value(statement.value), lambda: emit_body(before), lambda: before)
+    return dict(zip(changed, after, strict=True))
 
 
 def _fills_a_row(index: Expr, write: Write) -> bool:
     """With elements that do not depend on each other, and so can be written as vectors."""
-    is_independent = all(load.attr is not write.buffer for load in loads(write.offset, write.value))
+    own = (load.args[0] - write.offset for load in loads(write.offset, write.value) if load.attr is write.buffer)
+    is_independent = all(
+        gap.is_number and (at_most(index.extent, -gap.attr) or at_most(index.extent, gap.attr)) for gap in own
+    )
     return is_independent and is_long(index.extent) and is_one(stride_along(write.offset, index) or 0)

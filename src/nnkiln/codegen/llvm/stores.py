@@ -1,7 +1,10 @@
 """Stores a value, narrowed to its buffer's type."""
 
+from collections.abc import Sequence
+
 from nnkiln.codegen.llvm.builder import Value, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
+from nnkiln.codegen.llvm.narrow import picked_type
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type
 from nnkiln.compiler.ir.rewrite import steps_by_one
 from nnkiln.graph import DType
@@ -10,12 +13,30 @@ from nnkiln.graph.sizes import is_symbolic, same
 
 def store(scope: Evaluator, buffer: Buffer, offset: Expr, value: Expr) -> None:
     b, lanes = scope.b, scope.lanes
-    stored = _packed(scope, buffer, value) or _narrowed(scope, buffer, value)
+    stored = _as_stored(scope, buffer, value)
     if lanes is None or steps_by_one(offset, lanes.index):
         b.store(scope.address(buffer, offset), stored)
         return
     for element, address in enumerate(scope.lane_addresses(buffer, offset)):
         b.store(address, b.extract(stored, element))
+
+
+def store_interleaved(scope: Evaluator, buffer: Buffer, offset: Expr, values: Sequence[Expr]) -> None:
+    """Each lane has `values` for neighbouring elements, and the next lane's follow them."""
+    b, parts = scope.b, [_as_stored(scope, buffer, value) for value in values]
+    if (count := parts[0].lanes) == 1:
+        for further, part in enumerate(parts):
+            b.store(scope.address(buffer, offset, further), part)
+        return
+    joined = b.concatenate(parts + parts[: -len(parts) % (1 << (len(parts) - 1).bit_length())])
+    picks = [part * count + lane for lane in range(count) for part in range(len(parts))]
+    b.store(scope.address(buffer, offset), b.shuffle(joined, picks))
+
+
+def _as_stored(scope: Evaluator, buffer: Buffer, value: Expr) -> Value:
+    if scope.lanes and picked_type(value) is buffer.dtype:
+        return scope.b.shuffle(scope.narrow(value, buffer.dtype), scope.lanes.to_memory)
+    return _packed(scope, buffer, value) or _narrowed(scope, buffer, value)
 
 
 def _narrowed(scope: Evaluator, buffer: Buffer, value: Expr) -> Value:

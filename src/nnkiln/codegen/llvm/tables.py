@@ -20,7 +20,7 @@ def look_up(function: KernelFunction, table: Buffer, indices: Value) -> Value:
     b, isa, lanes = function.b, function.isa, indices.lanes
     pointer = function.pointer(_arranged(table, isa))
     width = isa.lookup_lanes
-    narrow = b.shuffle(b.convert("trunc", indices, "i8"), [lane % lanes for lane in range(max(lanes, width))])
+    narrow = b.shuffle(indices, [lane % lanes for lane in range(max(lanes, width))])
     return b.shuffle(b.concatenate([isa.look_up(b, pointer, part) for part in b.split(narrow, width)]), range(lanes))
 
 

@@ -84,7 +84,7 @@ class Op(Enum):
     LT = auto()
     LE = auto()
     EQ = auto()
-    SELECT = auto()
+    SELECT = auto()  # attr: True if its condition seldom holds
     CAST = auto()
     BITCAST = auto()
     ABS = auto()
@@ -257,6 +257,8 @@ class Expr:
             return ~self.equals(0)
         if self.op is Op.CONST and not (self.type.is_float and type.is_integer and not math.isfinite(self.attr)):
             return const(self.attr, type)
+        if self.op is Op.TRUNC and type.is_integer:
+            return self.args[0].cast(type)
         if self.op is _SIZE and type is Type.I64:
             return const(self.attr, type)
         if self.op is Op.CAST and self.type is Type.I64 and self.args[0].type is type is Type.I32:

@@ -38,13 +38,14 @@ def as_stored(value: Expr, dtype: DType) -> Expr:
     return ((value - least) & (1 << dtype.bits) - 1) + least
 
 
-def select(condition: Expr, if_true: Value, if_false: Value) -> Expr:
+def select(condition: Expr, if_true: Value, if_false: Value, *, is_rare: bool = False) -> Expr:
+    """With `is_rare`, a back end may skip `if_true` where the condition does not hold."""
     assert condition.type is Type.BOOL
     a, b = unify(if_true, if_false)
     if condition.op is Op.CONST or a is b:
         return a if condition.attr else b
     bounds = smaller(a.span[0], b.span[0]), larger(a.span[1], b.span[1])
-    return make(Op.SELECT, a.type, (condition, a, b), None, bounds)
+    return make(Op.SELECT, a.type, (condition, a, b), is_rare or None, bounds)
 
 
 def minimum(a: Value, b: Value) -> Expr:

@@ -56,6 +56,16 @@ def is_scattered(offset: Expr, index: Expr) -> bool:
     return not (same(stride, 0) or same(stride, 1))
 
 
+def are_always_together(value: Expr, outer: Expr, inner: Expr) -> bool:
+    """The two indices appear only as multiples of outer × the inner extent + inner."""
+    for node in walk(value):
+        if outer in node.args or inner in node.args:
+            terms = node.linear()[0] if node.op is Op.LINEAR else {}
+            if not terms or not same(terms.get(outer, 0), terms.get(inner, 0) * inner.extent):
+                return False
+    return value not in (outer, inner)
+
+
 def constants_along(node: Expr, index: Expr) -> Array | None:
     """The values of `node` as `index` runs, if it loads a row of constants that nothing at run time chooses."""
     if node.op is not Op.LOAD or len(node.args) > 1 or node.attr.data is None:
@@ -118,7 +128,7 @@ def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
         case Op.LT | Op.LE | Op.EQ:
             return expr.compare(node.op, *args)
         case Op.SELECT:
-            return functions.select(*args)
+            return functions.select(*args, is_rare=bool(node.attr))
         case Op.CAST if node.attr is None:
             return args[0].cast(node.type)
         case Op.ABS:

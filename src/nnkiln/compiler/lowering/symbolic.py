@@ -9,11 +9,12 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.compiler.lowering.numerics import transcendental
 from nnkiln.graph import Array, DType, Shape
-from nnkiln.graph.sizes import is_one, same
+from nnkiln.graph.sizes import is_one, same, typical
 from nnkiln.ops import Node
 from nnkiln.ops.algebra import Algebra, Combination
 from nnkiln.ops.numerics.rescale import Rescale
 
+_MANY_ROOTS = 1 << 13
 _COMBINING = {"sum": Op.ADD, "product": Op.MUL, "max": Op.MAX, "min": Op.MIN}
 
 
@@ -47,6 +48,11 @@ class Symbolic(Algebra):
     cos = staticmethod(transcendental.cos)
     atan2 = staticmethod(transcendental.atan2)
     power = staticmethod(transcendental.power)
+
+    def rsqrt(self, x: Expr) -> Expr:
+        """Newton's way keeps up with memory, but takes longer for a lone number, such as a norm has for each row."""
+        is_long = self.shape and typical(self.shape[-1]) > 1 and typical(math.prod(self.shape)) >= _MANY_ROOTS
+        return transcendental.rsqrt(x) if is_long else 1 / ir.sqrt(x)
 
     def read(self, view: View) -> Expr:
         return view.broadcast_to(self.shape)[self.at] if view.size else ir.const(0, view.type)

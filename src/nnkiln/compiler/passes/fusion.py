@@ -22,6 +22,7 @@ from nnkiln.graph.sizes import is_long, typical
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
 _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads
+_LONG_CHAIN, _MANY_ROWS = 40, 16  # of operations for each row: in a kernel of their own, they take many rows at once
 _LARGEST_FLOAT = DType.FLOAT32.finite_limits[1]
 
 
@@ -98,6 +99,8 @@ def _inline(writer: Map, reader: Map) -> Map | None:
     is_copy = writer.value.op in (Op.LOAD, Op.CONST)
     repeats = sum(_evaluations(load, reader) for load in reads) / _elements(writer)
     if not is_copy and repeats > (_CHEAP_REPEATS if work <= 1 else 1):
+        return None
+    if work > _LONG_CHAIN and _elements(reader) > _elements(writer) >= _MANY_ROWS:
         return None
     stored = as_stored(writer.value, writer.output.dtype)
     replacements = {

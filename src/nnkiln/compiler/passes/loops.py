@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnkiln.compiler.ir import Expr, Map, Op, View, const, load, loop_index
-from nnkiln.compiler.ir.rewrite import constants_along, rewrite, substitute, walk
+from nnkiln.compiler.ir import Expr, Map, View, const, load, loop_index
+from nnkiln.compiler.ir.rewrite import are_always_together, constants_along, rewrite, substitute
 from nnkiln.graph.sizes import at_most, is_long, is_one, is_symbolic, same, typical
 
 _MOST_REPEATS = 1024
@@ -18,7 +18,7 @@ def merge_loops(kernel: Map) -> Map:
     value = substitute(kernel.value, {index: const(0) for index in kernel.indices if is_one(index.extent)})
     for axis in reversed(range(len(indices) - 1)):
         outer, inner = indices[axis : axis + 2]
-        if same(strides[axis], strides[axis + 1] * inner.extent) and _always_together(value, outer, inner):
+        if same(strides[axis], strides[axis + 1] * inner.extent) and are_always_together(value, outer, inner):
             merged = loop_index(outer.extent * inner.extent)
             value = substitute(value, {outer: const(0), inner: merged})
             indices[axis : axis + 2] = [merged]
@@ -53,13 +53,3 @@ def lengthen_short_rows(original: Map, least: int) -> Map:
     value = rewrite(substitute(kernel.value, {outer: rounds * period + within}), repeated)
     longer = merge_loops(replace(kernel, output=output, indices=indices, value=value))
     return longer if typical(longer.output.shape[-1]) > max(inner.extent, period) else original
-
-
-def _always_together(value: Expr, outer: Expr, inner: Expr) -> bool:
-    """The two indices appear only as multiples of outer × the inner extent + inner."""
-    for node in walk(value):
-        if outer in node.args or inner in node.args:
-            terms = node.linear()[0] if node.op is Op.LINEAR else {}
-            if not terms or not same(terms.get(outer, 0), terms.get(inner, 0) * inner.extent):
-                return False
-    return value not in (outer, inner)

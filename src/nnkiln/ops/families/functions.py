@@ -70,7 +70,7 @@ def _sqrt(node: Node, m: Algebra, x: Number) -> Number:
 def _rsqrt(node: Node, m: Algebra, x: Number) -> Number:
     output = node.output
     if output.dtype.is_float:
-        return 1 / m.sqrt(x)
+        return m.rsqrt(x)
     x, output_scale, greatest = _not_negative(m, x), scale_of(node, output), output.dtype.limits[1]
     if output.dtype is DType.INT16:
         return applied(m, x, lambda m, x: m.select(x <= 0, greatest * output_scale, 1 / m.sqrt(x)))

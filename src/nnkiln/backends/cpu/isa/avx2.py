@@ -57,10 +57,15 @@ class Avx2(Isa):
     converts_halves = True
     lookup_lanes = 16
     has_masked_loads = True
+    sums_bytes = True
     multiplies_even_lanes = True
 
     def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
         return _pairs_of_words(b, b.bitcast(x, "i16"), b.bitcast(byte, "i16"))  # an unsigned byte's upper word is 0
+
+    def sum_bytes(self, b: Builder, codes: Value) -> Value:
+        name, zeros = _PREFIXES[codes.lanes // 4].format("psad.bw"), constant("i8", 0, codes.lanes)
+        return b.bitcast(b.call(name, "i64", codes.lanes // 8, codes, zeros), "i32")
 
     def pack_order(self) -> Sequence[int]:
         # Packing and unpacking work within each 128 bits.

@@ -9,7 +9,7 @@ from nnkiln.ops import Node
 _PRODUCTS = {
     *("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias"),
     *("FULLY_CONNECTED", "BATCH_MATMUL", "BatchMatMulV2", "ATTENTION", "RFFT2D", "MUL", "SQUARE", "SQUARED_DIFFERENCE"),
-    *("SOFTMAX", "LOGISTIC", "GELU", "HARD_SWISH", "PRELU", "LEAKY_RELU", "MEAN", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
+    *("SOFTMAX", "GELU", "HARD_SWISH", "PRELU", "LEAKY_RELU", "MEAN", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
 }
 _RECURRENT = ("LSTM", "RNN", "GRU", "SVDF")
 # For these, a subnormal number and zero may give results that lie far apart.

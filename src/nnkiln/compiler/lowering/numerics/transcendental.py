@@ -1,4 +1,4 @@
-"""Transcendental functions of float32, as expressions without branches or library calls.
+"""Transcendental functions of float32, as expressions without library calls.
 
 Each is within five units in the last place, except that `sin` and `cos` near their zeros and `gelu` in its tail have
 only a small absolute error. NaN and infinities are treated as in C. Only `power` and `fmod` use float64.
@@ -19,6 +19,9 @@ _LN2_HIGH = 0.693359375  # short enough that its product with an exponent is exa
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _WHOLE = 1.5 * 2**23  # adding this rounds to an integer, and leaves it in the lowest bits
 _SQRT_HALF_BITS = 0x3F3504F3
+# The first two parts are short enough that their products with the quarter turns in a near angle are exact.
+_QUARTER_TURN = (201 / 2**7, 2029 / 2**22, math.pi / 2 - 201 / 2**7 - 2029 / 2**22)
+_LARGEST_NEAR_ANGLE = 12_000.0
 
 _EXP = (1.0, 1.0, 0.499992307, 0.166671151, 0.0418902747, 0.00831250918)  # within ±ln 2 / 2
 _LOG1P = (-0.499999916, 0.333339502, -0.250017552, 0.199620721, -0.165705083, 0.14917974, -0.143075209, 0.0873484095)
@@ -110,16 +113,31 @@ def gelu(x: Expr, approximate: bool = False) -> Expr:
 def _split_log(x: Expr) -> tuple[Expr, Expr]:
     """m in [√½, √2) and n such that a positive, finite x is m × 2^n."""
     subnormal = x < 2.0**-126
-    bits = ir.select(subnormal, x * 2.0**23, x).bitcast(Type.I32) - _SQRT_HALF_BITS
-    fraction = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).bitcast(Type.F32)
-    return fraction, ((bits >> 23) - ir.select(subnormal, 23, 0)).cast(Type.F32)
+    fraction, n = _split_normal(ir.select(subnormal, x * 2.0**23, x))
+    return fraction, n - ir.select(subnormal, 23.0, 0.0)
+
+
+def _split_normal(x: Expr) -> tuple[Expr, Expr]:
+    bits = x.bitcast(Type.I32) - _SQRT_HALF_BITS
+    return ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).bitcast(Type.F32), (bits >> 23).cast(Type.F32)
 
 
 def log(x: Expr) -> Expr:
-    fraction, n = _split_log(x)
-    t = fraction - 1
-    value = ir.mul_add(n, _LN2_HIGH, ir.mul_add(n, _LN2_LOW, ir.mul_add(_polynomial(t, _LOG1P), t * t, t)))
-    return ir.select(x > 0, ir.select(x < math.inf, value, x), ir.select(x.equals(0), -math.inf, math.nan))
+    def of_parts(fraction: Expr, n: Expr) -> Expr:
+        t = fraction - 1
+        return ir.mul_add(n, _LN2_HIGH, ir.mul_add(n, _LN2_LOW, ir.mul_add(_polynomial(t, _LOG1P), t * t, t)))
+
+    finite = of_parts(*_split_log(x))
+    anywhere = ir.select(x > 0, ir.select(x < math.inf, finite, x), ir.select(x.equals(0), -math.inf, math.nan))
+    return ir.select(~((x >= 2.0**-126) & (x < math.inf)), anywhere, of_parts(*_split_normal(x)), is_rare=True)
+
+
+def rsqrt(x: Expr) -> Expr:
+    """Halving the exponent gives four bits, and each of Newton's steps twice as many."""
+    y, half = (0x5F375A86 - (x.bitcast(Type.I32) >> 1)).bitcast(Type.F32), x * -0.5
+    for _ in range(3):
+        y = ir.mul_add(y, ir.mul_add(half * y, y, 0.5), y)
+    return ir.select(~((x >= 2.0**-125) & (x < math.inf)), 1 / ir.sqrt(x), y, is_rare=True)
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
@@ -180,15 +198,24 @@ def _turns_per_unit() -> ir.View:
 
 
 def _sine(size: Expr, quarter_turns: int) -> Expr:
-    """sin(size + quarter_turns × π/2). Whole turns drop out of an integer product by wrapping, at any magnitude."""
+    """sin(size + quarter_turns × π/2)."""
+    biased = ir.mul_add(size, 2 / math.pi, _WHOLE)
+    x = size
+    for part in _QUARTER_TURN:
+        x = ir.mul_add(biased - _WHOLE, -part, x)
+    near = _in_quadrant(x, biased.bitcast(Type.I32) + quarter_turns)
+    # Whole turns drop out of an integer product by wrapping, at any magnitude.
     bits = size.bitcast(Type.I32)
     turns = (bits & 0x7FFFFF | 0x800000).cast(Type.I64) * _turns_per_unit()[bits >> 23 & 255]
-    is_small = size < math.pi / 4
-    quadrant = ir.select(is_small, 0, (turns + (1 << 61) >> 62).cast(Type.I32)) + quarter_turns
-    x = ir.select(is_small, size, (turns >> 30).cast(Type.I32).cast(Type.F32) * (math.pi / 2**33))
+    x = (turns >> 30).cast(Type.I32).cast(Type.F32) * (math.pi / 2**33)
+    far = _in_quadrant(x, (turns + (1 << 61) >> 62).cast(Type.I32) + quarter_turns)
+    return ir.select(size > _LARGEST_NEAR_ANGLE, ir.select(size < math.inf, far, math.nan), near, is_rare=True)
+
+
+def _in_quadrant(x: Expr, quadrant: Expr) -> Expr:
     sine = ir.mul_add(_polynomial(x * x, _SIN) * (x * x), x, x)
-    value = ir.select((quadrant & 1).equals(0), sine, _polynomial(x * x, _COS))
-    return ir.select(size < math.inf, ir.select((quadrant & 2).equals(0), value, -value), math.nan)
+    value = ir.select(quadrant << 31 < 0, _polynomial(x * x, _COS), sine)
+    return (value.bitcast(Type.I32) ^ quadrant << 30 & Type.I32.limits[0]).bitcast(Type.F32)
 
 
 def sin(x: Expr) -> Expr:

@@ -1,9 +1,7 @@
-"""Top-k keeps a heap of the best so far, a bucket is found by halving, and an element seen before by hashing.
+"""A bucket is found by halving, and an element seen before by hashing.
 
 WHERE and UNIQUE have a last output here, for the number of rows that they have filled: see `transform.pauses`.
 """
-
-import math
 
 import numpy as np
 
@@ -11,8 +9,8 @@ from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Expr, Op, Type, View
 from nnkiln.compiler.ir.views import dense_strides
 from nnkiln.compiler.lowering import Lowering, lowers
-from nnkiln.compiler.lowering.heap import first_in_order, greatest_first
 from nnkiln.compiler.lowering.movement import count_up_to
+from nnkiln.compiler.lowering.top_k import greatest_of
 from nnkiln.graph import DType
 from nnkiln.ops import Node
 from nnkiln.ops.families.searching import boundaries
@@ -28,11 +26,7 @@ def _top_k(node: Node, lowering: Lowering) -> None:
     source = lowering.reshape(lowering.input(0), (rows, length))
     values, indices = lowering.output(0, (rows, count)), lowering.output(1, (rows, count))
     with lowering.routine() as routine, routine.loop(rows) as row:
-
-        def key(index: Expr) -> Expr:
-            return ir.maximum(-math.inf, source[row, index]) if source.type.is_float else source[row, index]
-
-        ranked = first_in_order(routine, lowering.temporary(DType.INT32, [count]), length, greatest_first(key))
+        ranked = greatest_of(lowering, routine, lambda index: source[row, index], length, count)
         with routine.loop(count) as rank:
             routine.store(values, [row, rank], source[row, ranked(rank)])
             routine.store(indices, [row, rank], ranked(rank).cast(indices.type))
