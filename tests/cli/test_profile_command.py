@@ -15,6 +15,8 @@ def test_the_table_and_the_json(command, examples):
     result = command(*arguments, "--json").json
     assert sum(row["seconds"] for row in result["rows"]) == pytest.approx(result["seconds"])
     assert result["rows"][0]["operators"] == [{"subgraph": 0, "number": 0, "name": "CONV_2D"}]
+    limit = result["rows"][0]["limit"]
+    assert limit["kind"] in ("arithmetic", "memory") and limit["share"] > 0 and result["rows"][-1]["limit"] is None
     assert result["runs"] == 3 and "resized" in result["notes"][0]
 
 

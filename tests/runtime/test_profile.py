@@ -100,6 +100,26 @@ def test_the_state_does_not_move(backend):
     assert network.run(x)[0].tolist() == [3, 4]
 
 
+def test_the_padding_around_a_layers_output_counts_in_that_layers_row():
+    profile = profiled(stack_of_padded_layers())
+    assert [row.op for row in profile if "fill" in row.kernel] == []
+    assert [row.op for row in profile if row.multiply_adds] == [f"DEPTHWISE_CONV_2D {index}" for index in range(3)]
+    assert max(allocation.last for allocation in profile._allocations) == len(profile) - 2
+    assert sum(row.seconds for row in profile) == pytest.approx(profile.seconds)
+    assert {(row.arithmetic, row.weight_bytes >= 9 * 32 * 4) for row in profile if row.multiply_adds} == {
+        ("float", True)
+    }
+
+
+def stack_of_padded_layers():
+    def layers(b, x):
+        for _ in range(3):
+            x = b.apply("DEPTHWISE_CONV_2D", x, b.constant(np.ones((1, 3, 3, 32), np.float32)))
+        return x
+
+    return model_of(graph([f32(1, 6, 6, 32)], layers))
+
+
 def test_shapes_are_those_of_the_run():
     model = single_op("ADD", [f32(1, 3), const([1.0, 2.0, 3.0])], f32())
     assert profiled(model, "cpu", np.ones((10, 3), np.float32)[::2])[0].shapes == "5x3 -> 5x3"

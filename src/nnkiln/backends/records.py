@@ -1,6 +1,6 @@
 """What every back end keeps of each kernel and of its arena, for errors and profiles."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from nnkiln.graph import ExecutionError, Fault, Shape
@@ -19,14 +19,19 @@ class KernelRecord:
     input_shapes: tuple[Shape, ...]  # of the first operator, but for its constants
     output_shapes: tuple[Shape, ...]  # of the last
     bytes_moved: int
+    weight_bytes: int
+    arithmetic: str
+    is_fill: bool  # such as of the padding around another kernel's output
 
     @staticmethod
     def of(kernel: "Kernel", name: str, problems: tuple[str, ...]) -> "KernelRecord":
-        from nnkiln.compiler.schedule.traffic import bytes_moved, multiply_adds  # not for a cached run
+        from nnkiln.compiler.schedule import traffic  # not for a cached run
 
         origins, operators = kernel.origins, KernelRecord.operators_of(kernel)
         shapes = (origins[0].input_shapes, origins[-1].output_shapes) if origins else ((), ())
-        return KernelRecord(name, operators, multiply_adds(kernel), problems, *shapes, bytes_moved(kernel))
+        moved = traffic.bytes_moved(kernel)
+        kinds = traffic.arithmetic_of(kernel), traffic.is_fill(kernel)
+        return KernelRecord(name, operators, traffic.multiply_adds(kernel), problems, *shapes, *moved, *kinds)
 
     @staticmethod
     def operators_of(kernel: "Kernel") -> tuple[tuple[int, int, str], ...]:
@@ -47,8 +52,9 @@ class Allocation:
     first: int
     last: int
 
-    def moved(self, nbytes: int, kernels: int) -> "Allocation":
-        return Allocation(self.name, self.offset + nbytes, self.nbytes, self.first + kernels, self.last + kernels)
+    def moved(self, nbytes: int, numbers: Sequence[int]) -> "Allocation":
+        """`numbers` has a new one for each kernel."""
+        return Allocation(self.name, self.offset + nbytes, self.nbytes, numbers[self.first], numbers[self.last])
 
 
 def allocations_of(kernels: Iterable["Kernel"], offsets: Mapping["Buffer", int]) -> tuple[Allocation, ...]:

@@ -32,7 +32,7 @@ def direct_call(region: Region, state: State, turns: Turns | None, timer: Call |
     """The short way to run a network that is all in `region`. `turns` guards the state, if there is any."""
     executable, states = with_updates(region, timer or region.executable), state_arguments(region, state)
     wanted, made = ([(t.shape, t.dtype.numpy) for t in ends.values()] for ends in (region.inputs, region.outputs))
-    execute = executable.__call__  # a bound method is quicker to call than an object
+    execute = getattr(executable, "__call__")  # noqa: B009, B004 (a bound method is quicker to call than an object)
     count, updated = len(wanted), {input: output for output, input in region.updates.items()}
     is_few = not updated and len(made) * (count + len(made)) <= _FEW_PAIRS
 

@@ -36,6 +36,8 @@ class Row:
     share: float = 0
     multiply_adds: int = 0
     bytes_moved: int = 0
+    weight_bytes: int = 0  # the part of those that is constants
+    arithmetic: str = ""  # of its multiply-adds: "float", "int8" or "int16"
 
     @property
     def op(self) -> str:

@@ -3,7 +3,7 @@
 A timed run takes the same way as a plain one, with a timer in the place of each executable. Plain runs never come here.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +14,7 @@ import numpy as np
 
 from nnkiln.backends import reference
 from nnkiln.backends.interface import Call
-from nnkiln.backends.records import Allocation
+from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array, InputError
 from nnkiln.ops import Node
 from nnkiln.runtime.arguments import is_dense
@@ -25,6 +25,7 @@ from nnkiln.runtime.execution import Execution
 from nnkiln.runtime.profile import OUTSIDE, Operator, Profile, Row
 from nnkiln.runtime.steps import Region
 
+_COUNTS = "multiply_adds", "bytes_moved", "weight_bytes"
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 1000  # unless the caller says how many
 
 
@@ -128,14 +129,13 @@ class Profiler:
         for key, total in totals.items():
             if not total.any():
                 continue
+            owners: Sequence[int] = range(len(total))
             if isinstance(key, Region):
-                allocations += (entry.moved(arena_bytes, len(rows)) for entry in key.executable.image.allocations)
+                owners = _owners(key.executable.image.kernels)
+                numbers = (len(rows) + np.unique(owners, return_inverse=True)[1]).tolist()
+                allocations += (entry.moved(arena_bytes, numbers) for entry in key.executable.image.allocations)
                 arena_bytes += key.executable.arena_bytes
-            for row, (nanoseconds, calls) in zip(self._rows[key], (total / len(middle)).tolist(), strict=True):
-                work, traffic = round(row.multiply_adds * calls), round(row.bytes_moved * calls)
-                rows.append(
-                    replace(row, calls=calls, seconds=nanoseconds / 1e9, multiply_adds=work, bytes_moved=traffic)
-                )
+            rows += _timed(self._rows[key], total / len(middle), owners)
         inside = sum(row.seconds for row in rows)
         seconds = max(seconds, inside)  # a device has a clock of its own
         rows.append(Row(OUTSIDE, "", seconds=seconds - inside))
@@ -155,6 +155,8 @@ class Profiler:
                 record.output_shapes,
                 multiply_adds=record.multiply_adds,
                 bytes_moved=record.bytes_moved,
+                weight_bytes=record.weight_bytes,
+                arithmetic=record.arithmetic,
             )
 
     def _node_row(self, node: Node, values: MutableMapping[int, Array]) -> Row:
@@ -177,6 +179,27 @@ class Profiler:
     def _output_name(self, operator: Operator) -> str:
         subgraph = self._engine.code.model.subgraphs[operator.subgraph]
         return next((subgraph.tensors[number].name for number in subgraph.operators[operator.number].outputs), "")
+
+
+def _owners(kernels: Sequence[KernelRecord]) -> list[int]:
+    """For each kernel, the one in whose row it counts. A fill joins the neighbour that works for its operators."""
+    owners = list(range(len(kernels)))
+    for order in (owners[::-1], owners[:]):  # the kernel before it has the last word
+        nearest = None
+        for number in order:
+            if not kernels[number].is_fill:
+                nearest = number
+            elif nearest is not None and set(kernels[number].operators) <= set(kernels[nearest].operators):
+                owners[number] = nearest
+    return owners
+
+
+def _timed(rows: Sequence[Row], totals: Array, owners: Sequence[int]) -> list[Row]:
+    """`totals` has the nanoseconds and the calls of each."""
+    sums: dict[int, Any] = {owner: Counter() for owner in sorted(owners)}
+    for row, (nanoseconds, calls), owner in zip(rows, totals.tolist(), owners, strict=True):
+        sums[owner].update({name: round(getattr(row, name) * calls) for name in _COUNTS}, seconds=nanoseconds / 1e9)
+    return [replace(rows[owner], calls=float(totals[owner, 1]), **figures) for owner, figures in sums.items()]
 
 
 class _TimedExecution(Execution):

@@ -5,12 +5,22 @@ import pytest
 from support import check, const, f32, given, i8, i16, i32, i64, single_op, u8
 from support.layers import pool
 
+from nnkiln.backends.cpu import runnable_isas
+
 KINDS = {
     "float": f32,
     "int8": lambda *shape: i8(*shape, scale=0.07, zero_point=-9),
     "uint8": lambda *shape: u8(*shape, scale=0.07, zero_point=131),
     "int16": lambda *shape: i16(*shape, scale=0.001),
 }
+
+
+@pytest.fixture(params=[name for name in runnable_isas() if "vnni" not in name and name != "amx"])
+def isa(request, monkeypatch):
+    """The others differ only in their products."""
+    monkeypatch.setenv("NNKILN_ISA", request.param)
+
+
 kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 

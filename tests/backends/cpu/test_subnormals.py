@@ -10,9 +10,9 @@ from support.flow import graph
 
 import nnkiln
 from nnkiln.backends.cpu import backend, sharing
-from nnkiln.backends.cpu.host.processor import host_architecture
+from nnkiln.backends.cpu.isa.choice import chosen_isa
 
-pytestmark = pytest.mark.skipif(host_architecture() != "x86_64", reason="other CPUs keep subnormal numbers")
+pytestmark = pytest.mark.skipif(chosen_isa().architecture != "x86_64", reason="other CPUs keep subnormal numbers")
 TINY = np.full((64, 512), 1e-40, np.float32)
 
 
@@ -22,8 +22,14 @@ def has_subnormals():
 
 def product_and_logarithm():
     def both(b, x):
-        large = b.constant(np.float32(1e30))
-        return [b.apply("MUL", x, large), b.apply("LOG", x), b.apply("MUL", large, x)]
+        large = b.constant(np.full((16, 512), 1e30, np.float32))
+        first, logarithm = b.apply("FULLY_CONNECTED", x, large), b.apply("LOG", x)
+        return [
+            first,
+            logarithm,
+            b.apply("MUL", x, b.constant(np.float32(np.inf))),
+            b.apply("MUL", x, b.constant(np.float32(2))),
+        ]
 
     return model_of(graph([f32(*TINY.shape)], both))
 
@@ -33,8 +39,8 @@ def test_each_kernel_has_its_own_mode_on_every_thread_and_the_caller_keeps_its_o
     with mock.patch.object(backend, "allowed_cores", lambda: 8), mock.patch.object(sharing, "CYCLES_WORTH_WAKING", 0):
         network = nnkiln.compile(product_and_logarithm(), threads=threads)
     for _ in range(200):
-        first, logarithm, last = network.run(TINY)
-        assert not first.any() and not last.any() and has_subnormals()
+        first, logarithm, endless, last = network.run(TINY)
+        assert not first.any() and not last.any() and (endless > 1e38).all() and has_subnormals()
         np.testing.assert_allclose(logarithm, np.log(TINY), rtol=1e-6)
 
 

@@ -62,7 +62,9 @@ def stretched(profile, times):
         for at in range(times)
         for n, row in enumerate(rows)
     ]
-    allocations = tuple(a.moved(0, at * len(rows)) for at in range(times) for a in profile._allocations)
+    allocations = tuple(
+        a.moved(0, range(at * len(rows), times * len(rows))) for at in range(times) for a in profile._allocations
+    )
     return replace(profile, rows=(*many, outside), seconds=times * profile.seconds, _allocations=allocations)
 
 

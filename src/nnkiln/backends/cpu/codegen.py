@@ -23,6 +23,8 @@ from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, generat
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tiled
 from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import pack
+from nnkiln.backends.cpu.kernels.sparse import generate_sparse
+from nnkiln.backends.cpu.kernels.sparse_packing import Sparse, with_sparsity
 from nnkiln.backends.cpu.kernels.stored_packing import Streamed, pack_stored
 from nnkiln.backends.cpu.kernels.stored_product import generate_stored_product
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
@@ -86,7 +88,8 @@ def prepare(program: Program, isa: Isa, threads: int = 1, cache_bytes: int = USU
         if isinstance(kernel, Contraction) and kernel.stored:
             return [replace(kernel, schedule=pack_stored(kernel, kernel.stored, isa))]
         if isinstance(kernel, Contraction):
-            return winograd.with_winograd(kernel, isa, threads) or pack(kernel, isa, threads, has_scratch=True)
+            quicker = with_sparsity(kernel, isa) or winograd.with_winograd(kernel, isa, threads)
+            return quicker or pack(kernel, isa, threads, has_scratch=True)
         if isinstance(kernel, Routine) or not isinstance(chain := kernel.schedule, Chain):
             return [kernel]
         packed = [pack(stage, isa) if isinstance(stage, Contraction) else [stage] for stage in chain.stages]
@@ -208,6 +211,8 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
             return generate_attention(kernel, attention, isa)
         case Contraction(schedule=Streamed() as streamed) if kernel.stored:
             return generate_stored_product(kernel, kernel.stored, streamed, isa)
+        case Contraction(schedule=Sparse() as sparse):
+            return generate_sparse(kernel, sparse, isa)
         case Contraction(schedule=Tiled() as tiled) if tiled.microkernel is OnMatrixUnit:
             return generate_matrix_contraction(kernel, tiled, isa)
         case Contraction(schedule=Tiled() as tiled):

@@ -85,8 +85,7 @@ class _Run(LlvmFlow):
         b, call = self.b, self.calls[kernel]
         wanted = max((origin.subnormals for origin in kernel.origins), default=Subnormals.EITHER)
         if self.has_modes and wanted not in (Subnormals.EITHER, self._mode):
-            mode = subnormals.Mode.FLUSHING if wanted is Subnormals.ZERO else subnormals.Mode.IEEE
-            subnormals.switch(b, b.advance(_CONTEXT, int(Slot.FLOAT_MODE), "ptr"), mode)
+            subnormals.switch(b, b.advance(_CONTEXT, int(Slot.FLOAT_MODE), "ptr"), subnormals.Mode[wanted.name])
             self._mode = wanted
         function = Value("ptr", 1, f"@{call.symbol}")
         if call.symbol in self.elsewhere:

@@ -12,6 +12,7 @@ from nnkiln.cli.destinations import check_apart, load_model
 if TYPE_CHECKING:
     from nnkiln.runtime.profile import Profile, Row
     from nnkiln.tools.report.groups import Group
+    from nnkiln.tools.report.limits import Limit, Limits
 
 _MOST_LISTED = 200  # rows; more are grouped
 
@@ -36,6 +37,7 @@ def profile(
     from nnkiln.tools.inputs.files import write_text
     from nnkiln.tools.inputs.ports import ports_of
     from nnkiln.tools.inputs.reading import paths_in
+    from nnkiln.tools.report.limits import HEADING, Limits
     from nnkiln.tools.report.page import html_page
     from nnkiln.tools.report.trace import chrome_trace
 
@@ -52,25 +54,28 @@ def profile(
         if path is not None:
             write_text(path, render(result, model_path.name))
     notes += display.fallback_notes(network, compiling.backend)
+    limits = Limits(result)
     if as_json:
         summary = {name: getattr(result, name) for name in ("seconds", "runs", "threads", "arena_bytes")}
         summary["device"] = result.device or None  # as `bench` gives it
-        rows = {"rows": list(map(_to_json, result)), **_groups_to_json(result)}
+        rows = {"rows": [_to_json(row, limits.of([at])) for at, row in enumerate(result)], **_groups_to_json(result)}
         display.as_json({"backend": compiling.backend, **summary, **rows, "notes": notes})
     elif every_row or len(result) <= _MOST_LISTED:
         display.notes(notes)
-        display.table(HEADINGS, table_of(result))
+        cells = [*(limits.cell([at]) for at in range(len(result))), limits.cell(range(len(result)))]
+        display.table([*HEADINGS, HEADING], ([*line, cell] for line, cell in zip(table_of(result), cells, strict=True)))
     else:
         display.notes([*notes, f"the {len(result) - 1:,} kernels are grouped; --all lists each"])
-        _show_groups(result)
+        _show_groups(result, limits)
 
 
-def _show_groups(profile: "Profile") -> None:
+def _show_groups(profile: "Profile", limits: "Limits") -> None:
     from nnkiln.runtime.profile import HEADINGS, cells_of, table_of
     from nnkiln.tools.report.groups import kinds_of, stretches_of
+    from nnkiln.tools.report.limits import HEADING
 
     def figures(group: "Group") -> list[object]:
-        return [len(group.numbers), *cells_of(0, group.total)[4:]]
+        return [len(group.numbers), *cells_of(0, group.total)[4:], limits.cell(group.numbers)]
 
     lines: list[list[object]] = []
     for stretch in stretches_of(profile):
@@ -81,10 +86,10 @@ def _show_groups(profile: "Profile") -> None:
             number, operators, *described = cells_of(step.numbers[0], step.total)[:4]
             lines.append([number, "| " * is_repeated + operators, *described, *figures(step)])
     lines += ([*cells[:4], "", *cells[4:]] for cells in table_of(profile)[-2:])
-    display.table([*HEADINGS[:3], "slowest kernel", "kernels>", *HEADINGS[4:]], lines)
+    display.table([*HEADINGS[:3], "slowest kernel", "kernels>", *HEADINGS[4:], HEADING], lines)
     display.line()
     kinds = kinds_of(profile).items()
-    display.table(["kind", "kernels>", *HEADINGS[4:]], ([kind, *figures(group)] for kind, group in kinds))
+    display.table(["kind", "kernels>", *HEADINGS[4:], HEADING], ([kind, *figures(group)] for kind, group in kinds))
 
 
 def _groups_to_json(profile: "Profile") -> dict[str, Any]:
@@ -101,6 +106,7 @@ def _groups_to_json(profile: "Profile") -> dict[str, Any]:
     }
 
 
-def _to_json(row: "Row") -> dict[str, Any]:
+def _to_json(row: "Row", limit: "Limit | None") -> dict[str, Any]:
     operators = [operator._asdict() for operator in row.operators]
-    return asdict(row) | {"operators": operators, "multiply_adds_per_second": row.multiply_adds_per_second}
+    figures = {"multiply_adds_per_second": row.multiply_adds_per_second, "limit": limit and limit._asdict()}
+    return asdict(row) | {"operators": operators, **figures}

@@ -278,7 +278,7 @@ class Builder:
     ) -> list[Value]:
         """The values of the one that runs."""
         arms: list[tuple[Sequence[Value], str]] = []
-        self.when(condition, *(lambda emit=emit: arms.append((emit(), self._block)) for emit in (then, otherwise)))  # type: ignore[misc]
+        self.when(condition, *(lambda emit=emit: arms.append((emit(), self._block)) for emit in (then, otherwise)))
         (first, one), (second, other) = arms
         return [
             self.emit(a.element, a.lanes, f"phi {a.type} [{a.text}, %{one}], [{b.text}, %{other}]")

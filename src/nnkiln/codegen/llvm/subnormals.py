@@ -12,10 +12,11 @@ from nnkiln.codegen.llvm.builder import Builder, Value, constant
 
 
 class Mode(IntEnum):
-    """Values of MXCSR. Each rounds to nearest, and has the flags raised already, as raising one stalls the core."""
+    """MXCSR for each of `ir.Subnormals`. The flags are raised already, as raising one stalls the core."""
 
-    IEEE = 0x1FBF
-    FLUSHING = 0x9FFF
+    KEPT = 0x1FBF
+    NOT_MADE = 0x9FBF
+    ZERO = 0x9FFF
 
 
 def has_modes(architecture: str) -> bool:
@@ -41,7 +42,7 @@ def restored_after(b: Builder, architecture: str, place: Value | None = None) ->
     """What is written within starts in IEEE's mode, which `place` then holds."""
     if has_modes(architecture):
         b.call("llvm.x86.sse.stmxcsr", "void", 1, before := b.local("i32"))
-        switch(b, place or b.local("i32"), Mode.IEEE)
+        switch(b, place or b.local("i32"), Mode.KEPT)
     yield
     if has_modes(architecture):
         adopt(b, before)

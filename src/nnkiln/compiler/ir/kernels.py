@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 class Subnormals(IntEnum):
     """What subnormal floats may be taken for. Of several operators in one kernel, the greatest decides."""
 
-    EITHER, ZERO, KEPT = range(3)
+    EITHER = 0
+    NOT_MADE = 1  # such a result may be zero, but such an operand counts
+    ZERO = 2
+    KEPT = 3
 
 
 @dataclass(frozen=True, order=True)

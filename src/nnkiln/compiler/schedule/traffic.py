@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Kernel, Map, Op, Role
 from nnkiln.compiler.ir.kernels import is_plain_map
 from nnkiln.compiler.ir.rewrite import loads, walk
 from nnkiln.compiler.ir.statements import Write, expressions_in, statements_in
-from nnkiln.graph.sizes import smaller
+from nnkiln.graph.sizes import same, smaller
 
 
 def multiply_adds(kernel: Kernel) -> int:
@@ -33,12 +33,28 @@ def operations(kernel: Map) -> int:
     return kernel.output.size + sum(repeats(node, kernel.indices) for node in walk(kernel.value) if node.args)
 
 
-def bytes_moved(kernel: Kernel) -> int:
-    """A slice, or a look-up in a large table, counts for the part that it can reach."""
-    return _bytes(kernel.reads(), _reads(kernel)) + _bytes(kernel.writes(), _writes(kernel))
+def arithmetic_of(kernel: Kernel) -> str:
+    """Which of a core's peaks its multiply-adds count against. Empty if it has none."""
+    if not isinstance(kernel, Map) or same(multiply_adds(kernel), 0):
+        return ""
+    stages = kernel.schedule.stages if kernel.schedule else ()
+    source = next((stage.input.buffer for stage in (kernel, *stages) if isinstance(stage, Filter)), None)
+    source = source or kernel.reads()[0]
+    return "float" if source.dtype.is_float else "int8" if source.bounds[1] - source.bounds[0] < 256 else "int16"
 
 
-def _bytes(buffers: list[Buffer], accesses: Iterator[tuple[Buffer, int]]) -> int:
+def is_fill(kernel: Kernel) -> bool:
+    return is_plain_map(kernel) and kernel.value.op is Op.CONST
+
+
+def bytes_moved(kernel: Kernel) -> tuple[int, int]:
+    """In all, and of constants. A slice, or a look-up in a large table, counts for the part that it can reach."""
+    reads, buffers = list(_reads(kernel)), kernel.reads()
+    constants = _bytes([buffer for buffer in buffers if buffer.role is Role.CONSTANT], reads)
+    return _bytes(buffers, reads) + _bytes(kernel.writes(), _writes(kernel)), constants
+
+
+def _bytes(buffers: list[Buffer], accesses: Iterable[tuple[Buffer, int]]) -> int:
     """A buffer without known accesses, such as packed weights, counts whole."""
     elements: Counter[Buffer] = Counter()
     for buffer, count in accesses:

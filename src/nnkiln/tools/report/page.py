@@ -2,13 +2,13 @@
 
 import base64
 import hashlib
-from functools import cache
 from importlib import resources
 
 from nnkiln.backends import has_llvm
 from nnkiln.runtime.profile import HEADINGS, Profile, table_of
 from nnkiln.tools.bench.machine import cpu_name
 from nnkiln.tools.report.charts import Charts, Roofs
+from nnkiln.tools.report.limits import HEADING, Limits, core_peaks
 from nnkiln.tools.report.markup import Content, Markup, tag
 from nnkiln.tools.report.units import amount, duration
 
@@ -56,22 +56,22 @@ def html_page(profile: Profile, title: str) -> str:
     return "<!DOCTYPE html>" + tag("html", tag("head", head), tag("body", body, tag("script", script)), lang="en")
 
 
-@cache
 def _cpu_roofs(threads: int) -> Roofs:
-    from nnkiln.tools.bench.peak import bandwidths, peaks
+    from nnkiln.tools.bench.peak import bandwidth
 
-    arithmetic, bandwidth = peaks(seconds=0.1), bandwidths()
     return Roofs(
-        {f"{kind} peak": threads * arithmetic[kind] for kind in ("float", "int8")},
-        {"cache": threads * bandwidth["cache"], "memory, one core": bandwidth["memory"]},
+        {f"{kind} peak": threads * core_peaks()[kind] for kind in ("float", "int8")},
+        {"cache": threads * bandwidth(192 << 10), "memory, one core": bandwidth(128 << 20)},
     )
 
 
 def _table(profile: Profile, charts: Charts) -> Content:
-    headings = [*HEADINGS[:2], "output tensor", *HEADINGS[2:]]
-    lines = []
+    headings = [*HEADINGS[:2], "output tensor", *HEADINGS[2:], HEADING]
+    lines, limits = [], Limits(profile)
     for number, (row, texts) in enumerate(zip(profile, table_of(profile), strict=False)):
-        figures = row.seconds, row.share, row.multiply_adds_per_second, row.bytes_moved
+        limit = limits.of([number])
+        figures = row.seconds, row.share, row.multiply_adds_per_second, row.bytes_moved, limit.share if limit else 0
+        texts.append(str(limit or ""))
         cells = [
             tag("td", texts[0], class_="number", data_value=number),
             tag("td", tag("i", class_=charts.style(row)), texts[1]),

@@ -7,6 +7,7 @@ cheaper `(a × A + b × B + C) >> S` can be tried against every one of them.
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def fitted_line(node: Node, operands: Sequence[Expr]) -> Expr | None:
     floors = np.where(wanted > low, wanted << shift, -(2**40))
     ceilings = np.where(wanted < high, wanted + 1 << shift, 2**40)
     # Rounding half away from zero may set the two sides of one operand apart.
-    sides = [[np.True_], *([[steps[0] >= 0, steps[0] < 0]] if len(steps) == 1 else [])]
+    sides: list[list[Any]] = [[np.True_], *([[steps[0] >= 0, steps[0] < 0]] if len(steps) == 1 else [])]
     for parts, nudges in itertools.product(sides, itertools.product((0, 1, -1), repeat=len(slopes))):
         factors = [round(slope * 2**shift) + nudge for slope, nudge in zip(slopes, nudges, strict=True)]
         sums = sum(factor * step.astype(np.int64) for factor, step in zip(factors, steps, strict=True))

@@ -8,9 +8,11 @@ from nnkiln.ops import Node
 
 _PRODUCTS = {
     *("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "Convolution2DTransposeBias"),
-    *("FULLY_CONNECTED", "BATCH_MATMUL", "BatchMatMulV2", "ATTENTION", "RFFT2D", "MUL", "SQUARE", "SQUARED_DIFFERENCE"),
-    *("SOFTMAX", "GELU", "HARD_SWISH", "PRELU", "LEAKY_RELU", "MEAN", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
+    *("FULLY_CONNECTED", "BATCH_MATMUL", "BatchMatMulV2", "ATTENTION", "RFFT2D"),
+    *("SOFTMAX", "MEAN", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
 }
+# Infinity times a subnormal number must not become NaN in these.
+_ELEMENTWISE_PRODUCTS = {"MUL", "DIV", "SQUARE", "SQUARED_DIFFERENCE", "GELU", "HARD_SWISH", "PRELU", "LEAKY_RELU"}
 _RECURRENT = ("LSTM", "RNN", "GRU", "SVDF")
 # For these, a subnormal number and zero may give results that lie far apart.
 _DISCERNING = {
@@ -25,9 +27,14 @@ def subnormals_of(node: Node) -> Subnormals:
     name, ends = node.name.removeprefix(CUSTOM_PREFIX), (*node.inputs[:1], *node.outputs)
     if any(tensor and 0 < tensor.scale < _TINY for tensor in ends):
         return Subnormals.KEPT
-    if name == "DIV" and (divisor := node.constant(1)) is not None and (np.abs(divisor) > _TINY).all():
-        return Subnormals.ZERO if node.output.dtype.is_float else Subnormals.EITHER
-    if name in _DISCERNING or (name.startswith("STABLEHLO") and not node.operator.called_subgraphs):
+    divides_by_constant = (
+        name == "DIV" and (divisor := node.constant(1)) is not None and (np.abs(divisor) > _TINY).all()
+    )
+    is_stablehlo = name.startswith("STABLEHLO") and not node.operator.called_subgraphs
+    if (name in _DISCERNING and not divides_by_constant) or is_stablehlo:
         return Subnormals.KEPT
-    multiplies = name in _PRODUCTS or name.endswith(_RECURRENT)
-    return Subnormals.ZERO if multiplies and node.output.dtype.is_float else Subnormals.EITHER
+    if not (node.outputs and node.output.dtype.is_float):
+        return Subnormals.EITHER
+    if name in _PRODUCTS or name.endswith(_RECURRENT):
+        return Subnormals.ZERO
+    return Subnormals.NOT_MADE if name in _ELEMENTWISE_PRODUCTS else Subnormals.EITHER
