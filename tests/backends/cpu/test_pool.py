@@ -4,11 +4,12 @@ import ctypes
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from nnkiln.backends.cpu.host.pool import pool_of
 from nnkiln.backends.cpu.memory import aligned_zeros
-from nnkiln.backends.cpu.sharing import ALONE, sharing_of, threads_for
+from nnkiln.backends.cpu.sharing import share_out
 from nnkiln.codegen.llvm.context import Header
 
 Kernel = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
@@ -59,8 +60,12 @@ def test_a_failure_is_reported_and_forgotten(failing):
 
 
 def test_small_work_takes_few_threads():
-    assert sharing_of(items=100, cycles=1000, threads=64) == ALONE
-    assert sharing_of(items=1, cycles=1e9, threads=64) == ALONE
-    assert 2 <= sharing_of(items=100, cycles=30_000, threads=64).threads <= 8
-    assert sharing_of(items=1000, cycles=1e8, threads=64).threads == 64
-    assert (threads_for(10_000, 8), threads_for(1e6, 8)) == (1, 8)
+    def threads(items, cycles, other_cycles=1e6):
+        places = np.array([items, 1, 1, 1, 1, 1])
+        share_out(places, {0: cycles, 3: other_cycles}, 64)
+        return places[1]
+
+    assert threads(100, 1000) == threads(1, 1e9) == 1
+    assert 2 <= threads(100, 30_000) <= 8
+    assert threads(1000, 1e8) == 64
+    assert threads(100, 30_000, other_cycles=0) == 1  # the whole is not worth waking a worker

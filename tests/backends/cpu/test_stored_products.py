@@ -8,6 +8,7 @@ from support.programs import full_kernel_names
 from support.sizes import general_network
 
 import nnkiln
+from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.formats import serialize
 from nnkiln.graph import DType, Model
 from nnkiln.ops.builder import GraphBuilder
@@ -80,6 +81,18 @@ def test_any_number_of_rows(form, builds):
     for rows in (5, 2, 8, 9, 257, 600):
         assert_as_reference(model, network, RNG.normal(size=(rows, w.shape[1])).astype(np.float32))
     assert not builds
+
+
+@pytest.mark.parametrize("form", ["int4 in long blocks with wide scales", "int4, symmetric rows", "int8"])
+def test_long_runs_on_many_rows(form, builds):
+    w, options = FORMS[form]
+    model = layer(w, 37, **options)
+    assert full_kernel_names(model, builds)[-1].endswith("matrix") == chosen_isa().has_matrix_unit
+    x = RNG.normal(0.3, 1, (37, w.shape[1])).astype(np.float32)
+    assert_as_reference(model, nnkiln.compile(model), x)
+    network = general_network(serialize(model))
+    for rows in (3, 32, 1030):
+        assert_as_reference(model, network, np.resize(x, (rows, w.shape[1])))
 
 
 def test_litert_agrees():

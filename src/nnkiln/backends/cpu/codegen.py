@@ -20,13 +20,14 @@ from nnkiln.backends.cpu.kernels.contraction import generate_contraction
 from nnkiln.backends.cpu.kernels.depthwise import generate_depthwise
 from nnkiln.backends.cpu.kernels.fill import generate_fill
 from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, generate_matrix_contraction
+from nnkiln.backends.cpu.kernels.matrix_product import MatrixProduct
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tiled
 from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.sparse import generate_sparse
 from nnkiln.backends.cpu.kernels.sparse_packing import Sparse, with_sparsity
-from nnkiln.backends.cpu.kernels.stored_packing import Streamed, pack_stored
-from nnkiln.backends.cpu.kernels.stored_product import generate_stored_product
+from nnkiln.backends.cpu.kernels.stored_packing import Streamed, pack_stored, suits_matrix_unit
+from nnkiln.backends.cpu.kernels.stored_product import StoredProduct
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
 from nnkiln.backends.cpu.memory import ALIGNMENT, as_constant
 from nnkiln.backends.cpu.parallel import ParallelEmitter
@@ -210,7 +211,8 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
         case Map(schedule=Attention() as attention):
             return generate_attention(kernel, attention, isa)
         case Contraction(schedule=Streamed() as streamed) if kernel.stored:
-            return generate_stored_product(kernel, kernel.stored, streamed, isa)
+            kind = MatrixProduct if suits_matrix_unit(kernel, kernel.stored, isa) else StoredProduct
+            return kind(kernel, kernel.stored, streamed, isa).generate()
         case Contraction(schedule=Sparse() as sparse):
             return generate_sparse(kernel, sparse, isa)
         case Contraction(schedule=Tiled() as tiled) if tiled.microkernel is OnMatrixUnit:

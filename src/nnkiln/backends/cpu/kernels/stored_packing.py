@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nnkiln.backends.cpu.kernels.matrix_unit import ROWS
 from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction
@@ -16,7 +17,9 @@ from nnkiln.compiler.ir.stored import StoredMatrix
 from nnkiln.compiler.target import InputFormat
 from nnkiln.graph import Array, DType, memory
 from nnkiln.graph.frozen import frozen
+from nnkiln.graph.sizes import same, typical
 
+_SHORTEST_MATRIX_RUN = 128
 _PACKED_AT_ONCE = 1 << 17  # bytes, whose copies stay in the cache
 
 
@@ -38,9 +41,17 @@ def stored_dot(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Dot:
     return by_bytes if by_bytes and matrix.bits <= isa.bits_by_bytes else isa.word_dot
 
 
+def suits_matrix_unit(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> bool:
+    """Each block's sums must go through memory to meet their scale."""
+    is_large = typical(kernel.output.shape[2]) >= ROWS and matrix.block >= _SHORTEST_MATRIX_RUN
+    is_dense = same(kernel.input.strides[2], matrix.depth)
+    return isa.has_matrix_unit and kernel.input.type.is_integer and is_large and is_dense
+
+
 def stored_format(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> InputFormat:
     dtype = stored_dot(kernel, matrix, isa).input
-    return InputFormat(dtype, -128 if dtype is DType.UINT8 else 0)
+    slack_bytes = 2 * ROWS * matrix.depth * suits_matrix_unit(kernel, matrix, isa)
+    return InputFormat(dtype, -128 if dtype is DType.UINT8 else 0, slack_bytes=slack_bytes)
 
 
 def pack_stored(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Streamed:

@@ -24,17 +24,16 @@ _FEW_ROWS = 4
 _MOST_TILE_ROWS, _MOST_VECTORS = 8, 4
 _TILES_IN_A_BLOCK = 32  # whose inputs stay in L2
 _UNROLLED_STEPS = 8
-_LONGEST_RUN = 2048  # neither overflows nor drifts
 _USUAL_ROWS = 32  # where their number comes at run time
 _BYTES_IN_A_CYCLE = 4  # from memory
 _BYTES_AHEAD = 1024  # in each stream of weights
 
 
-def generate_stored_product(kernel: Contraction, matrix: StoredMatrix, streamed: Streamed, isa: Isa) -> KernelCode:
-    return _Generator(kernel, matrix, streamed, isa).generate()
+class StoredProduct:
+    suffix = ""  # of the kernel's name
+    longest_run = 2048  # neither overflows nor drifts
+    steps_in_a_cycle = 1.5
 
-
-class _Generator:
     def __init__(self, kernel: Contraction, matrix: StoredMatrix, streamed: Streamed, isa: Isa) -> None:
         self.kernel, self.matrix, self.streamed, self.isa, self.dot = kernel, matrix, streamed, isa, streamed.dot
         self.function = KernelFunction(isa)
@@ -42,12 +41,12 @@ class _Generator:
         self.rows, self.all_vectors = kernel.output.shape[2], -(-matrix.channels // isa.lanes)
         self.is_staged = is_symbolic(self.rows) or not at_most(self.rows, _FEW_ROWS)
         self.has_zero_points = bool(kernel.row_zero_points or kernel.input_zero_point)
-        self.height, self.vectors = self._tile()
+        self.height, self.vectors = self.tile()
 
         self.panels = -(-self.all_vectors // self.vectors)
         # From one of an item's vectors to the next. Memory serves a few long streams best.
         self.apart = 1 if self.is_staged else self.panels
-        longest = dot.short_steps * dot.depth or _LONGEST_RUN
+        longest = dot.short_steps * dot.depth or self.longest_run
         self.run = next(run for run in range(longest, 0, -GRAIN) if matrix.block % run == 0)
         self.steps_in_a_word = 32 // matrix.bits // dot.depth
         self.steps = max(_UNROLLED_STEPS, self.steps_in_a_word)  # in one round of the innermost loop
@@ -61,7 +60,7 @@ class _Generator:
         self.zero_points = self.b.local("i32", self.height)
         self.staged_bytes = matrix.depth // dot.depth * self.vectors * self.register_bytes
 
-    def _tile(self) -> tuple[int, int]:
+    def tile(self) -> tuple[int, int]:
         """Its rows and its registers of channels."""
         dot, isa, most = self.dot, self.isa, min(_MOST_VECTORS, self.all_vectors)
         if not self.is_staged:
@@ -78,6 +77,14 @@ class _Generator:
 
         tiles = ((h, v) for h in range(1, _MOST_TILE_ROWS + 1) for v in range(1, most + 1) if fits(h, v))
         return min(tiles, key=cycles)
+
+    def around_items(self, emit: Callable[[], object]) -> None:
+        emit()
+
+    def following_words(self, numbers: Sequence[Value]) -> Value:
+        """Where the next staged item's weights start."""
+        following = self.b.binary("mul", self.b.binary("add", numbers[0], self.vectors), self.vector_bytes)
+        return self.b.advance(self.function.pointer(self.streamed.words), following)
 
     def generate(self) -> KernelCode:
         b, function, matrix = self.b, self.function, self.matrix
@@ -96,14 +103,19 @@ class _Generator:
             top = b.binary("mul", b.binary("udiv", item, panels), block)
             count = b.intrinsic("umin", b.binary("sub", b.number(self.rows), top), block)
             tiles = b.binary("udiv", b.binary("add", count, self.height - 1), self.height)
-            b.for_each(0, tiles, lambda tile: self._staged_tile(top, tile, numbers))
+            b.for_each(0, tiles, lambda tile: self.staged_tile(top, tile, numbers))
 
-        b.for_each(function.begin, function.end, emit_item)
+        self.around_items(lambda: b.for_each(function.begin, function.end, emit_item))
         steps = typical(self.rows) * self.all_vectors * matrix.depth / self.dot.depth
-        cycles = max(steps * (1 if self.dot.latency > 1 else 2) / 1.5, self.streamed.words.nbytes / _BYTES_IN_A_CYCLE)
+        cycles = max(
+            steps * (1 if self.dot.latency > 1 else 2) / self.steps_in_a_cycle,
+            self.streamed.words.nbytes / _BYTES_IN_A_CYCLE,
+        )
         sums_bytes = matrix.depth // self.run * self.vectors * 4 * self.isa.lanes
         scratch = (ALIGNMENT + self.staged_bytes + sums_bytes) * self.is_staged
-        name = f"product_{self.dot.input}_by_int{matrix.bits}_{self.height}x{self.vectors * self.isa.lanes}"
+        name = (
+            f"product_{self.dot.input}_by_int{matrix.bits}_{self.height}x{self.vectors * self.isa.lanes}{self.suffix}"
+        )
         return function.finish(name, items, cycles, scratch)
 
     def _unpacked(
@@ -129,7 +141,7 @@ class _Generator:
             @cache
             def factor(vector: int, part: int) -> Value:
                 block = b.binary("udiv", number, matrix.block // (self.steps * dot.depth))
-                return self._factor(numbers[vector], block, part)
+                return self.factor(numbers[vector], block, part)
 
             def weights(step: int, vector: int) -> Value:
                 fields, place = word(step // self.steps_in_a_word, vector), step % self.steps_in_a_word
@@ -146,7 +158,7 @@ class _Generator:
 
         return in_round
 
-    def _factor(self, vector: Value, block: Value, part: int) -> Value:
+    def factor(self, vector: Value, block: Value, part: int) -> Value:
         b, matrix, lanes, factors = self.b, self.matrix, self.isa.lanes, self.streamed.factors
         element, each = element_of(factors.dtype.numpy), (1 + matrix.has_shifts) * lanes
         start = b.advance(
@@ -168,12 +180,12 @@ class _Generator:
     def _ones(self) -> Value:
         return constant(element_of(self.dot.input.numpy), 1, self.isa.lanes * self.dot.depth)
 
-    def _staged(self, number: Value) -> Value:
+    def staged(self, number: Value) -> Value:
         """Where a round's weights lie in the scratch, by step and vector."""
         along = self.b.binary("mul", number, self.steps * self.vectors * self.register_bytes)
         return self.b.advance(self.b.advance(self.function.scratch, along), ALIGNMENT)
 
-    def _weight_sums(self, run: Value, vector: int) -> Value:
+    def weight_sums(self, run: Value, vector: int) -> Value:
         """Where minus the sum of a run's weights lies."""
         b, size = self.b, 4 * self.isa.lanes
         start = b.advance(self.function.scratch, b.binary("mul", run, self.vectors * size))
@@ -183,7 +195,7 @@ class _Generator:
         b, unpacked = self.b, self._unpacked(numbers, prefetches=False)
 
         def copy_round(number: Value, sums: list[Value]) -> list[Value]:
-            weights, target = unpacked(number), self._staged(number)
+            weights, target = unpacked(number), self.staged(number)
             for step in range(self.steps):
                 for vector in range(self.vectors):
                     register = weights(step, vector)
@@ -195,23 +207,20 @@ class _Generator:
         def copy_run(run: Value) -> None:
             sums = self._over_run(run, [self.zero] * self.vectors * self.has_zero_points, copy_round)
             for vector, total in enumerate(sums):
-                b.store(self._weight_sums(run, vector), b.binary("sub", self.zero, total))
+                b.store(self.weight_sums(run, vector), b.binary("sub", self.zero, total))
 
         b.for_each(0, self.matrix.depth // self.run, copy_run)
 
-    def _staged_tile(self, top: Value, tile: Value, numbers: Sequence[Value]) -> None:
+    def staged_tile(self, top: Value, tile: Value, numbers: Sequence[Value]) -> None:
         """Each tile fetches its share of the next item's weights, so that memory and multipliers work at once."""
         b = self.b
         tiles = min(-(-(_USUAL_ROWS if is_symbolic(self.rows) else self.rows) // self.height), _TILES_IN_A_BLOCK)
         share = -(-self.vectors * self.round_bytes // tiles)
         rounds = self.matrix.depth // (self.steps * self.dot.depth)
-        following = b.binary("mul", b.binary("add", numbers[0], self.vectors), self.vector_bytes)
-        ahead = b.advance(
-            b.advance(self.function.pointer(self.streamed.words), following), b.binary("mul", tile, share * rounds)
-        )
+        ahead = b.advance(self.following_words(numbers), b.binary("mul", tile, share * rounds))
 
         def in_round(number: Value) -> Callable[[int, int], Value]:
-            source, fetched = self._staged(number), b.advance(ahead, b.binary("mul", number, share))
+            source, fetched = self.staged(number), b.advance(ahead, b.binary("mul", number, share))
             for line in range(0, share, ALIGNMENT):
                 b.prefetch(b.advance(fetched, line), level=2)
             count = self.isa.lanes * self.dot.depth
@@ -259,7 +268,7 @@ class _Generator:
         def add_run(run: Value) -> None:
             sums = [self.zero] * (self.height + sums_weights) * vectors
             if self.has_zero_points and self.is_staged:
-                places = (self._weight_sums(run, vector) for vector in range(vectors))
+                places = (self.weight_sums(run, vector) for vector in range(vectors))
                 sums = self._by_zero_points([b.load(place, self.zero.element, self.zero.lanes) for place in places])
             sums = self._over_run(run, sums, add_round)
             if sums_weights:
@@ -268,7 +277,7 @@ class _Generator:
             self._add_to_totals(run, numbers, sums)
 
         b.for_each(0, self.matrix.depth // self.run, add_run)
-        self._finish(top, numbers[0])
+        self.finish(top, numbers[0])
 
     def _by_zero_points(self, weight_sums: Sequence[Value]) -> list[Value]:
         b, products = self.b, []
@@ -288,14 +297,14 @@ class _Generator:
         scales = []
         if not matrix.has_shifts:
             block = b.binary("udiv", run, matrix.block // self.run)
-            scales = [self._factor(number, block, 0) for number in numbers]
+            scales = [self.factor(number, block, 0) for number in numbers]
         for k, partial in enumerate(sums):
             place = b.advance(self.totals, k * lanes, "float")
             real, total = b.convert("sitofp", self.dot.widened(b, partial), "float"), b.load(place, "float", lanes)
             scale = scales and scales[k % self.vectors]
             b.store(place, b.intrinsic("fmuladd", real, scale, total) if scale else b.binary("fadd", real, total))
 
-    def _finish(self, top: Value, first: Value) -> None:
+    def finish(self, top: Value, first: Value) -> None:
         b, kernel, lanes = self.b, self.kernel, self.isa.lanes
         whole, rest = divmod(self.matrix.channels, lanes)
         row, vector = loop_index(self.rows), loop_index(whole)
