@@ -207,6 +207,29 @@ def test_nan_reaches_only_the_pixels_whose_windows_hold_it():
     assert np.isnan(check(model, [x])[0]).sum() == 3
 
 
+@pytest.mark.parametrize(
+    ("filters", "readers", "bias", "width"),
+    [
+        (1e-30, 1e-30, None, 16),
+        (1, 1e-30, None, 32),
+        (1e30, 1e-30, None, 32),
+        (1e-30, 1e30, None, 32),
+        (1e-30, 1e-30, 0, 32),
+    ],
+)
+def test_a_faint_channel_goes_only_if_no_finite_input_could_show_it(filters, readers, bias, width):
+    net = Net()
+    y = net.conv(net.pool("MAX_POOL_2D", net.depthwise(net.conv(net.x, 32, activation="RELU"))), 3, bias=bias)
+    for operator, where, factor in zip(
+        net.builder.operators[::3], (EVERY_OTHER, np.s_[..., ::2]), (filters, readers), strict=True
+    ):
+        w = net.builder.tensors[operator.inputs[1]]
+        values = w.value.copy()
+        values[where] *= factor
+        net.builder.tensors[operator.inputs[1]] = w.with_value(values)
+    assert net.widths(y) == [width, width, 3]
+
+
 def test_two_layers_may_share_their_weights():
     net = Net(shape=(1, 3, 3, 32))
     first = net.conv(net.x, 32, dead=EVERY_OTHER, activation="RELU")

@@ -17,12 +17,14 @@ from nnkiln.ops import Node
 from nnkiln.ops.movement import stored_zero
 from nnkiln.ops.weighted import sums_are_wide
 from nnkiln.transform.economy import constant_channels as constants
+from nnkiln.transform.economy import faint_channels as faint
 from nnkiln.transform.economy import kinds
 from nnkiln.transform.economy.editing import Editor, Port, inputs_of, stand_in, with_ports
 from nnkiln.transform.specialize import is_constant
 
 _GLANCE = 4  # filters that show nearly every input channel to be needed, so that the others are never read
 _MOST_CHANNELS = 1 << 20
+_NEVER_LARGER = (*kinds.POOLS, "RELU", "RELU6", "PAD")
 _EVERYTHING = 0  # the label of a channel that must stay
 
 
@@ -49,6 +51,7 @@ class _Channels:
         self._editor = editor
         self._labels: dict[int, Array] = {}  # by tensor, if any of its channels could go
         self._levels: dict[int, Array] = {}  # by tensor, if any of its channels is constant
+        self._reaches: dict[int, Array] = {}  # by tensor, if it is of float32 and comes from a layer
         self._dense: dict[Node, None] = {}  # the layers that mix channels
         self._ties: list[tuple[Array, Array]] = []
         self._pinned: list[Array] = []
@@ -71,11 +74,15 @@ class _Channels:
         """Labels the outputs. Returns the positions of the inputs whose channels may go."""
         numbers, width = node.operator.inputs, node.output.shape[-1]
         labels, levels = self._labels.get(numbers[0]), self._levels.get(numbers[0])
+        if node.name in _NEVER_LARGER and len(numbers) <= 2 and len(self._reaches.get(numbers[0], ())) == width:
+            self._reaches[node.operator.outputs[0]] = self._reaches[numbers[0]]
         if kinds.is_editable(node):
             if node.name != "DEPTHWISE_CONV_2D":
                 self._dense[node], labels = None, self._fresh(width)
             if labels is not None:
                 self._note(node, labels, constants.layer_levels(node, levels))
+            if node.output.dtype is DType.FLOAT32:
+                self._reaches[node.operator.outputs[0]] = faint.layer_reach(node, self._reaches.get(numbers[0]))
             return [0]
         if kinds.is_elementwise(node):
             return self._pass_elementwise(node)
@@ -201,12 +208,14 @@ class _Channels:
         read: Array = (filters[rows[:_GLANCE]] != zero_points[rows[:_GLANCE]]).any((0, 1))
         if (doubtful := np.flatnonzero(~read)).size:
             read[doubtful] = (filters[:, :, doubtful][rows] != zero_points[rows]).any((0, 1))
+        if (reach := self._reaches.get(node.operator.inputs[0])) is not None:
+            read &= ~faint.unnoticed(node, rows, reach)
         if (levels := self._levels.get(node.operator.inputs[0])) is not None:
             centred = levels - constants.input_zero_point(node)
             joins = centred == 0 if constants.meets_padding(node) else ~np.isnan(centred)
             with np.errstate(all="ignore"):
-                reach = np.abs(_biases(node)) + np.abs(self._terms(node, joins)).sum((1, 2))
-            if (reach < _bias_type(node).finite_limits[1]).all() and (reach < 2.0**52).all():
+                total = np.abs(_biases(node)) + np.abs(self._terms(node, joins)).sum((1, 2))
+            if (total < _bias_type(node).finite_limits[1]).all() and (total < 2.0**52).all():
                 read &= ~joins
         return read
 

@@ -18,7 +18,8 @@ from nnkiln.ops.weighted import Fixed
 from nnkiln.transform.economy.kinds import arithmetic_of, strides_of
 from nnkiln.transform.specialize import is_constant
 
-_GLANCE = 8  # weights that rule out nearly every channel, so that the others are never read
+GLANCE = 8  # weights that rule out nearly every channel, so that the others are never read
+FAINT = 2.0**-60  # see `faint_channels`
 _LARGEST_PROBE = 1 << 20  # elements
 
 
@@ -43,11 +44,15 @@ def input_zero_point(node: Node) -> int:
 
 
 def has_blanks(node: Node) -> bool:
-    """At a glance, whether a filter of a layer or a column of its weights may be all zeros."""
+    """At a glance, whether a filter of a layer or a column of its weights may be all zeros, or nearly."""
     filters, zero_points = filters_of(node), weight_zero_points(node)
-    if not (filters[:, :, :_GLANCE] != zero_points).any((1, 2)).all():
+
+    def counts(weights: Array) -> Array:
+        return np.abs(weights) >= FAINT if weights.dtype == np.float32 else weights != zero_points[: len(weights)]
+
+    if not counts(filters[:, :, :GLANCE]).any((1, 2)).all():
         return True
-    return node.name != "DEPTHWISE_CONV_2D" and not (filters[:_GLANCE] != zero_points[:_GLANCE]).any((0, 1)).all()
+    return node.name != "DEPTHWISE_CONV_2D" and not counts(filters[:GLANCE]).any((0, 1)).all()
 
 
 def meets_padding(node: Node) -> bool:
@@ -70,7 +75,7 @@ def layer_levels(node: Node, given: Array | None) -> Array | None:
     if is_depthwise:
         rows = np.flatnonzero(~varies | (filters == zero_points).all((1, 2)))
     else:
-        rows = np.flatnonzero((filters[:, :, np.flatnonzero(varies)[:_GLANCE]] == zero_points).all((1, 2)))
+        rows = np.flatnonzero((filters[:, :, np.flatnonzero(varies)[:GLANCE]] == zero_points).all((1, 2)))
         rows = rows[((filters[rows] == zero_points[rows]) | ~varies).all((1, 2))]
     if not rows.size:
         return None

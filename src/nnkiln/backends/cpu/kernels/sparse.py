@@ -33,8 +33,7 @@ class _Generator:
     def generate(self) -> KernelCode:
         """An item is a chunk of channels of a tile. A thread turns a tile for the first chunk that it takes of it."""
         b, sparse, function, count = self.b, self.sparse, self.function, pixel_count(self.kernel)
-        whole, rest = divmod(self.kernel.output.shape[3], sparse.chunk)
-        work = -(-count // self.pixels), whole + bool(rest)
+        work = -(-count // self.pixels), -(-self.kernel.output.shape[3] // sparse.chunk)
         item = loop_index(work[0] * work[1])
         tile, chunk = unravel(item, work)
         first = minimum(tile * self.pixels, count - self.pixels)
@@ -44,17 +43,7 @@ class _Generator:
             scope.index(first)
             is_new = b.binary("or", b.compare("eq", scope.index(chunk), 0), b.compare("eq", counter, function.begin))
             b.when(is_new, lambda: self._turn_inputs(scope.scope(), first))
-
-            def emit_whole() -> None:
-                self._chunk(scope.scope(), first, minimum(chunk, whole - 1), sparse.chunk)
-
-            def emit_rest() -> None:
-                self._chunk(scope.scope(), first, const(whole), rest)
-
-            if whole and rest:
-                b.when(scope.value(chunk < whole), emit_whole, emit_rest)
-            else:
-                (emit_rest if rest else emit_whole)()
+            self._chunk(scope, first, chunk)
 
         b.for_each(function.begin, function.end, emit_item)
         name, scratch_bytes = (
@@ -86,25 +75,46 @@ class _Generator:
 
         b.for_each(0, vector.extent, turn_vector)
 
-    def _chunk(self, scope: Evaluator, first: Expr, chunk: Expr, width: int) -> None:
-        b, sparse, lanes = self.b, self.sparse, self.isa.lanes
-        team, quad = loop_index(-(-width // sparse.team)), loop_index(self.pixels // QUAD)
-        record = (chunk * (sparse.chunk // sparse.team) + team) * (2 + 2 * sparse.team)
-        b.for_each(0, team.extent, lambda at: self._add_up(scope.scope({team: at}).address(sparse.teams, record)))
-        scope.index(chunk * sparse.chunk)
+    def _chunk(self, scope: Evaluator, first: Expr, chunk: Expr) -> None:
+        b, sparse, channels, width = self.b, self.sparse, self.kernel.output.shape[3], 2 * self.isa.lanes
+        teams, strips, (whole, rest) = sparse.chunk // sparse.team, sparse.chunk // width, divmod(channels, width)
+        team, quad, strip = (
+            loop_index(-(-channels // sparse.team)),
+            loop_index(self.pixels // QUAD),
+            loop_index(max(whole, 1)),
+        )
+        record = team * (2 + 2 * sparse.team)
+        begin, end = scope.index(chunk * teams), scope.index(minimum((chunk + 1) * teams, team.extent))
+        b.for_each(begin, end, lambda at: self._add_up(scope.scope({team: at}).address(sparse.teams, record)))
 
         def finish_quad(at: Value) -> None:
-            inner, start = scope.scope({quad: at}), b.advance(self.sums, b.binary("mul", at, QUAD), self.element)
+            inner = scope.scope({quad: at})
             pixels = [self._pixel(first + quad * QUAD + k) for k in range(QUAD)]
-            registers: list[list[Value]] = [[] for _ in pixels]
-            for strip in strips_of(width, self.isa, in_pack_order=sparse.in_pack_order):
-                for lane in range(strip.start, strip.start + strip.lanes.count, lanes):
-                    rows = [b.advance(start, (lane + k) * self.pixels, self.element) for k in range(lanes)]
-                    for own, sums in zip(registers, _turned(b, rows, self.element), strict=True):
-                        own.append(sums)
-                self.epilogue.emit(inner, pixels, registers, [strip], chunk * sparse.chunk, chunk * sparse.chunk)
+            for pixel in pixels:
+                for term in self.kernel.output.offset_of((*pixel, 0)).linear()[0]:
+                    inner.index(term)
+
+            def finish_strips() -> None:
+                begin, end = inner.index(chunk * strips), inner.index(minimum((chunk + 1) * strips, whole))
+                b.for_each(
+                    begin, end, lambda n: self._finish(inner.scope({strip: n}), at, pixels, strip * width, width)
+                )
+
+            if whole:
+                b.when(inner.value(chunk * strips < whole), finish_strips)
+            if rest:
+                is_last = inner.value(chunk.equals(whole // strips))
+                b.when(is_last, lambda: self._finish(inner.scope(), at, pixels, const(whole * width), rest))
 
         b.for_each(0, quad.extent, finish_quad)
+
+    def _finish(self, scope: Evaluator, quad: Value, pixels: Sequence[Pixel], channel: Expr, width: int) -> None:
+        b, lanes, strips = self.b, self.isa.lanes, strips_of(width, self.isa, in_pack_order=self.sparse.in_pack_order)
+        place = b.binary("add", b.binary("mul", quad, QUAD), scope.index(channel % self.sparse.chunk * self.pixels))
+        start = b.advance(self.sums, place, self.element)
+        rows = [b.advance(start, lane * self.pixels, self.element) for lane in range(strips[0].lanes.count)]
+        turned = (_turned(b, rows[lane : lane + lanes], self.element) for lane in range(0, len(rows), lanes))
+        self.epilogue.emit(scope, pixels, list(zip(*turned, strict=True)), strips, channel, channel)
 
     def _add_up(self, record: Value) -> None:
         b, sparse, dot, lanes = self.b, self.sparse, self.sparse.dot, self.isa.lanes
