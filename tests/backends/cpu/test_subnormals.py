@@ -44,6 +44,13 @@ def test_each_kernel_has_its_own_mode_on_every_thread_and_the_caller_keeps_its_o
         np.testing.assert_allclose(logarithm, np.log(TINY), rtol=1e-6)
 
 
+def test_portable_code_keeps_subnormal_numbers_on_the_pool_too(monkeypatch):
+    monkeypatch.setenv("NNKILN_ISA", "portable")
+    with mock.patch.object(backend, "allowed_cores", lambda: 8), mock.patch.object(sharing, "CYCLES_WORTH_WAKING", 0):
+        network = nnkiln.compile(product_and_logarithm(), threads=3)
+    np.testing.assert_allclose(network.run(TINY)[0], 512e-10, rtol=1e-4)
+
+
 def test_a_logarithm_that_is_fused_with_a_product_sees_its_result():
     model = model_of(graph([f32(64)], lambda b, x: b.apply("LOG", b.apply("MUL", x, x))))
     np.testing.assert_allclose(nnkiln.compile(model).run(np.full(64, 1e-20, np.float32))[0], -92.1034, rtol=1e-5)

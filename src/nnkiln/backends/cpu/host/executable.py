@@ -26,6 +26,7 @@ _PYTHON = {
     Slot.TAKE_GIL: "PyEval_RestoreThread",
     Slot.MAKE_INTEGER: "PyLong_FromSsize_t",
 }
+_FLOAT_MODE_AT_START = 0x1F80  # x86's own. The pool adopts it for portable code, which sets none.
 _NAME, _METH_O = ctypes.c_char_p(b"run"), 8
 _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -63,6 +64,7 @@ class Context:
         self.slots[len(Slot) :] = _address(_NAME), entry, _METH_O, 0
         self.slots[list(_PYTHON)] = [_address(getattr(ctypes.pythonapi, name)) for name in _PYTHON.values()]
         self.slots[Slot.BASES] = self.bases.ctypes.data
+        self.slots[Slot.FLOAT_MODE] = _FLOAT_MODE_AT_START
         self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
