@@ -59,7 +59,9 @@ def test_a_prompt_gets_the_answer_that_python_gets(command, bundle):
 
 
 def test_each_line_is_a_message_and_the_models_text_cannot_steer_the_terminal(chat):
-    outcome = chat(b"\xef\xbb\xbfa\r\n\nb", "one\n\ttwo\n$\x1b]0;x\x07\r\u202e日$")
+    outcome = chat(b"a\nb", "one\n\ttwo\n$\x1b]0;x\x07\r\u202e日$")
+    turns = chat(b"\xef\xbb\xbfa \r\n\nb\r\xc3\xa9", "$$$", "--json").json["turns"]
+    assert [turn["prompt"] for turn in turns] == ["a", "b", "é"]
     assert outcome.out == "one\n\ttwo\n\\x1b]0;x\\x07\\r\\u202e日\n" and not outcome.err
 
 

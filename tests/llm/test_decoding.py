@@ -1,7 +1,10 @@
 """`logits` against NumPy, for each form that an export can take."""
 
+import mmap
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +15,9 @@ from support.graphs import add_model
 import nnkiln
 from nnkiln import InputError, ModelError, UnsupportedError
 from nnkiln.formats.language import LanguageSettings
-from nnkiln.graph import DType, Model
+from nnkiln.graph import DType, Model, Tensor
 from nnkiln.graph.model import sources_of
-from nnkiln.llm.decoder import _Step
+from nnkiln.llm.decoder import _Step, _untouched
 from nnkiln.llm.signatures import entries_of
 
 IDS = np.random.default_rng(0).integers(384, size=96).tolist()
@@ -68,6 +71,16 @@ def test_a_recurrent_state_is_never_rewound(small, steps):
     for count in (2, 3, 2):
         model.logits(IDS[:count])
     assert [start for start, _ in steps] == [0, 1, 2, 0, 1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_long_cache_costs_only_the_pages_in_use():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    before, values = resident(), _untouched(Tensor("values", DType.FLOAT32, (1, 1, 64, 1 << 18)))
+    values[..., :100] = 1
+    assert resident() - before < values.nbytes // 8
 
 
 def test_only_what_is_new_is_computed_and_few_tokens_need_no_prefill(small, steps):

@@ -4,6 +4,7 @@ Each cache is both an input and the `out` of its update, so a step writes only i
 with just the rows that there are tokens for, where its graph can follow; else the others are padding.
 """
 
+import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ import numpy as np
 from nnkiln.formats.bundles import DECODER, EMBEDDER, PER_LAYER_EMBEDDER, Bundle
 from nnkiln.formats.language import LanguageSettings
 from nnkiln.formats.loading import model_in
-from nnkiln.graph import Array, InputError, Model, ModelError, Operator, UnsupportedError, memory
+from nnkiln.graph import Array, InputError, Model, ModelError, Operator, Tensor, UnsupportedError, memory
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.model import note_sources, sources_of, usable_signatures
 from nnkiln.llm.masks import CausalMask, WindowMask
@@ -116,8 +117,8 @@ class Decoder:
         tensors, fill = self.entries.decode.caches, self.language.cache_fill
         context.caches, context.repeaters = {}, {}
         memory.require(sum(tensor.nbytes for tensor in tensors.values()), "the language model's caches")
-        caches = {name: np.zeros(tensor.shape, tensor.dtype.numpy) for name, tensor in tensors.items()}
-        for cache in caches.values() if fill else ():  # else a page costs nothing until it is used
+        caches = {name: _untouched(tensor) for name, tensor in tensors.items()}
+        for cache in caches.values() if fill else ():
             cache[...] = np.int64(fill).astype(cache.dtype)
         context.ids, context.caches = [], caches
         return 0
@@ -226,6 +227,14 @@ class _Embedder:
         for row, token in enumerate(ids):
             self._tokens.flat[0] = token
             rows[row] = self.engine.run([self._tokens], [self._found])[0].reshape(-1)[: self.size]
+
+
+def _untouched(tensor: Tensor) -> Array:
+    """Zeros that cost a page only once it is used. NumPy asks for huge pages, and one token would touch them all."""
+    pages = mmap.mmap(-1, max(tensor.nbytes, 1), access=mmap.ACCESS_COPY)  # which a fork does not share
+    with suppress(AttributeError, OSError):  # only Linux has them
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, tensor.dtype.numpy, tensor.size).reshape(tensor.shape)
 
 
 def _with_asymmetric_inputs(model: Model) -> Model:

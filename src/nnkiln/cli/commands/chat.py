@@ -76,15 +76,16 @@ def chat(
 
 def _lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # such a line is refused, and the chat goes on
+        encoding = None if sys.stdin.isatty() else "utf-8-sig"
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)  # a bad line ends no chat
     if not sys.stdin.isatty():
-        yield from filter(str.strip, (line.rstrip("\r\n").removeprefix("\ufeff") for line in sys.stdin))
+        yield from filter(None, map(str.rstrip, sys.stdin))
         return
     with suppress(ImportError):
         import readline  # noqa: F401 (it gives `input` its editing keys)
     display.notes([f"Ctrl-C stops an answer, {_NEW} starts over, and Ctrl-D ends the chat"])
     with suppress(EOFError):
-        yield from filter(str.strip, iter(partial(input, "> " if sys.stdout.isatty() else ""), None))
+        yield from filter(None, map(str.rstrip, iter(partial(input, "> " if sys.stdout.isatty() else ""), None)))
     print(file=sys.stderr)
 
 
