@@ -13,7 +13,7 @@ Code that can do without an answer uses the functions below, which add no condit
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -328,21 +328,27 @@ def narrow(size: Any) -> bool:
 
 def map_sizes(change: Callable[[Any], Any], value: _T, kind: type = Size) -> _T:
     """`value` with each Size within its tuples, lists, mappings and dataclasses changed; itself, if it has none."""
-    item: Any = value
-    if type(item) is kind:
-        return change(item)
-    parts: Mapping[Any, Any] = {}
-    if type(item) in (tuple, list):
-        parts = dict(enumerate(item))
-    elif type(item) is dict:
-        parts = item
-    elif is_dataclass(type(item)):
-        parts = {field.name: getattr(item, field.name) for field in fields(item)}
-    changed = {key: map_sizes(change, part, kind) for key, part in parts.items()}
-    if all(map(operator.is_, changed.values(), parts.values())):
-        return value
-    item = replace(item, **changed) if is_dataclass(type(item)) else changed if type(item) is dict else None
-    return item if item is not None else type(value)(changed.values())  # type: ignore[call-arg]
+    done: dict[int, Any] = {}  # by identity: repeated layers share their shapes
+
+    def mapped(item: Any) -> Any:
+        own = type(item)
+        if own is kind:
+            return change(item)
+        if own in (int, str):
+            return item
+        if id(item) not in done:
+            names = [field.name for field in fields(item)] if own is not tuple and is_dataclass(own) else ()
+            parts = (
+                item if own in (tuple, list) else item.values() if own is dict else [getattr(item, n) for n in names]
+            )
+            changed, new = list(map(mapped, parts)), item
+            if not all(map(operator.is_, changed, parts)):
+                keyed = zip(item if own is dict else names, changed, strict=False)
+                new = replace(item, **dict(keyed)) if names else dict(keyed) if own is dict else own(changed)
+            done[id(item)] = new
+        return done[id(item)]
+
+    return mapped(value)
 
 
 def sampled(value: _T) -> _T:

@@ -6,6 +6,7 @@ Which that is follows from the shapes alone, so a result never depends on what r
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -34,7 +35,7 @@ from nnkiln.runtime.general import (
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.placement import Fallbacks
 from nnkiln.runtime.resizing import check_resize
-from nnkiln.runtime.saved import ModelCache, SavedStage, entry_name
+from nnkiln.runtime.saved import Form, ModelCache, SavedStage, entry_name
 from nnkiln.runtime.stages import Cutter
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.size_arithmetic import holding
@@ -273,7 +274,9 @@ class Stages:
         is_whole = isinstance(region, Region) and region.outputs.keys() >= set(walk.graph.subgraph.outputs)
         if name and isinstance(region, Region) and is_whole and not plan.stage.pause and self._cutter.has_one_back_end:
             inputs, outputs = list(region.inputs), list(region.outputs)
-            general = plan.conditions, plan.formulas, plan.forms
+            forms: dict[Form, int] = {}
+            numbers = np.array([forms.setdefault(form, len(forms)) for form in plan.forms], np.int32)
+            general = plan.conditions, plan.formulas, list(forms), numbers
             self._disk.write(name, SavedStage(region.saved_as, inputs, outputs, *general, walk.layout, walk.position))
 
     def _restored(self, request: _Request) -> tuple[Plan | None, str]:
@@ -288,15 +291,15 @@ class Stages:
         if saved is None:
             return None, name
         graph = self.specializer.graph(request.saved_index)
-        tensors = [
-            tensor.with_shape(shape) for tensor, (shape, _) in zip(graph.subgraph.tensors, saved.forms, strict=True)
-        ]
+        forms = [saved.forms[number] for number in saved.form_numbers.tolist()]
+        pairs = zip(graph.subgraph.tensors, forms, strict=True)
+        tensors = [tensor if tensor.shape == shape else replace(tensor, shape=shape) for tensor, (shape, _) in pairs]
         inputs, outputs = ({n: tensors[n] for n in numbers} for numbers in (saved.inputs, saved.outputs))
         region = self._cutter.restored(saved.region, inputs, outputs)
         if region is None or region.conditions not in saved.conditions:  # it has since been made for other sizes
             return None, name
         stage = Stage([region], [()], Walk(self.specializer, graph, tensors, saved.layout, saved.position), None)
-        return Plan(stage, request.symbols, saved.conditions, saved.formulas, saved.forms), name
+        return Plan(stage, request.symbols, saved.conditions, saved.formulas, forms), name
 
 
 def _grouped(numbers: Sequence[int], like: Sequence[Sequence[int]]) -> Iterator[Shape]:

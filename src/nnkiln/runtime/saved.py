@@ -14,7 +14,7 @@ from nnkiln.backends.interface import Backend
 from nnkiln.cache import DiskCache
 from nnkiln.cache.disk import digest_of
 from nnkiln.cache.weights import WeightStore
-from nnkiln.graph import Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
+from nnkiln.graph import Array, Model, Quantization, Shape, SparseLevel, Sparsity, Tensor
 from nnkiln.graph.formulas import Formulas, Word
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.model import sources_of
@@ -42,7 +42,8 @@ class SavedStage:
     outputs: Sequence[int]
     conditions: Sequence[Formulas]
     formulas: Formulas
-    forms: Sequence[Form]  # of every tensor
+    forms: Sequence[Form]
+    form_numbers: Array  # for every tensor
     layout: Layout
     position: int
 
