@@ -10,7 +10,8 @@ import pytest
 from nnkiln.backends.cpu.host.pool import pool_of
 from nnkiln.backends.cpu.memory import aligned_zeros
 from nnkiln.backends.cpu.sharing import share_out
-from nnkiln.codegen.llvm.context import Header
+from nnkiln.codegen.llvm.context import Header, Slot
+from nnkiln.codegen.llvm.subnormals import Mode
 
 Kernel = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
 Share = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, Kernel, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
@@ -22,6 +23,9 @@ def share(items, threads, chunks, failing=None):
     """The status, and each call's thread, range and word of scratch."""
     calls, scratch = [], aligned_zeros([(1 + THREADS) * STRIDE])
     scratch[:STRIDE].view("uintp")[Header.CHECK] = ctypes.cast(NEVER_STOP, ctypes.c_void_p).value
+    context = np.zeros(len(Slot), np.uintp)
+    context[Slot.FLOAT_MODE] = Mode.KEPT
+    scratch.view("uintp").reshape(1 + THREADS, -1)[:, Header.CONTEXT] = context.ctypes.data
 
     def kernel(_bases, _places, own, begin, end):
         calls.append((threading.get_ident(), own, begin, end, ctypes.c_int64.from_address(own).value))
