@@ -49,7 +49,7 @@ def test_bench_alone_and_against_litert(command):
 
 @pytest.mark.parametrize("words", [("bench", *BRIEFLY), ("profile", "--runs=1")])
 def test_a_command_takes_as_many_threads_as_compile_does(command, monkeypatch, words):
-    monkeypatch.setattr("nnkiln.backends.cpu.backend.usable_cores", lambda: 3)
+    monkeypatch.setattr("nnkiln.backends.cpu.backend.default_threads", lambda: 3)
     assert command(*words, add_model(), "--json").json["threads"] == 3
     assert command(*words, add_model(), "--threads=1", "--json").json["threads"] == 1
 

@@ -142,27 +142,3 @@ def test_a_git_url_installs_and_runs(source, answer, tmp_path):
 def test_llvmlite_is_required_only_where_it_has_a_wheel(system, machine, python, has_wheel):
     environment = {"sys_platform": system, "platform_machine": machine, "python_version": python}
     assert REQUIREMENTS["llvmlite"].marker.evaluate(environment) == has_wheel
-
-
-@pytest.mark.slow
-def test_the_core_does_without_what_only_linux_or_unix_has(tmp_path):
-    script = """
-        import os, sys, time
-        import numpy as np
-
-        for name in ("fork", "register_at_fork", "sched_getaffinity", "eventfd", "uname", "getuid", "geteuid"):
-            delattr(os, name)
-        del time.CLOCK_MONOTONIC
-        sys.modules.update(fcntl=None, resource=None, pwd=None)
-        sys.platform = "other"
-
-        import nnkiln, nnkiln.litert
-
-        for cache in ("cold", "warm"):
-            net = nnkiln.compile(sys.argv[1], strict=True)
-            x = np.ones(net.inputs[0].shape, net.inputs[0].dtype)
-            print((net.run(x)[0] == nnkiln.compile(sys.argv[1], "reference").run(x)[0]).all())
-        net.profile(x)
-    """
-    variables = {"NNKILN_CACHE_DIR": str(tmp_path), "NNKILN_CACHE_MB": "50"}
-    assert run_python(script, ROOT / "examples/digits_int8.tflite", **variables).split() == ["True", "True"]

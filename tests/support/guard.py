@@ -2,13 +2,21 @@
 
 import ctypes
 import mmap
+import sys
 
 import numpy as np
 
 from nnkiln.backends.cpu.memory import ALIGNMENT, aligned_zeros
 
-_mprotect = ctypes.CDLL(None, use_errno=True).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_LIBRARY = None if sys.platform == "win32" else ctypes.CDLL(None)
+
+
+def _forbid(page):
+    place = ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE)
+    if sys.platform == "win32":
+        assert ctypes.windll.kernel32.VirtualProtect(*place, 1, ctypes.byref(ctypes.c_uint32()))  # PAGE_NOACCESS
+    else:
+        assert _LIBRARY.mprotect(*place, 0) == 0
 
 
 def guarded(array):
@@ -17,8 +25,8 @@ def guarded(array):
         return array.copy()
     usable = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     # Private, as a real arena is: by default, forked processes would all work in the same pages.
-    pages = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
-    assert _mprotect(pages.ctypes.data + usable, mmap.PAGESIZE, 0) == 0
+    pages = np.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE, access=mmap.ACCESS_COPY), np.uint8)
+    _forbid(pages.ctypes.data + usable)
     copy = pages[usable - array.nbytes : usable].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

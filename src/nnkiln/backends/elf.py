@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nnkiln.graph.frozen import frozen
 
 IN_MEMORY, _WRITABLE = 2, 1  # flags of a section
-_MAGIC = b"\x7fELF"
+MAGIC = b"\x7fELF"
 _X86_64 = 62
 _SYMBOL_TABLE, _RELOCATIONS = 2, 4  # kinds of section
 _RELATIVE_32 = (2, 4)  # R_X86_64_PC32, and R_X86_64_PLT32, which is the same within one object
@@ -58,8 +58,7 @@ class ObjectFile:
 
 
 def undefined_symbols(code: bytes) -> set[str]:
-    """None are listed for another format. macOS, for one, has all that LLVM may call in its C library."""
-    symbols = ObjectFile(code).symbols() if code.startswith(_MAGIC) else ()
+    symbols = ObjectFile(code).symbols()
     return {name for name, section, _ in symbols if name and not section} - {"_GLOBAL_OFFSET_TABLE_"}
 
 
@@ -76,7 +75,7 @@ def link(objects: Iterable[bytes], wanted: Iterable[str] | None = None) -> Linke
     """
     block, offsets = bytearray(), dict[str, int]()
     for code in objects:
-        if not code.startswith(_MAGIC) or (file := ObjectFile(code)).machine != _X86_64:
+        if not code.startswith(MAGIC) or (file := ObjectFile(code)).machine != _X86_64:
             return None
         starts = {}
         for number, section in enumerate(file.sections):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO
 
-from nnkiln.backends import NO_LLVM
+from nnkiln.backends import why_no_llvm
 from nnkiln.backends.progress import Progress
 from nnkiln.graph.text import spelled_out
 from nnkiln.tools.outputs.plain import finite
@@ -140,10 +140,10 @@ def fallback_notes(network: "Network | Engine", backend: str) -> list[str]:
     for other in dict.fromkeys(entry.backend for entry in network.placement if entry.backend != backend):
         moved = Counter(entry.op for entry in network.placement if entry.backend == other)
         listed = ", ".join(f"{count} {name}" for name, count in moved.items())
-        where = f"{'slower ' * (other == 'reference')}{other} back end"
+        where = f"{'slower ' * (other != 'cpu')}{other} back end"
         notes.append(f"{moved.total()} of {len(network.placement)} operators fell back to the {where}: {listed}")
-    if any(entry.reason == NO_LLVM for entry in network.placement):
-        notes.append(NO_LLVM)
+    if notes and (cause := why_no_llvm()):
+        notes += {entry.reason for entry in network.placement if entry.reason.startswith(cause)}
     return notes
 
 

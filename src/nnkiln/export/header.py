@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from nnkiln._version import VERSION
-from nnkiln.backends.firmware.c99 import C99
 from nnkiln.backends.firmware.firmware import Firmware, Job
 from nnkiln.backends.firmware.targets import Target
 from nnkiln.codegen.c import quoted
+from nnkiln.codegen.c.c99 import C99
 from nnkiln.compiler.ir import Origin, Type
 from nnkiln.export.lowering import End
 from nnkiln.runtime.placement import where

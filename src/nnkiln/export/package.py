@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnkiln.backends import NO_LLVM, has_llvm
+from nnkiln.backends import why_no_llvm
 from nnkiln.backends.firmware.c_source import compile_source
 from nnkiln.backends.firmware.firmware import Firmware, Job
 from nnkiln.backends.firmware.targets import Target, find_target
@@ -104,8 +104,8 @@ def _check_addressable(arena_bytes: int, target: Target) -> None:
 
 
 def _compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
-    if not has_llvm():
-        raise BackendError(f"cannot export for {target.name}: {NO_LLVM}. The target c does without it.")
+    if reason := why_no_llvm():
+        raise BackendError(f"cannot export for {target.name}: {reason}. The target c does without it.")
     from nnkiln.backends.firmware.codegen import compile_object
 
     return compile_object(job, target, fpu)

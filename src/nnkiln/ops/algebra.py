@@ -5,6 +5,8 @@ expressions, so one formula is both the reference and the kernel. Python's opera
 Numbers are bool, int32, int64, float32, float64 or complex64. Types never mix without a `cast`, and integers wrap.
 
 Transcendental functions are evaluated in float64 and then rounded, so that they do not vary with the CPU.
+
+No array here is without axes: NumPy 1 would widen it to 64 bits where it meets a Python number.
 """
 
 import math
@@ -42,7 +44,7 @@ class Algebra:
 
     def constant(self, values: Array) -> Number:
         """An array that broadcasts like an operand."""
-        return values
+        return np.atleast_1d(values)
 
     def lookup(self, table: Array, index: Number) -> Number:
         """The index must provably be in range."""
@@ -55,7 +57,7 @@ class Algebra:
         return value
 
     def cast(self, x: Number, dtype: DType) -> Number:
-        return np.asarray(x).astype(dtype.working_type.numpy, copy=False)
+        return np.atleast_1d(x).astype(dtype.working_type.numpy, copy=False)
 
     def is_narrow(self, x: Number) -> bool:
         """Whether an integer is an int32."""
@@ -183,11 +185,11 @@ class Algebra:
     def fold(self, step: Callable[[Number, Number], Number], x: Number, axes: Sequence[int]) -> Number:
         """Like `reduce`, in row-major order from the first element on. There must be one."""
         x = self._spread(x)
-        ordered = np.moveaxis(x, sorted(axes), range(len(axes)))
+        ordered = np.moveaxis(x, sorted(axes), range(len(axes)))[..., None]
         total = None
         for position in np.ndindex(ordered.shape[: len(axes)] if x.size else (1,) * len(axes)):
             total = ordered[position] if total is None else step(total, ordered[position])
-        return np.expand_dims(np.asarray(total), tuple(axes))
+        return np.expand_dims(np.asarray(total)[..., 0], tuple(axes))
 
     def window_sum(self, x: Number, radius: int) -> Number:
         """The sum of the elements within `radius` along the last axis."""

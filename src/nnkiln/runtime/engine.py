@@ -13,7 +13,7 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nnkiln.backends import NO_LLVM, reference
+from nnkiln.backends import reference
 from nnkiln.backends.locks import before_any_fork, prepared
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
@@ -68,12 +68,14 @@ class SharedCode:
             elif mapping.LOST or not sources_of(model):
                 validate(model)
         self.model, self.settings = model, settings
-        chosen, host = (partial(make, cache_dir) for make in (settings.chosen_backend, settings.cpu_backend))
-        self.backend = None if settings.backend == reference.NAME else prepared(chosen)
-        self.fallbacks = Fallbacks(model, settings.backend, settings.strict and self.backend is not None)
-        if settings.backend == "cpu" and self.backend is None:
+        chosen, host = partial(settings.chosen_backend, cache_dir), partial(settings.cpu_backend, cache_dir)
+        self.backend, why_another = (None, "") if settings.backend == reference.NAME else prepared(chosen)
+        self.fallbacks = Fallbacks(model, settings.backend, settings.strict and settings.backend != reference.NAME)
+        if why_another:
             places = ((index, at) for index, graph in enumerate(model.subgraphs) for at in range(len(graph.operators)))
-            self.fallbacks.add(dict.fromkeys(places, NO_LLVM))
+            self.fallbacks.add(
+                dict.fromkeys(places, why_another), self.backend.name if self.backend else reference.NAME
+            )
         self.specializer = Specializer(model)
         self._disk = ModelCache(model, self.backend, cache_dir)
         self._surveys: dict[Hashable, Survey] = {}

@@ -42,7 +42,7 @@ def check_first_run(stage: Stage, inputs: Iterable[Tensor] = ()) -> None:
     variables = [] if regions else [tensor for tensor in stage.walk.tensors if tensor.is_variable]
     parts = [
         stage.transient_bytes,
-        (sum(r.executable.arena_bytes for r in regions if r.executable.backend_name == "cpu"), "arena"),
+        (sum(r.executable.arena_bytes for r in regions if r.executable.backend_name != "opencl"), "arena"),
         (_bytes([*states.values(), *variables]), "state"),
         (_bytes(inputs), "inputs"),
     ]

@@ -33,7 +33,7 @@ def compile(
 ) -> "Network":
     """Make a model, or the file or bytes of one, ready to run.
 
-    `backend` is "cpu", "opencl" or "reference". `threads` defaults to the cores that this process may use. `signature`
+    `backend` is "cpu", "c", "opencl" or "reference". `threads` defaults to the fast cores that it may use. `signature`
     picks one of a model's entry points. With `strict`, an operator that the back end lacks is an error; without, it
     runs on another, with a warning. `shapes` names inputs, and asks for code that is made for these shapes of them
     rather than for those in the file.

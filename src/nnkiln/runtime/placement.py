@@ -100,7 +100,7 @@ class Fallbacks:
         self._unsaid: list[str] = []
 
     def add(self, reasons: Mapping[tuple[int, int], str], instead: str = reference.NAME) -> None:
-        other = f"{'slower ' * (instead == reference.NAME)}{instead} back end"
+        other = f"{'slower ' * (instead != 'cpu')}{instead} back end"
         names = {(graph, at): self._model.subgraphs[graph].operators[at].name for graph, at in reasons}
         lines = {key: f"{where(names[key], *key)}: {reason}" for key, reason in reasons.items()}
         if self.strict and lines:

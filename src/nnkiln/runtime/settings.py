@@ -5,9 +5,9 @@ from typing import get_args
 
 import numpy as np
 
-from nnkiln.backends import BackendName, Precision, has_llvm, reference
+from nnkiln.backends import BackendName, Precision, why_no_llvm
 from nnkiln.backends.interface import Backend
-from nnkiln.graph import InputError
+from nnkiln.graph import BackendError, InputError
 from nnkiln.graph.frozen import frozen
 
 
@@ -30,16 +30,26 @@ class Settings:
         if self.backend != "opencl" and (self.device is not None or self.precision != "float32"):
             raise InputError(f"`device` and `precision` are for the opencl back end, not for {self.backend!r}")
 
-    def chosen_backend(self, cache_dir: Path | None) -> Backend | None:
-        """None stands for the reference."""
-        if self.backend != "opencl":
-            return None if self.backend == reference.NAME else self.cpu_backend(cache_dir)
-        from nnkiln.backends.opencl import OpenClBackend
+    def chosen_backend(self, cache_dir: Path | None) -> tuple[Backend | None, str]:
+        """And why, if that is another than was asked for. None stands for the reference, as the last resort."""
+        if self.backend == "opencl":
+            from nnkiln.backends.opencl import OpenClBackend
 
-        return OpenClBackend(self.device, half=self.precision == "float16")
+            return OpenClBackend(self.device, half=self.precision == "float16"), ""
+        reason = why_no_llvm() if self.backend == "cpu" else ""
+        if self.backend == "cpu" and not reason:
+            return self.cpu_backend(cache_dir), ""
+        from nnkiln.backends.c import c_backend
+
+        try:
+            return c_backend(), reason
+        except BackendError as error:
+            if self.backend == "c":
+                raise
+            return None, f"{reason}; and {error}"
 
     def cpu_backend(self, cache_dir: Path | None) -> Backend | None:
-        if not has_llvm():
+        if why_no_llvm():
             return None
         from nnkiln.backends.cpu import CpuBackend
 

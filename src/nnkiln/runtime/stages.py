@@ -44,7 +44,7 @@ class Cutter:
     @property
     def has_one_back_end(self) -> bool:
         """If not, a region may be the host's."""
-        return all(other == reference.NAME for other in self.fallbacks.backends.values())
+        return {reference.NAME, self.backend and self.backend.name}.issuperset(self.fallbacks.backends.values())
 
     @property
     def has_general_host(self) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnkiln.backends.cpu.host.cores import allowed_cores, cache_bytes, usable_cores
+from nnkiln.backends.cpu.host.cores import allowed_cores, cache_bytes, default_threads
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_identity
 from nnkiln.backends.cpu.image import Description, General, Image
@@ -24,7 +24,7 @@ class CpuBackend:
     def __init__(self, threads: int | None = None, cache_dir: Path | None = None) -> None:
         self._cache_dir = cache_dir
         self.isa = chosen_isa()
-        self.threads = min(threads, allowed_cores()) if threads else usable_cores()  # more could only take turns
+        self.threads = min(threads, allowed_cores()) if threads else default_threads()  # more could only take turns
         self.bits_by_bytes = self.isa.bits_by_bytes
         self.identity = self.isa.name, self.threads, host_identity()
 

@@ -13,13 +13,17 @@ from llvmlite.binding import ffi
 
 from nnkiln.backends import FORBIDDEN
 from nnkiln.backends.cpu.host.processor import host_architecture, host_cpu, host_features
-from nnkiln.backends.elf import undefined_symbols
+from nnkiln.backends.cpu.host.symbols import undefined_symbols
 from nnkiln.backends.llvm_switches import switched_off
 from nnkiln.codegen.llvm.halves import HALF_CONVERSIONS, half_conversions
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.graph import BackendError
 
 ALLOWS_THREADS = sys.platform == "linux"  # where llvmlite's LLVM is known to be built for threads
+
+# All that portable code may use beyond its architecture's baseline. Any more would have to pass a trial first.
+_TRUSTED = {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
+_LIBRARIES = ("ucrtbase", "ntdll", "kernel32") if sys.platform == "win32" else (None, "libm.so.6", "libgcc_s.so.1")
 
 # Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
 # and the machine combiner reorders a tile's sums until they spill.
@@ -39,7 +43,7 @@ def target_machine(isa: Isa) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     triple = llvm.get_process_triple() if is_host else f"{isa.architecture}-unknown-linux-gnu"
-    features = ",".join(f"+{name}" for name in isa.features or sorted(host_features()))
+    features = ",".join(f"+{name}" for name in isa.features or sorted(host_features() & _TRUSTED))
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small", jit=True)
 
@@ -120,7 +124,7 @@ def _with_support(objects: Sequence[bytes]) -> list[bytes]:
 @cache
 def _find_in_libraries(name: str) -> bool:
     """Tells LLVM where the function is. Python need not have been linked with the mathematical library."""
-    for library in (None, "libm.so.6", "libgcc_s.so.1"):
+    for library in _LIBRARIES:
         with suppress(OSError, AttributeError):
             llvm.add_symbol(name, ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value)
             return True

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from nnkiln.backends.firmware.c99 import C99
 from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.backends.firmware.firmware import (
     WORD_BYTES,
@@ -19,6 +18,7 @@ from nnkiln.backends.firmware.firmware import (
     for_microcontrollers,
 )
 from nnkiln.codegen.c import Printer, quoted
+from nnkiln.codegen.c.c99 import C99
 from nnkiln.compiler.ir import Buffer, If, Kernel, Routine, Step, Type, While
 from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.ir.kernels import transform_kernels

@@ -106,7 +106,7 @@ def _miscompiled_operator(index: int) -> str:
     plain = OpenClBackend(index)
 
     def check() -> str:
-        from nnkiln.backends.opencl.known_answers import first_wrong_operator
+        from nnkiln.backends.known_answers import first_wrong_operator
 
         with debug.silenced():
             return first_wrong_operator(lambda program: plain.load(plain._compiled(program)))

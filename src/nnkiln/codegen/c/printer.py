@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import count
 
 from nnkiln.codegen.c import arithmetic
@@ -66,6 +66,9 @@ class Printer(ABC):
             yield
         self._depth -= 1
         self.line("}")
+
+    def repeating(self) -> AbstractContextManager[None]:
+        return self.block("for (;;)")
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -144,7 +147,7 @@ class Printer(ABC):
                 with self.loop(index):
                     self._statements(body)
             case When(condition, body, repeats):
-                with self.block("for (;;)") if repeats else self.scope():
+                with self.repeating() if repeats else self.scope():
                     with self.scope():
                         holds = self.value(condition)
                     with self.block(f"if ({holds})"):

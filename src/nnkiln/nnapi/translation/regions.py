@@ -61,7 +61,7 @@ class _Span:
 def _regions(call: Call, layout: Layout, table: Array) -> tuple[Value, _Span, _Span]:
     """The row of `table` for each region's image, and the regions' spans along the height and the width."""
     height, width = layout.size(1), layout.size(2)
-    scales = [1 / np.float32(call.positive(position, "the stride")) for position in (6, 5)]
+    scales = [np.reciprocal(np.float32(call.positive(position, "the stride"))) for position in (6, 5)]
     boxes = boxes_of(call, 1) * (scales * 2)
     call.require_rank(2, 1)
     _require_one_each(call, 2, boxes=1)

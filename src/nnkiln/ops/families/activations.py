@@ -112,9 +112,9 @@ def _hard_swish(node: Node, m: Algebra, x: Number) -> Number:
 def _hard_swish_in_16_bits(m: Algebra, codes: Array) -> Number:
     """x times a gate in [0, 1], each a 16-bit product of x × 128 and a Q15 multiplier."""
     node = m.node
-    fine_scale = np.float32(scale_of(node, node.input(0))) / 128
-    multiplier, shift = factor_of(node, float(fine_scale / scale_of(node, node.output)), Rounding.Q15).fixed_point
-    gate_multiplier, gate_shift = factor_of(node, float(fine_scale / (3 / 32768)), Rounding.Q15).fixed_point
+    fine_scale, output_scale = np.float32(scale_of(node, node.input(0)) / 128), np.float32(scale_of(node, node.output))
+    multiplier, shift = factor_of(node, float(fine_scale / output_scale), Rounding.Q15).fixed_point
+    gate_multiplier, gate_shift = factor_of(node, float(fine_scale / np.float32(3 / 32768)), Rounding.Q15).fixed_point
 
     def times(x: Array, q15: Array) -> Array:
         return np.asarray(x * q15 + (1 << 14) >> 15)

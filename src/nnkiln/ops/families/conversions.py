@@ -76,11 +76,11 @@ def _fake_quant(node: Node, m: Algebra, x: Number) -> Number:
     """Round to a grid over [min, max] that is nudged to contain zero."""
     low, high, bits = np.float32(node.options["min"]), np.float32(node.options["max"]), node.options["num_bits"]
     node.require(1 < bits <= 24 and -math.inf < low < high < math.inf, "it needs 2 to 24 bits, and min below max")
-    first, last = int(node.options["narrow_range"]), (1 << bits) - 1
+    first, last = np.float32(node.options["narrow_range"]), np.float32((1 << bits) - 1)
     step = (high - low) / (last - first)
     zero = np.float32(round_half_away(np.asarray(np.clip(first - low / step, first, last))))
     low, high = (first - zero) * step, (last - zero) * step
-    return m.round_half_away((m.minimum(m.maximum(low, x), high) - low) * (1 / step)) * step + low
+    return m.round_half_away((m.minimum(m.maximum(low, x), high) - low) * np.reciprocal(step)) * step + low
 
 
 @formula(

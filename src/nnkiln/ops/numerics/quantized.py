@@ -125,7 +125,7 @@ def applied(m: Algebra, x: Number, function: RealFunction) -> Number:
 
     def entry(exact: Algebra, code: Array) -> Number:
         real = function(exact, input_scale * exact.cast(code - source.zero_point, DType.FLOAT32))
-        return rounded(exact, real * (1 / output_scale), output.zero_point, output.dtype)
+        return rounded(exact, real * np.reciprocal(output_scale), output.zero_point, output.dtype)
 
     return tabulated(m, x, entry)
 
@@ -137,15 +137,16 @@ def table16(
 
     Each knot moves to take half of the error at its segment's middle.
     """
-    least, greatest = DType.INT16.limits
+    real = input_scale.dtype.type
+    least, greatest = map(real, DType.INT16.limits)
     with np.errstate(all="ignore"):
-        first, last = input_scale * (least - input_zero_point), input_scale * (greatest - input_zero_point)
-        step = (last - first) / _SEGMENTS
-        per_unit = 65536 / (output_scale * greatest - output_scale * least)
+        first, last = (input_scale * (end - real(input_zero_point)) for end in (least, greatest))
+        step = (last - first) / real(_SEGMENTS)
+        per_unit = real(65536) / (output_scale * greatest - output_scale * least)
         knots = first + np.arange(_SEGMENTS + 1, dtype=input_scale.dtype) * step
         values = function(knots) * per_unit
         starts = round_half_away(values[:-1])
-        middles = round_half_away(function(knots[:-1] + step / 2) * per_unit)
+        middles = round_half_away(function(knots[:-1] + step / real(2)) * per_unit)
         bias = round_half_away((round_half_away((values[1:] + starts) / 2) - middles) / 2)
         end = round_half_away(function(np.array([last])) * per_unit)
         table = np.append(starts - np.where(np.isfinite(bias), bias, 0), end)

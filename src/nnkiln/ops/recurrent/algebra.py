@@ -102,7 +102,7 @@ class CellAlgebra(Algebra):
         """Integer weights, transposed, in float64: that sums them exactly, and far faster than NumPy's integers."""
         if position not in self._matrices:
             dtype, zero_point = self.weight_format(position)
-            self._matrices[position] = self.node.value(position).astype(dtype.numpy).T - np.float64(zero_point)
+            self._matrices[position] = self.node.value(position).astype(dtype.numpy).T.astype(np.float64) - zero_point
         return self._matrices[position]
 
 

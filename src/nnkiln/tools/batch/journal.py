@@ -29,6 +29,7 @@ from nnkiln.tools.batch.sources import Source, Stamp
 from nnkiln.tools.inputs.files import blaming, write_text, writing
 
 _CHECKPOINT_SECONDS = 0.5
+_PAST_ANY_END = 1 << 40
 _BLOCK_BYTES = 1 << 20
 _FORMAT = 1  # of a checkpoint
 
@@ -84,15 +85,23 @@ def _size(stream: IO[bytes]) -> int:
 
 def _lock(stream: IO[bytes]) -> None:
     """A lock of this kind ends with its process, and forked workers do not share it."""
-    if sys.platform != "win32":
-        import fcntl
+    try:
+        if sys.platform == "win32":
+            import msvcrt
 
-        try:
+            stream.seek(_PAST_ANY_END)  # there, nobody else can read a locked byte
+            try:
+                msvcrt.locking(stream.fileno(), msvcrt.LK_NBLCK, 1)
+            finally:
+                stream.seek(0)
+        else:
+            import fcntl
+
             fcntl.lockf(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise InputError("another batch is writing to it") from None
-        except OSError:  # this file system has no locks
-            pass
+    except (BlockingIOError, PermissionError):
+        raise InputError("another batch is writing to it") from None
+    except OSError:  # this file system has no locks
+        pass
 
 
 class Journal:

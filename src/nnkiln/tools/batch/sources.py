@@ -94,7 +94,10 @@ def open_source(arguments: Sequence[str], excluded: Collection[Path]) -> Source:
                 paths += _files_in(match, visited) if Path(match).is_dir() else [match]
         if len(paths) == before:
             raise InputError(f"there are no files {'in' if matches else 'that match'} {argument!r}")
-    paths = [path for path in dict.fromkeys(paths) if not (path.endswith(own_names) and _entry(Path(path)) in own)]
+    spellings: dict[str, str] = {}
+    for name in paths:  # Windows takes either slash, and either case
+        spellings.setdefault(os.path.normcase(name), name.replace(os.sep, "/"))
+    paths = [path for path in spellings.values() if not (path.endswith(own_names) and _entry(Path(path)) in own)]
     if not paths:
         raise InputError("there are no inputs but the output itself")
     return _Files(paths)
@@ -178,7 +181,7 @@ class _Rows:
         return [Item(self.name(start + at), rows[at, ...], self.stamp(start + at)) for at in range(len(rows))]
 
     def name(self, position: int) -> str:
-        return f"{self._path}[{position}]"
+        return f"{self._path.as_posix()}[{position}]"
 
     def stamp(self, position: int) -> Stamp:
         return self.name(position), self._row_bytes, self._changed

@@ -17,6 +17,8 @@ from nnkiln.runtime import FallbackWarning
 from nnkiln.tools.batch.job import Done, Job
 from nnkiln.tools.batch.sources import Item
 
+_MOST_ON_WINDOWS = 61  # that a pool can wait for there
+
 
 class WorkerLost(Exception):
     """A worker died while it may have had these inputs."""
@@ -39,7 +41,7 @@ class LocalWorkers:
     def __init__(self, job: Job, count: int, uses_gpu: bool) -> None:
         # A fork shares the compiled code and the weights, but a GPU's driver does not survive one.
         context = multiprocessing.get_context("fork" if sys.platform == "linux" and not uses_gpu else "spawn")
-        self.count = count
+        self.count = count = min(count, _MOST_ON_WINDOWS) if sys.platform == "win32" else count
         self._new_pool = partial(ProcessPoolExecutor, count, context, _start, (job,))
         self._pool = self._new_pool()
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from nnkiln.backends import has_llvm
 from nnkiln.runtime.profile import Profile, Row
 
 HEADING = "of limit>"
@@ -29,7 +28,7 @@ class Limits:
     def of(self, numbers: Sequence[int]) -> Limit | None:
         """Of some rows together. It is named after the limit that binds most of their time."""
         rows = [row for row in map(self._profile.__getitem__, numbers) if row.backend == "cpu" and row.seconds]
-        if not rows or not has_llvm():
+        if not rows:
             return None
         floors = list(map(self._floor, rows))
         bound = sum(row.seconds for row, (_, kind) in zip(rows, floors, strict=True) if kind == "arithmetic")

@@ -4,7 +4,7 @@ import base64
 import hashlib
 from importlib import resources
 
-from nnkiln.backends import has_llvm
+from nnkiln.backends import why_no_llvm
 from nnkiln.runtime.profile import HEADINGS, Profile, table_of
 from nnkiln.tools.bench.machine import cpu_name
 from nnkiln.tools.report.charts import Charts, Roofs
@@ -30,7 +30,7 @@ def html_page(profile: Profile, title: str) -> str:
         "moved": amount(sum(row.bytes_moved for row in profile), "B"),
         "arena": amount(profile.arena_bytes, "B"),
     }
-    can_measure = has_llvm() and not profile.device
+    can_measure = not (why_no_llvm() or profile.device)
     roofs = _cpu_roofs(profile.threads) if can_measure and any(row.multiply_adds for row in profile) else None
     body = [
         tag("h1", title),

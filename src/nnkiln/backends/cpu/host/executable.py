@@ -3,20 +3,19 @@
 import copy
 import ctypes
 import os
-import time
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from nnkiln.backends.cpu.host.interrupts import Interrupts
+from nnkiln.backends.cpu.host.clock import system_clock
 from nnkiln.backends.cpu.host.loader import LoadedCode
 from nnkiln.backends.cpu.host.pool import pool_code, pool_of
 from nnkiln.backends.cpu.image import Image
 from nnkiln.backends.cpu.memory import ALIGNMENT, aligned_zeros
 from nnkiln.backends.interface import Timer
+from nnkiln.backends.interrupts import Interrupts
 from nnkiln.codegen.llvm.context import ARENA_BASE, FIRST_ARGUMENT_BASE, Header, Slot
 from nnkiln.graph import Array, OutOfMemory, memory
 from nnkiln.graph.mapping import LOST, check_files
@@ -34,22 +33,8 @@ _new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_o
 _BETWEEN_THREADS = 256  # bytes of scratch: room for the pool's word and a header; no two cores prefetch one cache line
 
 
-def _read_clock(_: int, moment: "ctypes._Pointer[ctypes.c_int64]") -> int:
-    """In place of clock_gettime, which Windows lacks."""
-    moment[0], moment[1] = divmod(time.perf_counter_ns(), 10**9)
-    return 0
-
-
-_python_clock = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_int64))(_read_clock)
-
-
 def _address(pointer: Any) -> int:
     return ctypes.cast(pointer, ctypes.c_void_p).value or 0
-
-
-@cache
-def _system_clock() -> int:
-    return _address(ctypes.CDLL(None).clock_gettime)
 
 
 class Context:
@@ -68,8 +53,7 @@ class Context:
         self.slots[Slot.KERNELS] = kernels.ctypes.data
         self.interrupts = Interrupts()
         self.slots[Slot.POLL] = self.interrupts.address
-        if hasattr(time, "CLOCK_MONOTONIC"):
-            self.slots[Slot.CLOCK], self.slots[Slot.CLOCK_ID] = _system_clock(), time.CLOCK_MONOTONIC
+        self.slots[Slot.CLOCK], self.slots[Slot.CLOCK_ID] = system_clock()
         self.address = self.slots.ctypes.data
         self.run: Callable[[tuple[Array, ...]], int] = _new_function(self.address + 8 * len(Slot), self.slots, None)
 
@@ -111,6 +95,7 @@ class CpuExecutable:
         self._kernels = np.array([self._pieces.address(name) for name in image.piece_symbols], np.uintp)
         self.address = self._code.address
         self._idle: list[Context] = []
+        system_clock()  # on Windows that is compiled too
         if threads > 1 and (image.uses_threads or image.general):
             _THREADED.add(self)
             pool_code()  # so that a run has nothing left to compile
@@ -145,8 +130,6 @@ class CpuExecutable:
     def timer(self) -> Timer:
         context, totals = self.new_context(), np.zeros((len(self.raw_image.kernels), 2), np.int64)
         context.fit(self.raw_image)
-        if not context.slots[Slot.CLOCK]:
-            context.slots[Slot.CLOCK] = _address(_python_clock)
         context.slots[Slot.PROFILE] = totals.ctypes.data
 
         def timed(arguments: tuple[Array, ...]) -> Array:

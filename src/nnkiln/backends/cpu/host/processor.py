@@ -1,12 +1,10 @@
 """This machine as LLVM sees it. The disk cache keeps the answer, as loading LLVM would be much of a warm start."""
 
-import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from nnkiln.backends.features import features_seen_by_numpy
 from nnkiln.backends.locks import before_any_fork
 from nnkiln.cache import DiskCache
 
@@ -42,16 +40,13 @@ def _description() -> dict[str, Any]:
 
 
 def _marks_of_x86() -> object:
-    """What tells this processor from any other that shares the cache; None if there is no such thing at hand."""
+    """What tells this processor from any other that shares the cache; nothing if there is no such thing at hand."""
     try:
         with Path("/proc/cpuinfo").open() as stream:
             first_core = stream.read(1 << 13).partition("\n\n")[0]
         fields = {key.strip(): value for key, _, value in (line.partition(":") for line in first_core.splitlines())}
-        # An emulator or Valgrind passes on the real processor's file. NumPy has asked the one that we run on.
-        core = "core" if np.__version__.startswith("1.") else "_core"
-        seen = sys.modules[f"numpy.{core}._multiarray_umath"].__cpu_features__
-        return [fields[name] for name in _TELLING_FIELDS], seen
-    except (OSError, KeyError, AttributeError):
+        return (seen := features_seen_by_numpy()) and ([fields[name] for name in _TELLING_FIELDS], seen)
+    except (OSError, KeyError):
         return None
 
 

@@ -1,10 +1,11 @@
-"""What an Arm64 CPU can do. LLVM reports no dot products on Linux, and nothing at all on macOS."""
+"""What an Arm64 CPU can do. LLVM reports no dot products on Linux, and nothing at all on macOS or Windows."""
 
 import ctypes
 import sys
 
 _AT_HWCAP, _AT_HWCAP2 = 16, 26
 _LINUX_BITS = {"dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
+_WINDOWS_DOT = 43
 _DARWIN_NAMES = {"dotprod": b"hw.optional.arm.FEAT_DotProd", "i8mm": b"hw.optional.arm.FEAT_I8MM"}
 
 
@@ -24,4 +25,8 @@ def _has(feature: str) -> bool:
         query = ctypes.CDLL(None).sysctlbyname
         query(_DARWIN_NAMES[feature], ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
         return bool(value.value)
-    return False
+    return (
+        system == "win32"
+        and feature == "dotprod"
+        and bool(ctypes.CDLL("kernel32").IsProcessorFeaturePresent(_WINDOWS_DOT))
+    )

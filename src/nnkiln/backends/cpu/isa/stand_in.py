@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 
+from nnkiln.backends.cpu.host.processor import host_features
 from nnkiln.codegen.llvm.isa import Dot, Isa
 
 
@@ -10,6 +11,7 @@ class StandIn(Isa):
     def __init__(self, original: Isa) -> None:
         self._original = original
         self.name = f"{original.name}-stand-in"
+        self.features = tuple(sorted(host_features()))
         self.lanes, self.registers = original.lanes, original.registers
         self.multiplies_even_lanes = original.multiplies_even_lanes
         self.float_dot, self.word_dot = Dot(*astuple(original.float_dot)), Dot(*astuple(original.word_dot))

@@ -10,7 +10,8 @@ from nnkiln.graph import DType
 class VnniDot(Dot):
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
         name = f"llvm.x86.avx512.{'vpdpbusd' if self.depth == 4 else 'vpdpwssd'}.{32 * total.lanes}"
-        return b.call(name, "i32", total.lanes, total, inputs, weights)
+        # As LLVM 20 declares it, which later releases still read.
+        return b.call(name, "i32", total.lanes, total, b.bitcast(inputs, "i32"), b.bitcast(weights, "i32"))
 
 
 _WORD_DOT = VnniDot(DType.INT16, DType.INT16, depth=2)

@@ -1,6 +1,6 @@
-"""A small quantised model that a driver must get right, byte for byte, before it is trusted with a user's.
+"""A small quantised model that an OpenCL driver or a C compiler must get right before it is trusted.
 
-Drivers do miscompile. This has each kind of kernel, and the arithmetic that they have least practice with: 64-bit
+Both do miscompile. This has each kind of kernel, and the arithmetic that they have least practice with: 64-bit
 products and shifts, leading zeros, dot products of bytes, local memory and exact division.
 """
 

@@ -1,6 +1,6 @@
 """Standard C, for any compiler. It assumes IEEE 754 floats, and that >> of a negative number keeps its sign."""
 
-from nnkiln.codegen.c import Dialect
+from nnkiln.codegen.c.dialect import Dialect
 from nnkiln.compiler.ir import Op, Type
 from nnkiln.graph import DType
 

@@ -1,0 +1,137 @@
+"""Runs a sample of the tests as Arm64 Linux under QEMU, and as Windows under Wine, on Debian 12 for x86-64.
+
+    python tools/other_systems.py [SYSTEM...] [-- PYTEST ARGUMENTS]
+
+The sample runs here first, and LiteRT's answers are recorded. The other systems must give those
+(`support.elsewhere`). All that they need is unpacked into build/systems.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+HOME = ROOT / "build" / "systems"
+ANSWERS = HOME / "answers"
+PATIENCE = 900  # seconds, for any one command
+
+# Pinned, so that no release breaks CI. Under Wine 8, a later Typer's pydantic does not load.
+WHEELS = "llvmlite==0.50.0 flatbuffers==24.3.25 pillow==11.3.0 pytest==8.4.2 pyyaml==6.0.2 rich==13.7.0 typer==0.19.0"
+WINDOWS_WHEELS = "numpy==1.24.4 click==8.1.8 colorama==0.4.6"  # there, NumPy 1's plain integers have 32 bits
+BOARDS = {"pi4": ("cortex-a72", 0xD08), "pi5": ("cortex-a76", 0xD0B)}  # QEMU's name for the core, and its part number
+
+TESTS = [
+    "tests/systems",
+    *(f"tests/ops/test_{family}.py" for family in ("convolution", "fully_connected", "conversions", "normalizations")),
+    "tests/corpus/test_models.py",
+]
+# How many of each operator file's tests, and which of the corpus's models. An emulated compile takes seconds.
+SHARES = {
+    "pi4": ["--each=2", "--models=tiny_kws_int8"],
+    "pi5": ["--each=2", "--models=tiny_ic_int8"],
+    "windows": ["--each=12", "--models=tiny_kws_int8,tiny_vww_int8,tiny_ic_f32"],
+}
+SHARES["here"] = ["--each=12", "--models=tiny_kws_int8,tiny_ic_int8,tiny_vww_int8,tiny_ic_f32", "--record"]
+
+
+def call(*command: object, **variables: object) -> str:
+    """What it printed. That goes through a pipe, as Python under Wine cannot write to a file that it inherits."""
+    ours = {name: value for name, value in os.environ.items() if name not in ("CI", "PYTHONDONTWRITEBYTECODE")}
+    environment = ours | {name: str(value) for name, value in variables.items()}
+    streams = {"input": "", "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    done = subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, timeout=PATIENCE, **streams)
+    if done.returncode:
+        sys.exit(f"{done.stdout}\n{command[0]} failed with status {done.returncode}")
+    return done.stdout
+
+
+def install_wheels(folder: Path, platforms: list[str], wheels: str) -> None:
+    options = [f"--platform={name}" for name in platforms] + ["--python-version=3.11", "--only-binary=:all:"]
+    call(sys.executable, "-m", "pip", "install", "--no-compile", "--target", folder, *options, *wheels.split())
+
+
+def install_arm(folder: Path) -> None:
+    """Debian's own Python and NumPy, as Raspberry Pi OS has them."""
+    for each in ("lists/partial", "archives/partial"):
+        (folder / "apt" / each).mkdir(parents=True)
+    (folder / "apt/status").touch()
+    settings = {"APT::Architecture": "arm64", "APT::Architectures": "arm64", "Acquire::Retries": 3}
+    settings |= {"Dir::State::Lists": folder / "apt/lists", "Dir::State::status": folder / "apt/status"}
+    apt = ["apt-get", f"-oDir::Cache={folder}/apt", *(f"-o{name}={value}" for name, value in settings.items())]
+    call(*apt, "update")
+    call(*apt, "install", "--yes", "--download-only", "--no-install-recommends", "python3-numpy", "libstdc++6")
+    for package in (folder / "apt/archives").glob("*.deb"):
+        call("dpkg", "--extract", package, folder)
+    shutil.rmtree(folder / "apt")
+    install_wheels(folder / "wheels", [f"manylinux{glibc}_aarch64" for glibc in ("_2_28", "_2_27", "2014")], WHEELS)
+
+
+def install_windows(folder: Path) -> None:
+    call("micromamba", "create", "--yes", "--prefix", folder, "--platform=win-64", "-c", "conda-forge", "python=3.11")
+    install_wheels(folder / "wheels", ["win_amd64"], f"{WHEELS} {WINDOWS_WHEELS}")
+    call("wine", "winecfg", "-v", "win10", **wine_settings(folder))
+
+
+def installed(name: str) -> Path:
+    folder = HOME / name
+    if not (folder / "installed").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        {"arm": install_arm, "windows": install_windows}[name](folder)
+        (folder / "installed").touch()
+    return folder
+
+
+def wine_settings(folder: Path) -> dict[str, object]:
+    return {"WINEPREFIX": folder / "wine", "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml="}
+
+
+def python_on(system: str, *arguments: object) -> str:
+    if system == "here":
+        return call(sys.executable, *arguments)
+    if system == "windows":
+        folder = installed("windows")
+        paths = {"WINEPATH": f"Z:{folder};Z:{folder}/Library/bin", "PYTHONPATH": f"Z:{ROOT}/src;Z:{folder}/wheels"}
+        return call("wine", folder / "python.exe", *arguments, **wine_settings(folder), **paths)
+    folder, (core, part) = installed("arm"), BOARDS[system]
+    (folder / "proc").mkdir(exist_ok=True)  # QEMU looks here first
+    (folder / "proc/cpuinfo").write_text(f"processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {part:#x}\n")
+    libraries = ":".join(f"/usr/lib/aarch64-linux-gnu/{name}" for name in ("blas", "lapack"))
+    qemu = ["qemu-aarch64", "-L", folder, "-cpu", core, "-E", f"LD_LIBRARY_PATH={libraries}"]
+    modules = f"{ROOT}/src:{folder}/wheels:{folder}/usr/lib/python3/dist-packages"
+    return call(*qemu, folder / "usr/bin/python3.11", *arguments, PYTHONHOME=folder / "usr", PYTHONPATH=modules)
+
+
+def test(system: str, chosen: list[str]) -> None:
+    start, options = time.monotonic(), ["-p", "support.elsewhere", "-p", "no:cacheprovider", "--quiet"]
+    answers = f"--answers={ANSWERS.relative_to(ROOT)}"
+    sample = [*chosen, *["--record"] * (system == "here")] if chosen else [*TESTS, *SHARES[system]]
+    printed = python_on(system, "-m", "pytest", *options, answers, *sample)
+    print(f"{printed}{system}: {time.monotonic() - start:.0f} s\n", flush=True)
+
+
+def main(systems: list[str], chosen: list[str]) -> None:
+    if unknown := set(systems) - {*BOARDS, "windows"}:
+        sys.exit(f"there is no system {unknown.pop()!r}; choose among {', '.join(BOARDS)} and windows")
+    shutil.rmtree(ANSWERS, ignore_errors=True)
+    ANSWERS.mkdir(parents=True)
+    os.environ["NNKILN_TEST_OPENCL"] = "off"
+    roots = {"arm": [name for name in systems if name in BOARDS], "windows": {"windows"}.intersection(systems)}
+    with ThreadPoolExecutor() as pool:
+        recorded = pool.submit(test, "here", chosen)
+
+        def in_turn(root: str) -> None:
+            for system in roots[root]:
+                installed(root)
+                recorded.result()
+                test(system, chosen)
+
+        list(pool.map(in_turn, roots))
+
+
+if __name__ == "__main__":
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    main(sys.argv[1:split] or [*BOARDS, "windows"], sys.argv[split + 1 :])
