@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from support.graphs import add_model, described, with_main
 
-from nnkiln.graph import Operator, Signature
+from nnkiln.graph import DType, Operator, Signature
+from nnkiln.tools.bench import suite
 
 BRIEFLY = "--seconds=0", "--rounds=3"
 
@@ -64,3 +65,25 @@ def test_bench_takes_a_signature_to_litert_too(command):
 def test_bench_says_how_to_get_litert(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
     assert "pip install ai-edge-litert" in command("bench", add_model(), "--against=litert", status=1).err
+
+
+def test_the_suite_gives_a_table_and_tells_of_a_wrong_result(command, monkeypatch):
+    monkeypatch.setattr(suite, "NETWORKS", {"DS-CNN": suite.NETWORKS["DS-CNN"]})
+    lines = command("bench", "--suite", *BRIEFLY, "--against=litert").out.splitlines()
+    cells = [line.strip("| ").split(" | ") for line in lines if line.startswith("|")]
+    assert "NumPy" in lines[0] and {len(row) for row in cells} == {6}
+    assert [(row[1], row[-1]) for row in cells[2:]] == [("int8", "right"), ("float32", "right")]
+    monkeypatch.setattr(suite, "_TOLERANCE", {"float32": -1})
+    rows = command("bench", "--suite", *BRIEFLY, "--json", status=1).json["rows"]
+    assert [row["is_right"] for row in rows] == [True, False]
+
+
+@pytest.mark.parametrize(("words", "said"), [((), "give one, or --suite"), (("m.tflite", "--suite"), "takes no model")])
+def test_bench_takes_a_model_or_the_suite(command, words, said):
+    assert said in command("bench", *words, status=2).err
+
+
+@pytest.mark.parametrize(("name", "millions"), [("DS-CNN", 2.5), ("ResNet-8", 12.5), ("MobileNetV2", 301)])
+def test_the_suites_networks_have_the_work_of_their_namesakes(command, name, millions):
+    report = command("inspect", suite.NETWORKS[name](DType.INT8), "--backend=reference", "--json").json
+    assert report["multiply_adds"] == pytest.approx(millions * 1e6, rel=0.03)

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 import soundfile
 from packaging.requirements import Requirement
 from support import f32, single_op
-from support.needs import require_programs
+from support.needs import require, require_programs
 from support.processes import run_python
 
 import nnkiln
@@ -34,8 +33,8 @@ def call(*command, **options):
 
 
 class Environment:
-    def __init__(self, folder):
-        venv.create(folder / "environment")
+    def __init__(self, folder, python=sys.executable, *options):
+        call(python, "-m", "venv", "--without-pip", *options, folder / "environment")
         self.bin, self.examples = folder / "environment/bin", shutil.copytree(ROOT / "examples", folder / "examples")
 
     def pip(self, *arguments):
@@ -84,7 +83,18 @@ def test_a_wheel_holds_the_whole_package_and_runs_with_or_without_llvmlite(sourc
     )
     environment.pip("uninstall", "--yes", "llvmlite")
     printed = environment.run("nnkiln", *EXAMPLE, "--json")
-    assert answer in printed and "reference" in printed and "llvmlite" in printed
+    assert answer in printed and "reference" in printed and "llvmlite" in printed and "no C compiler" in printed
+
+
+@pytest.mark.slow
+def test_debians_numpy_stays_and_the_demo_runs(source, answer, tmp_path):
+    """As on Raspberry Pi OS, whose camera library is built for that NumPy."""
+    require(Path("/usr/lib/python3/dist-packages/numpy").is_dir(), "this needs `apt-get install python3-numpy`")
+    environment = Environment(tmp_path, "/usr/bin/python3", "--system-site-packages")
+    environment.pip("install", "--no-compile", source)
+    assert environment.run("python", "-c", "import numpy; print(numpy.__file__)").startswith("/usr/lib/python3/")
+    printed = environment.run("nnkiln", *EXAMPLE, "--json")
+    assert answer in printed and "fell back" not in printed
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ _running = []
 def pytest_addoption(parser):
     parser.addoption("--answers", required=True, help="the folder for LiteRT's answers")
     parser.addoption("--record", action="store_true")
+    parser.addoption("--compiled", help="the one back end that `check` compares, such as c")
     parser.addoption("--each", type=int, help="keep only so many tests of each file under tests/ops")
     parser.addoption("--models", default="", help="keep only these of the corpus, apart by commas")
 
@@ -36,6 +37,8 @@ def pytest_configure(config):
             return list(saved.values())
 
     oracle.invoke = answer
+    if name := config.getoption("compiled"):
+        oracle.COMPILED[:], oracle.BACKENDS[:] = [name], ["reference", name]
     if not is_recording:
         oracle.litert_interpreter = lambda *_: "recorded"
 

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 BackendName: TypeAlias = Literal["cpu", "c", "opencl", "reference"]
 Precision: TypeAlias = Literal["float32", "float16"]
 
-_LLVMLITES = ("0.45", "0.46", "0.47", "0.48", "0.49", "0.50")  # as in pyproject.toml
+_LLVMLITES = ("0.46", "0.47", "0.48", "0.49", "0.50")  # as in pyproject.toml
 FORBIDDEN = 'this system forbids running generated code; use backend="reference"'
 
 

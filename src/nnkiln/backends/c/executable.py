@@ -2,6 +2,7 @@
 
 import _ctypes
 import ctypes
+import os
 import tempfile
 import weakref
 
@@ -51,11 +52,11 @@ class CExecutable:
             with tempfile.NamedTemporaryFile(prefix="nnkiln", suffix=".so") as file:  # the loader takes only a file
                 file.write(image.library)
                 file.flush()
-                library = ctypes.CDLL(file.name)
+                handle = _ctypes.dlopen(file.name, os.RTLD_NOW | os.RTLD_LOCAL)
         except OSError as error:
             raise BackendError(f"cannot load compiled C ({error}); TMPDIR must allow writing and running") from None
-        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False  # a daemon thread may still run it
-        self._entry = _Run(("run", library))
+        weakref.finalize(self, _ctypes.dlclose, handle).atexit = False  # a daemon thread may still run it
+        self._entry = _Run(_ctypes.dlsym(handle, "run"))
         self._idle: list[_Context] = []
 
     def __call__(self, arguments: tuple[Array, ...], /) -> None:

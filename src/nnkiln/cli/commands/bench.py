@@ -18,8 +18,11 @@ _OURS = "nnkiln"
 
 @options.with_compiling()
 def bench(
-    model_path: options.ModelPath,
+    model_path: Annotated[Path | None, options.MODEL_ARGUMENT] = None,
     input_files: options.InputFiles = None,
+    suite: Annotated[
+        bool, typer.Option("--suite", help="Instead of a model, time and check six built-in ones, for a report.")
+    ] = False,
     against: Annotated[
         Literal["litert"] | None, typer.Option(help="Also time this runtime, in turns with nnkiln.")
     ] = None,
@@ -47,6 +50,13 @@ def bench(
 
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
+    if suite:
+        if model_path or compiling.signature or prompt_tokens or answer_tokens or mean or std or rate:
+            raise typer.BadParameter("it takes no model, nor any option about one", param_hint="--suite")
+        _run_suite(compiling, seconds, rounds or 15, against is not None, as_json)
+        return
+    if model_path is None:
+        raise typer.BadParameter("give one, or --suite", param_hint="MODEL")
     with loading(model_path):
         found, part = find(model_path)
     if not (isinstance(found, tuple) or part or compiling.signature) and found.main == DECODER:
@@ -89,6 +99,35 @@ def bench(
         "notes": notes + display.fallback_notes(network, compiling.backend),
     }
     (display.as_json if as_json else _show)(result)
+
+
+def _run_suite(compiling: options.Compiling, seconds: float, rounds: int, has_peer: bool, as_json: bool) -> None:
+    """The table is Markdown, and each row appears as it is measured."""
+    from nnkiln.tools.bench import litert_peer, suite
+
+    def show(*cells: object) -> None:
+        if not as_json:
+            display.line(f"| {' | '.join(map(str, cells))} |")
+
+    result, rows = suite.machine(), list[dict[str, Any]]()
+    for row in suite.rows(compiling.compile, compiling.precision, seconds, rounds, has_peer):
+        if not rows and not as_json:
+            versions = ", ".join(" ".join(each) for each in result["versions"].items())
+            target = f" for {row['target']}" if row["target"] else ""
+            display.line(f"{result['cpu']}, {result['system']}; {versions}")
+            display.line(f"{row['backend']} back end{target}, {row['threads']} thread(s)")
+            display.line()
+            of_peer = [f"{litert_peer.litert_title()}, ms", "speed-up"] if has_peer else []
+            show("model", "type", "ms", *of_peer, "result")
+            show("---", "---", *["--:"] * (3 if has_peer else 1), "---")
+        times = [f"{1000 * each:#.4g}" for each in (row["seconds"], row["litert_seconds"]) if each]
+        speedup = [f"{row['speedup']:.2f}x"] if has_peer else []
+        show(row["model"], row["type"], *times, *speedup, "right" if row["is_right"] else "WRONG")
+        rows.append(row)
+    if as_json:
+        display.as_json(result | {"rows": rows})
+    if not all(row["is_right"] for row in rows):
+        raise typer.Exit(1)
 
 
 def _of_language(

@@ -223,9 +223,9 @@ class Evaluator:
         elif self.function.isa.has_masked_loads and buffer.element_bytes >= 4:
             mask, zero = b.shuffle(self.value(guard), lanes.to_memory), constant(element, 0, lanes.active)
             name, pointer = f"llvm.masked.load.{zero.suffix}.p0", self.address(buffer, offset)
-            return self.widen(
-                b.shuffle(b.call(name, element, lanes.active, pointer, mask, zero), lanes.from_memory), buffer.dtype
-            )
+            alignment = constant("i32", 1)  # as LLVM 20 declares it, which later releases still read
+            loaded = b.call(name, element, lanes.active, pointer, alignment, mask, zero)
+            return self.widen(b.shuffle(loaded, lanes.from_memory), buffer.dtype)
         else:  # only at an end of the buffer may a lane that is left out be missing
             first, last = self.index(substitute(offset, {lanes.index: const(0)})), buffer.size - lanes.active
             (stored,) = b.choose(
