@@ -187,6 +187,12 @@ def test_damaged_parts_are_named(small, section, message):
         nnkiln.LanguageModel(bundles.litertlm(section, (bundles.MODEL, small.shape.model())))
 
 
+def test_a_library_with_another_interface_is_not_blamed_on_the_bundle(small, monkeypatch):
+    monkeypatch.setattr("tokenizers.Tokenizer", object)
+    with pytest.raises(BackendError, match="this version of the tokenizer's library"):
+        small()
+
+
 @pytest.mark.parametrize("package", ["tokenizers", "sentencepiece", "jinja2"])
 def test_without_the_extra_the_error_says_how_to_get_it(small, package, monkeypatch):
     contents = bundles.language_bundle(small.shape, bundles.sentencepiece() if package == "sentencepiece" else None)

@@ -1,6 +1,7 @@
 """Writes .litertlm and .task bundles, as litert-lm-builder and MediaPipe's bundler do."""
 
 import io
+import json
 import struct
 import zipfile
 import zlib
@@ -76,15 +77,22 @@ def task(members, compression=zipfile.ZIP_STORED):
 @cache
 def hugging_face():
     """Byte-level BPE, as Llama 3, Qwen and SmolLM have. THINK is added but not special, as in Qwen."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-
-    tokenizer, bytewise = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = bytewise, decoders.ByteLevel()
+    invisible = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    letters = [chr(256 + invisible.index(byte) if byte in invisible else byte) for byte in range(256)]
+    words = sorted({"the", *(f"\u0120{word.strip(',;')}" for word in _TEXT.split())})
+    merges = sorted(
+        {(word[:at], word[at]) for word in words for at in range(1, len(word))}, key=lambda m: (len(m[0]), m)
+    )
     specials = ["<pad>", START, END, "<turn>"]
-    trainer = trainers.BpeTrainer(special_tokens=specials, initial_alphabet=bytewise.alphabet(), show_progress=False)
-    tokenizer.train_from_iterator([_TEXT], trainer)
-    tokenizer.add_tokens([THINK])
-    return tokenizer.to_str()
+    vocabulary = {piece: at for at, piece in enumerate([*specials, *letters, *map("".join, merges)])}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = [
+        {"id": vocabulary.get(t, len(vocabulary)), "content": t, "special": t != THINK} for t in [*specials, THINK]
+    ]
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": list(map(" ".join, merges))}
+    parts = {"added_tokens": [token | flags for token in added], "pre_tokenizer": bytewise, "decoder": bytewise}
+    return json.dumps({"version": "1.0", "model": model, **parts})
 
 
 @cache

@@ -102,13 +102,17 @@ def _affixes(templates: Message, prefix: int) -> dict[str, tuple[str, str]]:
     return {role: (each.text(prefix), each.text(prefix + 1)) for role, each in present}
 
 
-def tokenizer_in(bundle: Bundle) -> tuple[Kind, bytes]:
-    """A SentencePiece model, or the JSON of a Hugging Face tokenizer."""
+def tokenizer_part(bundle: Bundle) -> Part:
     if (part := bundle.first(Kind.SENTENCEPIECE, Kind.HUGGING_FACE)) is None:
         raise ModelError("the bundle has no tokenizer")
+    return part
+
+
+def tokenizer_in(bundle: Bundle, part: Part) -> bytes:
+    """A SentencePiece model, or the JSON of a Hugging Face tokenizer."""
     data = _within(bundle, part, MAX_TOKENIZER_BYTES)
     if part.kind is Kind.SENTENCEPIECE:
-        return part.kind, data
+        return data
     if not 0 < (size := int.from_bytes(data[:8], "little")) <= MAX_TOKENIZER_BYTES:
         raise ModelError(f"its tokenizer unpacks to {size:,} bytes, and the limit is {MAX_TOKENIZER_BYTES:,}")
     memory.require(size, "the tokenizer")
@@ -118,7 +122,7 @@ def tokenizer_in(bundle: Bundle) -> tuple[Kind, bytes]:
         raise ModelError(f"its tokenizer is damaged ({error})") from None
     if len(text) != size or not stream.eof:
         raise ModelError(f"its tokenizer is damaged: it does not unpack to the stated {size:,} bytes")
-    return part.kind, text
+    return text
 
 
 def _within(bundle: Bundle, part: Part, limit: int) -> bytes:

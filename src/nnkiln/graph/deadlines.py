@@ -113,6 +113,12 @@ def aside(
         raise
 
 
+def begun(work: Callable[[], _T]) -> Callable[[], _T]:
+    """Start `work` beside the caller's. The function that this gives waits for its result, once."""
+    errand = _Errand(work, is_abrupt=False)
+    return (lambda: errand.result(tuple)) if errand.start() else work
+
+
 class _Errand(Generic[_T]):
     def __init__(self, work: Callable[[], _T], is_abrupt: bool) -> None:
         self._is_abrupt, self._limit = is_abrupt, _Limit()

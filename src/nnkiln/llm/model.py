@@ -12,7 +12,7 @@ from nnkiln.formats.loading import find, loading, model_in
 from nnkiln.graph import Array, InputError, ModelError, memory
 from nnkiln.llm.decoder import Context, Decoder
 from nnkiln.llm.sampling import Sampler
-from nnkiln.llm.tokenizers import checked_text, tokenizer_of
+from nnkiln.llm.tokenizers import checked_text, coming_tokenizer
 from nnkiln.llm.writing import Answer, Writer
 
 if TYPE_CHECKING:
@@ -34,11 +34,12 @@ class LanguageModel:
                 raise ModelError("it is a model alone; a language model is a whole .litertlm or .task bundle")
             require_language_model(found)
             language = language_settings(found)
-            self._tokenizer = tokenizer_of(found, language)
-            memory.trim_heap()  # its parser leaves as much behind as the tokenizer keeps
+            tokenizer = coming_tokenizer(found, language)
             self._decoder = Decoder(found, language, threads)
+            self._decoder.prepare(1)
+            self._tokenizer = tokenizer()
             self._writer = Writer(self._decoder, self._tokenizer)
-        self._decoder.prepare(1)
+        memory.trim_heap()  # the tokenizer's parser leaves as much behind as it keeps
         self._scored = Context()
         self._spare: list[Context] = []
 
