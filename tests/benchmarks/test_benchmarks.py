@@ -108,3 +108,14 @@ def test_litert_is_driven_rightly_for_the_divergence(script, tmp_path):
     logits = quality.litert_logits(path)
     assert all(quality.divergence(shape.logits(ids)[n - 1], logits(ids[:n])) < 1e-9 for n in (1, 2, 8, 9))
     assert quality.divergence(np.log([1, 1]), np.log([3, 1])) == pytest.approx(np.log(4 / 3) / 2)
+
+
+def test_every_single_operator_case_is_a_model_and_a_wrong_result_does_not_count(script, monkeypatch, capsys):
+    operators = script("operators")
+    assert len({(case.name, str(case)) for case in operators.all_cases() if case.model()}) == len(operators.all_cases())
+    monkeypatch.setattr(
+        sys, "argv", ["operators.py", "TOPK_V2 int8 128", "--seconds", "0.001", "--rounds", "1", "--all"]
+    )
+    assert operators.main() == 0 and "| TOPK_V2 | int8 128×8, 2 |" in capsys.readouterr().out
+    monkeypatch.setattr(operators, "is_right", lambda *_: False)
+    assert operators.main() == 1 and "| TOPK_V2" not in capsys.readouterr().out

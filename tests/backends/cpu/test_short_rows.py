@@ -52,6 +52,15 @@ def test_short_rows_are_moved_many_at_a_time(isa, kind):
         check(single_op("PAD", [kind(2, 35, channels), const([[0, 0], [0, 0], [before, after]])], kind()))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_two_lines_in_16_bits_give_every_code(isa, seed):
+    rng = np.random.default_rng(seed)
+    kind, codes = (i8, np.arange(-128, 128)) if seed % 2 else (u8, np.arange(256))
+    x, y = (kind(scale=rng.uniform(0.02, 0.1), zero_point=rng.choice(codes[1:])) for _ in range(2))
+    for name, options in ("QUANTIZE", {}), ("LEAKY_RELU", {"alpha": 0.1}):
+        check(single_op(name, [given(np.resize(codes, 4099), x)], y, **options))
+
+
 @pytest.mark.parametrize("classes", [2, 3, 21])
 def test_softmax_over_few_classes(isa, classes):
     check(single_op("SOFTMAX", [KINDS["int8"](37, classes)], i8(scale=1 / 256, zero_point=-128), beta=1.0))

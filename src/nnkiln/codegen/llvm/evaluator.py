@@ -12,7 +12,7 @@ from nnkiln.codegen.llvm.arithmetic import ELEMENTS
 from nnkiln.codegen.llvm.builder import INDEX, Value, constant, constant_vector, element_of
 from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.codegen.llvm.lanes import Lanes
-from nnkiln.codegen.llvm.narrow import picked_type, picks
+from nnkiln.codegen.llvm.narrow import computes_short, picked_type, picks, upper_half
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.tables import is_table_lookup, look_up
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, load, loop_index, select
@@ -130,6 +130,24 @@ class Evaluator:
             result = result or self._accumulate(combine, indices, body, self._start(combine, body, dtype), dtype)
         else:
             result = self._combine(node.op, self.narrow(node.args[0], dtype), self.narrow(node.args[1], dtype), dtype)
+        self.known[key] = result
+        return result
+
+    def short(self, node: Expr) -> Value:
+        """The low 16 bits of each lane."""
+        b, key = self.b, ("short", node, self.lanes)
+        if key in self.known:
+            return self.known[key]
+        if not (self.is_vector(node) and computes_short(node)):
+            result = self.narrow(node, DType.INT16)
+        elif factors := upper_half(node):
+            first, second = (b.convert("sext", self.short(factor), "i32") for factor in factors)
+            result = b.convert("trunc", b.binary("lshr", b.binary("mul", first, second), 16), "i16")
+        elif node.op is Op.LINEAR:
+            terms = [(self.short(term), _signed(factor, DType.INT16)) for term, factor in node.linear()[0].items()]
+            result = arithmetic.linear_sum(b, terms, _signed(node.attr[1], DType.INT16))
+        else:
+            result = arithmetic.combine(b, node.op, self.short(node.args[0]), self.short(node.args[1]))
         self.known[key] = result
         return result
 

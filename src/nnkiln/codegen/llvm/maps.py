@@ -10,7 +10,7 @@ from nnkiln.codegen.llvm.evaluator import SHUFFLED_STRIDES, Evaluator, contiguou
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
-from nnkiln.codegen.llvm.narrow import picked_type, picks
+from nnkiln.codegen.llvm.narrow import is_short_arithmetic, picked_type, picks
 from nnkiln.codegen.llvm.stores import store, store_interleaved
 from nnkiln.codegen.llvm.tables import is_table_lookup
 from nnkiln.compiler.ir import Expr, Map, Op, const, loop_index, unravel
@@ -155,6 +155,8 @@ def _vector_width(kernel: Map, isa: Isa, short: Sequence[Expr]) -> int:
     registers = 1 if _gathers(kernel.value, along, isa) or len(nodes) > 60 else 4 if len(nodes) < 6 else 2
     if dtype is kernel.output.dtype and picks(kernel.value) and not _gathers(kernel.value, along, isa):
         registers = 8 // kernel.output.buffer.element_bytes
+    elif is_short_arithmetic(kernel.value):
+        registers = 4
     candidates = [isa.lanes * count for count in (8, 4, 2, 1) if count <= registers]
     if is_symbolic(along.extent):  # a row that is shorter than a step goes element by element
         is_safe = typical(along.extent) >= _LONG_ROW

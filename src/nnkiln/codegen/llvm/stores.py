@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnkiln.codegen.llvm.builder import Value, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
-from nnkiln.codegen.llvm.narrow import picked_type
+from nnkiln.codegen.llvm.narrow import is_short_arithmetic, picked_type
 from nnkiln.compiler.ir import Buffer, Expr, Op, Type
 from nnkiln.compiler.ir.rewrite import steps_by_one
 from nnkiln.graph import DType
@@ -36,6 +36,8 @@ def store_interleaved(scope: Evaluator, buffer: Buffer, offset: Expr, values: Se
 def _as_stored(scope: Evaluator, buffer: Buffer, value: Expr) -> Value:
     if scope.lanes and picked_type(value) is buffer.dtype:
         return scope.b.shuffle(scope.narrow(value, buffer.dtype), scope.lanes.to_memory)
+    if scope.lanes and buffer.element_bytes == 1 and is_short_arithmetic(value):
+        return scope.b.shuffle(scope.b.convert("trunc", scope.short(value), "i8"), scope.lanes.to_memory)
     return _packed(scope, buffer, value) or _narrowed(scope, buffer, value)
 
 

@@ -481,6 +481,8 @@ def bitwise(op: Op, a: Expr, b: Expr) -> Expr:
         return b if op is Op.AND else a
     if b.op is Op.CONST and a.type is Type.BOOL and op is not Op.XOR:
         return a if op is Op.AND else b
+    if op is Op.AND and a.bounds == (-1, 0):  # a mask
+        return make(op, a.type, (a, b), None, (min(b.bounds[0], 0), max(b.bounds[1], 0)))
     ceilings = [x.bounds[1] for x in (a, b) if x.bounds[0] >= 0]
     if op is Op.AND and ceilings:
         return make(op, a.type, (a, b), None, (0, min(ceilings)))

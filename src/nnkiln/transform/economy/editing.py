@@ -79,7 +79,12 @@ class Editor:
         quantization = tensor.quantization
         for axis, mask in masks.items():
             value = value.compress(mask, axis)
-            if quantization and quantization.per_channel and quantization.axis == axis % tensor.rank:
+            if (
+                quantization
+                and tensor.dtype.is_integer
+                and quantization.per_channel
+                and quantization.axis == axis % tensor.rank
+            ):
                 scales, zero_points = quantization.scales[mask], quantization.zero_points[mask]
                 quantization = replace(quantization, scales=scales, zero_points=zero_points)
         return self.new(replace(tensor, quantization=quantization).with_value(value))

@@ -11,6 +11,7 @@ _ELEMENTWISE = {
     *("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LEAKY_RELU", "LOGISTIC", "TANH", "ELU", "GELU", "HARD_SWISH"),
 }
 _ELEMENTWISE_IN_FLOAT = {"DIV", "ABS", "NEG", "SQUARE", "SQRT", "RSQRT", "EXP", "LOG", "SIN", "COS"}
+_MOST_WEIGHTS = 1 << 22  # of a layer: looking them over may take a few copies in float64
 LAYERS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 POOLS = ("AVERAGE_POOL_2D", "MAX_POOL_2D")
 RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
@@ -50,7 +51,8 @@ def is_editable(node: Node) -> bool:
     x, weights, bias = node.input(0), node.input(1), node.optional(2)
     if not is_constant(weights) or weights.bytes_to_decode or weights.sparsity or (bias and not is_constant(bias)):
         return False
-    return x.dtype.is_float == weights.dtype.is_float and same(x.shape[-1:], weights.shape[-1:])
+    is_alike = x.dtype.is_float == weights.dtype.is_float
+    return is_alike and weights.size <= _MOST_WEIGHTS and same(x.shape[-1:], weights.shape[-1:])
 
 
 def is_pointwise(node: Node) -> bool:

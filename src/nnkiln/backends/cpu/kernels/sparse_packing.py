@@ -15,7 +15,7 @@ from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Type
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.compiler.zero_points import centred_weights, initial_sums
-from nnkiln.graph import Array
+from nnkiln.graph import Array, memory
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic
 
@@ -27,6 +27,7 @@ _MOST_CYCLES = 0.85  # of the dense kernel's, as neither model is that exact
 _L1_BYTES, _L2_BYTES = 28 << 10, 256 << 10
 _TURNING_CYCLES = 3.0  # for each register of inputs, and of sums
 _WITH_MATRIX_UNIT = 0.3  # of the cycles that vectors take for a dense layer
+_BYTES_TO_LIST = 32  # for each weight, at most
 _LOOP_CYCLES = 12  # to begin and to end a team
 
 
@@ -68,6 +69,7 @@ def with_sparsity(kernel: Contraction, isa: Isa) -> list[Contraction] | None:
         1 + _MOST_DENSITY
     ) / 2:
         return None
+    memory.require(_BYTES_TO_LIST * weights.size, "packing a layer's weights")
     centred = centred_weights(kernel)
     padded = np.pad(centred.reshape(channels, -1), [(0, 0), (0, -kernel.depth % dot.depth)])
     words = np.ascontiguousarray(padded, dot.weight.numpy).view(np.int32)

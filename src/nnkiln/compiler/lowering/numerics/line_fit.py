@@ -7,7 +7,6 @@ cheaper `(a × A + b × B + C) >> S` can be tried against every one of them.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -42,16 +41,11 @@ def fitted_line(node: Node, operands: Sequence[Expr]) -> Expr | None:
     # The sum must reach each result's threshold and stay below the next, except where the clamp sees to that.
     floors = np.where(wanted > low, wanted << shift, -(2**40))
     ceilings = np.where(wanted < high, wanted + 1 << shift, 2**40)
-    # Rounding half away from zero may set the two sides of one operand apart.
-    sides: list[list[Any]] = [[np.True_], *([[steps[0] >= 0, steps[0] < 0]] if len(steps) == 1 else [])]
-    for parts, nudges in itertools.product(sides, itertools.product((0, 1, -1), repeat=len(slopes))):
+    for nudges in itertools.product((0, 1, -1), repeat=len(slopes)):
         factors = [round(slope * 2**shift) + nudge for slope, nudge in zip(slopes, nudges, strict=True)]
         sums = sum(factor * step.astype(np.int64) for factor, step in zip(factors, steps, strict=True))
-        offsets = [int((floors - sums).max(where=part, initial=-(2**41))) for part in parts]
-        limits = [(ceilings - sums).min(where=part, initial=2**41) for part in parts]
-        if all(o < limit and np.abs(sums + o).max() < 2**31 for o, limit in zip(offsets, limits, strict=True)):
-            centred = [x - tensor.zero_point for x, tensor in zip(operands, tensors, strict=True)]
-            total = sum((factor * x for factor, x in zip(factors, centred, strict=True)), ir.const(offsets[0]))
-            total += centred[0] >> 31 & offsets[-1] - offsets[0]
-            return ir.clamp(total >> shift, low, high) + output.zero_point
+        offset = int((floors - sums).max())
+        if offset < (ceilings - sums).min() and np.abs(sums + offset).max() < 2**31:
+            terms = (factor * (x - t.zero_point) for factor, x, t in zip(factors, operands, tensors, strict=True))
+            return ir.clamp(sum(terms, ir.const(offset)) >> shift, low, high) + output.zero_point
     return None

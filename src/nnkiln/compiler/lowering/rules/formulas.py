@@ -3,6 +3,7 @@
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.numerics.line_fit import fitted_line
+from nnkiln.compiler.lowering.numerics.short_lines import short_lines
 from nnkiln.compiler.lowering.registry import ANY_FORMULA, lowers
 from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.graph import DType
@@ -18,6 +19,8 @@ def _formula(node: Node, lowering: Lowering) -> None:
     operands = [m.read(lowering.reshape(lowering.input(k), shape)) for k, shape in enumerate(shapes)]
     lowering.gates.note(node)
     if (value := lowering.gates.product(node, operands)) is None and (value := fitted_line(node, operands)) is None:
+        value = None if lowering.spares_memory else short_lines(node, operands[0])
+    if value is None:
         value = formula.body(node, m, *operands)
     m.write(lowering.output(), value)
 
