@@ -165,7 +165,8 @@ def elementwise_cases() -> Iterator[Case]:
     for dtype in USUAL:
         yield Case("PRELU", [real(dtype, IMAGES[0]), constant(real(dtype, (1, 1, 16), -1, 1), (-1, 1))])
         yield Case("GREATER", [real(dtype, TOKENS), constant(real(dtype))], [real(DType.BOOL)])
-        yield Case("SELECT_V2", [real(DType.BOOL, TOKENS), real(dtype, TOKENS), real(dtype, TOKENS)], [real(dtype)])
+        choices = [real(DType.BOOL, TOKENS), real(dtype, TOKENS), real(dtype, TOKENS)]
+        yield Case("SELECT_V2", choices, [real(dtype)], remark=f"of {dtype}")
     for source, target in (F32, I8), (F32, U8), (F32, I16), (U8, I8), (I8, I8), (I8, U8), (I16, I8):
         result = real(target) if source is not target else real(target, (), -7.3, 9.1)
         yield Case("QUANTIZE", [real(source, PHOTO)], [result], remark=f"to {target}")

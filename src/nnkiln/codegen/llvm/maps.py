@@ -14,7 +14,7 @@ from nnkiln.codegen.llvm.narrow import is_short_arithmetic, picked_type, picks
 from nnkiln.codegen.llvm.stores import store, store_interleaved
 from nnkiln.codegen.llvm.tables import is_table_lookup
 from nnkiln.compiler.ir import Expr, Map, Op, const, loop_index, unravel
-from nnkiln.compiler.ir.rewrite import is_scattered, loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import is_scattered, loads, steps_by_one, stride_along, substitute, walk
 from nnkiln.compiler.ir.statements import Write
 from nnkiln.compiler.ir.views import dense_strides
 from nnkiln.compiler.passes.loops import merge_loops
@@ -134,7 +134,8 @@ def _short_axes(kernel: Map, isa: Isa) -> Sequence[Expr]:
     for load in loads(kernel.value):
         stride, is_guarded = stride_along(load.args[0], along), len(load.args) > 1
         is_regular = any(same(stride, each) for each in (0, 1, *SHUFFLED_STRIDES))
-        if not (is_regular or loads(load.args[0])) or (is_guarded and along in load.args[1].variables):
+        is_gathered_anyway = loads(load.args[0]) and not steps_by_one(load.args[0], short[-1])
+        if not (is_regular or is_gathered_anyway) or (is_guarded and along in load.args[1].variables):
             return ()
     return short
 

@@ -4,6 +4,7 @@ from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.numerics.line_fit import fitted_line
 from nnkiln.compiler.lowering.numerics.short_lines import short_lines
+from nnkiln.compiler.lowering.numerics.two_classes import two_classes
 from nnkiln.compiler.lowering.registry import ANY_FORMULA, lowers
 from nnkiln.compiler.lowering.symbolic import Symbolic
 from nnkiln.graph import DType
@@ -18,11 +19,14 @@ def _formula(node: Node, lowering: Lowering) -> None:
     shapes = formula.operand_shapes(node)
     operands = [m.read(lowering.reshape(lowering.input(k), shape)) for k, shape in enumerate(shapes)]
     lowering.gates.note(node)
-    if (value := lowering.gates.product(node, operands)) is None and (value := fitted_line(node, operands)) is None:
-        value = None if lowering.spares_memory else short_lines(node, operands[0])
-    if value is None:
-        value = formula.body(node, m, *operands)
-    m.write(lowering.output(), value)
+    shortcuts = (
+        lambda: lowering.gates.product(node, operands),
+        lambda: fitted_line(node, operands),
+        lambda: None if lowering.spares_memory else short_lines(node, operands[0]),
+        lambda: two_classes(m, operands[0]),
+    )
+    found = (value for shortcut in shortcuts if (value := shortcut()) is not None)
+    m.write(lowering.output(), formula.body(node, m, *operands) if (first := next(found, None)) is None else first)
 
 
 def _moves_bits_exactly(node: Node) -> bool:
