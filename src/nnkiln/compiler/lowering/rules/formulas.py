@@ -1,5 +1,7 @@
 """Element-wise operators, reductions and normalisations. Each is a formula, which only needs expressions to run on."""
 
+from collections.abc import Iterator, Sequence
+
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
 from nnkiln.compiler.lowering.numerics.line_fit import fitted_line
@@ -19,14 +21,16 @@ def _formula(node: Node, lowering: Lowering) -> None:
     shapes = formula.operand_shapes(node)
     operands = [m.read(lowering.reshape(lowering.input(k), shape)) for k, shape in enumerate(shapes)]
     lowering.gates.note(node)
-    shortcuts = (
-        lambda: lowering.gates.product(node, operands),
-        lambda: fitted_line(node, operands),
-        lambda: None if lowering.spares_memory else short_lines(node, operands[0]),
-        lambda: two_classes(m, operands[0]),
-    )
-    found = (value for shortcut in shortcuts if (value := shortcut()) is not None)
-    m.write(lowering.output(), formula.body(node, m, *operands) if (first := next(found, None)) is None else first)
+    value = next((each for each in _shortcuts(node, lowering, m, operands) if each is not None), None)
+    m.write(lowering.output(), formula.body(node, m, *operands) if value is None else value)
+
+
+def _shortcuts(node: Node, lowering: Lowering, m: Symbolic, operands: Sequence[Expr]) -> Iterator[Expr | None]:
+    """Cheaper ways to the same bytes, each None unless it applies."""
+    yield lowering.gates.product(node, operands)
+    yield fitted_line(node, operands)
+    yield None if lowering.spares_memory else short_lines(node, operands[0])
+    yield two_classes(m, operands[0])
 
 
 def _moves_bits_exactly(node: Node) -> bool:
