@@ -17,16 +17,18 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 HOME = ROOT / "build" / "systems"
 ANSWERS = HOME / "answers"
+UNUSED = r"/(tests?|distutils|f2py|lexers|lib2to3|encodings/(cp|iso|mac)\w*\.py|pkg_resources|pydoc_data)\b"
 PATIENCE = 900  # seconds, for any one command
 
 # Pinned, so that no release breaks CI. Under Wine 8, a later Typer's pydantic does not load.
-WHEELS = "llvmlite==0.50.0 flatbuffers==24.3.25 pillow==11.3.0 pytest==8.4.2 pyyaml==6.0.2 rich==13.7.0 typer==0.19.0"
-WINDOWS_WHEELS = "numpy==1.24.4 click==8.1.8 colorama==0.4.6"  # there, NumPy 1's plain integers have 32 bits
+WHEELS = "llvmlite==0.50.0 flatbuffers==24.3.25 pillow==11.3.0 pytest==8.4.2 pyyaml==6.0.2 "
+WHEELS += "click==8.1.8 rich==13.7.0 typer==0.19.0"
+WINDOWS_WHEELS = "numpy==1.24.4 colorama==0.4.6"  # there, NumPy 1's plain integers have 32 bits
 BOARDS = {"pi4": ("cortex-a72", 0xD08), "pi5": ("cortex-a76", 0xD0B)}  # QEMU's name for the core, and its part number
 
 TESTS = [
     "tests/systems",
-    *(f"tests/ops/test_{family}.py" for family in ("convolution", "fully_connected", "conversions", "normalizations")),
+    *(f"tests/ops/test_{family}.py" for family in ("convolution", "fully_connected", "functions", "normalizations")),
     "tests/corpus/test_models.py",
 ]
 # How many of each operator file's tests, and which of the corpus's models. An emulated compile takes seconds.
@@ -68,6 +70,14 @@ def install_arm(folder: Path) -> None:
         call("dpkg", "--extract", package, folder)
     shutil.rmtree(folder / "apt")
     install_wheels(folder / "wheels", [f"manylinux{glibc}_aarch64" for glibc in ("_2_28", "_2_27", "2014")], WHEELS)
+    compile_bytecode(
+        folder / "wheels", *(folder / "usr/lib" / name for name in ("python3.11", "python3/dist-packages"))
+    )
+
+
+def compile_bytecode(*folders: Path) -> None:
+    """It is the same on any CPU, and QEMU would take ten times as long over it."""
+    call("/usr/bin/python3.11", "-m", "compileall", "-qq", "-x", UNUSED, *folders)
 
 
 def install_windows(folder: Path) -> None:
@@ -106,7 +116,7 @@ def python_on(system: str, *arguments: object) -> str:
 
 
 def test(system: str, chosen: list[str]) -> None:
-    start, options = time.monotonic(), ["-p", "support.elsewhere", "-p", "no:cacheprovider", "--quiet"]
+    start, options = time.monotonic(), ["-p", "support.elsewhere", "-p", "no:cacheprovider", "--assert=plain", "-q"]
     answers = f"--answers={ANSWERS.relative_to(ROOT)}"
     sample = [*chosen, *["--record"] * (system == "here")] if chosen else [*TESTS, *SHARES[system]]
     printed = python_on(system, "-m", "pytest", *options, answers, *sample)

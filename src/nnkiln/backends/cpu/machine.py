@@ -43,6 +43,8 @@ def target_machine(isa: Isa) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     triple = llvm.get_process_triple() if is_host else f"{isa.architecture}-unknown-linux-gnu"
+    if triple.startswith("x86_64") and "windows" in triple:
+        triple += "-elf"  # the calling convention stays; LLVM's loader overflows some of COFF's relocations
     features = ",".join(f"+{name}" for name in isa.features or sorted(host_features() & _TRUSTED))
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small", jit=True)

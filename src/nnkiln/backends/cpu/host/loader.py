@@ -6,12 +6,16 @@ Any other goes to LLVM's own loader.
 
 import ctypes
 import mmap
+import sys
+import weakref
 from collections.abc import Callable
 from functools import cache
 
 from nnkiln.backends import FORBIDDEN, elf
 from nnkiln.backends.locks import before_any_fork
 from nnkiln.graph import BackendError
+
+_COMMIT, _RELEASE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x8000, 4, 0x20  # Windows'
 
 
 class LoadedCode:
@@ -23,18 +27,40 @@ class LoadedCode:
 
 
 @cache
-def _mprotect() -> Callable[[int, int, int], int]:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-    return signature(("mprotect", ctypes.CDLL(None)))
+def _system() -> ctypes.CDLL:
+    if sys.platform != "win32":
+        return ctypes.CDLL(None)
+    library = ctypes.CDLL("kernel32")
+    library.VirtualAlloc.restype = ctypes.c_void_p
+    return library
+
+
+class _Pages:
+    """They are never writable and executable at once."""
+
+    def __init__(self, block: bytes) -> None:
+        size = ctypes.c_size_t(len(block))
+        if sys.platform == "win32":  # which lets no mapping become executable later
+            start = ctypes.c_void_p(_system().VirtualAlloc(None, size, _COMMIT, _READ_WRITE))
+            if not start:
+                raise MemoryError
+            weakref.finalize(self, _system().VirtualFree, start, ctypes.c_size_t(0), _RELEASE).atexit = False
+            ctypes.memmove(start, block, len(block))
+            is_allowed = _system().VirtualProtect(start, size, _EXECUTE_READ, ctypes.byref(ctypes.c_uint32()))
+        else:
+            pages = mmap.mmap(-1, len(block), mmap.MAP_PRIVATE)
+            pages.write(block)
+            self._first = ctypes.c_char.from_buffer(pages)  # keeps them mapped
+            start = ctypes.c_void_p(ctypes.addressof(self._first))
+            is_allowed = not _system().mprotect(start, size, mmap.PROT_READ | mmap.PROT_EXEC)
+        if not is_allowed:
+            raise BackendError(FORBIDDEN)
+        self.start = start.value or 0
 
 
 def _in_own_pages(code: elf.Linked) -> Callable[[str], int]:
-    pages, offsets = mmap.mmap(-1, len(code.block), mmap.MAP_PRIVATE), code.offsets
-    pages.write(code.block)
-    start = ctypes.c_char.from_buffer(pages)  # keeps them mapped
-    if _mprotect()(ctypes.addressof(start), len(pages), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise BackendError(FORBIDDEN)
-    return lambda symbol: ctypes.addressof(start) + offsets[symbol]
+    pages, offsets = _Pages(code.block), code.offsets
+    return lambda symbol: pages.start + offsets[symbol]
 
 
 def _through_llvm(objects: tuple[bytes, ...]) -> Callable[[str], int]:
