@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint both-ends conformance conversions fuzz
+.PHONY: demo test quick lint both-ends other-systems conformance conversions fuzz
 
 demo: $(VENV)/installed
 	$(BIN)/nnkiln run examples/digits_int8.tflite examples/digit.png --labels examples/labels.txt
@@ -16,6 +16,9 @@ quick: $(VENV)/installed-dev
 
 both-ends: $(VENV)/installed-dev
 	$(BIN)/python tools/both_ends.py
+
+other-systems: $(VENV)/installed-dev
+	$(BIN)/python tools/other_systems.py
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/nnapi/conformance.py $(if $(CASES),--cases $(CASES))

@@ -1,5 +1,6 @@
 import math
 import os
+import sys
 
 import pytest
 from support import BACKENDS, opencl, oracle, pocl, sizes
@@ -11,6 +12,16 @@ from nnkiln.runtime import general
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
 os.environ.update(pocl.SETTINGS)
+
+_IS_HERE = {"linux": sys.platform == "linux", "unix": sys.platform != "win32", "windows": sys.platform == "win32"}
+_ALL_ABOUT_LINUX = ["fuzz", "graph/test_mapping.py", "nnapi/test_c_library.py", "safety/test_memory_limits.py"]
+collect_ignore = [] if _IS_HERE["linux"] else _ALL_ABOUT_LINUX
+
+
+def pytest_runtest_setup(item):
+    for system, is_here in _IS_HERE.items():
+        if item.get_closest_marker(system) and not is_here:
+            pytest.skip(f"it is for {system}")
 
 
 @pytest.fixture(autouse=True, scope="session")

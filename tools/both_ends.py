@@ -28,7 +28,7 @@ NOT_INSTALLED = {
     "pytest-xdist",
     "ruff",
 }  # OpenCL's builds would take most of the time
-SAMPLE = ["-p", "support.sample", "-m", "not slow"]
+SAMPLE = ["-p", "support.sample", "-m", "not slow", "--ignore=tests/installation/test_structure.py"]
 
 
 def call(*command: object) -> None:

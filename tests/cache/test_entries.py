@@ -96,6 +96,7 @@ def test_an_entry_under_another_name_is_a_miss(entries):
     assert fetch(2) is None
 
 
+@pytest.mark.unix
 def test_only_the_user_has_access_whatever_the_umask(folder, entries):
     umask = os.umask(0)
     try:
@@ -106,6 +107,7 @@ def test_only_the_user_has_access_whatever_the_umask(folder, entries):
     assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, path.parent, path)] == [0o700, 0o700, 0o600]
 
 
+@pytest.mark.unix
 def test_an_entry_that_others_could_write_is_replaced(entries):
     keep(1, b"code")
     [path] = entries()
@@ -116,6 +118,7 @@ def test_an_entry_that_others_could_write_is_replaced(entries):
     assert (fetch(1), stat.S_IMODE(path.parent.stat().st_mode)) == (b"code", 0o700)
 
 
+@pytest.mark.unix
 def test_another_users_folder_is_neither_believed_nor_filled(entries, monkeypatch):
     keep(1, b"code")
     [path] = entries()
@@ -125,7 +128,8 @@ def test_another_users_folder_is_neither_believed_nor_filled(entries, monkeypatc
     assert (fetch(1), len(entries())) == (None, 1)
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("../../moved")])
+@pytest.mark.unix
+@pytest.mark.parametrize("make", [getattr(os, "mkfifo", None), os.mkdir, lambda path: path.symlink_to("../../moved")])
 def test_what_is_no_plain_file_is_a_miss(entries, tmp_path, make):
     keep(1, b"code")
     [path] = entries()
@@ -178,6 +182,7 @@ def test_a_folder_that_cannot_be_made_is_no_error(folder):
     assert (fetch(1), folder.read_text()) == (None, "a file")
 
 
+@pytest.mark.unix
 def test_a_write_that_runs_out_of_room_leaves_nothing(entries):
     script = """
         import resource

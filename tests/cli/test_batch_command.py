@@ -50,6 +50,7 @@ def folder_of(count, name="in"):
     return array
 
 
+@pytest.mark.unix
 def test_images_give_what_run_gives_and_bad_ones_are_skipped(command, examples):
     Path("in/deep").mkdir(parents=True)
     digit = Image.open(examples / "digit.png")
@@ -203,6 +204,7 @@ def test_a_huge_file_is_its_own_error_and_is_not_read(batch, head, problem):
     assert "already" in batch(MODEL, "in", "-o", "out.jsonl").out
 
 
+@pytest.mark.unix
 def test_a_folder_that_cannot_be_listed_is_one_error(batch, monkeypatch):
     folder_of(1), Path("in/locked").mkdir(), Path("in/loop").symlink_to("loop")
     scandir = os.scandir  # permissions do not stop root

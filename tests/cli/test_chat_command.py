@@ -65,6 +65,7 @@ def test_each_line_is_a_message_and_the_models_text_cannot_steer_the_terminal(ch
     assert outcome.out == "one\n\ttwo\n\\x1b]0;x\\x07\\r\\u202e日\n" and not outcome.err
 
 
+@pytest.mark.unix
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(chat):
     assert chat(b"a\nb\n", "the^and$").out == "the\nand\n"
     assert chat(b"", "the^and$", "--prompt", "a", status=130).out == "the\n"

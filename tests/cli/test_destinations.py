@@ -44,6 +44,7 @@ def files(command, examples):
         Path(link).symlink_to(target)
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize(
     "words",
     [
@@ -81,6 +82,7 @@ def test_the_command_is_refused_and_changes_nothing(command, files, words):
     assert everything() == before
 
 
+@pytest.mark.unix
 def test_another_file_that_exists_is_replaced(command, files):
     command("run", "m.tflite", "x.npy", "-o", "in/a.npy", "--backend", "reference")
     assert np.load("in/a.npy").tolist() == [[2, 3, 4]]

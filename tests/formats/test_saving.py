@@ -32,6 +32,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.unix
 def test_saving_keeps_a_files_permissions_and_the_links_to_it(tmp_path):
     (tmp_path / "real").write_bytes(b"old")
     (tmp_path / "real").chmod(0o600)
@@ -102,6 +103,7 @@ def test_wrong_manifests_are_refused(package, manifest, error, message):
         formats.load(package(manifest))
 
 
+@pytest.mark.unix
 def test_a_link_cannot_lead_out_of_a_package(tmp_path):
     formats.save(add_model(), tmp_path / "p.nnpackage")
     (tmp_path / "p.nnpackage/model.circle").rename(tmp_path / "elsewhere")
@@ -125,6 +127,7 @@ def test_what_is_no_path_is_refused(path):
         formats.save(add_model(), path)
 
 
+@pytest.mark.unix
 def test_a_loop_of_links_is_refused_and_left_alone(tmp_path):
     (path := tmp_path / "loop.tflite").symlink_to(path)
     with pytest.raises(ModelError, match="symbolic links"):

@@ -69,6 +69,7 @@ def calls():
         }
 
 
+@pytest.mark.unix
 @pytest.mark.parametrize("wrong", WRONG, ids=lambda wrong: type(wrong).__name__)
 def test_any_object_in_any_place(calls, wrong):
     for make, methods in calls.items():

@@ -123,6 +123,7 @@ def test_threads_share_the_work_that_a_count_gives(follow):
             np.testing.assert_array_equal(result, net.run(*frame)[0])
 
 
+@pytest.mark.unix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_goes_on_with_workers_of_its_own(follow):
     def build(g, scores):

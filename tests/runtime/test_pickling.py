@@ -52,7 +52,7 @@ def test_one_that_arrives_again_and_again_is_compiled_once(builds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("fork", marks=pytest.mark.unix)])
 def test_it_works_in_a_pool(method):
     network = nnkiln.compile(dense_stack(2, quantized=True))
     with multiprocessing.get_context(method).Pool(1) as pool:

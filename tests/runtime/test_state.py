@@ -75,6 +75,7 @@ def test_threads_take_turns(net):
     assert firsts == list(range(2, 202))
 
 
+@pytest.mark.unix
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("backend", ["reference", "cpu"])  # OpenCL refuses a forked child
 def test_a_forked_child_does_not_wait_for_its_parents_thread(net):

@@ -1,7 +1,6 @@
 """What differs most between systems. `tools/other_systems.py` runs all of this as Arm64 Linux and as Windows too."""
 
 import os
-import sys
 import time
 
 import numpy as np
@@ -18,8 +17,6 @@ from nnkiln.cli.app import app
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.tools.batch.sources import open_source
 from nnkiln.tools.batch.workers import LocalWorkers
-
-on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is about Windows")
 
 
 def test_each_instruction_set_passes_its_trial():
@@ -69,7 +66,7 @@ def test_threads_the_cache_and_the_profile(tmp_path, monkeypatch):
     assert 0 < sum(row.seconds for row in rows) < time.perf_counter() - start
 
 
-@on_windows
+@pytest.mark.windows
 def test_either_slash_names_one_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in").mkdir()
@@ -77,14 +74,14 @@ def test_either_slash_names_one_file(tmp_path, monkeypatch):
     assert open_source(["in/1.npy", "in\\1.npy", "IN", "in/*"], []).paths == ["in/1.npy"]
 
 
-@on_windows
+@pytest.mark.windows
 def test_no_more_workers_start_than_windows_can_wait_for():
     workers = LocalWorkers(None, 62, uses_gpu=False)
     workers.close()
     assert workers.count == 61
 
 
-@on_windows
+@pytest.mark.windows
 def test_a_batch_runs_on_spawned_workers(tmp_path):
     nnkiln.save(single_op("NEG", [f32(3)], f32()), tmp_path / "m.tflite")
     np.save(tmp_path / "x.npy", x := np.arange(12, dtype=np.float32).reshape(4, 3))

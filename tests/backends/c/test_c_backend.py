@@ -16,6 +16,8 @@ import nnkiln
 from nnkiln.backends.c import backend, toolchain
 from nnkiln.graph.deadlines import within
 
+pytestmark = pytest.mark.unix
+
 NEGATION = single_op("NEG", [f32(3)], f32())
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,8 +17,6 @@ from nnkiln.backends import elf
 from nnkiln.backends.cpu import machine
 from nnkiln.backends.cpu.host.loader import LoadedCode
 from nnkiln.codegen.llvm.isa import Isa
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads ELF files or /proc")
 
 
 @pytest.fixture
@@ -66,7 +63,7 @@ def calling(name):
     )
 
 
-@on_linux
+@pytest.mark.linux
 def test_a_function_of_the_c_library_is_found():
     assert elf.undefined_symbols(calling("fmaf")) == {"fmaf"}
     code = LoadedCode(calling("fmaf"))
@@ -83,7 +80,7 @@ def test_two_pieces_may_hold_the_same_kernel():
         assert [ctypes.CFUNCTYPE(ctypes.c_int32)(code.address(f"k{k}"))() for k in (1, 2, 3)] == [1, 2, 3]
 
 
-@on_linux
+@pytest.mark.linux
 def test_a_function_that_no_library_has_is_an_error():
     with pytest.raises(nnkiln.BackendError, match="calls no_such_function, which"):
         LoadedCode(calling("no_such_function"))
@@ -98,7 +95,7 @@ def test_both_loaders_give_the_same_bytes(monkeypatch, scheme):
     assert nnkiln.compile(model).run(*samples)[0].tobytes() == usual.tobytes()
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.parametrize("load", [LoadedCode, machine.Engine])
 def test_code_is_never_writable_and_its_pages_are_given_back(load):
     def permissions(address):
@@ -134,7 +131,7 @@ def test_threads_compile_and_drop_at_once():
         assert list(threads.map(negated, range(1, 25))) == list(range(-1, -25, -1))
 
 
-@on_linux
+@pytest.mark.linux
 @pytest.mark.slow
 def test_calls_and_compiles_gain_no_memory():
     script = """

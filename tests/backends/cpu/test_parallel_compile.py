@@ -106,6 +106,7 @@ def test_an_interrupted_compile_leaves_no_helper(model, monkeypatch):
     assert nnkiln.compile(model, threads=4).run(*random_inputs(model, np.random.default_rng(0)))[0].any()
 
 
+@pytest.mark.unix
 def test_ctrl_c_while_waiting_for_a_helper_frees_nothing_under_it(monkeypatch):
     has_begun, has_ended = threading.Event(), threading.Event()
 

@@ -113,6 +113,7 @@ def test_wrong_data_in_any_threads_share_is_an_error_of_that_run_alone():
         assert (net.run(table, indices)[0] == 1).all()
 
 
+@pytest.mark.linux
 @pytest.mark.usefixtures("shared_work")
 def test_idle_workers_use_no_cpu_and_wake_for_the_next_run():
     def clocks_at_rest():
@@ -152,6 +153,7 @@ def test_a_run_does_without_threads_that_cannot_start(monkeypatch):
     assert results(nnkiln.compile(model, threads=4), samples) == results(nnkiln.compile(model, threads=1), samples)
 
 
+@pytest.mark.linux
 def test_the_count_follows_affinity(monkeypatch):
     monkeypatch.undo()
     allowed = os.sched_getaffinity(0)

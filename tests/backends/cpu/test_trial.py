@@ -1,6 +1,5 @@
 """No instruction set is chosen that this CPU has not got right, and no core that would hold up the others."""
 
-import sys
 from dataclasses import astuple
 
 import pytest
@@ -35,7 +34,7 @@ def two_faulty_sets(monkeypatch, tmp_path):
     monkeypatch.setattr(choice, "ISAS", {isa.name: isa for isa in (faulty(Trapping), faulty(Forgetful), Isa())})
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="there the trial has no process of its own")
+@pytest.mark.unix
 @pytest.mark.usefixtures("two_faulty_sets")
 def test_a_set_that_traps_or_errs_is_passed_over_and_tried_only_once(monkeypatch, capfd):
     said = "using portable, .* trapping: its instructions trap; forgetful: a sum of int16 products comes out wrong"
@@ -66,7 +65,7 @@ def test_undefined_symbols_are_read_in_each_format(triple):
         assert undefined_symbols(target.emit_object(module)) == {"sinf", "a_rather_long_name"}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it imitates Linux's files")
+@pytest.mark.linux
 @pytest.mark.parametrize(
     ("capacities", "intels", "allowed", "threads"),
     [

@@ -71,6 +71,7 @@ def test_a_refused_allocation():
         cl.Buffer(driver.context(0), cl.mem_flags.READ_WRITE, 0)  # the one invalid size that every driver refuses
 
 
+@pytest.mark.unix
 @pytest.mark.slow
 def test_a_forked_child_is_told_to_spawn():
     script = """
