@@ -4,6 +4,9 @@
 
 The sample runs here first, and LiteRT's answers are recorded. The other systems must give those
 (`support.elsewhere`). All that they need is unpacked into build/systems.
+
+The systems are pi4, pi5 and windows. One more runs only if it is named: pi32 is 32-bit Raspberry Pi OS, on the C back
+end, and needs gcc-arm-linux-gnueabihf.
 """
 
 import os
@@ -11,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,13 +25,19 @@ UNUSED = r"/(tests?|distutils|f2py|lexers|lib2to3|encodings/(cp|iso|mac)\w*\.py|
 PATIENCE = 900  # seconds, for any one command
 
 # Pinned, so that no release breaks CI. Under Wine 8, a later Typer's pydantic does not load.
-WHEELS = "llvmlite==0.50.0 flatbuffers==24.3.25 pillow==11.3.0 pytest==8.4.2 pyyaml==6.0.2 "
-WHEELS += "click==8.1.8 rich==13.7.0 typer==0.19.0"
-WINDOWS_WHEELS = "numpy==1.24.4 colorama==0.4.6"  # there, NumPy 1's plain integers have 32 bits
-BOARDS = {"pi4": ("cortex-a72", 0xD08), "pi5": ("cortex-a76", 0xD0B)}  # QEMU's name for the core, and its part number
+WHEELS = "click==8.1.8 flatbuffers==24.3.25 pytest==8.4.2 rich==13.7.0 typer==0.19.0"
+WHEELS_64 = f"{WHEELS} llvmlite==0.50.0 pillow==11.3.0 pyyaml==6.0.2"
+WINDOWS_WHEELS = f"{WHEELS_64} colorama==0.4.6 numpy==1.24.4"  # there, NumPy 1's plain integers have 32 bits
+# Debian's name for the architecture, QEMU's for the core, and its part number.
+BOARDS = {
+    "pi4": ("arm64", "cortex-a72", 0xD08),
+    "pi5": ("arm64", "cortex-a76", 0xD0B),
+    "pi32": ("armhf", "cortex-a7", 0xC07),
+}
+ARCHITECTURES = {"arm64": ("qemu-aarch64", "aarch64-linux-gnu"), "armhf": ("qemu-arm", "arm-linux-gnueabihf")}
 
 TESTS = [
-    "tests/systems",
+    "tests/systems",  # which needs llvmlite
     *(f"tests/ops/test_{family}.py" for family in ("convolution", "fully_connected", "functions", "normalizations")),
     "tests/corpus/test_models.py",
 ]
@@ -35,6 +45,7 @@ TESTS = [
 SHARES = {
     "pi4": ["--each=2", "--models=tiny_kws_int8"],
     "pi5": ["--each=2", "--models=tiny_ic_int8"],
+    "pi32": ["--each=12", "--models=tiny_kws_int8,tiny_vww_int8,tiny_ic_f32", "--compiled=c"],
     "windows": ["--each=12", "--models=tiny_kws_int8,tiny_vww_int8,tiny_ic_f32"],
 }
 SHARES["here"] = ["--each=12", "--models=tiny_kws_int8,tiny_ic_int8,tiny_vww_int8,tiny_ic_f32", "--record"]
@@ -61,7 +72,7 @@ def install_arm(folder: Path) -> None:
     for each in ("lists/partial", "archives/partial"):
         (folder / "apt" / each).mkdir(parents=True)
     (folder / "apt/status").touch()
-    settings = {"APT::Architecture": "arm64", "APT::Architectures": "arm64", "Acquire::Retries": 3}
+    settings = {"APT::Architecture": folder.name, "APT::Architectures": folder.name, "Acquire::Retries": 3}
     settings |= {"Dir::State::Lists": folder / "apt/lists", "Dir::State::status": folder / "apt/status"}
     apt = ["apt-get", f"-oDir::Cache={folder}/apt", *(f"-o{name}={value}" for name, value in settings.items())]
     call(*apt, "update")
@@ -69,7 +80,8 @@ def install_arm(folder: Path) -> None:
     for package in (folder / "apt/archives").glob("*.deb"):
         call("dpkg", "--extract", package, folder)
     shutil.rmtree(folder / "apt")
-    install_wheels(folder / "wheels", [f"manylinux{glibc}_aarch64" for glibc in ("_2_28", "_2_27", "2014")], WHEELS)
+    platforms = [f"manylinux{glibc}_aarch64" for glibc in ("_2_28", "_2_27", "2014")]
+    install_wheels(folder / "wheels", *(platforms, WHEELS_64) if folder.name == "arm64" else (["any"], WHEELS))
     compile_bytecode(
         folder / "wheels", *(folder / "usr/lib" / name for name in ("python3.11", "python3/dist-packages"))
     )
@@ -82,7 +94,7 @@ def compile_bytecode(*folders: Path) -> None:
 
 def install_windows(folder: Path) -> None:
     call("micromamba", "create", "--yes", "--prefix", folder, "--platform=win-64", "-c", "conda-forge", "python=3.11")
-    install_wheels(folder / "wheels", ["win_amd64"], f"{WHEELS} {WINDOWS_WHEELS}")
+    install_wheels(folder / "wheels", ["win_amd64"], WINDOWS_WHEELS)
     call("wine", "winecfg", "-v", "win10", **wine_settings(folder))
 
 
@@ -90,7 +102,7 @@ def installed(name: str) -> Path:
     folder = HOME / name
     if not (folder / "installed").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        {"arm": install_arm, "windows": install_windows}[name](folder)
+        (install_windows if name == "windows" else install_arm)(folder)
         (folder / "installed").touch()
     return folder
 
@@ -106,11 +118,12 @@ def python_on(system: str, *arguments: object) -> str:
         folder = installed("windows")
         paths = {"WINEPATH": f"Z:{folder};Z:{folder}/Library/bin", "PYTHONPATH": f"Z:{ROOT}/src;Z:{folder}/wheels"}
         return call("wine", folder / "python.exe", *arguments, **wine_settings(folder), **paths)
-    folder, (core, part) = installed("arm"), BOARDS[system]
+    architecture, core, part = BOARDS[system]
+    folder, (emulator, triple) = installed(architecture), ARCHITECTURES[architecture]
     (folder / "proc").mkdir(exist_ok=True)  # QEMU looks here first
     (folder / "proc/cpuinfo").write_text(f"processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {part:#x}\n")
-    libraries = ":".join(f"/usr/lib/aarch64-linux-gnu/{name}" for name in ("blas", "lapack"))
-    qemu = ["qemu-aarch64", "-L", folder, "-cpu", core, "-E", f"LD_LIBRARY_PATH={libraries}"]
+    libraries = ":".join(f"/usr/lib/{triple}/{name}" for name in ("blas", "lapack"))
+    qemu = [emulator, "-L", folder, "-E", f"CC={triple}-gcc", "-cpu", core, "-E", f"LD_LIBRARY_PATH={libraries}"]
     modules = f"{ROOT}/src:{folder}/wheels:{folder}/usr/lib/python3/dist-packages"
     return call(*qemu, folder / "usr/bin/python3.11", *arguments, PYTHONHOME=folder / "usr", PYTHONPATH=modules)
 
@@ -118,7 +131,7 @@ def python_on(system: str, *arguments: object) -> str:
 def test(system: str, chosen: list[str]) -> None:
     start, options = time.monotonic(), ["-p", "support.elsewhere", "-p", "no:cacheprovider", "--assert=plain", "-q"]
     answers = f"--answers={ANSWERS.relative_to(ROOT)}"
-    sample = [*chosen, *["--record"] * (system == "here")] if chosen else [*TESTS, *SHARES[system]]
+    sample = [*chosen, *["--record"] * (system == "here")] if chosen else [*TESTS[system == "pi32" :], *SHARES[system]]
     printed = python_on(system, "-m", "pytest", *options, answers, *sample)
     print(f"{printed}{system}: {time.monotonic() - start:.0f} s\n", flush=True)
 
@@ -129,7 +142,9 @@ def main(systems: list[str], chosen: list[str]) -> None:
     shutil.rmtree(ANSWERS, ignore_errors=True)
     ANSWERS.mkdir(parents=True)
     os.environ["NNKILN_TEST_OPENCL"] = "off"
-    roots = {"arm": [name for name in systems if name in BOARDS], "windows": {"windows"}.intersection(systems)}
+    roots = defaultdict(list)
+    for system in systems:
+        roots[BOARDS[system][0] if system in BOARDS else system].append(system)
     with ThreadPoolExecutor() as pool:
         recorded = pool.submit(test, "here", chosen)
 
@@ -144,4 +159,4 @@ def main(systems: list[str], chosen: list[str]) -> None:
 
 if __name__ == "__main__":
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    main(sys.argv[1:split] or [*BOARDS, "windows"], sys.argv[split + 1 :])
+    main(sys.argv[1:split] or ["pi4", "pi5", "windows"], sys.argv[split + 1 :])

@@ -196,7 +196,8 @@ def test_outputs_whose_shape_depends_on_data(module):
 
 
 def test_a_tensor_without_axes_comes_as_a_scalar(module):
-    assert repr(infer(opened(module, single_op("NEG", [i32()], i32())), np.int32(3))) == "np.int32(-3)"
+    result = infer(opened(module, single_op("NEG", [i32()], i32())), np.int32(3))
+    assert (type(result), result) == (np.int32, -3)
 
 
 def test_strings(module):

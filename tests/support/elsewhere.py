@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
-from support import oracle
+from support import oracle, sizes
 
 _CORPUS_TESTS = ("test_the_reference_agrees_with_litert", "test_compiled_code_agrees_with_the_reference")
 _running = []
@@ -39,6 +39,7 @@ def pytest_configure(config):
     oracle.invoke = answer
     if name := config.getoption("compiled"):
         oracle.COMPILED[:], oracle.BACKENDS[:] = [name], ["reference", name]
+        sizes.is_sampled = lambda _: False  # only the CPU's back end has general programs
     if not is_recording:
         oracle.litert_interpreter = lambda *_: "recorded"
 

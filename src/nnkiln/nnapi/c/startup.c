@@ -21,7 +21,9 @@ static void give_up(const char* reason) {
 }
 
 static void start_interpreter(void) {
-    if (Py_Version >> 16 != PY_VERSION_HEX >> 16) {
+    int major = 0, minor = 0;
+    sscanf(Py_GetVersion(), "%d.%d", &major, &minor);
+    if (major != PY_MAJOR_VERSION || minor != PY_MINOR_VERSION) {
         give_up("this process runs another version of Python");
         return;
     }

@@ -1,4 +1,4 @@
-"""What an object file leaves undefined, in the format of any system: ELF, the COFF of Windows on Arm, or Apple's Mach-O."""
+"""What an object file leaves undefined, in any system's format: ELF, the COFF of Windows on Arm, or Apple's Mach-O."""
 
 import struct
 from collections.abc import Iterator
