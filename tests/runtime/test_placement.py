@@ -111,7 +111,7 @@ def test_a_python_operator_replaces_a_built_in_custom_one(backend):
         (lambda x: 1 / 0, r"CUSTOM:Bad \(operator 1\): ZeroDivisionError"),
         (lambda x: x.astype(np.float64), r"returned float64\[4\] for the float32 output"),
         (lambda x: (x, x), r"returned 2 array\(s\) for 1"),
-        (lambda x: x.fill(0), "read-only"),
+        (lambda x: np.copyto(x, 0), "read-only"),
     ],
 )
 def test_a_faulty_python_operator_is_named(backend, function, message):

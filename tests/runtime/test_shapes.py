@@ -106,7 +106,8 @@ def test_a_shape_past_the_limits_is_refused(backend):
 def test_the_summary_counts_multiply_adds_and_the_arena():
     def build(g, x):
         for width, depth in ((16, 8), (4, 16)):
-            x = g.apply("FULLY_CONNECTED", x, g.add(weights(f32(width, depth))), None)
+            matrix = g.add(weights(f32(width, depth)))
+            x = g.apply("FULLY_CONNECTED", x, matrix, None, fused_activation_function="RELU")  # or the two would merge
         return x
 
     engine = nnkiln.compile(model_of(graph([f32(3, 8)], build)))._engine

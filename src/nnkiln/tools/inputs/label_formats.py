@@ -21,6 +21,7 @@ _PROTOBUF = re.compile(r"^\s*item\s*:?\s*\{", re.MULTILINE)
 _NUMBER = re.compile(r"\d{1,9}(\.0+)?", re.ASCII)
 _CODE = re.compile(r"/\S+|[a-zA-Z]?[\d.]+")
 _PROSE_COMMA = re.compile(r'(?<=[^\d\s",]),(?= +[^\d\s"])')  # as in "dog, hound"
+_KEPT_COMMA = "\uffff"  # stands for one that parts no cells
 _ADD_HEADINGS = "head the columns `index` and `name`"
 # Keys and headings, best first, as `_key` spells them.
 _LISTS = ("id2label", "names", "classnames", "labels", "classes", "categories", "label2id", "classtoidx")
@@ -141,19 +142,18 @@ def _table(text: str, is_declared: bool, classes: int | None) -> Names | None:
                 return _columns(headings, body, separator)
         if is_declared and len(rows) == 1 and len(names := [cell for cell in rows[0] if cell]) > 1:
             return names
-        if is_declared and (found := _headless(_rows(_PROSE_COMMA.sub("\0", text), separator), classes)):
+        if is_declared and (found := _headless(_rows(_PROSE_COMMA.sub(_KEPT_COMMA, text), separator), classes)):
             return found
     return None
 
 
 def _rows(text: str, separator: str) -> list[list[str]]:
-    """A null character stands for a comma that parts no cells."""
     try:
         rows = list(csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True))
     except csv.Error:
         return []
     filled = (row for row in rows if "".join(row).strip() and row[0][:2] != "# ")
-    return [[cell.strip().replace("\0", ",") for cell in row] for row in filled]
+    return [[cell.strip().replace(_KEPT_COMMA, ",") for cell in row] for row in filled]
 
 
 def _headless(rows: Sequence[Sequence[str]], classes: int | None) -> Names | None:
