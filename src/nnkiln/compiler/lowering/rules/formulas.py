@@ -1,6 +1,6 @@
 """Element-wise operators, reductions and normalisations. Each is a formula, which only needs expressions to run on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from nnkiln.compiler.ir import Expr, Type, View
 from nnkiln.compiler.lowering.context import Lowering
@@ -25,7 +25,7 @@ def _formula(node: Node, lowering: Lowering) -> None:
     m.write(lowering.output(), formula.body(node, m, *operands) if value is None else value)
 
 
-def _shortcuts(node: Node, lowering: Lowering, m: Symbolic, operands: Sequence[Expr]) -> Iterator[Expr | None]:
+def _shortcuts(node: Node, lowering: Lowering, m: Symbolic, operands: list[Expr]) -> Iterator[Expr | None]:
     """Cheaper ways to the same bytes, each None unless it applies."""
     yield lowering.gates.product(node, operands)
     yield fitted_line(node, operands)
