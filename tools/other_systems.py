@@ -122,7 +122,7 @@ def python_on(system: str, *arguments: object) -> str:
     folder, (emulator, triple) = installed(architecture), ARCHITECTURES[architecture]
     (folder / "proc").mkdir(exist_ok=True)  # QEMU looks here first
     (folder / "proc/cpuinfo").write_text(f"processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {part:#x}\n")
-    libraries = ":".join(f"/usr/lib/{triple}/{name}" for name in ("blas", "lapack"))
+    libraries = ":".join(f"{folder}/usr/lib/{triple}/{name}" for name in ("blas", "lapack"))
     qemu = [emulator, "-L", folder, "-E", f"CC={triple}-gcc", "-cpu", core, "-E", f"LD_LIBRARY_PATH={libraries}"]
     modules = f"{ROOT}/src:{folder}/wheels:{folder}/usr/lib/python3/dist-packages"
     return call(*qemu, folder / "usr/bin/python3.11", *arguments, PYTHONHOME=folder / "usr", PYTHONPATH=modules)
