@@ -78,6 +78,6 @@ def test_benchmark_models_stay_on_a_device_without_doubles(name, monkeypatch):
     opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
     monkeypatch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", MOST_SERIAL_STATEMENTS)
     for step in ("compile", "load"):  # placing needs no code
-        monkeypatch.setattr(OpenClBackend, step, lambda self, given: mock.Mock())
+        monkeypatch.setattr(OpenClBackend, step, lambda self, given: mock.Mock(backend_name="opencl"))
     moved = {place.op for place in nnkiln.compile(corpus.path(name), "opencl").placement if place.backend != "opencl"}
     assert moved <= {"CUSTOM:TFLite_Detection_PostProcess"}
