@@ -14,8 +14,9 @@ os.environ["NNKILN_CACHE_MB"] = "0"
 os.environ.update(pocl.SETTINGS)
 
 _IS_HERE = {"linux": sys.platform == "linux", "unix": sys.platform != "win32", "windows": sys.platform == "win32"}
-_ALL_ABOUT_LINUX = ["fuzz", "graph/test_mapping.py", "nnapi/test_c_library.py", "safety/test_memory_limits.py"]
-collect_ignore = [] if _IS_HERE["linux"] else _ALL_ABOUT_LINUX
+_NEEDING_LINUX = ["graph/test_mapping.py", "nnapi/test_c_library.py", "nnapi/test_execution.py", "fuzz"]
+_NEEDING_LINUX += [f"safety/test_{name}.py" for name in ("fuzzing", "limits", "memory_limits")]
+collect_ignore = [] if _IS_HERE["linux"] else _NEEDING_LINUX
 
 
 def pytest_runtest_setup(item):

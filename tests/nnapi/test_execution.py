@@ -206,7 +206,6 @@ def test_durations_are_nested(pair):
         execution.duration(4)
 
 
-@pytest.mark.linux
 @pytest.mark.parametrize("limit", ["set_loop_timeout", "set_timeout"])
 def test_an_endless_loop_ends_when_its_time_is_up(device, limit):
 
@@ -236,7 +235,6 @@ def test_a_deadline_that_has_passed_fails_any_model(pair):
         execution.compute()
 
 
-@pytest.mark.linux
 def test_executions_wait_for_their_fences(pair, fence):
     x, y, z = np.zeros((3, 2), np.float32)
     first, second = ready(pair, [x], y, reusable=True), ready(pair, [y], z)
@@ -262,7 +260,6 @@ def test_a_failure_passes_down_the_dependencies(pair):
     assert not y.any()
 
 
-@pytest.mark.linux
 def test_a_failure_passes_through_a_fence(pair):
     late, y = ready(pair, [floats(2)], floats(2)), np.zeros(2, np.float32)
     fence = late.start_compute_with_dependencies([], duration=1).sync_fence_fd()
@@ -300,7 +297,6 @@ def test_a_fallback_is_visible(monkeypatch):
     assert compiled(model, nnapi.devices()[1]).fallbacks == []
 
 
-@pytest.mark.linux
 def test_dropped_objects_are_freed(fence):
     def descriptors():
         gc.collect()
@@ -337,7 +333,6 @@ def test_a_mapped_file_holds_constants_inputs_and_outputs(device, file):
     assert np.fromfile(file, np.float32)[1028:1032].tolist() == [1028, 1025 + 1027, 1026 + 1028, 1031]
 
 
-@pytest.mark.unix
 def test_bad_mappings_and_regions_are_refused(pair, file):
     memory, execution = nnapi.Memory.from_fd(16, mmap.PROT_READ, file.fileno()), nnapi.Execution(pair)
     for call, message in (

@@ -146,7 +146,9 @@ def test_hash_tables():
         lookup(NUMBERS, WORDS, np.array([b"?"]), np.array([[5, 6], [1 << 40, -1]])), compiled=False, runs=2
     )
     assert (found.tolist(), size.tolist()) == ([[b"five", b"?"], [b"large", b"minus"]], [3])
-    found, _ = check(lookup(WORDS, NUMBERS, np.array([-7]), np.array([b"large", b"small"], object)), compiled=False)
+    found, _ = check(
+        lookup(WORDS, NUMBERS, np.array([-7], np.int64), np.array([b"large", b"small"], object)), compiled=False
+    )
     assert found.tolist() == [1 << 40, -7]
 
 
