@@ -18,8 +18,9 @@ VARIED = "the naïve 日本語\n\t🙂👩‍👧  end"
 def test_tokens_give_the_text_back(small, tokenizer):
     model = small(tokenizer)
     assert model.detokenize(model.tokenize(VARIED)) == VARIED
-    with pytest.raises(InputError, match="no token 383"):
-        model.detokenize([383])
+    assert model.detokenize([383]) == ""
+    with pytest.raises(InputError, match="no token 384"):
+        model.detokenize([384])
     with pytest.raises(InputError, match="not valid Unicode, at character 2"):
         model.tokenize("a\udc80")
 

@@ -118,10 +118,11 @@ class LanguageModel:
         return self._tokenizer.encode(checked_text(text, "the text"))
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        ids = _ids(ids)
-        if wrong := [token for token in ids if not 0 <= token < self._tokenizer.size]:
-            raise InputError(f"there is no token {wrong[0]}: the tokenizer knows 0 to {self._tokenizer.size - 1}")
-        return self._tokenizer.decode(ids)
+        """A model's vocabulary is often rounded up. Its spare tokens have no text."""
+        ids, size = _ids(ids), max(self._tokenizer.size, self._decoder.vocabulary)
+        if wrong := [token for token in ids if not 0 <= token < size]:
+            raise InputError(f"there is no token {wrong[0]}: the model knows 0 to {size - 1}")
+        return self._tokenizer.decode([token for token in ids if token < self._tokenizer.size])
 
     def logits(self, ids: Iterable[int]) -> Array:
         """The float32 score of each token to come after `ids`. It goes on from where they part from the last call's."""
