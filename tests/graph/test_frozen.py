@@ -1,5 +1,6 @@
 """`frozen` classes behave as frozen dataclasses do."""
 
+import sys
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -25,7 +26,7 @@ def test_equality_hashes_and_text(define):
 
     nan = float("nan")
     assert Point(1, "a") == replace(Point(2), x=1) != Point(2)
-    assert Point(nan) == Point(nan)
+    assert Point(nan) == Point(nan) or (define is not frozen and sys.version_info >= (3, 13))  # `dataclass` changed
     assert Point(1) != Named(1)
     assert hash(Point(1, "a")) == hash(Point(1))
     assert len({Point(1), Point(1), Thing(x=1), Thing(x=1)}) == 3
