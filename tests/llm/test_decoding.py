@@ -89,7 +89,7 @@ def test_only_what_is_new_is_computed_and_few_tokens_need_no_prefill(small, step
     assert len(nnkiln.llm.model.decoder_of(model).engines) == 1
     model.logits(IDS[:16])
     model.logits(IDS[:17])
-    assert [(start, len(ids)) for start, ids in steps] == [(0, 1), (1, 1), (2, 8), (10, 5), (15, 1), (16, 1)]
+    assert [(start, len(ids)) for start, ids in steps] == [(0, 1), (1, 1), (2, 7), (9, 6), (15, 1), (16, 1)]
     assert sorted(step.rows for step in model._decoder._steps.values()) == [1, 5]  # with no padding
 
 

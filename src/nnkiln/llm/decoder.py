@@ -130,7 +130,8 @@ class Decoder:
             return self._steps[entries.decode]
 
         def rows(entry: Entry) -> int:
-            return entry.rows if entry in self._rigid else min(entry.rows, count)
+            # The stated number would get exact code of its own, which is no quicker.
+            return entry.rows if entry in self._rigid else min(entry.rows - (entry.rows > _FEWEST_ROWS), count)
 
         def fits(entry: Entry) -> bool:
             is_padded_past_ring = rows(entry) > max(count, entries.ring) and entries.ring  # it keeps the last rows
