@@ -90,7 +90,7 @@ def test_only_what_is_new_is_computed_and_few_tokens_need_no_prefill(small, step
     model.logits(IDS[:16])
     model.logits(IDS[:17])
     assert [(start, len(ids)) for start, ids in steps] == [(0, 1), (1, 1), (2, 7), (9, 6), (15, 1), (16, 1)]
-    assert sorted(step.rows for step in model._decoder._steps.values()) == [1, 5]  # with no padding
+    assert sorted(step.rows for step in model._decoder._steps.values()) == [1, 6]  # with no padding
 
 
 @pytest.mark.parametrize("shape", [ONE, replace(GEMMA, layers=1, ring=8)], ids=["plain", "ring"])
