@@ -189,6 +189,7 @@ def test_the_default_follows_cgroup_limits(tmp_path, monkeypatch, membership, fi
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(cores, "allowed_cores", lambda: 8)
+    monkeypatch.setattr(cores, "_fast_cores", lambda: 0)
     assert CpuBackend().threads == expected
 
 
