@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -378,3 +378,20 @@ def test_ctrl_c_while_a_fork_waits_for_a_compile_leaves_no_lock_taken():
         print(output[2], os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert run_python(LATE_COMPILE + script) == "KeyboardInterrupt\n[1. 2. 3.] 3"
+
+
+def test_work_that_swallows_its_stop_is_stopped_again():
+    def stubborn():
+        with suppress(BaseException):
+            while True:
+                swallowed.clear()
+        swallowed.append(True)
+        end = time.monotonic() + PATIENCE
+        while time.monotonic() < end:
+            pass
+        swallowed.clear()
+
+    swallowed = []
+    with pytest.raises(TimeoutError):
+        deadlines.within(0.3, "", lambda: deadlines.aside(stubborn, is_abrupt=True, must_end=True))
+    assert swallowed

@@ -12,6 +12,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -20,6 +21,7 @@ from nnkiln.graph.errors import Timeout
 
 _T = TypeVar("_T")
 _GLANCE_SECONDS = 0.05  # a signal that another thread receives wakes nobody
+_SECONDS_BETWEEN_STOPS = 0.5
 _LONGEST_WAIT_AT_EXIT = 0.5  # seconds, for work that may be left running
 
 
@@ -149,11 +151,18 @@ class _Errand(Generic[_T]):
     def abandon(self, grace: float) -> None:
         with self._guard:
             self._limit.end, self._limit.is_abandoned = time.monotonic() + grace, True
-            if self._may_be_stopped:
-                self._may_be_stopped = False
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Stop)
-                )
+        self._stop()
+
+    def _stop(self) -> None:
+        """Again and again, as a destructor or a weak reference's callback may swallow it."""
+        with self._guard:
+            if not self._may_be_stopped:
+                return
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread.ident or 0), ctypes.py_object(_Stop))
+        again = threading.Timer(_SECONDS_BETWEEN_STOPS, self._stop)
+        again.daemon = True
+        with suppress(RuntimeError):  # no thread may start
+            again.start()
 
     def wait(self, *, at_exit: bool = False) -> None:
         if self._thread.is_alive():
@@ -173,6 +182,8 @@ class _Errand(Generic[_T]):
                 with self._guard:
                     self._may_be_stopped = False
         except BaseException as error:
+            with self._guard:
+                self._may_be_stopped = False
             if not self._limit.is_abandoned:  # its traceback would keep the work's memory
                 self._errors.append(error)
         finally:
