@@ -81,9 +81,9 @@ class Epilogue:
     def suits_a_loop(self, steps: int, vectors: int) -> bool:
         """Whether `emit_in_a_loop` adds little to the time of a tile so deep and so wide, or saves much code."""
         is_integer = self._kernel.accumulator.type.is_integer
-        return steps >= _STEPS_FOR_A_LOOP or (
-            is_integer and (steps * vectors >= _PRODUCTS_FOR_A_LOOP or self._looks_up)
-        )
+        is_cheap = self._isa.has_rounding_multiply  # the loop would cost more than the rescale
+        is_long = steps * vectors >= _PRODUCTS_FOR_A_LOOP and not is_cheap
+        return steps >= _STEPS_FOR_A_LOOP or (is_integer and (is_long or self._looks_up))
 
     @cached_property
     def _looks_up(self) -> bool:
