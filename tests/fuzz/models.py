@@ -177,7 +177,7 @@ def _to_ir(model):
         return mock.Mock(contents=bytes)
 
     def load(*_):
-        return mock.Mock(backend_name="")
+        return mock.Mock(backend_name="", arena_bytes=0)
 
     with mock.patch.object(machine, "generate", nothing), mock.patch.object(CpuBackend, "load", load):
         try:
