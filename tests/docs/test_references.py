@@ -20,6 +20,10 @@ def options_in(text):
     return set(re.findall(r"(?<![\w#-])--[a-z][\w-]*", text))
 
 
+def is_among(command, users):
+    return (command in users.removeprefix("all but ").split(", ")) != users.startswith("all")
+
+
 def options_of(command):
     return {name for parameter in COMMANDS[command].params for name in parameter.opts if name.startswith("--")}
 
@@ -48,7 +52,7 @@ def test_the_readme_links_to_every_page():
 def test_the_command_reference_has_just_the_commands_options(command):
     """An option is in a table: that of the command's own section, or the shared one, beside the command's name."""
     shared = re.findall(r"^\| (`-.*?) \| (.*?) \|", REFERENCE.section("Shared options"), re.MULTILINE)
-    cells = [options for options, users in shared if users == "all" or command in users.split(", ")]
+    cells = [options for options, users in shared if is_among(command, users)]
     cells += re.findall(r"^\| (`-.*?) \|", REFERENCE.section(command), re.MULTILINE)
     assert options_in(" ".join(cells)) == options_of(command)
 

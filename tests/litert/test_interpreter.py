@@ -205,6 +205,14 @@ def test_strings(module):
     assert infer(interpreter, np.array(["a", "bc"])).tolist() == [b"bc"]
 
 
+def test_a_string_without_axes_comes_as_an_array_and_keeps_its_null_bytes(module):
+    interpreter = opened(module, single_op("GATHER", [string(2), const(1)], string()))
+    assert infer(interpreter, np.array(["a", "bc"])).item(0) == b"bc"
+    interpreter = opened(module, single_op("RESHAPE", [string(), const([1])], string()))
+    interpreter.set_tensor(0, np.array(b"ab\0\0"))
+    assert interpreter.get_tensor(0).item(0) == b"ab\0\0"
+
+
 def quantized_layer():
     inputs = [i8(1, 4, scale=0.5, zero_point=-3), weights(i8(2, 4, scale=[0.25, 0.125])), None]
     return single_op("FULLY_CONNECTED", inputs, i8(scale=2, zero_point=7))
@@ -243,8 +251,6 @@ def test_a_view_outlives_its_interpreter():
 
 def test_what_nnkiln_cannot_give_is_said():
     interpreter = opened(ours)
-    with pytest.raises(ValueError, match="experimental_preserve_all_tensors=True"):
-        interpreter.get_tensor(1)
     with pytest.raises(ValueError, match="it is a constant"):
         interpreter.set_tensor(2, X[0])
     with pytest.raises(ValueError, match="takes no delegate"):

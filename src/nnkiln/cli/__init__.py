@@ -17,6 +17,17 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _run(arguments: list[str] | None) -> None:
     """It imports all that it needs itself, so that Ctrl-C is caught from the start."""
+    words = sys.argv[1:] if arguments is None else arguments
+    if words[:1] == ["python"] and words[1:] not in (
+        ["-h"],
+        ["--help"],
+    ):  # spares the program the time to load the rest
+        from nnkiln.switching.launching import become_python
+
+        become_python(words[1:])
+    if arguments is None and (finder := sys.modules.get("nnkiln.switching.finder")):
+        finder.uninstall()  # `--against litert` means the real one
+
     import signal
 
     is_interrupted = False

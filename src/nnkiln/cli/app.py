@@ -9,7 +9,7 @@ import typer
 import nnkiln
 from nnkiln.backends.progress import reported_to
 from nnkiln.cli import display
-from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, nnapi_lib, profile, run
+from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, nnapi_lib, profile, run, switch
 from nnkiln.graph import Error
 from nnkiln.graph.errors import filtered_warnings
 
@@ -29,9 +29,11 @@ for command in (
     batch.batch,
     convert.convert,
     export.export,
+    switch.switch,
     nnapi_lib.nnapi_lib,
 ):
     app.command()(command)
+app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})(switch.python)
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,20 +4,20 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from nnkiln.formats import load
 from nnkiln.graph import Array, ExecutionError, InputError, ModelError, Signature, UnsupportedError
-from nnkiln.graph.model import signature_named, subgraph_at, usable_signatures
+from nnkiln.graph.model import signature_named, subgraph_at
 from nnkiln.litert.details import Details, operator_details
+from nnkiln.litert.engines import Engines
 from nnkiln.litert.tensors import Tensors
-from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.arguments import shared_array
 from nnkiln.runtime.settings import Settings
-from nnkiln.transform.exposing import with_all_outputs
 
+_INVALID = "The model is not a valid Flatbuffer buffer"
 _NO_DELEGATES = "nnkiln compiles the whole model itself and takes no delegate. Leave out experimental_delegates."
 
 
@@ -30,9 +30,13 @@ class OpResolverType(Enum):
     BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
 
 
+class _NoDelegate(InputError, OSError):
+    """LiteRT raises the one where a delegate cannot start, and the other where its library is missing."""
+
+
 def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoReturn:
-    """Raise the ValueError on which programs go on without their delegate."""
-    raise InputError(f"Failed to load delegate from {library}\n{_NO_DELEGATES}")
+    """Raise the error on which programs go on without their delegate."""
+    raise _NoDelegate(f"Failed to load delegate from {library}\n{_NO_DELEGATES}")
 
 
 class Delegate:
@@ -63,30 +67,33 @@ class Interpreter:
         resolver = getattr(experimental_op_resolver_type, "name", None)  # LiteRT's own enumeration will do too
         if resolver not in OpResolverType.__members__:
             raise InputError(f"Unrecognized passed in op resolver type: {experimental_op_resolver_type}")
-        if num_threads is not None and (not isinstance(num_threads, int) or num_threads < 1):
-            raise InputError(f"num_threads should be an int >= 1, not {num_threads!r}")
+        if num_threads is not None and not isinstance(num_threads, int):
+            raise InputError(f"type of num_threads should be int, not {type(num_threads).__name__}")
+        if num_threads is not None and num_threads < 1:
+            raise InputError(f"num_threads should >= 1, and is {num_threads}")
         source = model_path or model_content
-        if not source or (model_path and model_content):
-            raise InputError("One of `model_path` or `model_content` must be specified, and not both.")
+        if not source:
+            raise InputError("`model_path` or `model_content` must be specified.")
+        if model_path and model_content:
+            raise InputError("Can't both provide `model_path` and `model_content`")
         if experimental_delegates:
             raise InputError(_NO_DELEGATES)
         try:
             model = self._model = load(os.fsdecode(model_path) if model_path else source)
-        except UnsupportedError as error:
-            raise ModelError(str(error)) from None
-        if experimental_preserve_all_tensors:
-            model = with_all_outputs(model)
-        code = SharedCode(model, Settings("reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1))
-        keys = {signature.subgraph: signature.key for signature in usable_signatures(model)}
-        engines: list[Engine] = []
-
-        def make_engine(index: int) -> Engine:
-            engines.append(Engine(code, keys.get(index), sibling=engines[0] if engines else None))
-            return engines[-1]
-
-        self._subgraphs = [Tensors(graph, partial(make_engine, at)) for at, graph in enumerate(model.subgraphs)]
+        except (ModelError, UnsupportedError) as error:
+            failure = f"Could not open '{os.fsdecode(model_path)}'" if model_path else _INVALID
+            raise ModelError(f"{failure}: {error}") from None
+        self._compresses_zero_points = experimental_compress_quantization_zero_points
+        engines = Engines(model, Settings("reference" if resolver == "BUILTIN_REF" else "cpu", num_threads or 1))
+        self._subgraphs = [
+            Tensors(engines, at, experimental_preserve_all_tensors) for at in range(len(model.subgraphs))
+        ]
         self._main = self._subgraphs[0]
         self._loans: weakref.WeakSet[_Loan] | None = None
+
+    @property
+    def experimental_compress_quantization_zero_points(self) -> bool:
+        return self._compresses_zero_points
 
     def allocate_tensors(self) -> None:
         """Compile the model for the inputs' present sizes."""
@@ -106,6 +113,7 @@ class Interpreter:
             and value.shape == target.shape
         ):
             target[...] = value
+            self._main.holds_last_inputs = False
         else:
             self._main.set(tensor_index, value)
 
@@ -125,7 +133,7 @@ class Interpreter:
         """A function that gives a view of a tensor. Drop each view before the next `invoke` or `allocate_tensors`."""
 
         def view() -> Array:
-            loan = _Loan(self._main.array(tensor_index))
+            loan = _Loan(self._main.lend(tensor_index))
             self._loans = self._loans or weakref.WeakSet()
             self._loans.add(loan)
             return np.asarray(loan)
@@ -158,7 +166,7 @@ class Interpreter:
             raise InputError(f"signature_key may be None only with one signature, and the model has {len(signatures)}")
         return SignatureRunner(self, signatures[0].key if signature_key is None else signature_key)
 
-    # These four are private in LiteRT too, but many programs call them.
+    # These five are private in LiteRT too, but many programs call them.
 
     def _get_ops_details(self) -> list[Details]:
         return list(map(self._get_op_details, range(len(self._model.subgraphs[0].operators))))
@@ -170,7 +178,13 @@ class Interpreter:
         return operator_details(main, int(op_index))
 
     def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> Details:
-        return self._tensors_of(subgraph_index).details(int(tensor_index))
+        tensors = self._tensors_of(subgraph_index)
+        if not 0 <= tensor_index < len(tensors):
+            raise InputError(f"Tensor with no shape found. The index is {tensor_index}, and there are {len(tensors)}.")
+        return tensors.details(int(tensor_index))
+
+    def _safe_to_run(self) -> bool:
+        return not self._loans
 
     def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
         signatures = sorted(self._model.signatures, key=lambda signature: signature.key)
@@ -215,6 +229,7 @@ class SignatureRunner:
         numbers, tensors = self._signature.inputs, self._tensors
         if inputs.keys() != numbers.keys():
             raise InputError(f"The signature takes the inputs {sorted(numbers)}, but got {sorted(inputs)}")
+        inputs = {name: shared_array(value) for name, value in inputs.items()}
         for name, value in inputs.items():
             tensors.resize(numbers[name], np.shape(value), strict=False)
         tensors.allocate()

@@ -4,16 +4,21 @@ LiteRT raises ValueError for a bad argument and RuntimeError for a failed step. 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnkiln.graph import Array, DType, Error, ExecutionError, InputError, Shape, Subgraph, Tensor, memory
+from nnkiln.graph import Array, DType, Error, ExecutionError, InputError, Shape, Tensor, memory
 from nnkiln.litert.details import Details, tensor_details
-from nnkiln.runtime.arguments import convert
+from nnkiln.litert.engines import Engines, Recording
+from nnkiln.ops.state import State
+from nnkiln.runtime.arguments import convert, shared_array
 from nnkiln.runtime.direct import Direct, decline
 from nnkiln.runtime.engine import Engine
+from nnkiln.transform.exposing import inner_tensors, with_more_outputs
 
+_MOST_REPLAYS = 2  # of one call. A program that asks for more tensors may want all, and one replay then gives them.
 _MOST_REMEMBERED = 64  # sets of input sizes
 _Route: TypeAlias = Callable[[tuple[Array, ...]], list[Array] | None]
 
@@ -30,9 +35,9 @@ class _Prepared(NamedTuple):
 
 
 class Tensors:
-    def __init__(self, subgraph: Subgraph, make_engine: Callable[[], Engine]) -> None:
-        self._subgraph = subgraph
-        self._make_engine = make_engine
+    def __init__(self, engines: Engines, index: int, keeps_all: bool = False) -> None:
+        self._engines, self._index = engines, index
+        self._subgraph = subgraph = engines.model.subgraphs[index]
         self._engine: Engine | None = None
         self._planned: Sequence[Tensor] = subgraph.tensors
         self._resized: dict[int, Shape] = {}  # since the last allocation
@@ -45,6 +50,25 @@ class Tensors:
         self._inputs: tuple[Array, ...] = ()
         self._outputs: list[Array] | None = None  # that the engine can write straight to
         self._variables = [number for number, tensor in enumerate(subgraph.tensors) if tensor.is_variable]
+        # An inner tensor that is asked for is computed by a replay of the last call, and is an output of later ones.
+        self._kept: list[int] = []
+        self._asked: list[int] = []  # since the last call
+        self._replayed: dict[int, Array] = {}
+        self._recording: Recording | None = None  # that ends with the last call
+        self._has_run = self._has_results = self.holds_last_inputs = False  # ever, and since the last allocation
+        self._needs_preamble = True
+        self._keep(self._inner if keeps_all else [])
+
+    @cached_property
+    def _inner(self) -> list[int]:
+        return inner_tensors(self._engines.model, self._index)
+
+    def _keep(self, numbers: Sequence[int]) -> None:
+        self._kept = sorted([*self._kept, *numbers])
+        self._subgraph = subgraph = with_more_outputs(self._engines.model, self._index, self._kept).subgraphs[
+            self._index
+        ]
+        self._engine, self._prepared = None, {}
         ends = (subgraph.tensors[number] for number in (*subgraph.inputs, *subgraph.outputs))
         self._has_plain_ends = not any(tensor.is_variable or tensor.dtype.numpy.hasobject for tensor in ends)
 
@@ -73,26 +97,28 @@ class Tensors:
         self._resized[index], self._is_allocated, self._route, self.at_hand = shape, False, None, {}
 
     def allocate(self) -> None:
-        if self._is_allocated:
-            return
+        if not self._is_allocated:
+            self._bind()
+            self._replayed, self._has_results, self._needs_preamble = {}, False, True
+            self.reset_variables()
+
+    def _bind(self) -> None:
         subgraph, arrays = self._subgraph, self._arrays
         shapes = tuple(map(self._shape, subgraph.inputs))
         self._planned, ends, nbytes, is_fixed, direct, route = self._prepared.get(shapes) or self._prepare(shapes)
         memory.require(nbytes, "the interpreter's inputs and outputs")
         for number, shape in ends.items():
             if number not in arrays or arrays[number].shape != shape:
-                dtype = subgraph.tensors[number].dtype.numpy
-                arrays[number] = np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)
+                arrays[number] = _blank(subgraph.tensors[number], shape)
         self._inputs = tuple(map(arrays.__getitem__, subgraph.inputs))
         self._outputs = list(map(arrays.__getitem__, subgraph.outputs)) if is_fixed else None
         self._resized, self._is_allocated, self._direct, self._route = {}, True, direct, route
         self.at_hand = arrays if self._has_plain_ends else {}
-        self.reset_variables()
 
     def _prepare(self, shapes: tuple[Shape, ...]) -> _Prepared:
         subgraph, numbers = self._subgraph, (*self._subgraph.inputs, *self._subgraph.outputs)
         try:
-            engine = self._engine = self._engine or self._make_engine()
+            engine = self._engine = self._engine or self._engines.make(self._index, self._kept)
             stage = engine.prepare(shapes)
         except Error as error:
             raise ExecutionError(str(error)) from error
@@ -108,6 +134,9 @@ class Tensors:
         return prepared
 
     def invoke(self) -> None:
+        if self._needs_preamble and self._is_allocated:
+            self._preamble()
+        self.holds_last_inputs = True
         engine, arrays, outputs = self._engine, self._arrays, self._subgraph.outputs
         try:
             if self._route and (results := self._route(self._inputs)) is not None:
@@ -132,9 +161,58 @@ class Tensors:
             else:
                 arrays[number], self._outputs = result, None
 
+    def _preamble(self) -> None:
+        """Keeps what has been asked for, and records the call if its inputs alone might not repeat it.
+
+        A program that gives the next inputs before it reads a tensor does so from its first call, so that is recorded.
+        """
+        if self._asked:
+            self._keep(self._asked)
+            self._asked, self._replayed, self._is_allocated = [], {}, False
+            self._bind()
+        engine, engines, recording = self._engine, self._engines, self._recording
+        assert engine is not None
+        self._has_results = True
+        if self._has_run and not engine.survey.is_stateful:
+            self._recording, self._needs_preamble = None, False
+            return
+        if recording is None or recording is not engines.recording or len(recording.calls) >= recording.room:
+            recording = self._recording = engines.recording = Recording(engine.state, self._inputs)
+        if recording.room:
+            recording.calls.append([array.copy() for array in self._inputs])
+        self._has_run = True
+
+    def _recall(self, index: int) -> Array:
+        """An inner tensor as the last call computed it."""
+        engine, recording, tensor = self._engine, self._recording, self._tensor(index)
+        assert engine is not None
+        if index not in self._asked:
+            self._asked.append(index)
+            self._needs_preamble = True
+        if index not in self._replayed and not self._has_results:
+            self._replayed[index] = _blank(tensor, self._shape(index))
+        if index not in self._replayed:
+            if recording and recording.state and recording.calls:
+                state, calls = recording.state, recording.calls
+            elif self.holds_last_inputs and not engine.survey.is_stateful:
+                state, calls = State(), [self._inputs]
+            else:
+                raise InputError(
+                    f"Tensor {index} {tensor.name!r} was not kept, and the inputs or the state have changed since it "
+                    "was computed. It is kept from the next invoke() on."
+                )
+            wanted = self._inner if len(self._asked) > _MOST_REPLAYS else [*self._kept, *self._asked]
+            try:
+                self._replayed = self._engines.replay(self._index, wanted, state, calls)
+            except Error as error:
+                self._asked.remove(index)
+                raise ExecutionError(f"Tensor {index} {tensor.name!r} cannot be kept: {error}") from error
+        return self._replayed[index]
+
     def reset_variables(self) -> None:
         """Variable tensors only: LiteRT leaves resource variables as they are."""
         if self._engine is not None and self._variables:
+            self._engines.recording = None
             self._engine.state.forget([(self._engine.index, number) for number in self._variables])
 
     def array(self, index: int) -> Array:
@@ -148,18 +226,26 @@ class Tensors:
             return tensor.value
         if not self._is_allocated:
             raise InputError(f"Tensor {index} {tensor.name!r} is unallocated. Call allocate_tensors() first.")
-        raise InputError(
-            f"Tensor {index} {tensor.name!r} is an intermediate result, which is not kept. "
-            "Make the interpreter with experimental_preserve_all_tensors=True."
-        )
+        if index not in self._inner:
+            raise InputError(f"Tensor data is null: no operator gives tensor {index} {tensor.name!r} a lasting value.")
+        return self._recall(index)
+
+    def lend(self, index: int) -> Array:
+        """The same, for a caller who may write to it."""
+        array = self.array(index)
+        if index in self._subgraph.inputs:
+            self.holds_last_inputs = False
+        elif index in self._variables:
+            self._engines.recording = None
+        return array
 
     def get(self, index: int) -> Any:
-        """A copy of the tensor; a NumPy scalar if it has no axis."""
+        """A copy of the tensor; a NumPy scalar if it is one number."""
         array = self.array(index)
-        return array.copy() if array.ndim else array[()]
+        return array.copy() if array.ndim or array.dtype.hasobject else array[()]
 
     def set(self, index: int, value: Any) -> None:
-        target = self.array(index)
+        target = self.lend(index)
         if type(value) is not np.ndarray or value.dtype != target.dtype or target.dtype.hasobject:
             value = self._converted(index, value)
         if value.shape != target.shape:
@@ -174,8 +260,11 @@ class Tensors:
 
     def _converted(self, index: int, value: Any) -> Array:
         tensor = self._tensor(index)
+        if isinstance(value, np.ndarray) and value.dtype.kind == "S" and not value.ndim:
+            value = value.tobytes()  # with its trailing null bytes
         try:
-            array = convert(value, tensor.dtype.numpy) if tensor.dtype is DType.STRING else np.asarray(value)
+            is_text = tensor.dtype is DType.STRING
+            array = convert(value, tensor.dtype.numpy) if is_text else np.asarray(shared_array(value))
         except (TypeError, ValueError) as error:
             raise InputError(f"Cannot set tensor {index}, name: {tensor.name}: {error}") from None
         if array.dtype != tensor.dtype.numpy:
@@ -194,3 +283,8 @@ class Tensors:
         if not 0 <= index < len(self._subgraph.tensors):
             raise InputError(f"Invalid tensor index {index} exceeds max tensor index {len(self) - 1}")
         return self._subgraph.tensors[index]
+
+
+def _blank(tensor: Tensor, shape: Shape) -> Array:
+    dtype = tensor.dtype.numpy
+    return np.full(shape, b"", object) if dtype.hasobject else np.zeros(shape, dtype)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.graph import Array, Shape
+from nnkiln.graph import Array, InputError, Shape
 from nnkiln.graph.deadlines import within
 from nnkiln.nnapi.codes import DEFAULT_LOOP_TIMEOUT_NS, MAXIMUM_LOOP_TIMEOUT_NS, DurationCode, ResultCode
 from nnkiln.nnapi.compilation import Compilation, with_dimensions
@@ -31,6 +31,7 @@ from nnkiln.nnapi.errors import (
 from nnkiln.nnapi.event import Event
 from nnkiln.nnapi.memory import Memory, Role
 from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, typed
+from nnkiln.runtime.arguments import shared_array
 from nnkiln.runtime.profile import Profile
 
 _TOO_LATE = "the computation did not end within its timeout"
@@ -70,6 +71,13 @@ def _completed(operand: Operand, type: OperandType | None) -> OperandType:
     return _resized(operand.type, type.dimensions)
 
 
+def _shared(value: Any, operand: Operand) -> Any:
+    try:
+        return shared_array(value)
+    except InputError as error:
+        raise bad_data(f"{operand} cannot take this array: {error}") from None
+
+
 def _tells_its_shape(value: Any, type: OperandType) -> bool:
     """Otherwise it is the elements of a known shape in a row, perhaps with padding."""
     if isinstance(value, np.ndarray):
@@ -102,7 +110,7 @@ class Execution:
     def set_input(self, index: int, value: Any, type: OperandType | None = None) -> None:
         """`value` is an array, numbers or raw bytes, or None to omit the input. An array tells its own shape."""
         operand = self._unset("input", index)
-        complete = _completed(operand, type)
+        complete, value = _completed(operand, type), _shared(value, operand)
         if value is None:
             self._arguments["input"][index] = _Argument(complete, None)
         elif _tells_its_shape(value, complete):
@@ -117,7 +125,7 @@ class Execution:
     def set_output(self, index: int, buffer: Any, type: OperandType | None = None) -> None:
         """`buffer` is a contiguous array or other writable buffer, or None if the output is not wanted."""
         operand = self._unset("output", index)
-        complete = _completed(operand, type)
+        complete, buffer = _completed(operand, type), _shared(buffer, operand)
         if buffer is None:
             self._arguments["output"][index] = _Argument(complete, None)
             return

@@ -1,6 +1,7 @@
 """Checks what a caller hands to `compile` and `run`, and turns it into the arrays that a run takes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -133,6 +134,34 @@ def _as_input(tensor: Tensor, value: Any) -> Array:
     return array
 
 
+def shared_array(value: Any) -> Any:
+    """A NumPy array over the memory of a DLPack array, such as PyTorch's. Anything else comes back as it is."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return value
+    try:
+        array = np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        array, problem = None, error
+    if (array is None or not array.flags.writeable) and hasattr(value, "__array__"):
+        # Older NumPys take no booleans through DLPack, and make all else read-only.
+        with suppress(RuntimeError, TypeError):
+            other = np.asarray(value)
+            return other if array is None or other.ctypes.data == array.ctypes.data else array
+    if array is None:
+        raise InputError(f"its memory cannot be shared: {problem}")
+    return array
+
+
+def shared_targets(out: Any) -> Any:
+    """`out` of a run as a list, with NumPy's arrays in place of DLPack's."""
+    if out is None:
+        return None
+    try:
+        return list(map(shared_array, out if isinstance(out, list | tuple) else [out]))
+    except InputError as error:
+        raise InputError(f"`out` cannot take an output: {error}") from None
+
+
 def convert(value: Any, dtype: np.dtype[Any]) -> Array:
     """`value` as an array. Text becomes `bytes`, and Python's numbers take `dtype` if they fit; arrays are not cast."""
     if dtype.hasobject:
@@ -141,7 +170,7 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
             raise TypeError("its elements are not all str or bytes")
         items.flat[:] = [item.encode() if isinstance(item, str) else bytes(item) for item in items.flat]
         return items
-    array = np.asarray(value)
+    array = np.asarray(shared_array(value))
     if not isinstance(value, int | float | complex | list | tuple) or isinstance(value, np.generic):
         return array
     if array.dtype.kind in {"f": "fiu", "c": "cfiu"}.get(dtype.kind, ""):
@@ -158,7 +187,9 @@ def check_targets(outputs: Sequence[Tensor], out: Any, shapes: Sequence[Shape] |
         raise InputError(f"`out` must be a list of {len(outputs)} array(s), one for each output")
     for position, (tensor, target) in enumerate(zip(outputs, targets, strict=True)):
         if not isinstance(target, np.ndarray) or not target.flags.writeable:
-            raise InputError(f"out[{position}] must be a writeable NumPy array, for the output {tensor.name!r}")
+            raise InputError(
+                f"out[{position}] must be a writeable NumPy array, or a DLPack one, for the output {tensor.name!r}"
+            )
         shape = target.shape if shapes is None else shapes[position]
         if (target.dtype, target.shape) != (tensor.dtype.numpy, shape):
             raise InputError(

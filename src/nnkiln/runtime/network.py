@@ -11,7 +11,7 @@ import numpy as np
 from nnkiln.formats import Source
 from nnkiln.graph import Array, InputError, Model, Quantization, Shape, Tensor
 from nnkiln.graph.deadlines import within
-from nnkiln.runtime.arguments import arrange, spelled
+from nnkiln.runtime.arguments import arrange, shared_targets, spelled
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.placement import Placement
 from nnkiln.runtime.settings import Settings
@@ -73,10 +73,10 @@ class Network:
         self._engine = engine
         self.inputs, self.outputs = tuple(map(_info, engine.inputs)), tuple(map(_info, engine.outputs))
 
-    def run(
-        self, /, *inputs: Any, out: Sequence[Array] | Array | None = None, timeout: float | None = None, **named: Any
-    ) -> list[Array]:
+    def run(self, /, *inputs: Any, out: Any = None, timeout: float | None = None, **named: Any) -> list[Array]:
         """Run once, and return the outputs in the model's order: new arrays, or those of `out`.
+
+        NumPy and DLPack arrays are used in place.
 
         Inputs go by position, by keyword, or as one dict by name. Their sizes may differ from the model's wherever its
         operators allow; all other sizes share one more compile. A call that is not done after `timeout` seconds,
@@ -87,13 +87,13 @@ class Network:
             if not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
                 raise InputError(f"`timeout` must be a number of seconds or None, not {timeout!r}")
             seconds = float(min(timeout, threading.TIMEOUT_MAX))
-            work = partial(engine.run, arrange(engine.inputs, engine.positions, inputs, named), out)
+            work = partial(engine.run, arrange(engine.inputs, engine.positions, inputs, named), shared_targets(out))
             return within(seconds, f"the run was not done after its timeout of {seconds:g} s", work)
         if not named:
             outputs = engine.direct(inputs, out)
             if outputs is not None:
                 return outputs
-        return engine.run(arrange(engine.inputs, engine.positions, inputs, named), out)
+        return engine.run(arrange(engine.inputs, engine.positions, inputs, named), shared_targets(out))
 
     def profile(self, /, *inputs: Any, runs: int | None = None, **named: Any) -> "Profile":
         """Time each kernel over `runs` runs, by default as many as half a second allows. The state does not move."""

@@ -1,21 +1,23 @@
 """Opens a graph up, so that its inner tensors can be read and given. All keep their indices."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nnkiln.graph import Model, Shape, Subgraph
 
 
-def with_all_outputs(model: Model) -> Model:
-    """`model` with every computed tensor of its entry points as an output."""
-    called = {index for graph in model.subgraphs for op in graph.operators for index in op.called_subgraphs}
+def inner_tensors(model: Model, index: int) -> list[int]:
+    """Those that a subgraph computes and does not give out. None if an operator calls it, as that fixes its outputs."""
+    if any(index in operator.called_subgraphs for graph in model.subgraphs for operator in graph.operators):
+        return []
+    subgraph = model.subgraphs[index]
+    return sorted({number for operator in subgraph.operators for number in operator.outputs} - {*subgraph.outputs})
 
-    def exposed(subgraph: Subgraph) -> Subgraph:
-        computed = (number for operator in subgraph.operators for number in operator.outputs)
-        return replace(subgraph, outputs=tuple(dict.fromkeys((*subgraph.outputs, *computed))))
 
-    subgraphs = (graph if index in called else exposed(graph) for index, graph in enumerate(model.subgraphs))
-    return replace(model, subgraphs=tuple(subgraphs))
+def with_more_outputs(model: Model, index: int, numbers: Sequence[int]) -> Model:
+    subgraphs = list(model.subgraphs)
+    subgraphs[index] = replace(subgraphs[index], outputs=(*subgraphs[index].outputs, *numbers))
+    return replace(model, subgraphs=tuple(subgraphs)) if numbers else model
 
 
 def with_more_inputs(graph: Subgraph, shapes: Mapping[int, Shape]) -> Subgraph:

@@ -1,0 +1,1 @@
+"""Runs programs that import LiteRT on nnkiln, unedited. A switched Python loads this as it starts."""

@@ -1,0 +1,1 @@
+"""Holds nothing but `sitecustomize`, as it goes on PYTHONPATH."""
