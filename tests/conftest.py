@@ -14,7 +14,8 @@ os.environ["NNKILN_CACHE_MB"] = "0"
 os.environ.update(pocl.SETTINGS)
 
 _IS_HERE = {"linux": sys.platform == "linux", "unix": sys.platform != "win32", "windows": sys.platform == "win32"}
-_NEEDING_LINUX = ["graph/test_mapping.py", "nnapi/test_c_library.py", "nnapi/test_execution.py", "fuzz"]
+_NEEDING_LINUX = ["graph/test_mapping.py", "nnapi/test_execution.py", "fuzz"]
+_NEEDING_LINUX += [f"{door}/test_c_library.py" for door in ("litert", "nnapi")]
 _NEEDING_LINUX += [f"safety/test_{name}.py" for name in ("fuzzing", "limits", "memory_limits")]
 collect_ignore = [] if _IS_HERE["linux"] else _NEEDING_LINUX
 

@@ -36,6 +36,7 @@ NOT_RUN = {
 }
 NEEDS = {
     "nnapi-lib": require_c_library_tools,
+    "tflite-lib": require_c_library_tools,
     "--backend opencl": opencl.require,
     "--verify": lambda: require_programs("arm-none-eabi-gcc", "qemu-system-arm"),
 }

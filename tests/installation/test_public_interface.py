@@ -127,7 +127,9 @@ def variables():
 
 
 def c_functions():
-    return [f"{function.returns} {function.name}({function.parameters});" for function in header.functions()]
+    yield from (f"{function.returns} {function.name}({function.parameters});" for function in header.functions())
+    declared = (Path(nnkiln.__file__).parent / "litert/c/c_api.h").read_text()
+    yield from re.findall(r"^[\w* ]+ TfLite\w+\(.*\);$", declared, re.MULTILINE)
 
 
 def interface():

@@ -14,6 +14,7 @@ from nnapi.library import NULL, counted, ffi, operand_type
 from support.needs import require_c_library_tools
 
 from nnkiln import cli
+from nnkiln.embedding import building
 from nnkiln.nnapi import OperandCode, OperationCode, ResultCode
 from nnkiln.nnapi.c import build
 from nnkiln.nnapi.c.header import PREFIX, functions
@@ -73,7 +74,7 @@ def test_100_000_executions_gain_no_memory(nn, host):
 
 @pytest.mark.slow
 def test_a_failed_start_is_an_error(host, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "_FIND_NNKILN", "import a_package_that_is_gone")
+    monkeypatch.setattr(building, "_FIND_NNKILN", "import a_package_that_is_gone")
     result = execute(host, build.build_library(tmp_path)[0], "once")
     assert result.returncode == ResultCode.OP_FAILED
     assert "a_package_that_is_gone" in result.stderr

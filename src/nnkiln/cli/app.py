@@ -9,7 +9,7 @@ import typer
 import nnkiln
 from nnkiln.backends.progress import reported_to
 from nnkiln.cli import display
-from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, nnapi_lib, profile, run, switch
+from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, libraries, profile, run, switch
 from nnkiln.graph import Error
 from nnkiln.graph.errors import filtered_warnings
 
@@ -30,7 +30,8 @@ for command in (
     convert.convert,
     export.export,
     switch.switch,
-    nnapi_lib.nnapi_lib,
+    libraries.tflite_lib,
+    libraries.nnapi_lib,
 ):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})(switch.python)

@@ -3,7 +3,8 @@
 LiteRT raises ValueError for a bad argument and RuntimeError for a failed step. InputError and ExecutionError are those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -229,6 +230,37 @@ class Tensors:
         if index not in self._inner:
             raise InputError(f"Tensor data is null: no operator gives tensor {index} {tensor.name!r} a lasting value.")
         return self._recall(index)
+
+    @property
+    def engine(self) -> Engine | None:
+        """None until the tensors are allocated."""
+        return self._engine if self._is_allocated else None
+
+    @property
+    def arrays(self) -> Mapping[int, Array]:
+        return self._arrays
+
+    def storage(self, index: int) -> tuple[Shape, Array | None]:
+        """A tensor's shape, and its memory if it has any now."""
+        tensor, shape = self._tensor(index), self._shape(index)
+        is_there = tensor.data is not None or (self._is_allocated and (tensor.is_variable or index in self._arrays))
+        return shape, np.require(self.array(index), requirements="C") if is_there else None
+
+    def keep(self, index: int) -> None:
+        """Make an inner tensor an output at once, for a caller whose runs go past `invoke`.
+
+        Without state, it starts with the value that follows from the present inputs.
+        """
+        if index in self._kept or index not in self._inner:
+            return
+        self._keep([index])
+        if self._is_allocated:
+            self._is_allocated = False
+            self._bind()
+            if self._engine and not self._engine.survey.is_stateful:
+                with suppress(Error):  # the inputs may not be filled in yet
+                    self._arrays[index] = self._engine.run(self._inputs)[self._subgraph.outputs.index(index)]
+                    self._bind()
 
     def lend(self, index: int) -> Array:
         """The same, for a caller who may write to it."""

@@ -6,16 +6,10 @@ cffi. The library holds nothing of nnkiln itself, so it follows an upgrade of th
 
 import contextlib
 import io
-import os
-import shlex
-import subprocess
-import sys
-import sysconfig
-import tempfile
-from importlib import resources
 from pathlib import Path
 
-from nnkiln.graph import BackendError, InputError
+from nnkiln.embedding.building import compile_library, startup_source, workshop
+from nnkiln.graph import BackendError
 from nnkiln.nnapi import codes
 from nnkiln.nnapi.c.header import PREFIX, Function, functions, header, types
 
@@ -26,31 +20,25 @@ _CONSTANTS = {
     f"{PREFIX}_getDefaultLoopTimeout": codes.DEFAULT_LOOP_TIMEOUT_NS,
     f"{PREFIX}_getMaximumLoopTimeout": codes.MAXIMUM_LOOP_TIMEOUT_NS,
 }
-# For a host that is another Python environment, or a package that was on the path without being installed.
-_FIND_NNKILN = """
-import importlib.util, site
-if not all(map(importlib.util.find_spec, ("nnkiln", "_cffi_backend"))):
-    for folder in {folders!a}:
-        site.addsitedir(folder)
+_ATTACH = f"""
+PyMODINIT_FUNC PyInit_{_MODULE}(void);
+
+static bool attach_functions(void) {{ /* these objects stay for as long as the process */
+    PyObject* module = PyInit_{_MODULE}();
+    PyObject* ffi = module ? PyObject_GetAttrString(module, "ffi") : NULL;
+    PyObject* bindings = ffi ? PyImport_ImportModule("nnkiln.nnapi.c.bindings") : NULL;
+    return bindings && PyObject_CallMethod(bindings, "attach", "(O)", ffi);
+}}
 """
 
 
 def build_library(folder: Path) -> tuple[Path, Path]:
     """Write the library and its header into `folder`, and return their paths."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".nnkiln-") as name:
-            work = Path(name)
-            (work / HEADER).write_text(header(), "utf-8")
-            _generate(work / "library.c")
-            _compile(work)
-            return (work / LIBRARY).replace(folder / LIBRARY), (work / HEADER).replace(folder / HEADER)
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-
-
-def _c_string(text: str) -> str:
-    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
+    with workshop(folder) as work:
+        (work / HEADER).write_text(header(), "utf-8")
+        _generate(work / "library.c")
+        built = compile_library(work / "library.c", LIBRARY, f"{{ global: {PREFIX}*; local: *; }};\n")
+        return built.replace(folder / LIBRARY), (work / HEADER).replace(folder / HEADER)
 
 
 def _wrapper(function: Function) -> str:
@@ -74,14 +62,10 @@ def _generate(source: Path) -> None:
         for function in functions()
         if function.name not in _CONSTANTS
     ]
-    packages = Path(__file__).parents[3], Path(cffi.__file__).parents[1]
-    folders = list(dict.fromkeys([*map(str, packages), sysconfig.get_path("platlib")]))
     parts = [
         f'#include "{HEADER}"',
-        f"#define PYTHON_EXECUTABLE {_c_string(sys.executable)}",
-        f"#define FIND_NNKILN {_c_string(_FIND_NNKILN.format(folders=folders))}",
-        f"#define INIT_MODULE PyInit_{_MODULE}",
-        resources.files(__package__).joinpath("startup.c").read_text("utf-8"),
+        startup_source(LIBRARY, "nnapi-lib", ["_cffi_backend"], [Path(cffi.__file__).parents[1]]),
+        _ATTACH,
         *(f"static {prototype}" for prototype in inner),
         *map(_wrapper, functions()),
     ]
@@ -90,30 +74,3 @@ def _generate(source: Path) -> None:
     builder.set_source(_MODULE, "\n".join(parts))
     with contextlib.redirect_stdout(io.StringIO()):
         builder.emit_c_code(str(source))
-
-
-def _compile(work: Path) -> None:
-    setting = sysconfig.get_config_var
-    include, libraries = Path(sysconfig.get_path("include")), Path(setting("LIBDIR"))
-    libpython = libraries / f"libpython{setting('LDVERSION')}.so"
-    for needed in (include / "Python.h", libpython):
-        if not needed.exists():
-            raise BackendError(
-                f"building the C library needs {needed}. Install Python's development files (python3-dev on Debian), "
-                "or use a Python that was configured with --enable-shared."
-            )
-    (work / "exports").write_text(f"{{ global: {PREFIX}*; local: *; }};\n")
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    # Python cannot be unloaded, so neither can the library. Without the limited API, start-up can use PyConfig.
-    link = [f"-soname={LIBRARY}", "--version-script=exports", "-z", "nodelete", "-rpath", str(libraries)]
-    flags = ["-shared", "-fPIC", "-O1", "-pthread", "-D_CFFI_NO_LIMITED_API", f"-I{include}"]
-    command = [*compiler, *flags, "library.c", str(libpython), "-ldl", "-o", LIBRARY]
-    command += [word for option in link for word in ("-Xlinker", option)]
-    try:
-        result = subprocess.run(command, cwd=work, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise BackendError(
-            f"cannot run the C compiler {compiler[0]!r}: {error.strerror}. Install one, or set CC."
-        ) from None
-    if result.returncode:
-        raise BackendError(f"the C compiler {compiler[0]!r} failed:\n{result.stderr.strip()}")

@@ -1,7 +1,7 @@
 /* Brings up Python for the library's functions, in a program that may or may not be running Python already.
  *
- * This is pasted into the extension module that cffi generates, after definitions of PYTHON_EXECUTABLE, FIND_NNKILN and
- * INIT_MODULE. cffi's own embedding will not do: it starts the base interpreter rather than the environment that built
+ * This is pasted into the library's source, after definitions of PYTHON_EXECUTABLE, FIND_NNKILN, LIBRARY and
+ * COMMAND. cffi's own embedding will not do: it starts the base interpreter rather than the environment that built
  * the library, it answers a failed start with 0, which is ANEURALNETWORKS_NO_ERROR, and on Python 3.11 it hangs in a
  * process that has imported PyTorch.
  */
@@ -15,8 +15,8 @@ static atomic_int state = NOT_STARTED;
 
 static void give_up(const char* reason) {
     state = FAILED;
-    fprintf(stderr, "nnkiln: libneuralnetworks.so cannot start: %s.\n"
-                    "It needs the Python environment of %s; build it again with `nnkiln nnapi-lib`.\n",
+    fprintf(stderr, "nnkiln: " LIBRARY " cannot start: %s.\n"
+                    "It needs the Python environment of %s; build it again with `nnkiln " COMMAND "`.\n",
             reason, PYTHON_EXECUTABLE);
 }
 
@@ -56,20 +56,17 @@ static void start_interpreter(void) {
     PyEval_SaveThread();
 }
 
-PyMODINIT_FUNC INIT_MODULE(void);
+/* The library's own. If it fails, it leaves a Python exception. */
+static bool attach_functions(void);
 
-static bool attach_functions(void) {
+static bool load_nnkiln(void) {
     PyObject* names = PyDict_New();
-    PyObject* found = names ? PyRun_String(FIND_NNKILN, Py_file_input, names, names) : NULL;
-    PyObject* module = found ? INIT_MODULE() : NULL;
-    PyObject* ffi = module ? PyObject_GetAttrString(module, "ffi") : NULL;
-    PyObject* bindings = ffi ? PyImport_ImportModule("nnkiln.nnapi.c.bindings") : NULL;
-    PyObject* result = bindings ? PyObject_CallMethod(bindings, "attach", "(O)", ffi) : NULL;
-    Py_XDECREF(names); /* the others stay for as long as the process */
-    if (!result) {
+    bool is_loaded = names && PyRun_String(FIND_NNKILN, Py_file_input, names, names) && attach_functions();
+    Py_XDECREF(names);
+    if (!is_loaded) {
         PyErr_Print();
     }
-    return result != NULL;
+    return is_loaded;
 }
 
 static void start_nnkiln(void) {
@@ -79,7 +76,7 @@ static void start_nnkiln(void) {
     pthread_mutex_lock(&starting);
     Py_END_ALLOW_THREADS
     if (state == NOT_STARTED) {
-        if (attach_functions()) {
+        if (load_nnkiln()) {
             state = RUNNING;
         } else {
             give_up("nnkiln could not be imported");

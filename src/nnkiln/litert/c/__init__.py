@@ -1,0 +1,1 @@
+"""libtensorflowlite_c.so."""
