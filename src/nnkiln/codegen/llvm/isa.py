@@ -69,6 +69,7 @@ class Isa:
     has_masked_loads = False
     sums_bytes = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
+    fits_rescales = False  # a fused multiply-add is quicker than fixed point: see `fitted_rescale`
     has_rounding_multiply = False  # and a rounding shift, as on Arm
 
     @property

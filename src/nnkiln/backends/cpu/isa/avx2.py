@@ -59,6 +59,7 @@ class Avx2(Isa):
     has_masked_loads = True
     sums_bytes = True
     multiplies_even_lanes = True
+    fits_rescales = True
 
     def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
         return _pairs_of_words(b, b.bitcast(x, "i16"), b.bitcast(byte, "i16"))  # an unsigned byte's upper word is 0

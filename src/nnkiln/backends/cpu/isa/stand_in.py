@@ -14,6 +14,7 @@ class StandIn(Isa):
         self.features = tuple(sorted(host_features()))
         self.lanes, self.registers = original.lanes, original.registers
         self.multiplies_even_lanes = original.multiplies_even_lanes
+        self.fits_rescales = original.fits_rescales and "fma" in self.features
         self.float_dot, self.word_dot = Dot(*astuple(original.float_dot)), Dot(*astuple(original.word_dot))
         self.byte_dot = original.byte_dot and Dot(*astuple(original.byte_dot))
         self.microkernels = {name: Dot(*astuple(dot)) for name, dot in original.microkernels.items()}

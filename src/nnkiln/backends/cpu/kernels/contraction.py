@@ -42,7 +42,7 @@ class _Generator:
         self.kernel, self.tiled, self.isa, self.tiling, self.depth = kernel, tiled, isa, tiled.tiling, tiled.depth
         self.function = KernelFunction(isa)
         self.b = self.function.b
-        self.epilogue = Epilogue(kernel, isa, tiled.order)
+        self.epilogue = Epilogue(kernel, isa, tiled.order, tiled.fitted)
         self.tile_channels = self.tiling.vectors * isa.lanes
         self.tiles = pixel_count(kernel) // self.tiling.line * self.tiling.tiles_per_line
         self.block_tiles = self.tiling.block

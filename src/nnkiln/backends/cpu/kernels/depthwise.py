@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.edges import emit_tile
-from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Strip, channel_order, strips_of
+from nnkiln.backends.cpu.kernels.epilogue import Epilogue, Strip, channel_order, fitted_rescale, strips_of
 from nnkiln.backends.cpu.kernels.operands import dot_for
 from nnkiln.codegen.llvm.builder import Value, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
@@ -54,7 +54,9 @@ class _Generator:
         order = channel_order(kernel.output.shape[3], self.tile_channels, isa, in_pack_order=True)
         weights = centred_weights(kernel)
         kernel, initial = initial_sums(kernel, weights)
-        self.kernel, self.epilogue = kernel, Epilogue(kernel, isa, order)
+        if fitted := fitted_rescale(kernel, isa, order, weights, initial):
+            initial = (initial + fitted.starts).astype(np.int32)
+        self.kernel, self.epilogue = kernel, Epilogue(kernel, isa, order, fitted)
         self.initial_sums = Buffer.constant(initial[order])
         rows, columns = kernel.taps
         # Bands of as many rows as one multiply takes; an odd row at the end is a band of its own.

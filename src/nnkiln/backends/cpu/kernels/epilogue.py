@@ -1,6 +1,7 @@
 """What contractions and depthwise kernels share: channels in strips of lanes, and the way from sums to the output."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import TypeAlias
@@ -11,21 +12,26 @@ from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.arithmetic import ELEMENTS
 from nnkiln.codegen.llvm.builder import Builder, Value
 from nnkiln.codegen.llvm.evaluator import Evaluator
+from nnkiln.codegen.llvm.fitted_rescale import MOST_STEPS, FittedRescale, fit_rescale
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
 from nnkiln.codegen.llvm.stores import store
-from nnkiln.compiler.ir import Buffer, Expr, Filter, Op, Role, Type, const, load, loop_index
+from nnkiln.compiler.ir import Buffer, Depthwise, Expr, Filter, Op, Role, Type, const, load, loop_index
 from nnkiln.compiler.ir.rewrite import loads, steps_by_one, stride_along, substitute, walk
 from nnkiln.graph import Array, DType
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import interval, typical
+from nnkiln.ops.numerics.rescale import Rounding
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
 
 _STEPS_FOR_A_LOOP = 80
 _PRODUCTS_FOR_A_LOOP = 96  # for one pixel. With half as many, small int8 models lose 3%.
 _UNCACHED_BYTES = 256 << 10
+_MOST_PRODUCTS_TO_FIT = 600  # for one output. Beside more, no rescale counts.
+_CHANNELS_TO_FIT_PER_PIXEL = 8  # the search takes as long as thousands of rescales of each channel
+_ANY_RESULT = (-(1 << 30), 1 << 30)
 
 
 @frozen
@@ -61,27 +67,58 @@ def _only_user(value: Expr, node: Expr) -> Expr | None:
     return users[0] if len(users) == 1 else None
 
 
+def _rescale_of(kernel: Filter) -> Expr | None:
+    """The node that alone takes the sums, with one factor for each channel."""
+    rescaled = _only_user(kernel.value, kernel.accumulator)
+    if rescaled is None or rescaled.op is not Op.RESCALE or rescaled.args[0] is not kernel.accumulator:
+        return None
+    return rescaled if rescaled.args[1] in (const(0), kernel.indices[3]) else None
+
+
+def _clamp_at_zero(kernel: Filter, rescaled: Expr) -> Expr | None:
+    clamp = _only_user(kernel.value, rescaled)
+    return clamp if clamp is not None and clamp.op is Op.MAX and clamp.args[1].bounds[0] >= 0 else None
+
+
+def fitted_rescale(kernel: Filter, isa: Isa, order: Array, weights: Array, initial: Array) -> FittedRescale | None:
+    """For sums that start from `initial`, and take the inputs as they are stored times these centred weights."""
+    is_depthwise = isinstance(kernel, Depthwise)
+    if not isa.fits_rescales or kernel.accumulator.type is not Type.I32 or not (is_depthwise or len(weights) == 1):
+        return None
+    pixels, channels = typical(math.prod(kernel.output.shape[:3])), kernel.output.shape[3]
+    if channels > _CHANNELS_TO_FIT_PER_PIXEL * pixels or weights.size > _MOST_PRODUCTS_TO_FIT * channels:
+        return None
+    rescaled = _rescale_of(kernel)
+    if rescaled is None or rescaled.attr.rounding is not Rounding.TWICE:
+        return None
+    floor = _clamp_at_zero(kernel, rescaled)
+    ceiling = None if floor is None else _only_user(kernel.value, floor)
+    if ceiling is None or ceiling.op is not Op.MIN or not ceiling.args[1].within(1, MOST_STEPS):
+        return None
+    rows = weights.reshape(-1, channels).T if is_depthwise else weights.reshape(channels, -1)
+    gains, losses = np.maximum(rows, 0).sum(1, np.int64), np.minimum(rows, 0).sum(1, np.int64)
+    (low, high), start = kernel.input.buffer.bounds, initial.reshape(-1).astype(np.int64)
+    least, greatest = start + gains * low + losses * high, start + gains * high + losses * low
+    return fit_rescale(rescaled.attr, least, greatest, ceiling.args[1].bounds[1], order)
+
+
 class Epilogue:
-    def __init__(self, kernel: Filter, isa: Isa, order: Array) -> None:
-        """`order` is the kernel's `channel_order`."""
+    def __init__(self, kernel: Filter, isa: Isa, order: Array, fitted: FittedRescale | None = None) -> None:
+        """`order` is the kernel's `channel_order`. With `fitted`, the sums must include its starts."""
         self._kernel, self._isa = kernel, isa
-        self._fixed_point: FixedPoint | None = None
-        self._sum = kernel.accumulator  # the node that the registers hold when the stores begin
-        rescaled = _only_user(kernel.value, kernel.accumulator)
-        if rescaled is None or rescaled.op is not Op.RESCALE or rescaled.args[0] is not kernel.accumulator:
-            return
-        if rescaled.args[1] in (const(0), kernel.indices[3]) and FixedPoint.suits(rescaled, isa):
-            clamp = _only_user(kernel.value, rescaled)
-            clamped = clamp is not None and clamp.op is Op.MAX and clamp.args[1].bounds[0] >= 0
-            self._fixed_point, self._sum = (
-                FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order),
-                rescaled,
-            )
+        self._rescale: FixedPoint | FittedRescale | None = fitted
+        rescaled = _rescale_of(kernel)
+        if not fitted and rescaled is not None and FixedPoint.suits(rescaled, isa):
+            clamped = _clamp_at_zero(kernel, rescaled) is not None
+            self._rescale = FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order)
+        # The node that the registers hold when the stores begin.
+        self._sum = rescaled if self._rescale and rescaled is not None else kernel.accumulator
+        self._bounds = _ANY_RESULT if fitted else self._sum.bounds
 
     def suits_a_loop(self, steps: int, vectors: int) -> bool:
         """Whether `emit_in_a_loop` adds little to the time of a tile so deep and so wide, or saves much code."""
         is_integer = self._kernel.accumulator.type.is_integer
-        is_cheap = self._isa.has_rounding_multiply  # the loop would cost more than the rescale
+        is_cheap = self._isa.has_rounding_multiply or isinstance(self._rescale, FittedRescale)
         is_long = steps * vectors >= _PRODUCTS_FOR_A_LOOP and not is_cheap
         return steps >= _STEPS_FOR_A_LOOP or (is_integer and (is_long or self._looks_up))
 
@@ -124,12 +161,12 @@ class Epilogue:
         """Finish a tile. `sums` has the registers of each pixel; `first_lane` is the tile's place in the order."""
         kernel, b = self._kernel, scope.b
         # Loads from this buffer are never emitted: they only give each pixel's sums a node of their own.
-        registers = Buffer(DType.of(self._sum.type.numpy), 2**30, promised_bounds=self._sum.bounds)
+        registers = Buffer(DType.of(self._sum.type.numpy), 2**30, promised_bounds=self._bounds)
         for strip in strips:
             lanes, first = strip.lanes, strip.start // self._isa.lanes
             vectors = [b.concatenate(row[first : first + lanes.count // self._isa.lanes]) for row in sums]
-            if self._fixed_point:
-                vectors = self._fixed_point.apply(scope.function, vectors, scope.index(first_lane + strip.start))
+            if self._rescale:
+                vectors = self._rescale.apply(scope.function, vectors, scope.index(first_lane + strip.start))
             if self._sum.type is Type.I64:
                 vectors = [b.convert("sext", vector, "i64") for vector in vectors]
             for number, (pixel, vector) in enumerate(zip(pixels, vectors, strict=True)):

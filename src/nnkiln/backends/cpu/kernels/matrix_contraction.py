@@ -72,7 +72,7 @@ class _Generator:
     def __init__(self, kernel: Contraction, tiled: Tiled, isa: Isa) -> None:
         self.kernel, self.tiled, self.isa, self.tiling = kernel, tiled, isa, tiled.tiling
         self.function = KernelFunction(isa)
-        self.b, self.epilogue = self.function.b, Epilogue(kernel, isa, tiled.order)
+        self.b, self.epilogue = self.function.b, Epilogue(kernel, isa, tiled.order, tiled.fitted)
         self.parts, self.steps = in_equal_parts(tiled.depth.steps)
         self.unit = MatrixUnit(self.b, self.tiling.pixels, self.steps)
         self.per_line, self.lines = in_equal_parts(self.tiling.line)[0], pixel_count(kernel) // self.tiling.line

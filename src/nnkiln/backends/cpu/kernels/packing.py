@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.backends.cpu.kernels.epilogue import channel_order
+from nnkiln.backends.cpu.kernels.epilogue import channel_order, fitted_rescale
 from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, matrix_tiling
 from nnkiln.backends.cpu.kernels.matrix_unit import ROWS
 from nnkiln.backends.cpu.kernels.microkernels.paired import Paired
@@ -70,6 +70,8 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     initial = np.zeros(tile)
     if not is_symbolic(channels):
         kernel, initial = initial_sums(kernel, weights)
+    if fitted := None if weights is None else fitted_rescale(kernel, isa, order, weights, initial):
+        initial = initial + fitted.starts
     initial = np.broadcast_to(initial[..., order], (kernel.weights.shape[0] if is_constant else 1, order.size))
     packers: list[Map] = []
     stored, shift = dot.weight, microkernel.weight_shift(kernel)
@@ -98,6 +100,7 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
         in_pack_order=in_pack_order,
         order=order,
         initial_sums=Buffer.constant(sums) if sums.any() else None,
+        fitted=fitted,
     )
     return [*packers, replace(kernel, schedule=tiled)]
 

@@ -10,6 +10,7 @@ from nnkiln.backends.cpu.kernels.tiling import Costs, Depth, Tiling
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.builder import Value, constant, element_bits, element_of
 from nnkiln.codegen.llvm.evaluator import Evaluator
+from nnkiln.codegen.llvm.fitted_rescale import FittedRescale
 from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.codegen.llvm.isa import Dot, Isa
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, loop_index, unravel
@@ -35,6 +36,7 @@ class Tiled(Schedule):
     in_pack_order: bool
     order: Array  # the channel of each lane, over all groups; of one tile if their number comes at run time
     initial_sums: Buffer | None  # in that order
+    fitted: FittedRescale | None  # whose starts they include
 
     def panel_step_bytes(self, isa: Isa) -> int:
         return self.tiling.vectors * isa.lanes * self.dot.depth * self.panels.element_bytes // self.steps_per_byte
