@@ -5,13 +5,16 @@ between 2^23 and 2^24, so that its register holds the float x + D. One fused mul
 whole number, in the low bits of another such float. The slope m is a float32, and D and j are whole. They are searched
 for, so that every step that the channel's sums can reach lies just where gemmlowp's does. Beyond the staircase, the
 result only keeps its order, which is all that the clamp needs. If a channel has no fit, its layer keeps fixed point.
+
+Without a ReLU, the same is done to the sum's magnitude, in five instructions for ten.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
-from nnkiln.codegen.llvm.builder import Value
+from nnkiln.codegen.llvm.builder import Value, constant
 from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.compiler.ir import Buffer
 from nnkiln.graph import Array
@@ -26,30 +29,62 @@ _MARGIN = 2.0**-36  # for float64's own rounding
 _LONGEST_STAIRS = 1 << 22  # up to which float64 divides by a multiplier without doubt about the whole part
 _SLOPES = ((0,), (1, -1, 2, -2))  # to try in turn, in units of the last place from the nearest float32
 _CHANNELS_AT_ONCE = 48  # whose steps stay in the cache
-MOST_STEPS = 255
+_MOST_STEPS = 255
 
 
 @frozen(eq=False)
 class FittedRescale:
     starts: Array  # to add to each channel's sum
-    table: Buffer  # the slopes and then the addends, for the channel of each lane
+    rows: Array  # of bits, for the channel of each lane: the slopes, the addends and, if signed, the magnitudes' starts
 
     def apply(self, function: KernelFunction, values: Sequence[Value], first_lane: Value) -> list[Value]:
         """Rescale vectors that hold the same channels, from position `first_lane` of the channel order on."""
         b, lanes = function.b, min(function.isa.lanes, values[0].lanes)
-        parts, pointer = [b.split(value, lanes) for value in values], function.pointer(self.table)
-        pointer = b.advance(pointer, first_lane, "float")
+        parts, pointer = [b.split(value, lanes) for value in values], function.pointer(self._table)
+        pointer = b.advance(pointer, first_lane, "i32")
         for number in range(len(parts[0])):
-            places = (b.advance(pointer, start + number * lanes, "float") for start in (0, self.table.size // 2))
-            slope, addend = (b.load(place, "float", lanes) for place in places)
+            offsets = range(number * lanes, self.rows.size, self.rows.shape[1])
+            slope, addend, *start = (b.load(b.advance(pointer, offset, "i32"), "i32", lanes) for offset in offsets)
             for part in parts:
-                rounded = b.intrinsic("fma", b.bitcast(part[number], "float"), slope, addend)
-                part[number] = b.binary("sub", b.bitcast(rounded, "i32"), _ZERO_BITS)
+                x = part[number]
+                bits = b.binary("add", b.intrinsic("abs", x, constant("i1", 0)), *start) if start else x
+                rounded = b.intrinsic("fma", *(b.bitcast(value, "float") for value in (bits, slope, addend)))
+                result = b.binary("sub", b.bitcast(rounded, "i32"), _ZERO_BITS)
+                part[number] = function.isa.with_sign(b, result, x) if start else result
         return [b.concatenate(part) for part in parts]
 
+    @cached_property
+    def _table(self) -> Buffer:
+        return Buffer.constant(self.rows.reshape(-1))
 
-def fit_rescale(rescale: Rescale, least: Array, greatest: Array, top: int, order: Array) -> FittedRescale | None:
-    """For TWICE rounding, results that are clamped to 0 to `top`, and each channel's least and greatest sum."""
+
+def fit_rescale(
+    rescale: Rescale, least: Array, greatest: Array, clamp: tuple[int, int], order: Array
+) -> FittedRescale | None:
+    """For TWICE rounding, each channel's least and greatest sum, and results that are then clamped."""
+    top, is_signed = max(-clamp[0], clamp[1]), clamp[0] < 0
+    if not 0 < top <= _MOST_STEPS or (is_signed and not _is_symmetric(rescale, top)):
+        return None
+    if is_signed:
+        least, greatest = np.maximum(np.maximum(least, -greatest), 0), np.maximum(-least, greatest)
+    if (found := _search(rescale, least, greatest, top)) is None:
+        return None
+    starts = (found[0].astype(np.int64) + (_ITS_BITS - _FIRST_WHOLE)).astype(np.int32)
+    rows = found[1:, order].astype(np.float32).view(np.int32)
+    return FittedRescale(0 * starts, np.vstack([rows, starts[order]])) if is_signed else FittedRescale(starts, rows)
+
+
+def _is_symmetric(rescale: Rescale, top: int) -> bool:
+    """The first rounding goes up at a tie. That shows only where a step's product is a multiple of the multiplier."""
+    multiplier, shift = rescale.fixed_point
+    odd_part, right = multiplier // np.maximum(multiplier & -multiplier, 1), np.maximum(-shift, 0)
+    may_divide = (odd_part > 0) & (odd_part < top << right + 1)
+    steps = (2 * np.arange(1, top + 1) - 1 << right[may_divide, None]) - (right[may_divide, None] > 0)  # over 2^30
+    return bool((steps % odd_part[may_divide, None]).all())
+
+
+def _search(rescale: Rescale, least: Array, greatest: Array, top: int) -> Array | None:
+    """The rows of D, of the slope and of the float to add, for results that are clamped to 0 to `top`."""
     channels = least.size
     if rescale.factors.size == 1:
         least, greatest = least.min(keepdims=True), greatest.max(keepdims=True)
@@ -66,11 +101,7 @@ def fit_rescale(rescale: Rescale, least: Array, greatest: Array, top: int, order
             stairs = _Stairs(*(row[left] for row in (multiplier, -shift, least, greatest, lowest, highest)), top)
             fits, tried = stairs.fit(np.resize(np.array(places, np.int32), left.size))
             found[:, left[fits]], is_open[left[fits]] = tried[:, fits], False
-    if is_open.any():
-        return None
-    found = np.broadcast_to(found, (3, channels))
-    starts = found[0].astype(np.int64) + (_ITS_BITS - _FIRST_WHOLE)
-    return FittedRescale(starts, Buffer.constant(found[1:, order].astype(np.float32).reshape(-1)))
+    return None if is_open.any() else np.broadcast_to(found, (3, channels))
 
 
 @frozen(eq=False)

@@ -6,7 +6,7 @@ An instruction set overrides what it does better. Everything here is plain LLVM 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from nnkiln.codegen.llvm.builder import Builder, Value, element_bits, element_of
+from nnkiln.codegen.llvm.builder import Builder, Value, constant, element_bits, element_of
 from nnkiln.graph import Array, DType
 from nnkiln.graph.frozen import frozen
 
@@ -80,6 +80,10 @@ class Isa:
     def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
         """In 32-bit lanes, an int16 times an input of the `byte_dot`."""
         return b.binary("mul", x, byte)
+
+    def with_sign(self, b: Builder, magnitude: Value, x: Value) -> Value:
+        """In 32-bit lanes. The magnitude is zero where x is."""
+        return b.select(b.compare("slt", x, 0), b.binary("sub", constant("i32", 0, x.lanes), magnitude), magnitude)
 
     def builder(self) -> Builder:
         return Builder()

@@ -64,6 +64,11 @@ class Avx2(Isa):
     def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
         return _pairs_of_words(b, b.bitcast(x, "i16"), b.bitcast(byte, "i16"))  # an unsigned byte's upper word is 0
 
+    def with_sign(self, b: Builder, magnitude: Value, x: Value) -> Value:
+        if x.lanes != 8:  # AVX-512 has masks instead
+            return super().with_sign(b, magnitude, x)
+        return b.call("llvm.x86.avx2.psign.d", "i32", 8, magnitude, x)
+
     def sum_bytes(self, b: Builder, codes: Value) -> Value:
         name, zeros = _PREFIXES[codes.lanes // 4].format("psad.bw"), constant("i8", 0, codes.lanes)
         return b.bitcast(b.call(name, "i64", codes.lanes // 8, codes, zeros), "i32")

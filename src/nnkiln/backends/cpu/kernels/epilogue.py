@@ -12,7 +12,7 @@ from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.arithmetic import ELEMENTS
 from nnkiln.codegen.llvm.builder import Builder, Value
 from nnkiln.codegen.llvm.evaluator import Evaluator
-from nnkiln.codegen.llvm.fitted_rescale import MOST_STEPS, FittedRescale, fit_rescale
+from nnkiln.codegen.llvm.fitted_rescale import FittedRescale, fit_rescale
 from nnkiln.codegen.llvm.isa import Isa
 from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.rescaling import FixedPoint
@@ -75,9 +75,10 @@ def _rescale_of(kernel: Filter) -> Expr | None:
     return rescaled if rescaled.args[1] in (const(0), kernel.indices[3]) else None
 
 
-def _clamp_at_zero(kernel: Filter, rescaled: Expr) -> Expr | None:
-    clamp = _only_user(kernel.value, rescaled)
-    return clamp if clamp is not None and clamp.op is Op.MAX and clamp.args[1].bounds[0] >= 0 else None
+def _limit(kernel: Filter, node: Expr | None, op: Op) -> Expr | None:
+    """The MIN or MAX that alone takes the node."""
+    user = None if node is None else _only_user(kernel.value, node)
+    return user if user is not None and user.op is op else None
 
 
 def fitted_rescale(kernel: Filter, isa: Isa, order: Array, weights: Array, initial: Array) -> FittedRescale | None:
@@ -91,15 +92,15 @@ def fitted_rescale(kernel: Filter, isa: Isa, order: Array, weights: Array, initi
     rescaled = _rescale_of(kernel)
     if rescaled is None or rescaled.attr.rounding is not Rounding.TWICE:
         return None
-    floor = _clamp_at_zero(kernel, rescaled)
-    ceiling = None if floor is None else _only_user(kernel.value, floor)
-    if ceiling is None or ceiling.op is not Op.MIN or not ceiling.args[1].within(1, MOST_STEPS):
+    floor = _limit(kernel, rescaled, Op.MAX)
+    ceiling = _limit(kernel, floor, Op.MIN)
+    if floor is None or ceiling is None:
         return None
     rows = weights.reshape(-1, channels).T if is_depthwise else weights.reshape(channels, -1)
     gains, losses = np.maximum(rows, 0).sum(1, np.int64), np.minimum(rows, 0).sum(1, np.int64)
     (low, high), start = kernel.input.buffer.bounds, initial.reshape(-1).astype(np.int64)
     least, greatest = start + gains * low + losses * high, start + gains * high + losses * low
-    return fit_rescale(rescaled.attr, least, greatest, ceiling.args[1].bounds[1], order)
+    return fit_rescale(rescaled.attr, least, greatest, (floor.args[1].bounds[0], ceiling.args[1].bounds[1]), order)
 
 
 class Epilogue:
@@ -109,7 +110,8 @@ class Epilogue:
         self._rescale: FixedPoint | FittedRescale | None = fitted
         rescaled = _rescale_of(kernel)
         if not fitted and rescaled is not None and FixedPoint.suits(rescaled, isa):
-            clamped = _clamp_at_zero(kernel, rescaled) is not None
+            floor = _limit(kernel, rescaled, Op.MAX)
+            clamped = floor is not None and floor.args[1].bounds[0] >= 0
             self._rescale = FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order)
         # The node that the registers hold when the stores begin.
         self._sum = rescaled if self._rescale and rescaled is not None else kernel.accumulator
