@@ -27,7 +27,8 @@ _ZERO_BITS = _ITS_BITS + _ZERO - _FIRST_WHOLE
 _WIDEST_SUMS = 1 << 28  # whose bits are still those of a positive, finite float
 _MARGIN = 2.0**-36  # for float64's own rounding
 _LONGEST_STAIRS = 1 << 22  # up to which float64 divides by a multiplier without doubt about the whole part
-_SLOPES = ((0,), (1, -1, 2, -2))  # to try in turn, in units of the last place from the nearest float32
+_SLOPES = (0, 1, -1)  # to try, in units of the last place from the nearest float32
+_DOUBTFUL_SHIFT = 10  # with steps of over 2,000 sums, a float32 slope may be too coarse
 _CHANNELS_AT_ONCE = 48  # whose steps stay in the cache
 _MOST_STEPS = 255
 
@@ -96,12 +97,16 @@ def _search(rescale: Rescale, least: Array, greatest: Array, top: int) -> Array 
     is_open = lowest < highest  # a constant channel needs no search
     if (shift[is_open] > 0).any():
         return None
-    for places in _SLOPES:
-        if (left := np.repeat(np.flatnonzero(is_open), len(places))).size:
+    # The flattest go first, as they are the ones to fail.
+    is_flat = shift < -_DOUBTFUL_SHIFT
+    for tried, places, is_last in ((is_flat, _SLOPES, True), (True, _SLOPES[:1], False), (True, _SLOPES[1:], True)):
+        if (left := np.repeat(np.flatnonzero(is_open & tried), len(places))).size:
             stairs = _Stairs(*(row[left] for row in (multiplier, -shift, least, greatest, lowest, highest)), top)
-            fits, tried = stairs.fit(np.resize(np.array(places, np.int32), left.size))
-            found[:, left[fits]], is_open[left[fits]] = tried[:, fits], False
-    return None if is_open.any() else np.broadcast_to(found, (3, channels))
+            fits, rows = stairs.fit(np.resize(np.array(places, np.int32), left.size))
+            found[:, left[fits]], is_open[left[fits]] = rows[:, fits], False
+            if is_last and is_open[left].any():
+                return None
+    return np.broadcast_to(found, (3, channels))
 
 
 @frozen(eq=False)
