@@ -101,7 +101,7 @@ def _search(rescale: Rescale, least: Array, greatest: Array, top: int) -> Array 
     is_flat = shift < -_DOUBTFUL_SHIFT
     for tried, places, is_last in ((is_flat, _SLOPES, True), (True, _SLOPES[:1], False), (True, _SLOPES[1:], True)):
         if (left := np.repeat(np.flatnonzero(is_open & tried), len(places))).size:
-            stairs = _Stairs(*(row[left] for row in (multiplier, -shift, least, greatest, lowest, highest)), top)
+            stairs = _Stairs(top, *(row[left] for row in (multiplier, -shift, least, greatest, lowest, highest)))
             fits, rows = stairs.fit(np.resize(np.array(places, np.int32), left.size))
             found[:, left[fits]], is_open[left[fits]] = rows[:, fits], False
             if is_last and is_open[left].any():
@@ -113,13 +113,13 @@ def _search(rescale: Rescale, least: Array, greatest: Array, top: int) -> Array 
 class _Stairs:
     """Of channels whose sums from `least` to `greatest` give results from `lowest` to `highest`."""
 
+    top: int
     multiplier: Array
     shift: Array  # to the right
     least: Array
     greatest: Array
     lowest: Array
     highest: Array
-    top: int
 
     def fit(self, places: Array) -> tuple[Array, Array]:
         """Whether each channel has a fit; and the rows of D, of the slope and of the float to add."""
