@@ -32,6 +32,7 @@ NOT_RUN = {
     r"(make|pytest) |python (-m fuzz|tests/|tools/)": "works on a whole clone, and may run this very test",
     r"python benchmarks/": "takes minutes, and needs models from outside the repository",
     r"python examples/train_digits\.py": "needs scikit-learn",
+    r"nnkiln run yolo": "needs a model from outside the repository; tests/cli/test_objects.py runs it",
     r"nnkiln .* --ray ": "needs a cluster; tests/cli/test_batch_on_ray.py starts one",
 }
 NEEDS = {

@@ -38,7 +38,15 @@ Labels = Annotated[
     Path | None,
     typer.Option(readable=False, help="Class names, as lines, CSV, JSON or YAML; by default, the model's own."),
 ]
-Top = Annotated[int | None, typer.Option(min=1, help="How many classes to give; 5 where there are labels.")]
+Top = Annotated[
+    int | None, typer.Option(min=1, help="How many classes or objects to give; 5 classes where there are labels.")
+]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="SCORE", help="The least score of an object; 0.25 for YOLO and poses, else 0.5.")
+]
+Iou = Annotated[
+    float | None, typer.Option(min=0, max=1, help="For YOLO: the most that two objects of a class overlap; 0.7.")
+]
 Mean = Annotated[str | None, typer.Option(metavar="M[,M,M]", help="Feed the model (x - mean) / std.")]
 Std = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")]
 Rate = Annotated[int | None, typer.Option(min=1, max=10**6, metavar="HZ", help="The model's sample rate.")]

@@ -1,4 +1,4 @@
-"""A custom operator's options: a FlexBuffer map of numbers and flags, or, in MediaPipe, a C structure of LiteRT's."""
+"""A custom operator's options: a FlexBuffer map of numbers, flags and lists, or in MediaPipe a C structure."""
 
 import struct
 from collections.abc import Callable
@@ -42,7 +42,12 @@ def _parsed(contents: bytes, kind: Callable[..., Any]) -> Any:
             value = flexbuffers.GetRoot(contents).AsMap[name]
         except KeyError:
             continue
-        if value.IsNumeric or value.IsBool:
+        if isinstance(default, tuple):
+            items = value.AsTypedVector if value.IsTypedVector else value.AsVector
+            if len(items) > len(contents):
+                raise ValueError(f"{name} is longer than the options")
+            options[name] = tuple(items[at].AsInt for at in range(len(items)))
+        elif value.IsNumeric or value.IsBool:
             options[name] = type(default)(value.Value)
             struct.pack("<f" if isinstance(default, float) else "<i", options[name])  # raises unless 32 bits hold it
         elif not value.IsNull:

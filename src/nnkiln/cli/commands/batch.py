@@ -34,7 +34,15 @@ def batch(
     ] = None,
     labels: options.Labels = None,
     top: options.Top = None,
-    values: Annotated[bool, typer.Option("--values", help="Write all values, even if the model has labels.")] = False,
+    values: Annotated[
+        bool, typer.Option("--values", help="Write all values, even if the model has labels or finds objects.")
+    ] = False,
+    draw: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", readable=False, help="Write each image here, with what was found in it."),
+    ] = None,
+    threshold: options.Threshold = None,
+    iou: options.Iou = None,
     mean: options.Mean = None,
     std: options.Std = None,
     rate: options.Rate = None,
@@ -46,6 +54,7 @@ def batch(
     from nnkiln.backends.cpu.host.cores import usable_cores
     from nnkiln.tools.batch import planning, scheduler
     from nnkiln.tools.batch.cluster import RayWorkers, connect
+    from nnkiln.tools.batch.drawings import Drawings
     from nnkiln.tools.batch.encodings import Parts, files_for
     from nnkiln.tools.batch.job import Task
     from nnkiln.tools.batch.journal import checkpoint_path, open_journal
@@ -54,6 +63,7 @@ def batch(
     from nnkiln.tools.batch.sources import open_source
     from nnkiln.tools.batch.workers import LocalWorkers
     from nnkiln.tools.inputs.ports import ports_of
+    from nnkiln.tools.outputs.objects import Limits
     from nnkiln.tools.outputs.readings import LabelFile
 
     raw = values or output.suffix.lower() == ".npy"
@@ -64,13 +74,16 @@ def batch(
     # An earlier run's results may lie among the inputs. Any other file there is an input.
     own = [path for path in paths if checkpoint.exists() or not (path.is_file() and path.stat().st_size)]
     source, (model, model_files) = open_source(inputs, [*own, checkpoint]), load_model(model_path)
-    check_apart([*paths, checkpoint], chain(model_files, [labels], source.paths))
+    drawings = Drawings(draw, inputs, source.paths) if draw else None
+    check_apart(
+        [*paths, checkpoint, *(map(drawings.path_for, source.paths) if drawings else ())],
+        chain(model_files, [labels], source.paths),
+    )
     ports = ports_of(model, compiling.signature, rate)
     threads = compiling.threads or 1  # the workers fill the cores
     network = replace(compiling, threads=threads).compile(model)
-    task = Task(
-        network, ports, scaling, dict(readable(model.files)), LabelFile.read(labels) if labels else None, top, raw
-    )
+    files, label_file = dict(readable(model.files)), LabelFile.read(labels) if labels else None
+    task = Task(network, ports, scaling, files, label_file, top, raw, Limits(threshold, iou), draw is not None)
     job, notes = planning.plan(task, source, output)
     notes = [*ports.notes, *notes, *display.fallback_notes(network, compiling.backend)]
     if not as_json:
@@ -99,6 +112,9 @@ def batch(
                 )
                 with closing(pool), display.progress(earlier, total) as advance:
                     for done in scheduler.results(source, earlier, job, pool):
+                        for name, contents in done.drawings:  # first, so that a resumed run misses none
+                            assert drawings
+                            drawings.write(name, contents)
                         journal.append(done)
                         remarks = [f"{name}: {remark}" for name, remark in done.remarks]
                         notes += remarks[: max(_MOST_LISTED - remarked, 0)]

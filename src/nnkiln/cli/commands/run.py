@@ -1,6 +1,6 @@
 """`nnkiln run`: a model on the user's files."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +14,7 @@ from nnkiln.graph import Array
 from nnkiln.graph.entries import readable
 
 if TYPE_CHECKING:
+    from nnkiln.tools.outputs.objects import Objects
     from nnkiln.tools.outputs.readings import Reading
 
 _JSON_VALUES = 1 << 16  # larger outputs are for -o
@@ -34,20 +35,23 @@ def run(
         Path | None, typer.Option("--output", "-o", readable=False, help="Write the raw outputs to .npy or .npz.")
     ] = None,
     draw: Annotated[
-        Path | None, typer.Option(readable=False, help="Write the image with the boxes or the mask that were found.")
+        Path | None,
+        typer.Option(readable=False, help="Write the image with the boxes, masks or poses that were found."),
     ] = None,
-    threshold: Annotated[float, typer.Option(help="The least score that --draw shows.")] = 0.5,
+    threshold: options.Threshold = None,
+    iou: options.Iou = None,
     *,
     compiling: options.Compiling,
     as_json: options.AsJson = False,
 ) -> None:
-    """Run a model, and show its best classes or its outputs."""
+    """Run a model, and show its best classes, the objects that it finds, or its outputs."""
     from nnkiln.runtime import engine_of
     from nnkiln.tools.inputs import arrays
-    from nnkiln.tools.inputs.feeding import Window
+    from nnkiln.tools.inputs.files import writing
     from nnkiln.tools.inputs.ports import ports_of
-    from nnkiln.tools.inputs.reading import first_picture, paths_in, read_inputs
+    from nnkiln.tools.inputs.reading import paths_in, read_inputs
     from nnkiln.tools.outputs import drawing
+    from nnkiln.tools.outputs.objects import Limits
     from nnkiln.tools.outputs.readings import LabelFile, read_outputs, read_whole
 
     scaling = options.scaling(mean, std)
@@ -62,8 +66,11 @@ def run(
     label_file = LabelFile.read(labels) if labels else None
     notes = list(ports.notes)
     given = read_inputs(input_files or [], ports, scaling, notes)
-    windows = [Window(network.run(*window.arrays), window.seconds) for window in given]
-    read = partial(read_outputs, ports=ports.outputs, files=readable(model.files), labels=label_file, top=top)
+    windows = [replace(window, arrays=network.run(*window.arrays)) for window in given]
+    files, frame, limits = readable(model.files), windows[0].frame, Limits(threshold, iou)
+    read = partial(
+        read_outputs, ports=ports.outputs, files=files, labels=label_file, top=top, frame=frame, limits=limits
+    )
     each = [read(window.arrays)[0] for window in windows]
     timed = [(window.seconds, readings) for window, readings in zip(windows, each, strict=True) if window.seconds]
     readings = read_whole(windows, lambda means: read(means)[0], each) if timed else each[0]
@@ -73,7 +80,10 @@ def run(
     if output is not None:
         arrays.save_windows(output, [port.name for port in ports.outputs], windows)
     if draw is not None:
-        notes.append(drawing.draw(draw, first_picture(input_files or [], ports.inputs), readings, threshold))
+        picture, note = drawing.draw(frame, readings, limits)
+        with writing(draw) as stream:
+            stream.write(drawing.encoded(picture, draw))
+        notes.append(f"{draw.name}: {note}")
 
     if as_json:
         whole = [_to_json(reading) for reading in readings]
@@ -92,7 +102,24 @@ def run(
         if title:
             display.line(title)
         for reading in part:
-            _show(reading, alone=len(readings) == 1)
+            if not (reading.is_decoded or (reading.objects and len(readings) == 1)):
+                _show(reading, alone=len(readings) == 1)
+        for objects in (reading.objects for reading in part if reading.objects):
+            _list(objects)
+
+
+def _list(objects: "Objects") -> None:
+    if not objects.found:
+        display.line(f"nothing has a score of at least {objects.threshold:g}")
+    for found in objects.found:
+        name = f"{found.label} (class {found.index})" if found.label else f"class {found.index}"
+        place = "from ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(*found.box)
+        if found.corners is not None:
+            place = "with corners " + ", ".join(f"({x:.0f}, {y:.0f})" for x, y in found.corners)
+        mask = f", with a mask of {found.mask.cut()[2].sum():,} pixels" if found.mask else ""
+        display.line(f"{found.score:7.3f}  {name} {place}{mask}")
+        for number, (x, y, score) in enumerate(() if found.key_points is None else found.key_points):
+            display.line(f"{score:14.3f}  key point {number} at ({x:.0f}, {y:.0f})")
 
 
 def _show(reading: "Reading", alone: bool) -> None:
@@ -137,5 +164,6 @@ def _to_json(reading: "Reading") -> dict[str, Any]:
         "top": [[asdict(entry) for entry in classes] for classes in reading.top],
         "shares": [asdict(entry) for entry in reading.shares],
         "names": reading.names,
+        "objects": reading.objects and [found.plain() for found in reading.objects.found],
         "values": None if values.size > _JSON_VALUES else plain_values(values),
     }

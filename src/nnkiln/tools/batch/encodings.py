@@ -57,6 +57,8 @@ def encoding_for(
 ) -> Encoding:
     """`arrays` and `readings` are of one run. `needs_times` tells whether any input takes several."""
     if path.suffix.lower() == ".csv":
+        if objects := next((reading.objects for reading in readings if reading.is_decoded and reading.objects), None):
+            return _ObjectsCsv(objects.headings())
         return Csv(arrays, readings, needs_times())
     return Npy(arrays, readings) if path.suffix.lower() == ".npy" else _JsonLines(readings)
 
@@ -105,11 +107,14 @@ class _JsonLines:
         return [{"name": port} | self._said(r) for port, r in zip(self._names, readings, strict=True)]
 
     def _said(self, reading: Reading) -> dict[str, object]:
+        objects: dict[str, object] = {"objects": [f.plain() for f in reading.objects.found]} if reading.objects else {}
+        if reading.is_decoded:
+            return objects
         if reading.top:
             return {"top": [list(map(vars, classes)) for classes in reading.top]}
         if reading.shares:
             return {"shares": list(map(vars, reading.shares))}
-        return {"values": plain_values(reading.values)} | ({"names": reading.names} if reading.names else {})
+        return {"values": plain_values(reading.values)} | ({"names": reading.names} if reading.names else {}) | objects
 
 
 class Csv:
@@ -127,7 +132,7 @@ class Csv:
             )
 
     def header(self, count: int) -> Parts:
-        return self._line(["input", "error", *chain(*self._columns), *self._times])
+        return _csv_line(["input", "error", *chain(*self._columns), *self._times])
 
     def success(self, name: str, result: Result) -> Parts:
         _require_shapes(result, self._shapes)
@@ -136,7 +141,7 @@ class Csv:
         return (b"".join(map(partial(self._row, name), result.windows, result.readings)),)
 
     def failure(self, name: str, problem: str) -> Parts:
-        return self._line([name, problem, *("" for _ in chain(*self._columns, self._times))])
+        return _csv_line([name, problem, *("" for _ in chain(*self._columns, self._times))])
 
     def _row(self, name: str, window: Window, readings: Sequence[Reading]) -> bytes:
         cells: list[object] = [name, ""]
@@ -147,7 +152,7 @@ class Csv:
                 flat = reading.values.ravel()
                 said = [*(flat.tolist() if flat.dtype.kind == "c" else plain_values(flat)), *reading.names]
             cells += [*said, *[""] * (len(columns) - len(said))]
-        return self._line([*cells, *(_times(window).get(heading, "") for heading in self._times)])[0]
+        return _csv_line([*cells, *(_times(window).get(heading, "") for heading in self._times)])[0]
 
     def _headings(self, name: str, reading: Reading) -> Iterator[str]:
         if reading.top or reading.shares:
@@ -161,10 +166,30 @@ class Csv:
             yield from (f"{name}[{at}]" for at in range(reading.values.size))
             yield from (f"{name}[{at}] label" for at in range(len(reading.names)))
 
-    def _line(self, cells: Iterable[object]) -> Parts:
-        stream = io.StringIO()
-        csv.writer(stream).writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
-        return (stream.getvalue().encode(),)
+
+class _ObjectsCsv:
+    """One row for each object, and an empty one for an input that has none."""
+
+    def __init__(self, headings: Sequence[str]) -> None:
+        self._headings = headings
+
+    def header(self, count: int) -> Parts:
+        return _csv_line(["input", "error", *self._headings])
+
+    def success(self, name: str, result: Result) -> Parts:
+        if (objects := next((reading.objects for reading in result.whole if reading.objects), None)) is None:
+            raise InputError("its outputs cannot be decoded as the first's were; only .jsonl can hold both")
+        rows = b"".join(_csv_line([name, "", *found.cells()])[0] for found in objects.found)
+        return (rows,) if rows else self.failure(name, "")
+
+    def failure(self, name: str, problem: str) -> Parts:
+        return _csv_line([name, problem, *[""] * len(self._headings)])
+
+
+def _csv_line(cells: Iterable[object]) -> Parts:
+    stream = io.StringIO()
+    csv.writer(stream).writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
+    return (stream.getvalue().encode(),)
 
 
 def _as_text(text: str) -> str:

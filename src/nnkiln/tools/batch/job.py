@@ -3,21 +3,26 @@
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from nnkiln.graph import Array, BackendError, Error, InputError
 from nnkiln.runtime import Network, engine_of
+from nnkiln.tools.batch.drawings import drawing_name
 from nnkiln.tools.batch.encodings import Encoding, Npy, Parts, Result
 from nnkiln.tools.batch.sources import Item, Stamp
 from nnkiln.tools.inputs import sound_files, sounds
 from nnkiln.tools.inputs.feeding import Window
+from nnkiln.tools.inputs.images import Frame
 from nnkiln.tools.inputs.ports import Ports
 from nnkiln.tools.inputs.reading import decode_inputs, head_of
 from nnkiln.tools.inputs.remarks import Remark
 from nnkiln.tools.inputs.scaling import Scaling
+from nnkiln.tools.outputs import drawing
+from nnkiln.tools.outputs.objects import Limits
 from nnkiln.tools.outputs.readings import LabelFile, Reading, read_outputs, read_whole
 
 
@@ -30,6 +35,8 @@ class Task:
     labels: LabelFile | None
     top: int | None
     raw: bool  # no classes, only values
+    limits: Limits = field(default_factory=Limits)
+    draws: bool = False
 
     def infer(self, item: Item) -> tuple[list[Window], list[str]]:
         """The outputs, and what was done to the input. Raises InputError for whatever is wrong with this one."""
@@ -39,7 +46,7 @@ class Task:
                 self.network.reset()
             with item.opened() as content:
                 given = decode_inputs(content, self.ports, self.scaling, steps)
-                return [Window(self.network.run(*window.arrays), window.seconds) for window in given], steps
+                return [replace(window, arrays=self.network.run(*window.arrays)) for window in given], steps
         except (BackendError, InputError):
             raise
         except Error as error:
@@ -49,15 +56,20 @@ class Task:
         except Exception as error:  # one odd file in a million, whatever a decoder makes of it, must not end the run
             raise InputError(f"{type(error).__name__}: {error}") from None
 
-    def read(self, arrays: Sequence[Array]) -> tuple[list[Reading], list[str]]:
-        return read_outputs(arrays, self.ports.outputs, self.files, self.labels, self.top, self.raw)
+    def read(self, arrays: Sequence[Array], frame: Frame | None = None) -> tuple[list[Reading], list[str]]:
+        return read_outputs(arrays, self.ports.outputs, self.files, self.labels, self.top, self.raw, frame, self.limits)
+
+    def drawn(self, name: str, window: Window) -> bytes:
+        """The file of the input's picture, with what was found."""
+        readings = replace(self, raw=False).read(window.arrays, window.frame)[0]
+        return drawing.encoded(drawing.draw(window.frame, readings, self.limits)[0], drawing_name(Path(name)))
 
     def result(self, windows: Sequence[Window], steps: Sequence[str], as_given: bool) -> Result:
         """With `as_given`, the outputs are neither dequantised nor ranked."""
         remarks = [str(step) for step in steps if isinstance(step, Remark)]
         if as_given:
             return Result(windows, [], [], remarks)
-        each = [self.read(window.arrays)[0] for window in windows]
+        each = [self.read(window.arrays, window.frame)[0] for window in windows]
         whole = read_whole(windows, lambda means: self.read(means)[0], each) if len(windows) > 1 else each[0]
         return Result(windows, each, whole, remarks)
 
@@ -84,6 +96,7 @@ class Done:
     failures: list[tuple[str, str]] = field(default_factory=list)  # a name and a problem
     remarks: list[tuple[str, str]] = field(default_factory=list)  # a name, and what was lost or made up
     seconds: float = 0
+    drawings: list[tuple[str, bytes]] = field(default_factory=list)  # an input's name, and a file
 
     @property
     def count(self) -> int:
@@ -107,6 +120,8 @@ class Job:
             done.stamps.append(item.stamp)
             try:
                 result = self.task.result(*self.task.infer(item), as_given=isinstance(self.encoding, Npy))
+                if self.task.draws and (frame := result.windows[0].frame) and frame.source:
+                    done.drawings.append((item.name, self.task.drawn(item.name, result.windows[0])))
                 encoded.append(self.encoding.success(item.name, result))
                 done.remarks += [(item.name, "; ".join(result.remarks))] if result.remarks else []
             except InputError as error:

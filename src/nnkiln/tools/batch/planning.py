@@ -8,6 +8,7 @@ from nnkiln.graph import InputError
 from nnkiln.tools.batch.encodings import encoding_for
 from nnkiln.tools.batch.job import Job, Task
 from nnkiln.tools.batch.sources import Source
+from nnkiln.tools.inputs import images
 from nnkiln.tools.inputs.feeding import Window
 from nnkiln.tools.inputs.scaling import Unstated
 
@@ -32,8 +33,12 @@ def plan(task: Task, source: Source, output: Path) -> tuple[Job, list[str]]:
         if len(problems) == len(source):
             wanted = ", ".join(map(str, task.ports.inputs))
             raise InputError(f"none of the {len(source)} input(s) can be used as {wanted}; the first is {problems[0]}")
-        windows, notes = [Window([np.zeros(info.shape, info.dtype) for info in task.network.outputs])], []
-    readings, label_notes = task.read(windows[0].arrays)
+        layouts = ((port.tensor.shape, images.layout_of(port.tensor)) for port in task.ports.inputs)
+        frame = next((images.frame_of(shape, layout) for shape, layout in layouts if layout), None)
+        windows, notes = [Window([np.zeros(info.shape, info.dtype) for info in task.network.outputs], None, frame)], []
+    readings, label_notes = task.read(windows[0].arrays, windows[0].frame)
+    if task.draws and len(problems) < _MOST_TRIED:
+        task.drawn(item.name, windows[0])  # or it is refused here
 
     def needs_times() -> bool:
         return any(task.fitting(path) == "in windows" for path in source.paths)

@@ -38,7 +38,7 @@ def results(source: Source, start: int, job: Job, workers: Workers) -> Iterator[
             yield from (alone(item, job, workers) for item in items)
         else:
             by_time = _CHUNK_SECONDS / max(done.seconds, 1e-6)
-            by_size = _CHUNK_BYTES / max(sum(map(len, done.parts)), 1)
+            by_size = _CHUNK_BYTES / max(sum(map(len, [*done.parts, *(file for _, file in done.drawings)])), 1)
             size = max(int(done.count * min(by_time, by_size, 8)), 1)
             yield done
 

@@ -43,7 +43,9 @@ class Settings:
 
     def digest(self, header: Parts) -> str:
         task, ports = self.task, stated_ports(self.model, self.signature, self.rate)
-        shown = task.files, task.labels and task.labels.contents, task.top, task.raw, header
+        shown: tuple[object, ...] = task.files, task.labels and task.labels.contents, task.top, task.raw, header
+        if (later := (task.limits.threshold, task.limits.iou, task.draws)) != (None, None, False):
+            shown += later  # options that the first release lacked
         return digest(_counted((self.model.subgraphs, self.runner, ports, self.scaling, shown)))
 
     def earlier_digests(self, header: Parts) -> Iterator[str]:

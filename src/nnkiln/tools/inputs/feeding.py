@@ -9,6 +9,7 @@ import numpy as np
 
 from nnkiln.graph import Array, InputError
 from nnkiln.tools.inputs import sounds
+from nnkiln.tools.inputs.images import Frame
 from nnkiln.tools.inputs.ports import Port, Ports
 from nnkiln.tools.inputs.remarks import Remark
 from nnkiln.tools.inputs.scaling import Scaling
@@ -21,6 +22,7 @@ Blame = Callable[[], AbstractContextManager[None]]  # names the file in an error
 class Window:
     arrays: list[Array]  # inputs, or the outputs that they gave
     seconds: tuple[float, float] | None = None  # its start and its end, if there are several windows
+    frame: Frame | None = None  # of the first input that is a picture
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Fixed:
 
     array: Array
     steps: list[str]
+    frame: Frame | None = None
 
 
 @dataclass
@@ -90,7 +93,9 @@ def windows_of(feeds: Sequence[Fixed | Playing], ports: Ports) -> Iterator[Windo
     """Several recordings keep in step, and silence follows the shorter."""
     playing = [feed for feed in feeds if isinstance(feed, Playing)]
     if not playing:
-        yield Window([feed.array for feed in feeds if isinstance(feed, Fixed)])
+        fixed = [feed for feed in feeds if isinstance(feed, Fixed)]
+        frames = sorted((feed.frame for feed in fixed if feed.frame), key=lambda frame: frame.source is None)
+        yield Window([feed.array for feed in fixed], frame=frames[0] if frames else None)
         return
     moments = zip_longest(*(feed.windows() for feed in playing))
     first = list(islice(moments, 2))

@@ -44,6 +44,32 @@ class Layout:
         return -3 if self.channels_first else -1
 
 
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Where a picture lies in an input. Sizes are a width and a height."""
+
+    size: tuple[int, int]  # the picture's own, upright
+    input_size: tuple[int, int]
+    channels_first: bool
+    placed: tuple[int, int, int, int]  # left, top, width and height, in the input's pixels
+    source: Image.Image | None = None  # None if the input came as an array
+
+    def in_picture(self, shares: Array) -> Array:
+        """The pixels of points whose x and y are shares of the input's size."""
+        return (shares * self.input_size - self.placed[:2]) / self.placed[2:] * self.size
+
+    def in_input(self, pixels: Array) -> Array:
+        return (pixels / self.size * self.placed[2:] + self.placed[:2]) / self.input_size
+
+
+def frame_of(shape: Shape, layout: Layout) -> Frame | None:
+    """For an input that came as an array of that shape, and so is its own picture."""
+    if len(shape) < 3 or not all(shape):
+        return None
+    height, width = shape[-2:] if layout.channels_first else shape[-3:-1]
+    return Frame((width, height), (width, height), layout.channels_first, (0, 0, width, height))
+
+
 def layout_of(tensor: Tensor) -> Layout | None:
     """None if `tensor` does not look like a picture."""
     # A converter stores 1 for an open size unless it was given a sample, which is then the size to use.
@@ -88,8 +114,12 @@ def open_image(stream: IO[bytes]) -> Image.Image:
     return image
 
 
-def pixels_for(image: Image.Image, layout: Layout) -> tuple[Array, list[str]]:
-    """The uint8 pixels in the shape that `layout` describes, and each thing that was done to get them."""
+def pixels_for(source: Image.Image, layout: Layout, border: int | None = None) -> tuple[Array, list[str], Frame]:
+    """The uint8 pixels in the shape that `layout` describes, and each thing that was done to get them.
+
+    With a `border`, the picture keeps its proportions, and that grey fills the rest.
+    """
+    image = source
     steps: list[str] = [Remark("only the first of its frames or pages is used")] if image.info.get(_HAS_MORE) else []
     if turn := _UPRIGHTING.get(_orientation(image)):
         image = image.transpose(Image.Transpose[turn])
@@ -109,11 +139,21 @@ def pixels_for(image: Image.Image, layout: Layout) -> tuple[Array, list[str]]:
     except ValueError:
         raise InputError(f"the image's colours are in {image.mode}; save it as RGB") from None
     size = layout.width or image.width, layout.height or image.height
-    if size != image.size:
-        steps.append(f"resized from {image.width}x{image.height} to {size[0]}x{size[1]} (bilinear, no crop)")
-        image = image.resize(size, Image.Resampling.BILINEAR)
+    own, inner = image.size, size
+    if border is not None:
+        ratio = min(size[0] / own[0], size[1] / own[1])
+        inner = max(round(own[0] * ratio), 1), max(round(own[1] * ratio), 1)
+    corner = (size[0] - inner[0]) // 2, (size[1] - inner[1]) // 2
+    if inner != own:
+        steps.append(f"resized from {own[0]}x{own[1]} to {inner[0]}x{inner[1]} (bilinear, no crop)")
+        image = image.resize(inner, Image.Resampling.BILINEAR)
+    if inner != size:
+        steps.append(f"letterboxed to {size[0]}x{size[1]}")
+        image, middle = Image.new("L", size, border).convert(mode), image
+        image.paste(middle, corner)
     pixels = np.moveaxis(np.asarray(image).reshape(size[1], size[0], layout.channels), -1, layout.channel_axis)
-    return pixels.reshape(layout.shape[:-3] + pixels.shape), steps
+    frame = Frame(own, size, layout.channels_first, (*corner, *inner), source)
+    return pixels.reshape(layout.shape[:-3] + pixels.shape), steps, frame
 
 
 def _orientation(image: Image.Image) -> int:

@@ -1,31 +1,17 @@
-"""What a model's graph and its embedded files tell of its inputs and outputs, where its metadata is silent."""
+"""What a model's graph tells of its inputs and outputs, where its metadata is silent."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from nnkiln.graph import CUSTOM_PREFIX, Array, InputError, Operator, Subgraph
-from nnkiln.tools.inputs.label_formats import data_in, text_of
+from nnkiln.graph import CUSTOM_PREFIX, Array, Operator, Subgraph
 from nnkiln.tools.inputs.scaling import PIXEL_RANGES, Scaling, covering, real_range
 
 _CARRIERS = ("CAST", "DEQUANTIZE", "EXPAND_DIMS", "QUANTIZE", "RESHAPE", "SQUEEZE")  # they keep the real values
 _PICTURE_CARRIERS = (*_CARRIERS, "PAD", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "TRANSPOSE")
-_ULTRALYTICS_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt", "meta.txt")
 _EXACT_SHARE = 0.98
 _RAW_RANGES = 3  # the first of PIXEL_RANGES: no model normalises what has been normalised for it
-
-
-def ultralytics_file(files: Mapping[str, bytes]) -> tuple[str, str]:
-    """The name of the file in which Ultralytics' exporter describes the model, and the task that it states."""
-    for name in filter(files.__contains__, _ULTRALYTICS_FILES):
-        try:
-            data = data_in(text_of(files[name]))
-        except InputError:
-            continue
-        if isinstance(data, dict) and {"stride", "names"} <= data.keys():
-            return name, str(data.get("task", ""))
-    return "", ""
 
 
 def pixel_scaling(graph: Subgraph, number: int) -> Scaling | None:

@@ -9,6 +9,7 @@ from nnkiln.graph.entries import readable
 from nnkiln.graph.model import flaws_of, signature_named
 from nnkiln.tools.inputs import implied
 from nnkiln.tools.inputs.scaling import PIXEL_RANGES, Scaling
+from nnkiln.tools.inputs.ultralytics import Yolo, yolo_in
 
 _MOST_FLAWS = 10  # that are named
 
@@ -21,6 +22,7 @@ class Port:
     pixels: Scaling | None = None  # how an input takes a picture, if the model tells
     holds_classes: bool = False  # an output's elements are the numbers of classes, not their scores
     classes: int | None = None  # how many of those there are, if the graph tells
+    yolo: Yolo | None = None  # the model's description
 
     def __str__(self) -> str:
         return str(replace(self.tensor, name=self.name))
@@ -42,26 +44,26 @@ def ports_of(model: Model, signature: str | None = None, sample_rate: int | None
     """
     stated = stated_ports(model, signature, sample_rate)
     graph = model.subgraphs[stated.subgraph]
-    yolo_file, task = implied.ultralytics_file(readable(model.files))
-    classifies = any(port.tensor.rank == 2 for port in stated.outputs)
+    yolo = yolo_in(readable(model.files), classifies=any(port.tensor.rank == 2 for port in stated.outputs))
 
     def as_input(port: Port, number: int) -> Port:
         metadata = port.metadata
         if metadata.mean and metadata.std:
             pixels: Scaling | None = Scaling(metadata.mean, metadata.std, "from the model's metadata")
-        elif yolo_file and (task or not classifies):  # YOLOv5 states no task, and its classifiers take another range
-            pixels = PIXEL_RANGES[0].scaling(f"as Ultralytics' {yolo_file} implies")
+        elif yolo and (yolo.task or yolo.finds_objects):  # YOLOv5's classifiers take another range
+            pixels = PIXEL_RANGES[0].scaling(f"as Ultralytics' {yolo.file} implies")
         else:
             pixels = implied.pixel_scaling(graph, number) if port.tensor.rank in (3, 4) else None
         rate = metadata.sample_rate or implied.sample_rate(graph, number)
-        return replace(port, metadata=replace(metadata, sample_rate=rate), pixels=pixels)
+        return replace(port, metadata=replace(metadata, sample_rate=rate), pixels=pixels, yolo=yolo)
 
     def as_output(port: Port, number: int) -> Port:
         metadata = port.metadata
-        if yolo_file and metadata.axis_labels in ("", yolo_file):  # a detector's rows mix boxes with scores
-            metadata = replace(metadata, axis_labels=yolo_file if port.tensor.rank == 2 else "")
+        if yolo and metadata.axis_labels in ("", yolo.file):  # a detector's rows mix boxes with scores
+            metadata = replace(metadata, axis_labels=yolo.file if port.tensor.rank == 2 else "")
         classes = implied.detected_classes(graph, number) if port.tensor.rank <= 2 else None
-        return replace(port, metadata=metadata, holds_classes=bool(metadata.value_labels or classes), classes=classes)
+        holds_classes = bool(metadata.value_labels or classes)
+        return replace(port, metadata=metadata, holds_classes=holds_classes, classes=classes, yolo=yolo)
 
     flaws = flaws_of(model)
     flaws[_MOST_FLAWS:] = [f"and {len(flaws) - _MOST_FLAWS} more flaws"] * (len(flaws) > _MOST_FLAWS)

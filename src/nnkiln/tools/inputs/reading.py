@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -18,6 +19,7 @@ from nnkiln.tools.inputs.feeding import Blame, Fixed, Playing, Window, windows_o
 from nnkiln.tools.inputs.files import blaming
 from nnkiln.tools.inputs.ports import Port, Ports
 from nnkiln.tools.inputs.scaling import Scaling
+from nnkiln.tools.inputs.ultralytics import LETTERBOX_GREY
 from nnkiln.tools.inputs.values import from_array, from_pixels, takes_features
 
 _Content: TypeAlias = Array | Image.Image | tuple[sounds.Recording, sounds.Layout]
@@ -54,7 +56,7 @@ def decode_inputs(
     if isinstance(content, np.ndarray):
         fixed = _fit(content, ports.inputs[0], scaling)
         steps += fixed.steps
-        yield Window([fixed.array])
+        yield Window([fixed.array], frame=fixed.frame)
         return
     with ExitStack() as stack:
         contents = [_read(content, port, at, scaling, count == 1, stack) for at, port in enumerate(ports.inputs)]
@@ -79,14 +81,6 @@ def check_kind(head: bytes) -> None:
             f"neither .npy, .npz, a sound ({', '.join(sound_files.FORMATS)}) nor an image ({', '.join(images.FORMATS)})"
         )
         raise InputError(f"it is {foreign.describe(head) or known}")
-
-
-def first_picture(arguments: Sequence[str], ports: Sequence[Port]) -> Image.Image:
-    for _, path in sorted(_sources(arguments, ports).items()):
-        with blaming(f"cannot draw on {str(path)!r}"), path.open("rb") as stream:
-            if stream.seekable() and images.is_image(head_of(stream)):
-                return images.open_image(stream)
-    raise InputError("there is nothing to draw on, as no input is an image file")
 
 
 def paths_in(arguments: Sequence[str], ports: Sequence[Port]) -> list[Path]:
@@ -164,9 +158,12 @@ def _feeds(
 def _fit_image(image: Image.Image, port: Port, scaling: Scaling | None) -> Fixed:
     if (layout := images.layout_of(port.tensor)) is None or port.tensor.dtype.numpy.kind not in "iuf":
         raise InputError("it is an image, which this input does not look like; give an .npy file")
-    pixels, shaping = images.pixels_for(image, layout)
+    if port.yolo and port.yolo.size:
+        layout = replace(layout, height=layout.height or port.yolo.size[0], width=layout.width or port.yolo.size[1])
+    border = LETTERBOX_GREY if port.yolo and port.yolo.finds_objects else None
+    pixels, shaping, frame = images.pixels_for(image, layout, border)
     array, steps = from_pixels(pixels, port, scaling, layout.channel_axis)
-    return Fixed(array, shaping + steps)
+    return Fixed(array, shaping + steps, frame)
 
 
 def _fit(array: Array, port: Port, scaling: Scaling | None) -> Fixed:
@@ -182,8 +179,9 @@ def _fit(array: Array, port: Port, scaling: Scaling | None) -> Fixed:
             array = array[None]
         elif not takes_any_rank(tensor):
             raise InputError(f"its shape is {list(array.shape)}")
+    frame = images.frame_of(array.shape, layout) if layout else None
     if layout and array.dtype == np.uint8 and tensor.dtype is not DType.UINT8 and tensor.dtype.numpy.kind in "if":
         array, steps = from_pixels(array, port, scaling, layout.channel_axis)
-        return Fixed(array, [*shaping, "taken as pixels", *steps])
+        return Fixed(array, [*shaping, "taken as pixels", *steps], frame)
     array, steps = from_array(array, tensor, scaling, layout.channel_axis if layout else -1)
-    return Fixed(array, shaping + steps)
+    return Fixed(array, shaping + steps, frame)

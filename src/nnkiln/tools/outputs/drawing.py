@@ -1,8 +1,9 @@
-"""Draws what a detector or a segmenter found on the picture that it was given."""
+"""Draws what a model found on the picture that it was given."""
 
 import colorsys
+import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +12,16 @@ from PIL import Image, ImageDraw, ImageFont
 from nnkiln.graph import Array, InputError
 from nnkiln.graph.text import spelled_out
 from nnkiln.tools.inputs import images
-from nnkiln.tools.inputs.files import writing
+from nnkiln.tools.outputs import tensorflow
+from nnkiln.tools.outputs.objects import MOST_OBJECTS, Found, Limits
 from nnkiln.tools.outputs.readings import Reading
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
 _MASK_OPACITY = 0.55
 _SMALLEST_MAP = 4
-
-
-@dataclass(frozen=True)
-class _Detections:
-    boxes: Array  # top, left, bottom and right, from 0 to 1
-    classes: Reading
-    scores: Array
+_SEEN = 0.3  # the least score of a key point that is drawn
+_JOINTS = 17  # of a person in COCO's order, and the chains of them: head, trunk, arms and legs
+_LIMBS = (3, 1, 0, 2, 4), (5, 6, 12, 11, 5), (5, 7, 9), (6, 8, 10), (11, 13, 15), (12, 14, 16)
 
 
 def check_destination(path: Path) -> None:
@@ -31,48 +29,71 @@ def check_destination(path: Path) -> None:
         raise InputError(f"cannot write {str(path)!r}: its suffix must be one of {', '.join(_FORMATS)}")
 
 
-def draw(path: Path, source: Image.Image, readings: Sequence[Reading], threshold: float) -> str:
-    """Returns a note on what was drawn."""
-    picture = Image.fromarray(images.pixels_for(source, images.Layout(None, None, 3, False, (-1, -1, 3)))[0])
-    if detections := _find_detections(readings):
-        note = _draw_boxes(picture, detections, threshold)
-    elif mask := next((reading for reading in readings if _map_of(reading.values) is not None), None):
-        note = _draw_mask(picture, mask, threshold)
-    else:
+def format_for(path: Path) -> str | None:
+    return _FORMATS.get(path.suffix.lower())
+
+
+def draw(frame: images.Frame | None, readings: Sequence[Reading], limits: Limits) -> tuple[Image.Image, str]:
+    """The picture with what was found, and a note on that."""
+    if frame is None or frame.source is None:
+        raise InputError("there is nothing to draw on, as no input is an image file")
+    picture = Image.fromarray(images.pixels_for(frame.source, images.Layout(None, None, 3, False, (-1, -1, 3)))[0])
+    objects = next((reading.objects for reading in readings if reading.objects), None)
+    is_undecoded = any(reading.port.yolo and reading.port.yolo.task != "semantic" for reading in readings)
+    if not objects and not is_undecoded:  # to ask for a drawing is to say that there are boxes or a map
+        values, names = [reading.values for reading in readings], [reading.names for reading in readings]
+        found = tensorflow.detections(values, names, frame, limits, MOST_OBJECTS)
+        objects = found and found[1]
+        if not objects and (mask := next((r for r in readings if _map_of(r.values) is not None), None)):
+            return picture, _draw_mask(picture, mask, limits.least(0.5))
+    if not objects:
         raise InputError(
-            "there is nothing to draw: the outputs are neither boxes [1, N, 4] with classes and scores [1, N], nor a "
-            "map [1, height, width, classes]"
+            "there is nothing to draw: the outputs are not YOLO's or MoveNet's, nor boxes [1, N, 4] with classes and "
+            "scores [1, N], nor a map [1, height, width, classes]"
         )
-    with writing(path) as stream:
-        picture.save(stream, _FORMATS[path.suffix.lower()])
-    return f"{path.name}: {note}"
+    _draw_objects(picture, objects.found[::-1])  # the surest on top
+    return picture, f"{len(objects.found)} box(es) with a score of at least {objects.threshold:g}"
 
 
-def _find_detections(readings: Sequence[Reading]) -> _Detections | None:
-    """TensorFlow 1 and 2 give the same outputs in different orders, so they are told apart by shape and content."""
-    numeric = [reading for reading in readings if reading.values.dtype.kind in "iuf"]
-    for boxes in (reading.values for reading in numeric if reading.values.shape[::2] == (1, 4)):
-        lists = [reading for reading in numeric if reading.values.shape == boxes.shape[:2]]
-        if boxes.ndim == 3 and len(lists) == 2:
-            # Labels mark the classes. Failing that they are whole numbers, or else they come first.
-            classes, scores = sorted(lists, key=lambda r: (not r.names, bool((r.values != np.trunc(r.values)).any())))
-            counts = [r.values.item() for r in numeric if r.values.shape == (1,) and r.values.item() >= 0]
-            return _Detections(boxes[0, : int(min([*counts, boxes.shape[1]]))], classes, scores.values[0])
-    return None
+def encoded(picture: Image.Image, path: Path) -> bytes:
+    stream = io.BytesIO()
+    picture.save(stream, format_for(path), quality=90)
+    return stream.getvalue()
 
 
-def _draw_boxes(picture: Image.Image, detections: _Detections, threshold: float) -> str:
-    canvas, scores = ImageDraw.Draw(picture), detections.scores
-    shown = [at for at, box in enumerate(detections.boxes) if scores[at] >= threshold and np.isfinite(box).all()]
-    for at in sorted(shown, key=lambda at: float(scores[at])):  # the surest on top
-        number = int(np.nan_to_num(detections.classes.values[0, at]))
-        (top, left), (bottom, right) = (
-            np.sort(detections.boxes[at].clip(0, 1).reshape(2, 2), axis=0) * picture.size[::-1]
-        )
-        canvas.rectangle((left, top, right, bottom), outline=_colour(number), width=max(min(picture.size) // 200, 2))
-        name = (detections.classes.names and detections.classes.names[at]) or f"class {number}"
-        _caption(picture, (left, top), f"{name} {scores[at]:.2f}", _colour(number))
-    return f"{len(shown)} box(es) with a score of at least {threshold:g}"
+def _draw_objects(picture: Image.Image, objects: Sequence[Found]) -> None:
+    canvas, width = ImageDraw.Draw(picture), max(min(picture.size) // 200, 2)
+    for found in objects:
+        if found.mask:
+            left, top, inside = found.mask.cut()
+            if inside.size:
+                opacity = Image.fromarray(inside * np.uint8(255 * _MASK_OPACITY))
+                picture.paste(_colour(found.index), (left, top, left + opacity.width, top + opacity.height), opacity)
+    for found in objects:
+        colour = _colour(found.index)
+        if found.corners is None:
+            canvas.rectangle(tuple(found.box), outline=colour, width=width)
+        else:
+            canvas.line(_near(picture, found.corners)[[0, 1, 2, 3, 0]].ravel().tolist(), colour, width)
+        if found.key_points is not None:
+            _draw_pose(canvas, _near(picture, found.key_points[:, :2]), found.key_points[:, 2] >= _SEEN, width)
+    for found in objects:
+        text = f"{found.label or f'class {found.index}'} {found.score:.2f}"
+        _caption(picture, (found.box[0], found.box[1]), text, _colour(found.index))
+
+
+def _near(picture: Image.Image, points: Array) -> Array:
+    """Pillow walks along a whole line, however far out it goes."""
+    return points.clip(-2 * max(picture.size), 3 * max(picture.size))
+
+
+def _draw_pose(canvas: ImageDraw.ImageDraw, points: Array, are_seen: Array, width: int) -> None:
+    for number, limb in enumerate(_LIMBS if len(points) == _JOINTS else (), 1):
+        for joints in map(list, pairwise(limb)):
+            if are_seen[joints].all():
+                canvas.line(points[joints].ravel().tolist(), _colour(number), width + 1)
+    for x, y in points[are_seen].tolist():
+        canvas.ellipse((x - 2 * width, y - 2 * width, x + 2 * width, y + 2 * width), "white", "black")
 
 
 def _map_of(values: Array) -> Array | None:
@@ -104,7 +125,7 @@ def _draw_mask(picture: Image.Image, reading: Reading, threshold: float) -> str:
     picture.paste(overlay, mask=overlay)
     labels, top = {entry.index: entry.label for entry in reading.shares}, 0.0
     for number, count in sorted(zip(found.tolist(), counts.tolist(), strict=True), key=lambda entry: -entry[1]):
-        if labels.get(number) and number:
+        if labels.get(number) and number and count > classes.size / 200:
             top = _caption(picture, (0, top), f"{labels[number]} {count / classes.size:.0%}", _colour(number))
     return f"a mask over {np.count_nonzero(classes) / classes.size:.0%} of the picture; class 0 is left clear"
 

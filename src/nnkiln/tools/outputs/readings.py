@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,13 @@ import numpy as np
 from nnkiln.graph import Array, InputError
 from nnkiln.tools.inputs.feeding import Window
 from nnkiln.tools.inputs.files import blaming
+from nnkiln.tools.inputs.images import Frame
 from nnkiln.tools.inputs.ports import Port
+from nnkiln.tools.inputs.ultralytics import Yolo
 from nnkiln.tools.inputs.values import real_values
+from nnkiln.tools.outputs import tensorflow, yolo
 from nnkiln.tools.outputs.labels import parse_labels
+from nnkiln.tools.outputs.objects import MOST_OBJECTS, Limits, Objects
 
 _DEFAULT_TOP = 5
 
@@ -33,6 +37,8 @@ class Reading:
     shares: list[Class] = field(default_factory=list)  # of a map of scores: the share of places that each class wins
     names: list[str] = field(default_factory=list)  # of class numbers: the label of each
     most_classes: int = 0  # that were asked for
+    objects: Objects | None = None  # that the model found, with the output that has their places
+    is_decoded: bool = False  # its values say nothing until they are decoded, as they have been
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,64 @@ def read_outputs(
     labels: LabelFile | None,
     top: int | None,
     raw: bool = False,
+    frame: Frame | None = None,
+    limits: Limits = Limits(),  # noqa: B008 (it is frozen)
 ) -> tuple[list[Reading], list[str]]:
-    """Labels come from the file `labels`, or else from the model's embedded `files`. With `raw`, none are used."""
+    """Labels come from the file `labels`, or else from the model's embedded `files`. With `raw`, none are used.
+
+    With a `frame`, the objects in that picture are read too.
+    """
     readings = [Reading(port, real_values(array, port.tensor)) for port, array in zip(ports, arrays, strict=True)]
     if raw:
         return readings, []
+    described = ports[0].yolo if ports else None
+    if described and (described.finds_objects or described.task not in ("", "classify", "semantic")):
+        return _read_yolo(readings, described, files, labels, frame, limits, top or MOST_OBJECTS)
+    values = [reading.values for reading in readings]
+    if frame and not labels and (found := tensorflow.poses(values, frame, limits, top or MOST_OBJECTS)):
+        return [replace(readings[0], objects=found[1])], []
+    is_detector = any(port.holds_classes for port in ports)
+    readings, notes = _read_classes(readings, files, labels, None if is_detector and frame else top)
+    names = [reading.names for reading in readings]
+    if frame and is_detector and (found := tensorflow.detections(values, names, frame, limits, top or MOST_OBJECTS)):
+        readings[found[0]] = replace(readings[found[0]], objects=found[1])
+    return readings, notes
+
+
+def _read_yolo(
+    readings: list[Reading],
+    described: Yolo,
+    files: Mapping[str, bytes],
+    labels: LabelFile | None,
+    frame: Frame | None,
+    limits: Limits,
+    most: int,
+) -> tuple[list[Reading], list[str]]:
+    names: dict[int, str] = {}
+    try:
+        file = labels or LabelFile(Path(described.file), files[described.file])
+        with _blaming_labels(file.path):
+            names, remarks = parse_labels(file.contents, described.classes, file.path.name)
+        notes = [f"{file.path.name}: {remark}" for remark in remarks]
+    except InputError as error:
+        if labels:
+            raise
+        notes = [str(error)]
+    values = [reading.values for reading in readings]
+    if not (
+        frame and described.finds_objects and (found := yolo.decode(described, values, frame, names, limits, most))
+    ):
+        return readings, [*notes, f"the outputs are not decoded, as {described.file} tells of no form that they have"]
+    position, objects = found
+    return [
+        replace(r, objects=objects if at == position else None, is_decoded=True) for at, r in enumerate(readings)
+    ], notes
+
+
+def _read_classes(
+    readings: list[Reading], files: Mapping[str, bytes], labels: LabelFile | None, top: int | None
+) -> tuple[list[Reading], list[str]]:
+    ports = [reading.port for reading in readings]
     embedded = {
         i: name for i, port in enumerate(ports) if (name := port.metadata.axis_labels or port.metadata.value_labels)
     }
