@@ -158,3 +158,18 @@ def through_floats(model):
 def pool(name, x, size, padding="SAME", stride=(1, 1), activation="NONE"):
     options = window(padding, stride, None, activation)
     return single_op(name, [x], x, filter_height=size[0], filter_width=size[1], **options)
+
+
+def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
+    """A convolution to `channels`, or a depthwise one without."""
+    source = b.tensors[x]
+    depth = source.shape[3]
+    shape, axis = ((channels, *size, depth), 0) if channels else ((1, *size, depth), 3)
+    _, weights, bias, _ = layer(scheme, source.shape, shape, axis=axis, seed=len(b.tensors))
+    name, extra = ("CONV_2D", {}) if channels else ("DEPTHWISE_CONV_2D", {"depth_multiplier": 1})
+    return b.apply(name, x, b.add(weights), b.add(bias), like=source, **window(**options), **extra)
+
+
+def image(scheme, *shape):
+    x = layer(scheme, shape, (1, 1, 1, shape[3]))[0]
+    return activations(x.dtype, *shape, zero_point=x.zero_point)

@@ -27,6 +27,7 @@ class Pass(Flag):
     RESCALE_RULES = auto()  # a float64 rescale becomes a multiply and a shift, wherever that is proved right
     INTEGER_RESCALES = auto()  # a float64 rescale is emulated
     HALF_STORAGE = auto()
+    IMAGES = auto()  # a batch goes through large layers a few images at a time
     STORAGE = auto()  # each filter's input is stored as `input_format` asks
     ROWS = auto()  # filters are chained through rings of rows
     HEADS = auto()  # other attention is chained head by head

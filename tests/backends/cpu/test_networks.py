@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import assert_matches, check, const, f32, given, model_of, random_inputs, single_op, tensor
 from support.flow import floats, graph, ints
-from support.layers import activations, conv, fully_connected, layer, window
+from support.layers import conv, filtered, fully_connected, image, window
 from support.programs import full_kernel_names, kernel_names
 
 import nnkiln
@@ -17,21 +17,6 @@ from nnkiln.backends.cpu.kernels import packing, winograd
 from nnkiln.compiler.schedule import heads, rows
 from nnkiln.compiler.schedule.chains import Chain
 from nnkiln.graph import DType
-
-
-def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
-    """A convolution to `channels`, or a depthwise one without."""
-    source = b.tensors[x]
-    depth = source.shape[3]
-    shape, axis = ((channels, *size, depth), 0) if channels else ((1, *size, depth), 3)
-    _, weights, bias, _ = layer(scheme, source.shape, shape, axis=axis, seed=len(b.tensors))
-    name, extra = ("CONV_2D", {}) if channels else ("DEPTHWISE_CONV_2D", {"depth_multiplier": 1})
-    return b.apply(name, x, b.add(weights), b.add(bias), like=source, **window(**options), **extra)
-
-
-def image(scheme, *shape):
-    x = layer(scheme, shape, (1, 1, 1, shape[3]))[0]
-    return activations(x.dtype, *shape, zero_point=x.zero_point)
 
 
 def inverted_residual(scheme, shape, size=(3, 3), **options):
@@ -60,6 +45,36 @@ def test_a_block_fused_by_rows(scheme, options, isa, eager_rows, builds):
     model = inverted_residual(scheme, (2, 23, 9, 5), **options)
     assert kernel_names(model, builds)[-1] == "rows"
     check(model)
+
+
+@pytest.mark.parametrize(
+    ("pooled", "kinds"), [("input", ["map", "rows"]), ("expanded", ["contraction", "map", "rows"])]
+)
+def test_a_pool_between_two_layers_ends_no_chain_that_it_does_not_read(pooled, kinds, eager_rows, builds):
+    def build(b, x):
+        expanded = filtered(b, x, "float", 16)
+        options = window("VALID", (2, 2), None) | {"filter_height": 2, "filter_width": 2}
+        shortcut = b.apply("MAX_POOL_2D", x if pooled == "input" else expanded, **options)
+        return shortcut, filtered(b, filtered(b, expanded, "float", size=(3, 3), stride=(2, 2)), "float", 16)
+
+    model = model_of(graph([f32(1, 20, 8, 16)], build))
+    assert kernel_names(model, builds) == kinds
+    check(model)
+
+
+@pytest.mark.parametrize("scheme", ["float", "int8 per channel"])
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_shortcut_with_padded_channels_reads_past_a_halo(scheme, before, builds):
+    def build(b, x):
+        x = filtered(b, x, scheme, 16, activation="RELU")
+        y = filtered(b, filtered(b, x, scheme, size=(3, 3), activation="RELU"), scheme, 21)
+        padded = b.apply("PAD", x, ints(b, [[0, 0]] * 3 + [[before, 5 - before]]))
+        return b.apply("ADD", padded, y, fused_activation_function="NONE")
+
+    model = model_of(graph([image(scheme, 2, 6, 7, 8)], build))
+    check(model)
+    if scheme == "float" and not before:
+        assert kernel_names(model, builds) == ["contraction", "depthwise", "contraction"]
 
 
 @pytest.mark.parametrize("scheme", ["float", "uint8"])

@@ -56,7 +56,8 @@ from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.formulas import Formulas
 from nnkiln.graph.sizes import is_symbolic, largest, typical
 
-_PASSES = Pass.ATTENTION | Pass.DEPTHWISE | Pass.ONE_CHANNEL | Pass.STORAGE | Pass.ROWS | Pass.HEADS | Pass.LONG_ROWS
+_PASSES = Pass.ATTENTION | Pass.DEPTHWISE | Pass.ONE_CHANNEL | Pass.STORAGE | Pass.LONG_ROWS
+_PASSES |= Pass.IMAGES | Pass.ROWS | Pass.HEADS
 # A kernel is long from about 10 ms, which leaves room for cache misses and subnormal numbers to slow it many times.
 _LONG_CYCLES = 1 << 25
 _LONG_BYTES = 1 << 26  # that it writes: their pages may be new

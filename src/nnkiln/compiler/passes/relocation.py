@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from nnkiln.compiler.ir import Buffer, Expr, Kernel, Map, Op, View, as_stored, const, load, loop_index, unravel
-from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along
+from nnkiln.compiler.ir.rewrite import loads, rewrite, stride_along, substitute
 from nnkiln.graph import Shape
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import is_long, same
+from nnkiln.graph.sizes import is_long, is_symbolic, same
 
 
 @frozen
@@ -22,6 +22,17 @@ class Storage:
         return (
             old_offset if self.interior.is_whole else self.interior.offset_of(unravel(old_offset, self.interior.shape))
         )
+
+    def offset_of_load(self, read: Expr) -> Expr | None:
+        """None under a guard, unless that only ends one index early, as where channels are padded."""
+        offset, *guards = read.args
+        if not guards or self.interior.is_whole:
+            return self.offset(offset)
+        index, end = guards[0].args if guards[0].op is Op.LT else guards * 2
+        if index not in index.variables or end.op is not Op.CONST or is_symbolic(end.attr) or index.bounds[0]:
+            return None
+        shorter = loop_index(end.attr)
+        return substitute(self.offset(substitute(offset, {index: shorter})), {shorter: index})
 
     def view(self, old: View) -> View | None:
         """The same elements in the new buffer, if strides can describe them."""
@@ -46,7 +57,7 @@ def loads_stay_regular(reader: Kernel, buffer: Buffer, storage: Storage) -> bool
         return False
     for read in loads(reader.value):
         if read.attr is buffer:
-            offset = storage.offset(read.args[0]) if len(read.args) == 1 else None
+            offset = storage.offset_of_load(read)
             if offset is None or any(stride_along(offset, index) is None for index in offset.variables):
                 return False
     return True
@@ -63,7 +74,10 @@ def relocate(kernel: Kernel, storages: dict[Buffer, Storage]) -> list[Kernel]:
         storage = storages.get(node.attr) if node.op is Op.LOAD else None
         if storage is None:
             return None
-        stored = load(storage.interior.buffer, storage.offset(node.args[0]), *node.args[1:])
+        offset = storage.offset_of_load(node)
+        stored = load(
+            storage.interior.buffer, storage.offset(node.args[0]) if offset is None else offset, *node.args[1:]
+        )
         if not storage.bias:
             return stored
         return stored + (node.args[1].cast(stored.type) * storage.bias if len(node.args) > 1 else storage.bias)

@@ -54,6 +54,9 @@ def fuse_rows(program: Program, threads: int, cache_bytes: int) -> Program:
                 and _pays(chain, step, threads, cache_bytes)
             ):
                 fills.clear()
+            elif chain and _may_go_first(step, [*chain, *fills]):
+                steps.append(step)
+                continue
             else:
                 close()
             if isinstance(step, Filter):
@@ -64,6 +67,15 @@ def fuse_rows(program: Program, threads: int, cache_bytes: int) -> Program:
         return steps
 
     return replace(program, steps=transform_blocks(program.steps, fuse_block))
+
+
+def _may_go_first(step: Step, earlier: Sequence[Map]) -> bool:
+    """Such as the pooling of a shortcut, which a file may put between any two layers of the other branch."""
+    if not is_plain_map(step):
+        return False
+    written = {kernel.output.buffer for kernel in earlier}
+    is_needed = any(step.output.buffer in kernel.reads() for kernel in earlier)
+    return not is_needed and written.isdisjoint([*step.reads(), step.output.buffer])
 
 
 def _can_follow(chain: Sequence[Filter], fills: Sequence[Map], reader: Filter, usage: Usage) -> bool:
@@ -101,7 +113,10 @@ def _pays(chain: Sequence[Filter], reader: Filter, threads: int, cache_bytes: in
     width, room = typical(reader.output.shape[2]), _CACHED * cache_bytes
     if width < _WIDE_ROW and sum(map(_held_bytes, (*chain, reader))) > room:
         return False
-    is_large = typical(writer.output.buffer.nbytes) // typical(batch) > room
+    held = typical(writer.output.buffer.nbytes)
+    if width >= _WIDE_ROW:  # a narrow row's chain costs more than the second tensor's misses
+        held += typical(max(writer.input, reader.output, key=lambda view: typical(view.buffer.nbytes)).buffer.nbytes)
+    is_large = held // typical(batch) > room
     return is_large and width >= _NARROWEST_ROW and 3 * reader.span[0] <= height
 
 

@@ -28,7 +28,6 @@ _MICROKERNELS: dict[str, type[Microkernel]] = {"paired": Paired, "small_pairs": 
 _CACHED_WEIGHTS = 128 << 10  # fewer come from the cache faster than they unpack
 _WORTH_SHARING = 192 << 10  # bytes. Smaller layers, which often take the longest, get the very best tile.
 _PACKED_AT_ONCE = 1 << 17  # weights, whose copies stay in the cache
-_FEWEST_PIXELS_TO_PREPARE = 8  # fewer wait for their weights, not for the multipliers
 
 
 def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[type[Microkernel], Dot, Tiling]:
@@ -36,7 +35,7 @@ def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> 
     ways = [(Microkernel, dot)]
     if dot is isa.byte_dot and isa.matrix_dot and typical(kernel.output.shape[2]) >= isa.matrix_dot.pixels:
         ways.append((Microkernel, isa.matrix_dot))
-    if dot is isa.word_dot and not at_most(pixel_count(kernel), _FEWEST_PIXELS_TO_PREPARE - 1):
+    if dot is isa.word_dot:
         others, run = ((_MICROKERNELS[name], own) for name, own in isa.microkernels.items()), Depth.of(kernel, dot).run
         ways += [(kind, own) for kind, own in others if kind.suits(kernel, run, has_scratch)]
     widths: set[int] = set()

@@ -12,13 +12,14 @@ import itertools
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.microkernels.plain import Factors
-from nnkiln.backends.cpu.kernels.microkernels.preparing import Preparing
-from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, within
+from nnkiln.backends.cpu.kernels.microkernels.preparing import FEW_PIXELS, Preparing
+from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, pixel_count, within
 from nnkiln.backends.cpu.kernels.tiling import Costs
 from nnkiln.codegen.llvm.builder import Value
 from nnkiln.compiler.ir import Contraction
 from nnkiln.compiler.zero_points import weight_bounds
 from nnkiln.graph import Array, DType
+from nnkiln.graph.sizes import at_most
 
 _NARROWEST_LOAD = 8  # elements
 
@@ -39,6 +40,8 @@ class Paired(Preparing):
     @staticmethod
     def suits(kernel: Contraction, run: int, has_scratch: bool) -> bool:
         if not kernel.weights.is_constant or needs_wide_sums(kernel) or run % _NARROWEST_LOAD:
+            return False
+        if at_most(pixel_count(kernel), FEW_PIXELS):  # its weights would be twice as large
             return False
         inputs, weights = kernel.input.buffer.bounds, weight_bounds(kernel)
         return within((inputs[0] + weights[0], inputs[1] + weights[1]), DType.INT16)

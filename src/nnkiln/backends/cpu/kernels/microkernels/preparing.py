@@ -9,6 +9,8 @@ from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelFunction
 from nnkiln.compiler.ir import Contraction, Expr, Type, variable
 
+FEW_PIXELS = 7  # so few wait for their weights, not for the multipliers
+
 
 class Preparing(Microkernel):
     """A pixel's sums may come out too large by a surplus: the sum of its inputs, each times one of their `factors`."""

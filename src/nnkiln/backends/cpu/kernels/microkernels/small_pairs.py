@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tile
-from nnkiln.backends.cpu.kernels.microkernels.preparing import Preparing
-from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, within
+from nnkiln.backends.cpu.kernels.microkernels.preparing import FEW_PIXELS, Preparing
+from nnkiln.backends.cpu.kernels.operands import needs_wide_sums, pixel_count, within
 from nnkiln.backends.cpu.kernels.tiling import Costs
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, index
@@ -20,6 +20,7 @@ from nnkiln.compiler.ir import Contraction
 from nnkiln.compiler.zero_points import weight_bounds
 from nnkiln.graph import DType
 from nnkiln.graph.frozen import frozen
+from nnkiln.graph.sizes import at_most
 
 _SAFE_INPUT = 128
 _WIDEST_CHUNK, _NARROWEST_CHUNK = 32, 16  # inputs that are copied at a time
@@ -44,6 +45,8 @@ class SmallPairs(Preparing):
         if run % _NARROWEST_CHUNK or math.prod(kernel.taps) * kernel.depth < _FEWEST_INPUTS:
             return False
         least, greatest = weight_bounds(kernel)
+        if at_most(pixel_count(kernel), FEW_PIXELS) and within((least, greatest), DType.INT4):
+            return False  # the plain kernel reads them as nibbles
         return within(kernel.input.buffer.bounds, DType.UINT8) and within((0, greatest - least), DType.UINT8)
 
     @staticmethod
