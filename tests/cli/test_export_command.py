@@ -64,7 +64,8 @@ def test_the_same_model_gives_the_same_files(command, model, tmp_path):
 
 def test_ram_is_a_limit_on_the_arena(command, model, tmp_path):
     words = "export", model, "--target", "cortex-m4", "-o"
-    needed = command(*words, "a", "--ram", "1K", "--json").json["arena_bytes"]
+    quickest, needed = (command(*words, "a", "--ram", goal, "--json").json["arena_bytes"] for goal in ("1K", "least"))
+    assert needed <= quickest == command(*words, "a", "--json").json["arena_bytes"]
     command(*words, "a", "--ram", needed)
     refusal = command(*words, "b", "--ram", needed - 1, status=1).err
     assert f"{needed:,} bytes, 1 more" in refusal and "peak is at CONV_2D (operator 0)" in refusal

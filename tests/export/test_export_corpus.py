@@ -15,19 +15,31 @@ pytestmark = pytest.mark.slow
 TINY = corpus.cases(name for name, entry in corpus.MANIFEST.items() if entry["tiny"])
 # The most bytes of arena, and the most instructions on a Cortex-M4. An M55 may take a third of those.
 MLPERF = {
-    "tiny_kws_int8": (12_000, 5_000_000),
-    "tiny_vww_int8": (40_000, 14_000_000),
-    "tiny_ic_int8": (36_000, 17_000_000),
-    "tiny_ad_int8": (768, 450_000),
+    "tiny_kws_int8": (10_560, 4_000_000),
+    "tiny_vww_int8": (37_032, 7_500_000),
+    "tiny_ic_int8": (34_064, 14_000_000),
+    "tiny_ad_int8": (768, 400_000),
 }
+LEAST_BYTES = {"tiny_kws_int8": 6000, "tiny_vww_int8": 32_000, "tiny_ic_int8": 16_000}
 # Input, output sequence and state take 1.4 and 5.4 KB. The gates of all 28 steps at once would take 9 KB more.
 LSTMS = {"mnist_lstm_int8": (2_500, np.inf), "mnist_lstm_f32": (6_500, np.inf)}
-OTHERS = ["cortex-m0plus", "cortex-m7", "cortex-m33", "cortex-m85", "rv32", "rv32f", "aarch64", "x86-64", "x86-64-v3"]
+OTHERS = [
+    "cortex-m0plus",
+    "cortex-m7",
+    "cortex-m33",
+    "cortex-m85",
+    "rv32",
+    "rv32f",
+    "rv32v",
+    "aarch64",
+    "x86-64",
+    "x86-64-v3",
+]
 
 
-def verified(name, target):
+def verified(name, target, **options):
     model, entry = nnkiln.load(corpus.path(name)), corpus.MANIFEST[name]
-    package = export_model(model, target)
+    package = export_model(model, target, **options)
     tensors = [end.tensor for end in package.inputs]
     inputs = [sample_inputs(tensors, seed) for seed in range(3 if entry["stateful"] else 2)]
     for answer in entry.get("known_answers", [])[:1]:
@@ -49,6 +61,17 @@ def test_tiny_models_keep_the_contract_and_the_limits(name, target):
     arena_bytes, instructions = (MLPERF | LSTMS).get(name, (np.inf, np.inf))
     assert package.arena_bytes <= arena_bytes
     assert 0 < verdict.instructions <= instructions / (3 if target == "cortex-m55" else 1)
+
+
+@pytest.mark.parametrize("name", corpus.cases(LEAST_BYTES))
+def test_the_least_arena_costs_little_time(name):
+    package, verdict = verified(name, "cortex-m4", ram_bytes=0)
+    assert package.arena_bytes <= LEAST_BYTES[name] and verdict.instructions <= 1.15 * MLPERF[name][1]
+
+
+@pytest.mark.parametrize("name", corpus.cases(["tiny_vww_int8"]))
+def test_a_streamed_picture_is_never_stored(name):
+    assert verified(name, "cortex-m4", ram_bytes=16_000, stream_input=True)[0].arena_bytes <= 16_000
 
 
 @pytest.mark.parametrize("target", [*OTHERS, "c"])

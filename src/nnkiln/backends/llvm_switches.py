@@ -15,6 +15,7 @@ from nnkiln.graph.deadlines import check_time
 with before_any_fork():
     TAKEN_BY_A_FORK.append(ffi.lib._lock._lock)
 
+_NAMED_VALUES = {"pre-RA-sched": ("default", "source")}  # on and off
 _SWITCHING = threading.Lock()
 _SWITCHED: dict[object, tuple[str, ...]] = {}  # the passes that each visit wants off
 
@@ -25,7 +26,8 @@ def switched_off(passes: tuple[str, ...] = ()) -> Iterator[None]:
 
     def switch(is_off: bool) -> None:
         for name in passes:
-            llvm.set_option("nnkiln", f"-{name}={int(is_off == name.startswith('disable'))}")
+            value = _NAMED_VALUES[name][is_off] if name in _NAMED_VALUES else int(is_off == name.startswith("disable"))
+            llvm.set_option("nnkiln", f"-{name}={value}")
 
     def enter() -> bool:
         with _SWITCHING:

@@ -76,8 +76,8 @@ def board_for(target: Target, float_abi: str = "soft") -> Board:
             return Board("this machine", ("cc", *_WARNINGS))
         emulator: tuple[str, ...] = (f"qemu-{machine}", "-cpu", "cortex-a53" if machine == "aarch64" else "max")
         return Board(emulator[0], (f"{machine}-linux-gnu-gcc", "-static", *_WARNINGS), emulator)
-    if target.name in _MPS:
-        name, megahertz, code, data = _MPS[target.name]
+    if target.cpu in _MPS:
+        name, megahertz, code, data = _MPS[target.cpu]
         cpu = "cortex-m55" if target.cpu == "cortex-m85" else target.cpu  # older compilers know no M85
         compiler: tuple[str, ...] = ("arm-none-eabi-gcc", f"-mcpu={cpu}", "-mthumb", f"-mfloat-abi={float_abi}")
         compiler, emulator = (*compiler, f"-DCLOCK_MHZ={megahertz}"), ("qemu-system-arm", "-M", name)
@@ -86,6 +86,7 @@ def board_for(target: Target, float_abi: str = "soft") -> Board:
         architecture = "rv32imafc" if target.abi == "ilp32f" else "rv32imac"
         compiler = ("riscv64-unknown-elf-gcc", f"-march={architecture}", f"-mabi={target.abi}")
         emulator = ("qemu-system-riscv32", "-M", name, "-bios", "none")
+        emulator += ("-cpu", "rv32,v=true,vlen=128,vext_spec=v1.0") if target.core.lanes > 1 else ()
     script = _LINKER_SCRIPT.format(code=code, code_bytes=(512 if name == "mps3-an547" else 4096) << 10, data=data)
     compiler = (*compiler, *_BARE_METAL, *_WARNINGS)
     return Board(f"QEMU's {name}", compiler, (*emulator, *_QEMU), "bare_metal.c", ("-lgcc",), {"board.ld": script})

@@ -17,7 +17,12 @@ from nnkiln.graph import Array, BackendError, ExecutionError
 
 FILLS = (0x00, 0xFF)  # of the arena and the stack before `init`
 
-_FAULTS = {1: "wrote outside its arena", 2: "took more stack than it states", 4: "changed an input that it should keep"}
+_FAULTS = {
+    1: "wrote outside its arena",
+    2: "took more stack than it states",
+    4: "changed an input that it should keep",
+    8: "did not ask for each row once and in order",
+}
 _PATIENCE_SECONDS = 600
 _MOST_QUOTED = 2000  # characters of a tool's complaint
 
@@ -56,14 +61,16 @@ def emulate(package: Package, board: Board, inputs: Sequence[Sequence[Array]]) -
 
 def _settings(package: Package, runs: int) -> str:
     def places(ends: Sequence[End]) -> str:
-        return "".join(f"{{{offset_of(end, package.firmware)}, {end.nbytes}}}, " for end in ends)
+        return "".join(f"{{{offset_of(end, package.firmware) or 0}, {end.nbytes}}}, " for end in ends)
 
     macro = package.prefix.upper()
     settings = {
         "ARENA_BYTES": f"{macro}_ARENA_BYTES",
         "STACK_BYTES": 16 if package.firmware.stack_bytes is None else f"{macro}_STACK_BYTES",
         "INIT": f"{package.prefix}_init",
-        "RUN": f"{package.prefix}_run",
+        "RUN": f"{package.prefix}_run{'_streamed' * package.streams_input}",
+        "ROWS": f"{macro}_INPUT0_ROWS" if package.streams_input else 0,
+        "FIRST_INPUT_BYTES": f"{macro}_INPUT0_BYTES",
         "INPUTS": places(package.inputs),
         "OUTPUTS": places(package.outputs),
         "INPUT_COUNT": len(package.inputs),

@@ -26,7 +26,7 @@ def update(folder: Path, prefix: str, files: Mapping[str, bytes]) -> tuple[list[
         folder.mkdir(parents=True, exist_ok=True)
         for path in (library, source, header):
             text = _text(path) if path in contents else ""
-            if text and not (f"{prefix}_run\0" in text if path == library else text.startswith(_MARK)):
+            if text and not (f"{prefix}_init\0" in text if path == library else text.startswith(_MARK)):
                 raise InputError(f"its {path.name} was not written by nnkiln; choose another --prefix or folder")
         for path in sorted(folder.glob(f"*{example.SUFFIX}")):
             text, its_prefix = _text(path), path.name.removesuffix(example.SUFFIX)

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnkiln._version import VERSION
 from nnkiln.backends.firmware.firmware import Firmware, Job
+from nnkiln.backends.firmware.scripts import STOPPED
 from nnkiln.backends.firmware.targets import Target
 from nnkiln.codegen.c import quoted
 from nnkiln.codegen.c.c99 import C99
@@ -16,7 +17,10 @@ from nnkiln.runtime.placement import where
 _INTERFACE_VERSION = 1  # of the header's names and what they mean
 
 
-def offset_of(end: End, firmware: Firmware) -> int:
+def offset_of(end: End, firmware: Firmware) -> int | None:
+    """None for a streamed input."""
+    if end.view.buffer not in firmware.plan.offsets:
+        return None
     return firmware.plan.offsets[end.view.buffer] + end.view.offset * end.view.buffer.element_bytes
 
 
@@ -64,8 +68,7 @@ def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], 
             f"     {status}  {quoted(describe(failure.origins) + ': ' + ' or '.join(failure.problems))}"
             for status, failure in enumerate(firmware.failures, 1)
         ),
-        "*/",
-        f"int {prefix}_run(void *arena);",
+        *(_streaming(prefix, inputs[0]) if job.streamed else ["*/", f"int {prefix}_run(void *arena);"]),
         *(line for at, end in enumerate(inputs) for line in _port(f"{prefix}_input{at}", end, firmware)),
         *(line for at, end in enumerate(outputs) for line in _port(f"{prefix}_output{at}", end, firmware)),
         "",
@@ -77,6 +80,24 @@ def header(job: Job, target: Target, firmware: Firmware, inputs: Sequence[End], 
     return "\n".join(lines) + "\n"
 
 
+def _streaming(prefix: str, end: End) -> list[str]:
+    rows, macro = rows_of(end), f"{prefix.upper()}_INPUT0"
+    return [
+        "   Input 0 is never stored whole. `reader` is called once for each of its rows, in order, with `context`. It",
+        f"   writes {macro}_ROW_BYTES to `to` and returns 0, or else the run ends there and returns {STOPPED}.",
+        "   The stack that it takes comes on top of the model's.",
+        "*/",
+        f"typedef int (*{prefix}_row_reader)(void *context, int row, void *to);",
+        f"int {prefix}_run_streamed(void *arena, {prefix}_row_reader reader, void *context);",
+        f"#define {macro}_ROWS {rows}",
+        f"#define {macro}_ROW_BYTES {end.nbytes // rows}",
+    ]
+
+
+def rows_of(end: End) -> int:
+    return next(size for size in end.view.shape if size > 1)
+
+
 def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
     tensor, macro, dialect = end.tensor, name.upper(), C99()
     element = "uint64_t" if tensor.dtype.numpy == np.uint64 else dialect.element_name(end.view.dtype)
@@ -84,7 +105,8 @@ def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
     meaning = ", real = scale * (stored - zero point)" if tensor.quantization else ""
     yield f"/* {tensor.dtype}{list(tensor.shape)}{meaning} */"
     yield f"#define {macro}_NAME {quoted(tensor.name)}"
-    yield f"#define {macro}_OFFSET {offset_of(end, firmware)}"
+    if (offset := offset_of(end, firmware)) is not None:
+        yield f"#define {macro}_OFFSET {offset}"
     yield f"#define {macro}_BYTES {end.nbytes}"
     yield f"#define {macro}_ELEMENTS {end.view.size}"
     yield f"#define {macro}_RANK {len(tensor.shape)}"
@@ -101,6 +123,8 @@ def _port(name: str, end: End, firmware: Firmware) -> Iterator[str]:
             yield f"#define {macro}_SCALE {scales}"
             yield f"#define {macro}_ZERO_POINT {zero_points}"
     yield f"typedef {element} {name}_t;"
+    if offset is None:
+        return
     yield f"static inline {name}_t *{name}(void *arena) {{"
     yield f"  return ({name}_t *)(void *)((unsigned char *)arena + {macro}_OFFSET);"
     yield "}"

@@ -100,6 +100,10 @@ def stored_bits(model: Model) -> int:
     return min((t.dtype.bits or 8 for t in tensors if is_constant(t) and t.size >= _SMALLEST_WEIGHTS), default=32)
 
 
+def is_sparse(model: Model) -> bool:
+    return any(tensor.sparsity for subgraph in model.subgraphs for tensor in subgraph.tensors)
+
+
 def _compilable_nodes(walk: Walk, engine: Engine) -> list[Node]:
     try:
         nodes, unresolved = walk.advance()

@@ -8,13 +8,13 @@ from pathlib import Path
 from nnkiln.backends import why_no_llvm
 from nnkiln.backends.firmware.c_source import compile_source
 from nnkiln.backends.firmware.firmware import Firmware, Job
-from nnkiln.backends.firmware.targets import Target, find_target
+from nnkiln.backends.firmware.targets import Kernels, Target, find_target
 from nnkiln.backends.locks import prepared
 from nnkiln.export.archive import static_library
 from nnkiln.export.example import example
 from nnkiln.export.folder import names_for, update
 from nnkiln.export.header import describe, header
-from nnkiln.export.lowering import End, Lowered, lower_model, stored_bits
+from nnkiln.export.lowering import End, Lowered, is_sparse, lower_model, stored_bits
 from nnkiln.graph import BackendError, InputError, Model, UnsupportedError
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
@@ -27,6 +27,7 @@ class Package:
     prefix: str
     shapes: Mapping[str, Sequence[int]] | None  # those that were chosen in place of the file's
     keeps_inputs: bool
+    streams_input: bool  # the first
     requantises: bool  # a float that was computed, so that its last bit may move the result by a step
     firmware: Firmware
     inputs: tuple[End, ...]
@@ -48,9 +49,12 @@ class Package:
         if self.arena_bytes <= ram_bytes:
             return
         hint = " Without --keep-inputs it may need less." if self.keeps_inputs else ""
+        first = self.inputs[0].nbytes if self.inputs else 0
+        if not (hint or self.streams_input or self.target.kernels is Kernels.VECTOR) and 2 * first > self.arena_bytes:
+            hint = f" The input takes {first:,} of them: with --stream-input it may need less."
         raise InputError(
-            f"the model needs an arena of {self.arena_bytes:,} bytes, {self.arena_bytes - ram_bytes:,} more than the "
-            f"{ram_bytes:,} allowed{f', and {stack:,} bytes of stack' if stack else ''}. "
+            f"the model needs an arena of at least {self.arena_bytes:,} bytes, {self.arena_bytes - ram_bytes:,} more "
+            f"than the {ram_bytes:,} allowed{f', and {stack:,} bytes of stack' if stack else ''}. "
             f"The peak is at {self.peak}.{hint}"
         )
 
@@ -68,31 +72,40 @@ def export_model(
     shapes: Mapping[str, Sequence[int]] | None = None,
     keep_inputs: bool = False,
     fpu: bool = True,
+    ram_bytes: int | None = None,
+    stream_input: bool = False,
 ) -> Package:
+    """With `ram_bytes`, the quickest plan whose arena fits, or else the smallest: see `check_fits`."""
     chosen = find_target(target)
     if not _PREFIX.fullmatch(prefix):
         raise InputError(
             f"the prefix {prefix!r} must be a letter followed by at most 63 letters, digits or underscores"
         )
 
+    if stream_input and (keep_inputs or chosen.kernels is Kernels.VECTOR):
+        raise InputError("a streamed input is for microcontrollers and the target c, and cannot be kept")
+
     def build() -> tuple[Lowered, Job, Firmware]:
         lowered = lower_model(model, signature, shapes)
         for ends in (lowered.program.inputs, lowered.program.outputs):  # planning takes time and memory to match
             _check_addressable(sum(buffer.size * buffer.element_bytes for buffer in set(ends)), chosen)
-        job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, stored_bits(model))
-        return lowered, job, _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job)
+        if stream_input and not lowered.inputs:
+            raise InputError("the model has no input to stream")
+        streamed, weights = lowered.inputs[0].view if stream_input else None, (stored_bits(model), is_sparse(model))
+        job = Job(lowered.program, lowered.initialisers, prefix, keep_inputs, *weights, ram_bytes, streamed)
+        return lowered, job, _compile_object(job, chosen, fpu) if chosen.triple else compile_source(job, chosen.core)
 
     lowered, job, firmware = prepared(build)
     _check_addressable(firmware.arena_bytes, chosen)
     library_name, source_name, header_name, example_name = names_for(prefix)
     if chosen.triple:
-        files = {library_name: static_library(firmware.contents, [f"{prefix}_init", f"{prefix}_run"])}
+        files = {library_name: static_library(firmware.contents, job.entries)}
     else:
         files = {source_name: firmware.contents}
     files[header_name] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
-    files[example_name] = example(prefix, lowered.inputs, lowered.outputs).encode()
+    files[example_name] = example(prefix, lowered.inputs, lowered.outputs, streams=stream_input).encode()
     ends = lowered.inputs, lowered.outputs
-    return Package(chosen, prefix, shapes, keep_inputs, lowered.requantises, firmware, *ends, files)
+    return Package(chosen, prefix, shapes, keep_inputs, stream_input, lowered.requantises, firmware, *ends, files)
 
 
 def _check_addressable(arena_bytes: int, target: Target) -> None:

@@ -1,14 +1,18 @@
 """Each kind of kernel on each family of target, at the edges of its tiles."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import f16, f32, f64, given, i8, i32, i64, model_of, single_op
+from support import const, f16, f32, f64, given, i8, i32, i64, model_of, single_op, u8
 from support.chains import Chain
 from support.firmware import check_exported
 from support.flow import graph
-from support.layers import conv, depthwise, fully_connected, window
+from support.layers import conv, depthwise, fully_connected, layer, window
+
+from nnkiln.backends.firmware.targets import TARGETS, Core, Multiply
+from nnkiln.export import export_model
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +53,77 @@ def test_scalar_kernels(layer, target):
     check_exported(SCALAR_LAYERS[layer](), target)
 
 
+TILED = ["cortex-m0plus", "rv32", "rv32v", "c"]
+
+
+@pytest.mark.parametrize(("layer", "target"), [(layer, TILED[at % 4]) for at, layer in enumerate(LAYERS)])
+def test_register_tiles(layer, target):
+    check_exported(LAYERS[layer](), target)
+
+
+def network(scheme, size=(9, 7), zeros=0.0):
+    """With ReLUs, so that later layers may skip inputs. `zeros` is the part of the weights that is pruned."""
+    shapes = [(16, 3, 3, 4), (1, 3, 3, 16), (36, 1, 1, 16), (1, 3, 2, 36), (20, 2, 3, 36), (7, 3, 3, 20)]
+
+    def build(b, y):
+        for seed, shape in enumerate(shapes):
+            is_depthwise, axis = shape[0] == 1, 3 * (shape[0] == 1)
+            _, weights, bias, like = layer(scheme, b.tensors[y], shape, axis=axis, seed=seed, gain=2)
+            if zeros:
+                weights = weights.with_value(weights.value * (np.random.default_rng(seed).random(shape) > zeros))
+            like = rectified(like)
+            options = window(stride=(1 + (seed == 4), 1 + (seed == 3)), activation="RELU")
+            options |= {"depth_multiplier": 1} if is_depthwise else {}
+            name = "DEPTHWISE_CONV_2D" if is_depthwise else "CONV_2D"
+            y = b.apply(name, y, b.add(weights), b.add(bias), like=like, **options)
+        return y
+
+    source = f32(1, *size, 4) if scheme == "float" else (u8 if scheme == "uint8" else i8)(1, *size, 4, scale=0.02)
+    return model_of(graph([source], build))
+
+
+def rectified(like):
+    if like.quantization is None:
+        return like
+    return (u8 if like.dtype.limits[0] == 0 else i8)(scale=like.quantization.scales[0], zero_point=like.dtype.limits[0])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "target"),
+    [
+        *((INT8, target) for target in [*TILED, "cortex-m4"]),
+        *(("uint8", target) for target in ("cortex-m0plus", "rv32v", "cortex-m7")),
+        *(("int8x4", target) for target in ("cortex-m4", "cortex-m55", "rv32")),
+        *(("float", target) for target in ("cortex-m4", "cortex-m55f")),
+    ],
+)
+def test_a_rectified_network(scheme, target):
+    check_exported(network(scheme), target, tolerance={"atol": 1e-4} if scheme == "float" else None)
+
+
+@pytest.mark.parametrize(("scheme", "target"), [(INT8, "cortex-m4"), (INT8, "c"), ("float", "rv32f")])
+def test_pruned_weights_take_less_flash(scheme, target):
+    tolerance = {"atol": 1e-4} if scheme == "float" else None
+    pruned = check_exported(network(scheme, zeros=0.9), target, tolerance=tolerance)
+    weight_bytes = 6700 * (4 if scheme == "float" else 1)  # of the convolutions
+    assert pruned.firmware.flash_bytes < export_model(network(scheme), target).firmware.flash_bytes - weight_bytes / 2
+
+
+def test_weights_far_apart_in_a_sparse_row():
+    weights = np.zeros((4, 1100), np.int8)
+    weights[0, [0, 255, 511, 1099]], weights[2, 1020], weights[3, 510] = (127, -127, 90, -50), 100, -128
+    model = single_op(
+        "FULLY_CONNECTED", [i8(3, 1100, scale=0.1), const(weights, like=i8(scale=0.01)), None], i8(scale=0.2)
+    )
+    assert check_exported(model, "c").firmware.flash_bytes < 200
+
+
+@pytest.mark.parametrize("multiply", Multiply)
+def test_each_form_of_the_rescale_rounds_as_the_reference(multiply, monkeypatch):
+    monkeypatch.setitem(TARGETS, "c", replace(TARGETS["c"], core=Core(multiply=multiply)))
+    check_exported(conv(INT8, (1, 40, 40, 2), (24, 1, 1, 2)), "c")
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_chains_with_their_overlaps(seed):
     chance = random.Random(seed)
@@ -63,7 +138,7 @@ def test_random_chains_with_their_overlaps(seed):
 
 
 @pytest.mark.parametrize(("scheme", "bits"), [("int8x4", 4), ("int8x2", 2), ("float16 weights", 16), ("hybrid", 8)])
-@pytest.mark.parametrize("target", ["cortex-m4", "c"])
+@pytest.mark.parametrize("target", [*FAST, "c"])
 def test_weights_keep_their_stored_width(scheme, bits, target):
     package = check_exported(fully_connected(scheme, (1, 1000), (40, 1000)), target)
     assert package.firmware.flash_bytes < 40_000 * bits // 8 + 4000

@@ -31,6 +31,13 @@ class _Builder(Builder):
     def alignment(self, element: str) -> int:
         return -(-element_bits(element) // 8)  # or it would be loaded byte by byte
 
+    def accumulated(self, total: Value) -> Value:
+        """Reassociated, a tile would hold all its products at once. An annotation is opaque, and becomes no code."""
+        if total.lanes > 1 or total.element != "i32":
+            return total
+        nothing = Value("ptr", 1, "null")
+        return self.call("llvm.annotation.i32.p0", "i32", 1, total, nothing, nothing, constant("i32", 0))
+
     def intrinsic(self, name: str, first: Value, *others: Value | float) -> Value:
         if name not in _OF_THE_LIBRARY or (first.element == "float" and name in self._native_floats):
             return super().intrinsic(name, first, *others)

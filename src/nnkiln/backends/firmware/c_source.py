@@ -1,29 +1,24 @@
 """From a lowered model to one file of C99: a function for each kernel, and two that call them."""
 
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 import numpy as np
 
-from nnkiln.backends.firmware.constants import Narrower
-from nnkiln.backends.firmware.firmware import (
-    WORD_BYTES,
-    Constants,
-    Failure,
-    Firmware,
-    Job,
-    allowed_overlaps,
-    as_scalar_code,
-    for_microcontrollers,
-)
-from nnkiln.codegen.c import Printer, quoted
+from nnkiln.backends.firmware.arranging import Chained, Finish, Finished, arrange
+from nnkiln.backends.firmware.choosing import Chooser
+from nnkiln.backends.firmware.firmware import Constants, Failure, Firmware, Job, for_microcontrollers
+from nnkiln.backends.firmware.scripts import STOPPED, script_of, supplied_row_bytes
+from nnkiln.backends.firmware.targets import Core
+from nnkiln.codegen.c import Dialect, Printer, quoted
 from nnkiln.codegen.c.c99 import C99
-from nnkiln.compiler.ir import Buffer, If, Kernel, Routine, Step, Type, While
+from nnkiln.compiler.ir import Buffer, Expr, If, Kernel, Routine, Step, Type, While
 from nnkiln.compiler.ir.flow import Block, Flow
-from nnkiln.compiler.ir.kernels import transform_kernels
 from nnkiln.compiler.memory.planner import Plan
 from nnkiln.compiler.passes.loops import merge_loops
+from nnkiln.compiler.schedule.lines import WORD_BYTES
 from nnkiln.graph import DType
 
 _NUMBERS_PER_LINE = 16
@@ -36,29 +31,70 @@ _PREAMBLE = """/* Written by nnkiln. Do not compile it with -ffast-math. */
 #elif defined(__GNUC__)
 #pragma GCC optimize("fp-contract=off")
 #endif
+/* Built for size, as Arduino and ESP-IDF do, the register tiles would spill. */
+#if defined(__OPTIMIZE_SIZE__) && defined(__GNUC__) && !defined(__clang__) && !defined(__AVR__)
+#pragma GCC optimize("O2", "no-tree-loop-distribute-patterns")
+#endif
 #ifdef __GNUC__
 #define IN_ARENA __attribute__((__may_alias__))
 #else
 #define IN_ARENA
 #endif
+
+/* An AVR or an ESP8266 would copy plain constants to its RAM. In flash they take other instructions to read. */
+#if defined(__AVR_HAVE_ELPM__) && {flash_bytes} > 16384 /* they may reach past 64 KB; this takes -std=gnu99 */
+#define FLASH_SPACE __memx
+#elif defined(__AVR__)
+#include <avr/pgmspace.h>
+#define FLASH_SECTION PROGMEM
+#define FLASH_BYTE(at) pgm_read_byte(at)
+#elif defined(ESP8266) || defined(__ets__) || defined(__XTENSA_CALL0_ABI__) /* which loads only whole words there */
+#define FLASH_SECTION __attribute__((section(".irom.text"), aligned(4)))
+#define FLASH_BYTE(at) (*(const volatile uint32_t *)((uintptr_t)(at) & ~(uintptr_t)3) >> ((uintptr_t)(at) & 3) * 8)
+#endif
+#ifndef FLASH_SPACE
+#define FLASH_SPACE
+#endif
+#ifdef FLASH_BYTE
+static inline __attribute__((always_inline)) void copy_from_flash(void *to, const void *from, unsigned size) {{
+  for (unsigned at = 0; at < size; ++at) ((uint8_t *)to)[at] = (uint8_t)FLASH_BYTE((const uint8_t *)from + at);
+}}
+#define FROM_FLASH(type, element) __extension__({{ type copy; copy_from_flash(&copy, &(element), sizeof copy); copy; }})
+#else
+#define FLASH_SECTION
+#define FROM_FLASH(type, element) (element)
+#endif
 """
 
 
-def compile_source(job: Job) -> Firmware:
-    program, narrow = for_microcontrollers(job.program), Narrower(job.stored_bits)
-    scalar = {kernel: as_scalar_code(kernel, narrow) for kernel in program.kernels()}
-    steps = transform_kernels(program, lambda kernel: [scalar[kernel]]).steps
-    plan = job.plan(steps, allowed_overlaps(scalar), WORD_BYTES)
-    file = _File(plan)
-    file.add_entry(f"{job.prefix}_init", [as_scalar_code(kernel, narrow) for kernel in job.initialisers])
-    file.add_entry(f"{job.prefix}_run", steps)
-    flash = sum(buffer.nbytes for buffer in file.constants.buffers.values())
-    return Firmware(file.source(f"{job.prefix}.h").encode(), plan, 8, flash, None, tuple(file.failures))
+def compile_source(job: Job, core: Core) -> Firmware:
+    chooser, dialect = Chooser(job, core), C99()
+
+    def finish(kernel: Kernel, row: Expr | None) -> Finished:
+        chosen = chooser.choose(kernel, row)
+        function = _Function(dialect, chosen.kernel)
+        buffers, pixels = tuple(function.buffers), chosen.pixels_at_once
+        return Finished(
+            defined=kernel, origins=kernel.origins, code=function, parameters=buffers, pixels_at_once=pixels
+        )
+
+    arranged = arrange(job, for_microcontrollers(job.program), finish, WORD_BYTES, writes_in_order=True)
+    plan, (init, run) = arranged.plan, job.entries
+    file = _File(plan, dialect, finish)
+    file.add_entry(f"{init}(void *arena)", [finish(kernel, None) for kernel in job.initialisers])
+    reader = f", {job.prefix}_row_reader reader, void *context" if job.streamed else ""
+    file.add_entry(f"{run}(void *arena{reader})", arranged.steps)
+    return Firmware(file.source(f"{job.prefix}.h").encode(), plan, 8, file.flash_bytes, None, tuple(file.failures))
+
+
+def _from_flash(dialect: Dialect, buffer: Buffer, element: str) -> str:
+    return f"FROM_FLASH({dialect.element_name(buffer.dtype)}, {element})"
 
 
 class _Function(Printer):
     def __init__(self, dialect: C99, kernel: Kernel) -> None:
         super().__init__(dialect)
+        self._c99 = dialect
         self.buffers: dict[Buffer, str] = {}
         self.problems: dict[str, None] = {}
         if isinstance(kernel, Routine):
@@ -74,36 +110,48 @@ class _Function(Printer):
     def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
         return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
 
+    def element(self, buffer: Buffer, pointer: str, offset: str) -> str:
+        if buffer.data is None:
+            return super().element(buffer, pointer, offset)
+        stored = _from_flash(self.dialect, buffer, f"{pointer}[{offset}]")
+        return self._c99.from_half(stored) if buffer.dtype is DType.FLOAT16 else stored
+
     def failure(self, problem: str) -> str:
         self.problems[problem] = None
         return "failed = 1;"
 
 
 class _File(Flow[str]):
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._dialect = plan, C99()
+    def __init__(self, plan: Plan, dialect: C99, finish: Finish) -> None:
+        self._plan, self._dialect, self._finish = plan, dialect, finish
         self._functions: dict[tuple[str, str], str] = {}  # the name for each distinct result type and rest
         self._entries: list[str] = []
         self._arena_types: dict[str, str] = {}
         self.constants = Constants()
         self.failures: list[Failure] = []
 
-    def add_entry(self, name: str, steps: Sequence[Step]) -> None:
+    def add_entry(self, signature: str, steps: Sequence[Step]) -> None:
         calls = _indented(self.block(steps))
         start = "  unsigned char *bytes = (unsigned char *)arena;\n  (void)bytes;"
-        self._entries.append(f"int {name}(void *arena) {{\n{start}\n{calls}  return 0;\n}}")
+        self._entries.append(f"int {signature} {{\n{start}\n{calls}  return 0;\n}}")
+
+    @property
+    def flash_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.constants.buffers.values())
 
     def source(self, header: str) -> str:
         tables = [self._table(name, buffer) for name, buffer in self.constants.buffers.items()]
         includes = [f'"{header}"', "<stdint.h>", *["<math.h>"] * self._dialect.needs_mathematics]
         parts = [
-            _PREAMBLE.format(includes="\n".join(f"#include {name}" for name in includes))
+            _PREAMBLE.format(includes="\n".join(f"#include {name}" for name in includes), flash_bytes=self.flash_bytes)
             + "".join(f"typedef {element} IN_ARENA {alias};\n" for alias, element in self._arena_types.items()),
             *self._dialect.helpers.values(),
             *tables,
             *(f"static {result} {name}{rest}" for (result, rest), name in self._functions.items()),
             *self._entries,
         ]
+        if any(re.search(r"\bdouble v\d", rest) for _, rest in self._functions):  # an AVR's is a float by default
+            parts.insert(1, "typedef char double_must_have_64_bits[sizeof(double) == 8 ? 1 : -1];")
         return "\n\n".join(part.rstrip() for part in parts) + "\n"
 
     def _table(self, name: str, buffer: Buffer) -> str:
@@ -119,12 +167,14 @@ class _File(Flow[str]):
             values = data.view(element.removesuffix("_t")).tolist()
             numbers = [f"{value + 1} - 1" if value in (-(2**31), -(2**63)) else str(value) for value in values]
         rows = (", ".join(numbers[at : at + _NUMBERS_PER_LINE]) for at in range(0, len(numbers), _NUMBERS_PER_LINE))
-        return "static const {} {}[] = {{\n  {}\n}};".format(element, name, ",\n  ".join(rows) or "0")
+        return "static const FLASH_SPACE {} {}[] FLASH_SECTION = {{\n  {}\n}};".format(
+            element, name, ",\n  ".join(rows) or "0"
+        )
 
     def _pointer_type(self, buffer: Buffer) -> str:
         element = self._dialect.element_name(buffer.dtype)
         if buffer.data is not None:
-            return f"const {element} *"
+            return f"const FLASH_SPACE {element} *"
         alias = f"arena_{element.removesuffix('_t')}"
         self._arena_types[alias] = element
         return f"{alias} *"
@@ -144,12 +194,42 @@ class _File(Flow[str]):
         return f"bytes[{self._plan.offsets[step.condition]}]"
 
     def call(self, kernel: Kernel) -> str:
-        function = _Function(self._dialect, kernel)
+        if isinstance(kernel, Chained):
+            return self._follow(kernel)
+        assert isinstance(kernel, Finished)
+        return self._call(kernel, {})
+
+    def _follow(self, step: Chained) -> str:
+        """A buffer of which only some lines exist may start outside the arena, so its address is found as a number."""
+        script, cases = script_of(step, self._plan.offsets, self._finish), []
+
+        def word(at: int) -> str:
+            return _from_flash(self._dialect, script.table, f"record[{at}]")
+
+        for number, case in script.cases.items():
+            kernel, row_bytes = case.kernel, supplied_row_bytes(case.kernel)
+            further = f" + (uintptr_t)number * {row_bytes}" if row_bytes else ""
+            offsets = (f"(uintptr_t){word(at)} * {WORD_BYTES}{further}" for at in range(2, case.length))
+            placed = {
+                buffer: f"({self._pointer_type(buffer)})((uintptr_t)bytes + {offset})"
+                for buffer, offset in zip(case.placed, offsets, strict=True)
+            }
+            if kernel.number and not row_bytes:
+                call = self._call(kernel, placed | {kernel.number: "&number"})
+            else:
+                call = f"if (reader(context, (int)number, {placed[case.placed[0]]})) return {STOPPED};\n"
+            cases.append(f"case {number}:\n" + _indented([call, f"record += {case.length};\n", "break;\n"]))
+        body = [f"int32_t number = {word(1)};\n", f"switch ({word(0)}) {{\n", *cases, "}\n"]
+        start = f"{self._pointer_type(script.table)}record = {self._address(script.table)}"
+        return f"for ({start}; {word(0)} >= 0;) {{\n{_indented(body)}}}\n"
+
+    def _call(self, kernel: Finished, placed: Mapping[Buffer, str]) -> str:
+        function = kernel.code
         parameters = ", ".join(self._pointer_type(buffer) + name for buffer, name in function.buffers.items())
         lines = ["  int failed = 0;", *function.lines, "  return failed;"] if function.problems else function.lines
         text = "int" if function.problems else "void", "({}) {{\n{}\n}}".format(parameters or "void", "\n".join(lines))
         name = self._functions.setdefault(text, f"kernel{len(self._functions)}")
-        call = f"{name}({', '.join(map(self._address, function.buffers))})"
+        call = f"{name}({', '.join(placed.get(buffer) or self._address(buffer) for buffer in function.buffers)})"
         if function.problems:
             self.failures.append(Failure(kernel.origins, tuple(function.problems)))
             call = f"if ({call}) return {len(self.failures)}"

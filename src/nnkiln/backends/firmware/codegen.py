@@ -1,24 +1,24 @@
 """From a lowered model to an object file: choose each kernel's code, plan the arena, and call the kernels in order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from nnkiln.backends.firmware import machine
-from nnkiln.backends.firmware.firmware import Constants, Failure, Firmware, Job, allowed_overlaps
+from nnkiln.backends.firmware.arranging import Chained, Finish, Finished, arrange
+from nnkiln.backends.firmware.firmware import Constants, Failure, Firmware, Job
 from nnkiln.backends.firmware.microcontrollers import Microcontroller
+from nnkiln.backends.firmware.scripts import STOPPED, Case, script_of, supplied_row_bytes
 from nnkiln.backends.firmware.targets import Kernels, Target
 from nnkiln.backends.firmware.vector_cores import VectorCore
-from nnkiln.codegen.llvm.builder import INDEX, Value
+from nnkiln.codegen.llvm.builder import INDEX, Value, element_of
 from nnkiln.codegen.llvm.flow import LlvmFlow
 from nnkiln.codegen.llvm.function import KernelCode
 from nnkiln.codegen.llvm.isa import Isa
-from nnkiln.compiler.ir import Buffer, Kernel, Program, Routine, Step
-from nnkiln.compiler.ir.kernels import transform_kernels
+from nnkiln.compiler.ir import Buffer, Expr, Kernel, Program, Step
 from nnkiln.compiler.memory.planner import Plan
 from nnkiln.graph import DType
-from nnkiln.graph.frozen import frozen
 
-_ARENA = Value("ptr", 1, "%arena")
+_ARENA, _READER, _CONTEXT = (Value("ptr", 1, name) for name in ("%arena", "%reader", "%context"))
 
 
 class _Core(Protocol):
@@ -31,48 +31,32 @@ class _Core(Protocol):
 
     def prepare(self, program: Program) -> Program: ...
 
-    def generate(self, kernel: Kernel) -> KernelCode: ...
-
-
-@frozen(eq=False, kw_only=True)
-class _Generated(Routine):
-    """A kernel that has become LLVM IR. All that a planner sees of it is its buffers."""
-
-    code: KernelCode
-    written: list[Buffer]
-    scratch: tuple[Buffer, ...]
-
-    def reads(self) -> list[Buffer]:
-        return [*self.code.buffers, *self.scratch]
-
-    def writes(self) -> list[Buffer]:
-        return self.written
+    def generate(self, kernel: Kernel, row: Expr | None) -> tuple[KernelCode, int]:
+        """The code, and how many pixels it works on at once."""
 
 
 def compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
     has_vectors = target.kernels is Kernels.VECTOR
-    core: _Core = VectorCore(target.isa) if has_vectors else Microcontroller(target, fpu, job.stored_bits)
+    core: _Core = VectorCore(target.isa) if has_vectors else Microcontroller(job, target, fpu)
 
-    def generate(kernel: Kernel) -> _Generated:
-        code = core.generate(kernel)
-        scratch = (Buffer(DType.UINT8, code.scratch_bytes),) if code.scratch_bytes else ()
-        return _Generated(body=(), origins=kernel.origins, code=code, written=kernel.writes(), scratch=scratch)
+    def finish(kernel: Kernel, row: Expr | None) -> Finished:
+        code, pixels = core.generate(kernel, row)
+        buffers = code.buffers + ((Buffer(DType.UINT8, code.scratch_bytes),) if code.scratch_bytes else ())
+        return Finished(defined=kernel, origins=kernel.origins, code=code, parameters=buffers, pixels_at_once=pixels)
 
-    program = core.prepare(job.program)
-    generated: dict[Kernel, Kernel] = {kernel: generate(kernel) for kernel in program.kernels()}
-    steps = transform_kernels(program, lambda kernel: [generated[kernel]]).steps
-    plan = job.plan(steps, allowed_overlaps(generated) if core.writes_in_order else [], core.alignment)
-    module = _Module(plan, core)
-    module.add_entry(f"{job.prefix}_init", [generate(kernel) for kernel in job.initialisers])
-    module.add_entry(f"{job.prefix}_run", steps)
+    arranged = arrange(job, core.prepare(job.program), finish, core.alignment, writes_in_order=core.writes_in_order)
+    plan, (init, run) = arranged.plan, job.entries
+    module = _Module(plan, core, finish)
+    module.add_entry(init, [_ARENA], [finish(kernel, None) for kernel in job.initialisers])
+    module.add_entry(run, [_ARENA, _READER, _CONTEXT] if job.streamed else [_ARENA], arranged.steps)
     built = machine.build(module.parts(), target, fpu and module.uses_floats, core.needs_optimising)
     sizes, alignment = (built.flash_bytes, built.stack_bytes), max(core.alignment, 8)
     return Firmware(built.code, plan, alignment, *sizes, tuple(module.failures), built.uses_fpu, built.helpers)
 
 
 class _Module(LlvmFlow):
-    def __init__(self, plan: Plan, core: _Core) -> None:
-        self._plan, self._core = plan, core
+    def __init__(self, plan: Plan, core: _Core, finish: Finish) -> None:
+        self._plan, self._core, self._finish = plan, core, finish
         self._constants = Constants()
         self._kernels: dict[str, str] = {}  # the symbol of each distinct function
         self._entries: list[str] = []
@@ -81,11 +65,11 @@ class _Module(LlvmFlow):
         self.failures: list[Failure] = []
         self.uses_floats = False
 
-    def add_entry(self, name: str, steps: Sequence[Step]) -> None:
+    def add_entry(self, name: str, parameters: Sequence[Value], steps: Sequence[Step]) -> None:
         self.b = self._core.isa.builder()
         self.block(steps)
         self.b.statement("ret i32 0")
-        self._entries.append(f"define i32 @{name}({_ARENA}) #0 {{\n{self.b.body()}\n}}")
+        self._entries.append(f"define i32 @{name}({', '.join(map(str, parameters))}) #0 {{\n{self.b.body()}\n}}")
 
     def parts(self) -> list[str]:
         functions = [f"define internal i32 @{symbol}{function}" for function, symbol in self._kernels.items()]
@@ -104,28 +88,65 @@ class _Module(LlvmFlow):
         return self.b.advance(_ARENA, self._plan.offsets[buffer])
 
     def call(self, kernel: Kernel) -> None:
-        assert isinstance(kernel, _Generated)
+        if isinstance(kernel, Chained):
+            self._follow(kernel)
+        else:
+            assert isinstance(kernel, Finished)
+            self._call(kernel, {})
+
+    def _call(self, kernel: Finished, placed: Mapping[Buffer, Value]) -> None:
         b, code = self.b, kernel.code
         symbol = self._kernels.setdefault(self._function(kernel), f"{code.name}_{len(self._kernels)}")
         self._declarations += code.declarations
         self.uses_floats |= not code.elements.isdisjoint(("float", "half"))
-        status = b.call_pointer(f"@{symbol}", "i32", 1, *map(self.address, kernel.reads()))
+        status = b.call_pointer(f"@{symbol}", "i32", 1, *(placed.get(p) or self.address(p) for p in kernel.parameters))
         if code.problems:
             self.failures.append(Failure(kernel.origins, code.problems))
             b.return_if(b.compare("ne", status, 0), len(self.failures))
 
-    def _function(self, step: _Generated) -> str:
+    def _follow(self, step: Chained) -> None:
+        b, script = self.b, script_of(step, self._plan.offsets, self._finish)
+        element, holder = element_of(script.table.dtype.numpy), b.local("i32")
+
+        def word(record: Value, at: int) -> Value:
+            return b.convert("sext", b.load(b.advance(record, at, element), element), "i32")
+
+        def run(record: Value, case: Case) -> list[Value]:
+            kernel, number = case.kernel, word(record, 1)
+            placed = {each: b.advance(_ARENA, word(record, at), "i32") for at, each in enumerate(case.placed, 2)}
+            if row_bytes := supplied_row_bytes(kernel):
+                row = b.advance(placed[case.placed[0]], b.binary("mul", number, row_bytes))
+                b.return_if(b.compare("ne", b.call_pointer(_READER.text, "i32", 1, _CONTEXT, number, row), 0), STOPPED)
+            elif kernel.number:
+                b.store(holder, number)
+                self._call(kernel, placed | {kernel.number: holder})
+            return [b.advance(record, case.length, element)]
+
+        def dispatch(record: Value, numbers: Sequence[int]) -> list[Value]:
+            if len(numbers) == 1:
+                return run(record, script.cases[numbers[0]])
+            low, high = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+            is_low = b.compare("slt", word(record, 0), high[0])
+            return b.choose(is_low, lambda: dispatch(record, low), lambda: dispatch(record, high))
+
+        b.iterate(
+            lambda at: b.compare("sge", word(at[0], 0), 0),
+            lambda at: dispatch(at[0], list(script.cases)),
+            [self.address(script.table)],
+        )
+
+    def _function(self, step: Finished) -> str:
         """The kernel with its buffers as parameters. The tables that its code looks them up in are optimised away."""
         code, index = step.code, self.b.index_type
         count = len(code.buffers)
         self._most_buffers = max(self._most_buffers, count)
-        parameters = [f"ptr %buffer{number}" for number in range(count)] + ["ptr %scratch"] * len(step.scratch)
+        parameters = [f"ptr %buffer{number}" for number in range(count)] + ["ptr %scratch"] * bool(code.scratch_bytes)
         prologue = [
             f"%bases = alloca [{count} x ptr]",
             "%places = getelementptr i8, ptr @places, i32 0",
             f"%begin = add {index} 0, 0",
             f"%end = add {index} 0, {code.items}",
-            *([] if step.scratch else ["%scratch = getelementptr i8, ptr null, i32 0"]),
+            *([] if code.scratch_bytes else ["%scratch = getelementptr i8, ptr null, i32 0"]),
         ]
         for number in range(count):
             prologue.append(f"%base{number} = getelementptr ptr, ptr %bases, i32 {number}")

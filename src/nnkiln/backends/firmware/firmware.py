@@ -1,35 +1,29 @@
 """What goes into an export, what comes out of it, and the steps that the object and the C targets have in common."""
 
-from collections.abc import Mapping, Sequence
-
 from nnkiln.backends.firmware import targets
-from nnkiln.backends.firmware.constants import Narrower
-from nnkiln.backends.firmware.kernels.scalar import as_routine
-from nnkiln.backends.firmware.rescaling import with_scalar_rescales
 from nnkiln.compiler import pipeline
-from nnkiln.compiler.ir import Buffer, Filter, Kernel, Origin, Program, Step
-from nnkiln.compiler.memory.overlap import Overlap, overlaps_of
-from nnkiln.compiler.memory.tight_planner import TightPlan, plan_tightly
+from nnkiln.compiler.ir import Buffer, Kernel, Origin, Program, View
+from nnkiln.compiler.memory.tight_planner import TightPlan
 from nnkiln.compiler.target import Pass, Target
 from nnkiln.graph.frozen import frozen
-
-WORD_BYTES = 4  # every buffer starts on a word
 
 
 @frozen
 class Job:
-    """A lowered model. Its inputs, outputs and states all go in the arena."""
+    """A lowered model. Its inputs, outputs and states all go in the arena, but for one that is `streamed`."""
 
     program: Program
     initialisers: tuple[Kernel, ...]  # of the states
     prefix: str  # of the two functions' names
     keep_inputs: bool
     stored_bits: int  # of the model's narrowest weights
+    has_sparse_weights: bool  # in the model's file
+    ram_bytes: int | None  # that the arena should fit; without it, speed decides
+    streamed: View | None  # the input that arrives row by row
 
-    def plan(self, steps: Sequence[Step], overlaps: Sequence[Overlap], alignment: int) -> TightPlan:
-        program = self.program
-        kept = program.outputs + program.states + (program.inputs if self.keep_inputs else ())
-        return plan_tightly(steps, program.inputs + program.states, kept, overlaps, alignment)
+    @property
+    def entries(self) -> tuple[str, str]:
+        return f"{self.prefix}_init", f"{self.prefix}_run{'_streamed' if self.streamed else ''}"
 
 
 @frozen
@@ -54,22 +48,11 @@ class Firmware:
         return max(self.plan.arena_bytes, 1)  # C has no empty arrays
 
     def needs_coprocessor(self, target: targets.Target) -> bool:
-        return self.uses_fpu or target.kernels is targets.Kernels.HELIUM
+        return self.uses_fpu or target.kernels is targets.Kernels.HELIUM or target.core.lanes > 1
 
 
 def for_microcontrollers(program: Program) -> Program:
     return pipeline.prepare(program, Target(Pass.ONE_CHANNEL | Pass.RESCALE_RULES))
-
-
-def as_scalar_code(kernel: Kernel, narrow: Narrower) -> Kernel:
-    """A Map or a Routine that any CPU runs well."""
-    kernel = kernel.rewritten(with_scalar_rescales)
-    return (as_routine(kernel) if isinstance(kernel, Filter) else kernel).rewritten(narrow)
-
-
-def allowed_overlaps(finished: Mapping[Kernel, Kernel]) -> list[Overlap]:
-    """For each kernel and the form that it has taken, which may read less."""
-    return [overlap for old, new in finished.items() for overlap in overlaps_of(old) if overlap.source in new.reads()]
 
 
 class Constants:

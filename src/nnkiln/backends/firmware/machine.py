@@ -15,6 +15,7 @@ from nnkiln.graph import BackendError
 from nnkiln.graph.frozen import frozen
 
 _STACK_ALIGNMENT = 16
+_SCHEDULERS = ("enable-misched", "pre-RA-sched")  # which would reorder a register tile until it spills
 _ARM_NAMES = {"__extendhfsf2": "__aeabi_h2f", "__truncsfhf2": "__aeabi_f2h", "__truncdfhf2": "__aeabi_d2h"}
 
 
@@ -55,13 +56,14 @@ def _emit(parts: Sequence[str], target: Target, fpu: bool, optimises: bool) -> t
     source = "\n\n".join([*dict.fromkeys(parts), attributes])
     relocation = "pic" if target.is_linux else "static"
     with (
-        switched_off(),  # none, whatever another thread compiles
+        switched_off(_SCHEDULERS if target.core.keeps_order else ()),
         llvm.Target.from_triple(target.triple).create_target_machine(
             target.cpu, features, opt=2, reloc=relocation, codemodel="small", abiname=target.abi
         ) as machine,
         llvm.create_context() as context,
         llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\n{source}', context) as module,
     ):
+        machine.set_asm_verbosity(True)
         module.triple = target.triple
         module.verify()  # code generation would abort the process on what this raises for
         if optimises:

@@ -10,6 +10,8 @@ _FUNCTION = re.compile(r"^\t\.type\t([\w.]+),[@%]function$(.*?)^\t\.size\t\1,", 
 _SAVES = re.compile(r"^\t\.(v?)save\t\{(.*)\}", re.MULTILINE)
 _PADS = re.compile(r"^\t\.pad\t#(\d+)", re.MULTILINE)
 _OFFSETS = re.compile(r"^\t\.cfi_(def|adjust)_cfa_offset (-?\d+)", re.MULTILINE)
+_VECTORS = re.compile(r"# sp \+ \d+ \+ (\d+) \* vlenb")  # RISC-V's spilled registers, whose length is the chip's
+_MOST_VECTOR_BYTES = 64
 
 
 def stack_bytes(assembly: str, helpers: Collection[str], return_address_bytes: int) -> int:
@@ -31,4 +33,4 @@ def _frame_bytes(body: str, offset: int) -> int:
     for kind, number in _OFFSETS.findall(body):
         offset = int(number) + (offset if kind == "adjust" else 0)
         deepest = max(deepest, offset)
-    return deepest
+    return deepest + _MOST_VECTOR_BYTES * max(map(int, _VECTORS.findall(body)), default=0)

@@ -4,7 +4,7 @@ from nnkiln.backends.cpu import codegen
 from nnkiln.backends.cpu.isa.choice import ISAS
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.function import KernelCode
-from nnkiln.compiler.ir import Kernel, Program
+from nnkiln.compiler.ir import Expr, Kernel, Program
 
 
 class VectorCore:
@@ -18,5 +18,5 @@ class VectorCore:
     def prepare(self, program: Program) -> Program:
         return codegen.prepare(program, self.isa)
 
-    def generate(self, kernel: Kernel) -> KernelCode:
-        return codegen.generate_kernel(kernel, self.isa)
+    def generate(self, kernel: Kernel, row: Expr | None) -> tuple[KernelCode, int]:
+        return codegen.generate_kernel(kernel, self.isa), 1

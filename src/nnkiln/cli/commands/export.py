@@ -11,16 +11,19 @@ from nnkiln.cli import display, options
 from nnkiln.cli.destinations import check_apart, load_model
 
 _TARGETS = (
-    "cortex-m0plus, cortex-m4, cortex-m7, cortex-m33, cortex-m55, cortex-m85, rv32, rv32f, aarch64, x86-64, x86-64-v3 "
-    "or c."
+    "cortex-m0plus, cortex-m4, cortex-m7, cortex-m33, cortex-m55, cortex-m55f, cortex-m85, cortex-m85f, rv32, rv32f, "
+    "rv32v, aarch64, x86-64, x86-64-v3 or c."
 )
+_LEAST = -1  # a goal of RAM that no plan meets, and none is refused for
 _SEEDS = (0, 1)  # a second run shows what the first left behind
 
 
 def _size(text: str) -> int:
+    if text.lower() == "least":
+        return _LEAST
     found = re.fullmatch(r"(\d{1,18})\s*(?:([km])(?:i?b)?)?", text.replace(",", "").replace("_", "").lower())
     if not found:
-        raise typer.BadParameter("give a number of bytes, such as 40000, 64K or 1M")
+        raise typer.BadParameter("give a number of bytes, such as 40000, 64K or 1M, or the word least")
     return int(found[1]) << {None: 0, "k": 10, "m": 20}[found[2]]
 
 
@@ -46,8 +49,11 @@ def export(
     input_files: options.InputFiles = None,
     prefix: Annotated[str, typer.Option(metavar="NAME", help="Starts the name of each file and symbol.")] = "model",
     ram: Annotated[
-        int | None, typer.Option(parser=_size, metavar="BYTES", help="Refuse the model if its arena is larger.")
+        int | None, typer.Option(parser=_size, metavar="BYTES", help="The most that the arena may take, or least.")
     ] = None,
+    stream_input: Annotated[
+        bool, typer.Option("--stream-input", help="Take the first input row by row from a callback.")
+    ] = False,
     shape: Annotated[
         list[str] | None, typer.Option(metavar="[NAME=]N,N,...", help="An input's shape, in place of the file's.")
     ] = None,
@@ -79,9 +85,17 @@ def export(
     )
     shapes = _shapes(shape or [], [port.name for port in ports.inputs])
     package = export_model(
-        model, target, prefix=prefix, signature=signature, shapes=shapes, keep_inputs=keep_inputs, fpu=not no_fpu
+        model,
+        target,
+        prefix=prefix,
+        signature=signature,
+        shapes=shapes,
+        keep_inputs=keep_inputs,
+        fpu=not no_fpu,
+        ram_bytes=ram,
+        stream_input=stream_input,
     )
-    if ram is not None:
+    if ram is not None and ram != _LEAST:
         package.check_fits(ram)
     verdict, notes = None, list[str]()
     if verify:

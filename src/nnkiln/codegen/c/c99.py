@@ -89,10 +89,13 @@ class C99(Dialect):
         )
 
     def load_half(self, pointer: str, offset: str) -> str:
-        return self.helper("from_half", _FROM_HALF, f"{pointer}[{offset}]")
+        return self.from_half(f"{pointer}[{offset}]")
+
+    def from_half(self, bits: str) -> str:
+        return self.helper("from_half", _FROM_HALF, bits)
 
     def store_half(self, pointer: str, offset: str, value: str) -> str:
         return f"{pointer}[{offset}] = {self.helper('to_half', _TO_HALF, value)}"
 
     def round_to_half(self, value: str) -> str:
-        return self.helper("from_half", _FROM_HALF, self.helper("to_half", _TO_HALF, value))
+        return self.from_half(self.helper("to_half", _TO_HALF, value))

@@ -111,10 +111,11 @@ class Printer(ABC):
             return self.value(node)
         return f"{self.value(node - displacement)} {'-' if displacement < 0 else '+'} {abs(displacement)}"
 
+    def element(self, buffer: Buffer, pointer: str, offset: str) -> str:
+        return self.dialect.load_half(pointer, offset) if buffer.dtype is DType.FLOAT16 else f"{pointer}[{offset}]"
+
     def load(self, node: Expr) -> str:
-        buffer: Buffer = node.attr
-        pointer, offset = self.pointer(buffer), self.offset(node.args[0])
-        text = self.dialect.load_half(pointer, offset) if buffer.dtype is DType.FLOAT16 else f"{pointer}[{offset}]"
+        text = self.element(node.attr, self.pointer(node.attr), self.offset(node.args[0]))
         return self.declare(node.type, f"{self.value(node.args[1])} ? {text} : 0" if len(node.args) > 1 else text)
 
     def store(self, buffer: Buffer, offset: Expr, value: Expr) -> None:

@@ -138,6 +138,10 @@ class Builder:
     def select(self, condition: Value, a: Value, b: Value) -> Value:
         return self.emit(a.element, a.lanes, f"select {condition}, {a}, {b}")
 
+    def accumulated(self, total: Value) -> Value:
+        """A running sum of products. Where passes run, a subclass keeps them from reordering its terms."""
+        return total
+
     def frozen(self, value: Value) -> Value:
         """With some value in each idle lane, so that a branch may depend on them."""
         return self.emit(value.element, value.lanes, f"freeze {value}")

@@ -7,9 +7,10 @@ from nnkiln.codegen.llvm.builder import Value
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
+from nnkiln.codegen.llvm.lanes import Lanes
 from nnkiln.codegen.llvm.maps import emit_row
 from nnkiln.codegen.llvm.stores import store
-from nnkiln.compiler.ir import Expr, Routine
+from nnkiln.compiler.ir import Expr, Op, Routine
 from nnkiln.compiler.ir.rewrite import loads, stride_along
 from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write, statements_in
 from nnkiln.graph.sizes import at_most, is_long, is_one
@@ -17,9 +18,10 @@ from nnkiln.graph.sizes import at_most, is_long, is_one
 _Locals: TypeAlias = dict[Expr, Value]  # one that is made within a loop or a branch ends with it
 
 
-def generate_routine(kernel: Routine, isa: Isa) -> KernelCode:
+def generate_routine(kernel: Routine, isa: Isa, lanes: Lanes | None = None) -> KernelCode:
+    """With `lanes`, a local or a store that depends on their index is a vector."""
     function = KernelFunction(isa)
-    _emit_block(kernel.body, Evaluator(function), {})
+    _emit_block(kernel.body, Evaluator(function, lanes), {})
     return function.finish("routine", items=1, cycles=0)
 
 
@@ -33,9 +35,14 @@ def _emit_block(body: Sequence[Statement], outer: Evaluator, values: _Locals) ->
     for statement in body:
         match statement:
             case Assign(local, value):
-                values[local] = _reading(outer, values).value(value)
+                scope = _reading(outer, values)
+                values[local] = scope.vector(value) if scope.is_vector(local) else scope.value(value)
+                if value.op is Op.LINEAR and local in value.args and any(term.op is Op.MUL for term in value.args):
+                    values[local] = outer.b.accumulated(values[local])
             case Write(buffer, offset, value):
-                store(_reading(outer, values), buffer, offset, value)
+                scope = _reading(outer, values)
+                scope.lanes = scope.lanes if scope.is_vector(offset) else None
+                store(scope, buffer, offset, value)
             case For(index, (Write() as write,)) if outer.function.isa.lanes > 1 and _fills_a_row(index, write):
                 emit_row(_reading(outer, values), (index, write), outer.function.isa.lanes)
             case For() | When():

@@ -1,7 +1,8 @@
 """How far a kernel's output may lie over a buffer that the kernel reads for the last time.
 
 It holds for back ends that keep this order. A Map writes its elements one by one in row-major order. A Filter writes
-whole pixels in that order, or a few neighbouring ones together once it has read all their windows.
+whole pixels in that order, or a few neighbouring ones together: once it has read all their windows, or else it says
+how many it works on at once.
 """
 
 import numpy as np
@@ -19,8 +20,12 @@ class Overlap:
     source: Buffer
     lead_bytes: int | None  # the output starts at least this far below the source; if None, exactly where that does
 
+    @staticmethod
+    def anywhere(output: Buffer, source: Buffer) -> "Overlap":
+        return Overlap(output, source, -source.nbytes)
 
-def overlaps_of(kernel: Kernel) -> list[Overlap]:
+
+def overlaps_of(kernel: Kernel, pixels_at_once: int = 1) -> list[Overlap]:
     if not isinstance(kernel, Map):
         return []
     output, found = kernel.output.buffer, []
@@ -39,7 +44,7 @@ def overlaps_of(kernel: Kernel) -> list[Overlap]:
             if offsets == [kernel.offset] and source.element_bytes == output.element_bytes:
                 found.append(Overlap(output, source, None))
         elif not offsets and min(kernel.input.strides + kernel.output.strides) >= 0:
-            found.append(Overlap(output, source, _filter_lead(kernel)))
+            found.append(Overlap(output, source, _filter_lead(kernel, pixels_at_once)))
     return found
 
 
@@ -50,10 +55,11 @@ def _map_lead(kernel: Map, source: Buffer, offsets: list[Expr]) -> int:
     return _lead(written[:-1], read[1:] * source.element_bytes)
 
 
-def _filter_lead(kernel: Filter) -> int:
+def _filter_lead(kernel: Filter, pixels_at_once: int) -> int:
     source, output, window = kernel.input, kernel.output, kernel.window
     pixel = np.indices(output.shape[:3]).reshape(3, -1)
     written = output.offset + np.array(output.strides[:3]) @ pixel + (output.shape[3] - 1) * output.strides[3] + 1
+    written = written[np.minimum(np.arange(written.size) + pixels_at_once - 1, written.size - 1)]
     corner = np.maximum(pixel * np.array([[1, *window.stride]]).T - np.array([[0, *window.padding]]).T, 0)
     read = source.offset + np.array(source.strides[:3]) @ corner
     return _lead(written * output.buffer.element_bytes, read * source.buffer.element_bytes)

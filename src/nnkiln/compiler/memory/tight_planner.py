@@ -21,7 +21,11 @@ Interval = tuple[int, int]  # open at both ends
 
 @frozen
 class TightPlan(Plan):
-    peak: Kernel | None  # the one that needs the most room
+    needs: Mapping[Kernel, int]  # the bytes in use while each runs
+
+    @property
+    def peak(self) -> Kernel | None:
+        return max(self.needs, key=self.needs.__getitem__, default=None)
 
 
 def plan_tightly(
@@ -32,12 +36,26 @@ def plan_tightly(
     alignment: int,
 ) -> TightPlan:
     """`given` buffers are filled before the steps run, and `kept` ones are read afterwards."""
+    planner = _planner(steps, given, kept, overlaps, alignment)
+    needs = {kernel: planner.need_during(kernel) for kernel in kernels_in(steps)}
+    offsets = planner.search(max(needs.values(), default=0))
+    return TightPlan(offsets, planner.height(offsets), needs)
+
+
+def needs_of(
+    steps: Sequence[Step], given: Sequence[Buffer], kept: Sequence[Buffer], overlaps: Sequence[Overlap]
+) -> list[int]:
+    """The bytes in use during each step, below which no plan can go."""
+    planner = _planner(steps, given, kept, overlaps, 1)
+    return [max(map(planner.need_during, kernels_in([step])), default=0) for step in steps]
+
+
+def _planner(
+    steps: Sequence[Step], given: Sequence[Buffer], kept: Sequence[Buffer], overlaps: Sequence[Overlap], alignment: int
+) -> "_Planner":
     spans = lifetimes(steps, given, kept)
     usable = {(o.output, o.source): o for o in overlaps if spans[o.source][1] == spans[o.output][0]}
-    planner = _Planner(spans, usable, alignment)
-    offsets = planner.search()
-    needs = {kernel: planner.need_during(kernel) for kernel in kernels_in(steps)}
-    return TightPlan(offsets, planner.height(offsets), max(needs, key=needs.__getitem__, default=None))
+    return _Planner(spans, usable, alignment)
 
 
 class _Planner:
@@ -76,17 +94,21 @@ class _Planner:
     def height(self, offsets: Mapping[Buffer, int]) -> int:
         return max((offset + buffer.nbytes + buffer.slack_bytes for buffer, offset in offsets.items()), default=0)
 
-    def search(self) -> dict[Buffer, int]:
+    def search(self, enough: int) -> dict[Buffer, int]:
         # An output lies below the input that it overlaps, so latest first suits a chain of layers.
         starts = (lambda b: -self._spans[b][0], lambda b: -b.nbytes, lambda b: self._spans[b][0] - self._spans[b][1])
         orders = [sorted(self._spans, key=key) for key in starts]
-        return min(map(self._improved, orders), key=self.height) if self._spans else {}
+        best = min(map(self._place, orders), key=self.height)
+        for order in orders:
+            if self.height(best) > enough:
+                best = min(best, self._improved(order, enough), key=self.height)
+        return best
 
-    def _improved(self, order: list[Buffer]) -> dict[Buffer, int]:
+    def _improved(self, order: list[Buffer], enough: int) -> dict[Buffer, int]:
         """Moves a buffer from near the peak to elsewhere in the order, and keeps that unless the arena grows."""
         chance, offsets, idle = random.Random(0), self._place(order), 0
         for _ in range(_SEARCH_EFFORT // 3 // (len(order) + sum(map(len, self._forbidden.values())))):
-            if idle > _PATIENCE * len(order):
+            if idle > _PATIENCE * len(order) or self.height(offsets) <= enough:
                 break
             moved = max(order, key=lambda buffer: offsets[buffer] + buffer.nbytes)
             while chance.random() < 0.7 and self._neighbours[moved]:
@@ -105,12 +127,15 @@ class _Planner:
         touched = [buffer for buffer in (*kernel.reads(), *kernel.writes()) if buffer in self._spans]
         now = max((self._spans[buffer][0] for buffer in touched), default=0)
         alive = sum(b.nbytes for first in touched[:1] for b in (first, *self._neighbours[first]) if self._lives(b, now))
-        shared = (
-            min(overlap.source.nbytes, overlap.output.nbytes - (overlap.lead_bytes or 0))
-            for overlap in (self._overlaps.get((output, source)) for output in kernel.writes() for source in touched)
+        pairs = [self._overlaps.get((output, source)) for output in touched for source in touched]
+        shared = [
+            min(overlap.source.nbytes, overlap.output.nbytes - max(overlap.lead_bytes or 0, 0))
+            for overlap in pairs
             if overlap
-        )
-        return alive - max((0, *shared))
+        ]
+        free = {b for o in pairs if o and (o.lead_bytes or 0) < 0 for b in (o.output, o.source)}
+        sizes = [buffer.nbytes for buffer in free]
+        return alive - max((0, *shared, sum(sizes) - max(sizes, default=0)))
 
     def _lives(self, buffer: Buffer, moment: int) -> bool:
         return self._spans[buffer][0] <= moment <= self._spans[buffer][1]

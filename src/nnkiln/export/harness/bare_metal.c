@@ -72,7 +72,7 @@ __asm__(".section .vectors, \"ax\"\n la sp, stack_end\n j reset\n"
 
 static void set_up(void) {
   __asm__ volatile(CSR("csrw mtvec, %0") : : "r"(fault));
-  if (USES_COPROCESSOR) __asm__ volatile(CSR("csrs mstatus, %0") : : "r"(1 << 13));
+  if (USES_COPROCESSOR) __asm__ volatile(CSR("csrs mstatus, %0") : : "r"(1 << 13 | 1 << 9)); /* floats, vectors */
 }
 
 static uint64_t started;

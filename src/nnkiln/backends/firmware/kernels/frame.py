@@ -5,10 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from nnkiln.backends.firmware.kernels.epilogue import Epilogue, Narrow
+from nnkiln.backends.firmware.constants import Narrower
+from nnkiln.backends.firmware.kernels.epilogue import Epilogue
 from nnkiln.backends.firmware.kernels.operands import DEPTHWISE_CHANNELS, Operands
 from nnkiln.backends.firmware.kernels.windows import Windows, repeat
-from nnkiln.codegen.llvm.builder import Value, constant
+from nnkiln.codegen.llvm.builder import Value, constant, element_bits
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.codegen.llvm.function import KernelCode, KernelFunction
 from nnkiln.codegen.llvm.isa import Isa
@@ -21,11 +22,16 @@ _UNROLLED_TAPS = 9
 class Frame:
     register_bytes: ClassVar[int]
 
-    def __init__(self, kernel: Filter, narrow: Narrow, isa: Isa) -> None:
+    def __init__(self, kernel: Filter, row: Expr | None, narrow: Narrower, isa: Isa) -> None:
         self.kernel, self._narrow = kernel, narrow
         self.function = KernelFunction(isa)
         self.b = self.function.b
         self.windows = Windows(kernel, self.register_bytes)
+        self.fields = 8 // (narrow.packed_bits(kernel.weights.buffer) or 8)  # weights in a byte
+        self.scope, self._row = Evaluator(self.function), row
+        self.pixels = self.windows.pixels if row is None else kernel.output.shape[2]
+        if row is not None:
+            self.scope.value(row)
 
     def generate(self) -> KernelCode:
         raise NotImplementedError
@@ -35,17 +41,30 @@ class Frame:
         self.operands = self.rearranged(Operands.of(self.kernel, sum(steps), dtype))
         self.epilogue = Epilogue(self.operands.kernel, self._narrow)
         firsts = range(0, self.kernel.output.shape[3], block_channels)
-        blocks = [self.operands.block(slice(first, first + block_channels), steps) for first in firsts]
+        blocks = [self.operands.block(slice(first, first + block_channels), steps, self.fields) for first in firsts]
         self._weights, self._block_channels = Buffer.constant(np.concatenate(blocks)), block_channels
 
     def rearranged(self, operands: Operands) -> Operands:
         return operands
 
+    def field(self, packed: Value, number: int) -> Value:
+        """One of each byte's weights, in the byte's highest bits. `unscaled` makes up for that in the sum."""
+        if self.fields == 1:
+            return packed
+        bits, b = 8 // self.fields, self.b
+        mask = int.from_bytes(
+            bytes([0xFF00 >> bits & 0xFF]) * (element_bits(packed.element) // 8), "little", signed=True
+        )
+        return b.binary("and", b.binary("shl", packed, number * bits), mask)
+
+    def unscaled(self, total: Value) -> Value:
+        return self.b.binary("ashr", total, 8 - 8 // self.fields)
+
     def scratch(self, nbytes: int) -> Value:
         return self.function.pointer(Buffer(DType.UINT8, nbytes, name="scratch"))
 
     def pixel(self, number: Expr) -> Sequence[Expr]:
-        return unravel(number, self.kernel.output.shape[:3])
+        return unravel(number, self.kernel.output.shape[:3]) if self._row is None else (const(0), self._row, number)
 
     def each(self, scope: Evaluator, count: int, body: Callable[[Evaluator, Expr], object]) -> None:
         index = loop_index(count) if count > 1 else const(0)
@@ -82,7 +101,7 @@ class DepthwiseFrame(Frame):
 
     def generate(self) -> KernelCode:
         self.pack([1] * int(np.prod(self.kernel.taps)), DEPTHWISE_CHANNELS)
-        self.each(Evaluator(self.function), self.windows.pixels, lambda s, at: self._emit_pixel(s, self.pixel(at)))
+        self.each(self.scope, self.pixels, lambda s, at: self._emit_pixel(s, self.pixel(at)))
         return self.finish()
 
     def _window(self, scope: Evaluator, pixel: Sequence[Expr]) -> tuple[Value, Value | int, int]:

@@ -19,16 +19,19 @@ _LANES = 4  # of 32 bits
 _VECTOR_BITS = 128
 
 
+def _widened(b: Builder, stored: Value, dtype: DType) -> Value:
+    """To fill a vector."""
+    return b.convert("zext" if dtype is DType.UINT8 else "sext", stored, f"i{_VECTOR_BITS // stored.lanes}")
+
+
 def _load(b: Builder, pointer: Value, alignment: int, dtype: DType, count: int) -> Value:
-    """`count` elements, widened to fill a vector."""
-    stored = load_aligned(b, pointer, alignment, f"i{dtype.bits}", count)
-    return b.convert("zext" if dtype is DType.UINT8 else "sext", stored, f"i{_VECTOR_BITS // count}")
+    return _widened(b, load_aligned(b, pointer, alignment, f"i{dtype.bits}", count), dtype)
 
 
-def _steps(depth: int, widest: int) -> list[int]:
-    """Whole vectors, then half or a quarter of one. They may add up to a little more than `depth`."""
-    whole, rest = divmod(depth, widest)
-    return [widest] * whole + [width for width in (4, 8, 16) if width >= rest > 0][:1]
+def _steps(depth: int, widest: int, fields: int) -> list[int]:
+    """Whole vectors, then half or a quarter of one, `fields` of each. They may add up to a little more than `depth`."""
+    whole, rest = divmod(-(-depth // fields), widest)
+    return [widest] * whole * fields + [width for width in (4, 8, 16) if width >= rest > 0][:1] * fields
 
 
 class Convolution(Frame):
@@ -37,12 +40,12 @@ class Convolution(Frame):
     def generate(self) -> KernelCode:
         windows, dtype = self.windows, self.kernel.input.dtype
         size = dtype.bits // 8
-        self._steps = _steps(windows.nbytes // size, _VECTOR_BITS // dtype.bits)
+        self._steps = _steps(windows.nbytes // size, _VECTOR_BITS // dtype.bits, self.fields)
         self._weight_type = DType.UINT8 if dtype is DType.UINT8 else DType.INT8
         self.pack(self._steps, _LANES, self._weight_type)
         nbytes = sum(self._steps) * size
         self._gathered = None if windows.lie_whole and windows.nbytes == nbytes else self.scratch(nbytes)
-        self.each(Evaluator(self.function), windows.pixels, lambda scope, at: self._emit_pixel(scope, self.pixel(at)))
+        self.each(self.scope, self.pixels, lambda scope, at: self._emit_pixel(scope, self.pixel(at)))
         return self.finish()
 
     def _inputs(self, pointer: Value, width: int) -> tuple[Value, Value]:
@@ -60,18 +63,21 @@ class Convolution(Frame):
         for width, run in groupby(self._steps):
 
             def add_step(state: list[Value], width: int = width) -> list[Value]:
-                (inputs, source), pointer, sums = self._inputs(state[0], width), state[1], state[2:]
+                source, pointer, *sums = state
+                inputs = []
+                for _ in range(self.fields):
+                    vector, source = self._inputs(source, width)
+                    inputs.append(vector)
                 for channel in range(count):
-                    factors = (
-                        _load(b, pointer, 4, self._weight_type, width)
-                        if weights
-                        else constant(inputs.element, 1, width)
-                    )
-                    sums[channel], pointer = self._dot(sums[channel], inputs, factors), b.advance(pointer, width)
+                    packed = load_aligned(b, pointer, 4, "i8", width) if weights else constant("i8", 1, width)
+                    for field, vector in enumerate(inputs):
+                        factors = _widened(b, self.field(packed, field), self._weight_type)
+                        sums[channel] = self._dot(sums[channel], vector, factors)
+                    pointer = b.advance(pointer, width)
                 return [source, pointer, *sums]
 
-            steps = len(list(run))
-            state = repeat(b, steps, 3 if steps % 3 == 0 else 4, add_step, state)
+            steps = len(list(run)) // self.fields
+            state = repeat(b, steps, max((3 if steps % 3 == 0 else 4) // self.fields, 1), add_step, state)
         return state[2:], state[1]
 
     def _emit_pixel(self, scope: Evaluator, pixel: Sequence[Expr]) -> None:
@@ -85,7 +91,7 @@ class Convolution(Frame):
             sums, following = self._sums(window, b.advance(starts, count, "i32"), count)
 
             def completed(total: Value, start: Value) -> Value:
-                started = b.binary("add", total, b.load(start, "i32", total.lanes))
+                started = b.binary("add", self.unscaled(total), b.load(start, "i32", total.lanes))
                 return b.binary("sub", started, b.splat(surplus, total.lanes))
 
             if count == _LANES and self.epilogue.suits_vectors:

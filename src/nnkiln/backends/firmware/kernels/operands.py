@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.compiler.ir import Contraction, Depthwise, Filter, Type, variable
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, sum_type
@@ -13,7 +14,7 @@ from nnkiln.graph.frozen import frozen
 DEPTHWISE_CHANNELS = 4  # in one step
 
 
-def has_fast_kernel(kernel: Filter) -> bool:
+def has_fast_kernel(kernel: Filter, narrow: Narrower) -> bool:
     source, weights = kernel.input, kernel.weights
     if sum_type(kernel) is not Type.I32 or weights.value is None or weights.dtype not in (DType.INT8, DType.UINT8):
         return False
@@ -21,17 +22,30 @@ def has_fast_kernel(kernel: Filter) -> bool:
         return False
     if not source.dtype.limits[0] <= kernel.input_zero_point <= source.dtype.limits[1]:
         return False
-    if np.ptp(_rows(kernel)) > 255:
+    if np.ptp(channel_rows(kernel)) > 255:
         return False
+    if bits := narrow.packed_bits(weights.buffer):
+        scaled = channel_rows(kernel) << 8 - bits
+        is_safe = int(np.abs(scaled).sum(axis=1).max()) << source.dtype.bits - 1 < 1 << 31
+        is_signed = source.dtype is not DType.UINT8 and scaled.min() >= -128 and scaled.max() <= 127
+        if isinstance(kernel, Depthwise) or not (is_safe and is_signed):
+            return False
     if isinstance(kernel, Depthwise):
         return kernel.multiplier == 1 and source.shape[3] % DEPTHWISE_CHANNELS == 0
     return isinstance(kernel, Contraction) and kernel.groups == 1 and weights.shape[0] == 1
 
 
-def _rows(kernel: Filter) -> Array:
+def channel_rows(kernel: Filter) -> Array:
     """Each output channel's weights, less their zero point."""
     axis = 2 if isinstance(kernel, Depthwise) else 1
-    return np.moveaxis(centred_weights(kernel), axis, 0).reshape(kernel.output.shape[3], -1).astype(np.int64)
+    rows = np.moveaxis(centred_weights(kernel), axis, 0).reshape(kernel.output.shape[3], -1)
+    return rows if rows.dtype.kind == "f" else rows.astype(np.int64)
+
+
+def with_narrow_sums(kernel: Filter) -> Filter:
+    total = variable(sum_type(kernel), kernel.accumulator.bounds)
+    value = substitute(kernel.value, {kernel.accumulator: total.cast(kernel.accumulator.type)})
+    return replace(kernel, accumulator=total, value=value)
 
 
 @frozen
@@ -44,17 +58,22 @@ class Operands:
     @staticmethod
     def of(kernel: Filter, depth: int, dtype: DType = DType.INT8) -> "Operands":
         """With weights of `dtype`, filled up to `depth` with ones that add nothing."""
-        rows = _rows(kernel)
+        rows = channel_rows(kernel)
         rows = np.pad(rows, ((0, 0), (0, depth - rows.shape[1])))
         least, greatest = dtype.limits
         zero_point = 0 if least <= rows.min() and rows.max() <= greatest else least - int(rows.min())
         kernel, starts = initial_sums(kernel, centred_weights(kernel))
-        total = variable(Type.I32, kernel.accumulator.bounds)
-        value = substitute(kernel.value, {kernel.accumulator: total.cast(kernel.accumulator.type)})
-        kernel = replace(kernel, accumulator=total, value=value)
+        kernel = with_narrow_sums(kernel)
         return Operands(kernel, starts.astype("<i4").reshape(-1), (rows + zero_point).astype(np.uint8), zero_point)
 
-    def block(self, channels: slice, steps: list[int]) -> Array:
-        """The starts of some channels, and then for each step that many weights of each channel in turn."""
-        pieces = np.split(self.weights[channels], np.cumsum(steps)[:-1], axis=1)
-        return np.concatenate([self.starts[channels].view(np.uint8), *(piece.reshape(-1) for piece in pieces)])
+    def block(self, channels: slice, steps: list[int], fields: int) -> Array:
+        """The starts of some channels, and then for each step that many weights of each channel in turn.
+
+        Narrow weights of `fields` steps in a row share their bytes, the first in the highest bits.
+        """
+        pieces, bits = np.split(self.weights[channels], np.cumsum(steps)[:-1], axis=1), 8 // fields
+        shifted = [
+            piece.astype(np.int32) % (1 << bits) << 8 - bits * (1 + at % fields) for at, piece in enumerate(pieces)
+        ]
+        shared = (np.sum(shifted[at : at + fields], axis=0).astype(np.uint8) for at in range(0, len(steps), fields))
+        return np.concatenate([self.starts[channels].view(np.uint8), *(piece.reshape(-1) for piece in shared)])

@@ -1,4 +1,4 @@
-"""Any filter as a routine of scalar statements: a few channels of one pixel at a time, skipping taps off the image."""
+"""Any filter as a routine, for those that have no tiles: a few channels of one pixel, skipping taps off the image."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,7 @@ from nnkiln.compiler.ir import (
     Contraction,
     Expr,
     Filter,
+    Map,
     Routine,
     RoutineBuilder,
     Type,
@@ -18,6 +19,7 @@ from nnkiln.compiler.ir import (
 from nnkiln.compiler.ir.expr import linear_sum
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.ir.statements import Assign, Write
+from nnkiln.compiler.schedule.lines import row_axis
 from nnkiln.compiler.zero_points import sum_type
 
 _CHANNELS = 4  # that share each input element
@@ -29,14 +31,27 @@ def element_offset(view: View, indices: Sequence[Expr | int]) -> Expr:
     return linear_sum(zip(map(const, indices), view.strides, strict=True), view.offset, Type.I32)
 
 
-def as_routine(kernel: Filter) -> Routine:
+def one_row(kernel: Map, row: Expr) -> Routine:
+    routine, axis = RoutineBuilder(), row_axis(kernel)
+    row = routine.local(row, row.bounds)
+    with loops(routine, kernel.output.shape[axis + 1 :]) as inner:
+        place = dict(zip(kernel.indices, (*[const(0)] * axis, row, *inner), strict=True))
+        routine.body.append(
+            Write(kernel.output.buffer, substitute(kernel.offset, place), substitute(kernel.value, place))
+        )
+    return Routine(body=tuple(routine.body), origins=kernel.origins)
+
+
+def as_routine(kernel: Filter, row: Expr | None) -> Routine:
     routine = RoutineBuilder()
     groups = kernel.groups if isinstance(kernel, Contraction) else 1
     channels = kernel.output.shape[3] // groups
     blocks, rest = divmod(channels, _CHANNELS)
-    with _loops(routine, (*kernel.output.shape[:3], groups)) as (*pixel, group):
+    (batch, height, width, _), row = kernel.output.shape, None if row is None else routine.local(row, row.bounds)
+    with loops(routine, (batch, height if row is None else 1, width, groups)) as (*pixel, group):
+        pixel[1] = pixel[1] if row is None else row
         if blocks:
-            with _loops(routine, [blocks]) as (block,):
+            with loops(routine, [blocks]) as (block,):
                 _emit_tile(routine, kernel, pixel, group * channels + block * _CHANNELS, _CHANNELS)
         if rest:
             _emit_tile(routine, kernel, pixel, group * channels + blocks * _CHANNELS, rest)
@@ -44,7 +59,7 @@ def as_routine(kernel: Filter) -> Routine:
 
 
 @contextmanager
-def _loops(routine: RoutineBuilder, extents: Sequence[int]) -> Iterator[list[Expr]]:
+def loops(routine: RoutineBuilder, extents: Sequence[int]) -> Iterator[list[Expr]]:
     with ExitStack() as stack:
         yield [stack.enter_context(routine.loop(extent)) if extent > 1 else const(0) for extent in extents]
 
@@ -53,7 +68,7 @@ def _loops(routine: RoutineBuilder, extents: Sequence[int]) -> Iterator[list[Exp
 def _taps_inside(routine: RoutineBuilder, kernel: Filter, axis: int, step: Expr) -> Iterator[tuple[Expr, Expr]]:
     """Each tap along one axis that meets the image, with the row or the column that it meets."""
     window = kernel.window
-    with _loops(routine, [kernel.taps[axis]]) as (tap,), ExitStack() as stack:
+    with loops(routine, [kernel.taps[axis]]) as (tap,), ExitStack() as stack:
         place = step * window.stride[axis] + tap * window.dilation[axis] - window.padding[axis]
         inside = (place >= 0) & (place < kernel.input.shape[axis + 1])
         if inside is not const(True):
@@ -69,7 +84,7 @@ def _emit_tile(routine: RoutineBuilder, kernel: Filter, pixel: Sequence[Expr], f
     with (
         _taps_inside(routine, kernel, 0, pixel[1]) as (tap_y, row),
         _taps_inside(routine, kernel, 1, pixel[2]) as (tap_x, column),
-        _loops(routine, [kernel.depth // unrolled]) as (outer,),
+        loops(routine, [kernel.depth // unrolled]) as (outer,),
     ):
         for inner in range(unrolled):
             input_channel, weight = kernel.operands(tap_y, tap_x, outer * unrolled + inner)

@@ -58,6 +58,9 @@ class Windows:
         height, width = self._kernel.input.shape[1:3]
         return (first[0] >= 0) & (last[0] < height) & (first[1] >= 0) & (last[1] < width)
 
+    def meets_image(self, pixel: Sequence[Expr], taps: Sequence[Expr]) -> Expr:
+        return self._meets_image(*[self._place(pixel, taps)] * 2)
+
     def is_inside(self, pixel: Sequence[Expr]) -> Expr:
         last = [taps - 1 for taps in self._kernel.taps]
         return self._meets_image(self._place(pixel, (0, 0)), self._place(pixel, last))
