@@ -151,3 +151,14 @@ def test_shares_that_are_wanted_too_stay_apart(builds):
     shares = graph.operators[-1].inputs[0]
     check(Model((type(graph)(graph.tensors, graph.operators, graph.inputs, (*graph.outputs, shares)),)))
     assert not any(name.startswith("attention") for name in full_kernel_names(attention(2, 5, 32, 2), builds))
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(255, 1), (259, 3)])
+def test_long_attention_copies_interleaved_heads_apart(rows, kernels, builds):
+    graph = GraphBuilder()
+    by_head = graph.constant(np.array([1, 0, 2], np.int32))
+    q, k, v = (graph.apply("TRANSPOSE", graph.input(f32(rows, 3, width)), by_head) for width in (8, 8, 20))
+    shares = graph.apply("SOFTMAX", graph.apply("BATCH_MATMUL", q, k, adj_y=True), beta=1.0)
+    model = Model((graph.finish(graph.apply("BATCH_MATMUL", shares, v)),))
+    assert len(full_kernel_names(model, builds)) == kernels
+    check(model)

@@ -18,12 +18,13 @@ from nnkiln.compiler.lowering.numerics.transcendental import fast_exp
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.graph import DType, Shape
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import at_most, exact_quotient, is_long, is_one, is_symbolic, same
+from nnkiln.graph.sizes import at_most, exact_quotient, is_long, is_one, is_symbolic, same, typical
 
 _HIDING = 9000  # exporters write −10,000 or less
 ORDINARY_SCORE = 1000
 _MOST_MAPS = 4  # between the first product and the softmax
 _SHORTEST_HEAD = 4
+_ROWS_FOR_A_COPY = 256  # of the keys and values, which every few rows read again
 _SLACK_BYTES = 512  # a tile's rows
 
 
@@ -162,6 +163,9 @@ class _Block:
         groups = 1
         if not is_narrow:
             score = substitute(score, {part: self._kept(part, at, origins) for part in _by_row(score, first, at[1])})
+            if typical(rows) >= max(typical(places), _ROWS_FOR_A_COPY):
+                keys = self._by_head(keys, origins)
+                values = self._by_head(values.transposed((0, 2, 1)), origins).transposed((0, 2, 1))
         elif not is_symbolic(heads):
             groups = next((n for n in range(1, rows) if rows % n == 0 and heads * n % self.threads == 0), rows)
         attention = Attention(
@@ -178,6 +182,14 @@ class _Block:
             row_groups=groups,
         )
         return Map(output=last.output, indices=last.indices, value=last.value, origins=origins, schedule=attention)
+
+    def _by_head(self, view: View, origins: Any) -> View:
+        """[head, place, element]. With other heads between its places, one would fill few of the cache sets."""
+        if not is_one(view.strides[2]) or not at_most(view.shape[2] + 1, view.strides[1]):
+            return view
+        copy = View.dense(Buffer(view.dtype, view.size), view.shape)
+        self._add(Map.of(copy, lambda *at: view[at], origins))
+        return copy
 
     def _shown(self, mask: Expr, at: tuple[Expr, Expr, Expr], beta: float, origins: Any) -> tuple[Expr, Expr] | None:
         place, places = at[2], at[2].extent
