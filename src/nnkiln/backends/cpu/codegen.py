@@ -22,6 +22,7 @@ from nnkiln.backends.cpu.kernels.fill import generate_fill
 from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, generate_matrix_contraction
 from nnkiln.backends.cpu.kernels.matrix_product import MatrixProduct
 from nnkiln.backends.cpu.kernels.microkernels.plain import Tiled
+from nnkiln.backends.cpu.kernels.narrow_depthwise import with_full_registers
 from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.sparse import generate_sparse
@@ -225,5 +226,5 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
         case Contraction(schedule=winograd.OutputTransform() as last):
             return winograd_stages.generate_output_transform(kernel, last, isa)
         case Depthwise():
-            return generate_depthwise(kernel, isa)
+            return generate_depthwise(with_full_registers(kernel, isa), isa)
     return generate_transposing(kernel, isa) or generate_map(kernel, isa)
