@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test quick lint both-ends other-systems conformance conversions fuzz
+.PHONY: demo test quick lint both-ends other-systems applications conformance conversions fuzz
 
 demo: $(VENV)/installed
 	$(BIN)/nnkiln run examples/digits_int8.tflite examples/digit.png --labels examples/labels.txt
@@ -19,6 +19,15 @@ both-ends: $(VENV)/installed-dev
 
 other-systems: $(VENV)/installed-dev
 	$(BIN)/python tools/other_systems.py
+
+# Other people's packages, for tests/litert/test_applications.py and benchmarks/switching.py. One needs NumPy 1.
+applications: $(VENV)/applications/installed
+
+$(VENV)/applications/installed: benchmarks/applications/requirements.txt | $(VENV)/installed-dev
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --no-deps --target $(@D) --requirement $<
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --no-deps --target $(@D)/numpy1 numpy==1.26.4
+	touch $@
 
 conformance: $(VENV)/installed-dev
 	$(BIN)/python tests/nnapi/conformance.py $(if $(CASES),--cases $(CASES))

@@ -12,9 +12,11 @@ static double now(void) {
 }
 
 int main(int count, char** arguments) {
-    if (count != 3) return fprintf(stderr, "usage: %s MODEL CALLS\n", arguments[0]), 2;
+    if (count < 3) return fprintf(stderr, "usage: %s MODEL CALLS [xnnpack]\n", arguments[0]), 2;
+    TfLiteInterpreterOptions* options = TfLiteInterpreterOptionsCreate();
+    if (count > 3) TfLiteInterpreterOptionsAddDelegate(options, TfLiteXNNPackDelegateCreate(NULL));
     TfLiteModel* model = TfLiteModelCreateFromFile(arguments[1]);
-    TfLiteInterpreter* interpreter = model ? TfLiteInterpreterCreate(model, NULL) : NULL;
+    TfLiteInterpreter* interpreter = model ? TfLiteInterpreterCreate(model, options) : NULL;
     if (!interpreter || TfLiteInterpreterAllocateTensors(interpreter) != kTfLiteOk) return 1;
 
     TfLiteTensor* input = TfLiteInterpreterGetInputTensor(interpreter, 0);
@@ -39,5 +41,6 @@ int main(int count, char** arguments) {
 
     free(x), free(y);
     TfLiteInterpreterDelete(interpreter);
+    TfLiteInterpreterOptionsDelete(options);
     TfLiteModelDelete(model);
 }
