@@ -23,6 +23,7 @@ import nnkiln
 from nnkiln.backends.cpu import backend as cpu
 from nnkiln.backends.cpu import runnable_isas, sharing
 from nnkiln.backends.cpu.host import executable
+from nnkiln.compiler.schedule import images
 from nnkiln.export import export_model
 from nnkiln.export.boards import board_for
 from nnkiln.export.emulation import emulate
@@ -216,6 +217,8 @@ def target(number):
         with (
             mock.patch.object(executable, "aligned_zeros", hostile_arena),
             mock.patch.object(cpu, "allowed_cores", lambda: 64),
+            mock.patch.object(cpu, "cache_bytes", lambda: 1 << 20 if number % 3 else 64),  # for chains and loops
+            mock.patch.multiple(images, _LEAST_BYTES_FOR_A_THREAD=0, _COST_OF_A_COPY=0, _weight_bytes=lambda _: 0),
             mock.patch.object(sharing, "CYCLES_WORTH_WAKING", 0),
             mock.patch.object(general, "give_up", sizes.give_up_loudly),
         ):
@@ -239,7 +242,9 @@ def _resized(model, reference, inputs, rng):
     """The cases at whichever other sizes the graph takes."""
     for resized in sizes.variations(inputs, rng, count=8):
         with suppress(nnkiln.InputError, nnkiln.ExecutionError):  # such as a constant index that no longer fits
-            yield Case(model, f"noise of {[x.shape for x in resized]}", resized, reference.run(*resized))
+            expected = reference.run(*resized)
+            if resized[0].size or all(np.isfinite(y).all() for y in expected):  # the mean of nothing is NaN
+                yield Case(model, f"noise of {[x.shape for x in resized]}", resized, expected)
 
 
 def _run_exported(model, name, cases):

@@ -108,7 +108,8 @@ class _Run:
             if saved > best and (results := self._results(count)) is not None:
                 gain = saved - _COST_OF_A_COPY * sum(map(self._image_bytes, results))
                 best, length = (gain, count) if gain > best else (best, length)
-        results = self._results(length) if length > 1 else None
+        has_filter = any(isinstance(kernel, Filter) for kernel in self.kernels[:length])  # others are fused already
+        results = self._results(length) if has_filter and length > 1 else None
         return None if results is None else _Loop(self.kernels[:length], results, self.batch, group)
 
     def _image_bytes(self, buffer: Buffer) -> int:
