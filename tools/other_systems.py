@@ -118,14 +118,19 @@ def python_on(system: str, *arguments: object) -> str:
         folder = installed("windows")
         paths = {"WINEPATH": f"Z:{folder};Z:{folder}/Library/bin", "PYTHONPATH": f"Z:{ROOT}/src;Z:{folder}/wheels"}
         return call("wine", folder / "python.exe", *arguments, **wine_settings(folder), **paths)
-    architecture, core, part = BOARDS[system]
+    return emulated_python(BOARDS[system], list(arguments), ROOT / "src")
+
+
+def emulated_python(board: tuple[str, str, int], arguments: list[object], packages: Path, **variables: object) -> str:
+    architecture, core, part = board
     folder, (emulator, triple) = installed(architecture), ARCHITECTURES[architecture]
     (folder / "proc").mkdir(exist_ok=True)  # QEMU looks here first
     (folder / "proc/cpuinfo").write_text(f"processor\t: 0\nCPU implementer\t: 0x41\nCPU part\t: {part:#x}\n")
     libraries = ":".join(f"{folder}/usr/lib/{triple}/{name}" for name in ("blas", "lapack"))
     qemu = [emulator, "-L", folder, "-E", f"CC={triple}-gcc", "-cpu", core, "-E", f"LD_LIBRARY_PATH={libraries}"]
-    modules = f"{ROOT}/src:{folder}/wheels:{folder}/usr/lib/python3/dist-packages"
-    return call(*qemu, folder / "usr/bin/python3.11", *arguments, PYTHONHOME=folder / "usr", PYTHONPATH=modules)
+    modules = f"{packages}:{folder}/wheels:{folder}/usr/lib/python3/dist-packages"
+    variables |= {"PYTHONHOME": folder / "usr", "PYTHONPATH": modules}
+    return call(*qemu, folder / "usr/bin/python3.11", *arguments, **variables)
 
 
 def test(system: str, chosen: list[str]) -> None:

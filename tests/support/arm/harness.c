@@ -1,4 +1,4 @@
-/* Runs a compiled image: harness FILE RUNS. The file holds regions, each a size and its bytes: two counts, the places,
+/* Runs a compiled image: harness FILE. The file holds regions, each a size and its bytes: two counts, the places,
  * the scratch and then the bases. The arguments are written back over its start. Each region ends at an unmapped page. */
 #include <stdint.h>
 #include <stdio.h>
@@ -20,7 +20,7 @@ static void *read_region(FILE *file, int64_t *size) {
 }
 
 int main(int argc, char **argv) {
-    FILE *file = argc == 3 ? fopen(argv[1], "r+b") : NULL;
+    FILE *file = argc == 2 ? fopen(argv[1], "r+b") : NULL;
     if (!file) return 103;
     int64_t size, *counts = read_region(file, &size), bases_count = counts[0], arguments = counts[1];
     int64_t *sizes = calloc(bases_count, sizeof *sizes);
@@ -31,8 +31,9 @@ int main(int argc, char **argv) {
     scratch[SPENT] = 0, scratch[CHECK] = (uintptr_t)never_stop;
     context[SCRATCH] = (uintptr_t)scratch;
     for (int k = 0; k < bases_count; k++) bases[k] = read_region(file, &sizes[k]);
-    for (int runs = atoi(argv[2]); runs > 0; runs--)
-        if (run(context)) return 1;
+    getppid(); /* for count.c */
+    if (run(context)) return 1;
+    getppid();
     rewind(file);
     for (int k = 1; k <= arguments; k++) fwrite(bases[k], 1, sizes[k], file);
     return fclose(file) != 0;

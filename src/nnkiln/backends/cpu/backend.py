@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from nnkiln.backends.cpu.host.cores import allowed_cores, cache_bytes, default_threads
 from nnkiln.backends.cpu.host.executable import CpuExecutable
-from nnkiln.backends.cpu.host.processor import host_identity
+from nnkiln.backends.cpu.host.processor import host_cpu, host_identity
 from nnkiln.backends.cpu.image import Description, General, Image
 from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.elf import Linked
@@ -23,7 +23,7 @@ class CpuBackend:
 
     def __init__(self, threads: int | None = None, cache_dir: Path | None = None) -> None:
         self._cache_dir = cache_dir
-        self.isa = chosen_isa()
+        self.isa = chosen_isa().on(host_cpu())
         self.threads = min(threads, allowed_cores()) if threads else default_threads()  # more could only take turns
         self.bits_by_bytes = self.isa.bits_by_bytes
         self.identity = self.isa.name, self.threads, host_identity()

@@ -17,7 +17,8 @@ from nnkiln.backends.cpu.kernels import winograd, winograd_stages
 from nnkiln.backends.cpu.kernels.attention import generate_attention
 from nnkiln.backends.cpu.kernels.chains import generate_chain
 from nnkiln.backends.cpu.kernels.contraction import generate_contraction
-from nnkiln.backends.cpu.kernels.depthwise import generate_depthwise
+from nnkiln.backends.cpu.kernels.depthwise import DepthwiseGenerator
+from nnkiln.backends.cpu.kernels.depthwise_arm import ArmDepthwise
 from nnkiln.backends.cpu.kernels.fill import generate_fill
 from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, generate_matrix_contraction
 from nnkiln.backends.cpu.kernels.matrix_product import MatrixProduct
@@ -226,5 +227,6 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
         case Contraction(schedule=winograd.OutputTransform() as last):
             return winograd_stages.generate_output_transform(kernel, last, isa)
         case Depthwise():
-            return generate_depthwise(with_full_registers(kernel, isa), isa)
+            generator = ArmDepthwise if isa.architecture == "aarch64" else DepthwiseGenerator
+            return generator(with_full_registers(kernel, isa), isa).generate()
     return generate_transposing(kernel, isa) or generate_map(kernel, isa)

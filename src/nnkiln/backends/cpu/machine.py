@@ -28,6 +28,8 @@ _LIBRARIES = ("ucrtbase", "ntdll", "kernel32") if sys.platform == "win32" else (
 # Passes that take much of the compile time and find nothing in explicit vector code. x86 cores schedule for themselves,
 # and the machine combiner reorders a tile's sums until they spill.
 _IDLE = ("disable-lsr",)
+# Arm's kernels use every register, in an order that is written for the core. The first scheduler would make them spill.
+_IDLE_ON_ARM = (*_IDLE, "enable-misched")
 _IDLE_ON_X86 = (
     *_IDLE, "disable-post-ra", "disable-constant-hoisting", "disable-early-taildup", "disable-tail-duplicate",
     "disable-postra-machine-licm", "disable-postra-machine-sink", "x86-machine-combiner", "x86-cmov-converter",
@@ -52,12 +54,13 @@ def target_machine(isa: Isa) -> Any:
 
 def kernel_attributes(isa: Isa) -> str:
     width = 32 * isa.lanes
-    tuning = f'"tune-cpu"="{host_cpu()}"' if isa.architecture in ("", host_architecture()) else ""
+    core = isa.core or (host_cpu() if isa.architecture in ("", host_architecture()) else "")
+    tuning = f'"tune-cpu"="{core}"' if core else ""
     return f'attributes #0 = {{ nounwind {tuning} "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}" }}'
 
 
 def without_idle_passes(isa: Isa) -> AbstractContextManager[None]:
-    return switched_off(_IDLE_ON_X86 if isa.architecture == "x86_64" else _IDLE)
+    return switched_off({"x86_64": _IDLE_ON_X86, "aarch64": _IDLE_ON_ARM}.get(isa.architecture, _IDLE))
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """The LLVM instructions for each arithmetic node, on scalars and on vectors alike."""
 
+import math
+
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.compiler.ir import Expr, Op, Type
 from nnkiln.graph.sizes import is_one, same
@@ -42,6 +44,9 @@ def apply(b: Builder, node: Expr, args: list[Value]) -> Value:
     """`node` of `args`, which all have the same number of lanes."""
     op, first = node.op, args[0]
     if op in _BINARY or op in (Op.MIN, Op.MAX):
+        is_clamp = op in (Op.MIN, Op.MAX) and first.is_float and node.args[1].op is Op.CONST
+        if is_clamp and b.has_float_extremes and not math.isnan(node.args[1].attr):
+            return b.intrinsic("minimum" if op is Op.MIN else "maximum", *args)
         return combine(b, op, *args)
     if op in _INTRINSICS:
         return b.intrinsic(_INTRINSICS[op], *args)

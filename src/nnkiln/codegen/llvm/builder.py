@@ -84,6 +84,7 @@ class Builder:
     """The body of one function, for any machine. An `Isa` may bring a subclass."""
 
     index_type = INDEX  # as wide as an address
+    has_float_extremes = False  # see `Isa`
 
     def __init__(self) -> None:
         self.declarations: dict[str, None] = {}  # all that the module must have for this function's sake
@@ -145,6 +146,11 @@ class Builder:
     def frozen(self, value: Value) -> Value:
         """With some value in each idle lane, so that a branch may depend on them."""
         return self.emit(value.element, value.lanes, f"freeze {value}")
+
+    def opaque(self, value: Value) -> Value:
+        """The same value in the same register, but LLVM no longer knows how it came about. Vectors only on Arm."""
+        call = f'call {value.type} asm "", "={"r" if value.lanes == 1 else "w"},0"({value}) nounwind memory(none)'
+        return self.emit(value.element, value.lanes, call)
 
     def convert(self, operation: str, value: Value, element: str) -> Value:
         if element == value.element:
@@ -337,12 +343,19 @@ class Builder:
         first_phi, initial = len(self._lines), [index(begin, self.index_type), *carried]
         counter, *current = [self.emit(value.element, value.lanes, "phi") for value in initial]
         results = list(body(counter, current))
-        following = self.binary("add nuw nsw", counter, step)
+        following = self.binary("add nsw" if isinstance(begin, int) and begin < 0 else "add nuw nsw", counter, step)
         for line, (start, result) in enumerate(zip(initial, [following, *results], strict=True), first_phi):
             self._lines[line] += f" {start.type} [{start.text}, %{before}], [{result.text}, %{self._block}]"
         self.branch(self.compare("ne", following, index(end)), head, after)
         self.start_block(after)
         return results
+
+    def count_down(
+        self, count: int, body: Callable[[list[Value]], Sequence[Value]], carried: Sequence[Value]
+    ) -> list[Value]:
+        """carried = body(carried), at least once. A counter that ends at zero needs no comparison."""
+        begin, end = (0, count) if is_symbolic(count) else (-count, 0)
+        return self.loop(begin, end, lambda _, current: body(current), carried)
 
     def loop_if_any(
         self, count: Value, body: Callable[[Value, list[Value]], Sequence[Value]], carried: Sequence[Value]

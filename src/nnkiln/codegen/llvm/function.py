@@ -58,7 +58,7 @@ class KernelFunction:
         isa = self.isa
         self.b = PollingBuilder() if isa.polls else isa.builder()
         self.begin, self.end = (Value(self.b.index_type, 1, name) for name in ("%begin", "%end"))
-        self.b.load_size = self._size
+        self.b.load_size, self.b.has_float_extremes = self._size, isa.has_float_extremes
 
     def pointer(self, buffer: Buffer) -> Value:
         if buffer.role is Role.SCRATCH:

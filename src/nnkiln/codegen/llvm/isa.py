@@ -3,6 +3,7 @@
 An instruction set overrides what it does better. Everything here is plain LLVM IR, right on any CPU.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
@@ -23,6 +24,8 @@ class Dot:
     pixels: int = 1  # that one instruction serves
     steps_per_load: int = 1  # that one register of inputs lasts for
     steps_at_once: int = 1  # at most; a run is cut into equal parts of no more
+    sum_registers: int = 1  # that its sums take until they are `widened`
+    rotates: bool = False  # its inputs from step to step, and so takes whole loads and `arranged` weights
     short_steps: int = 0  # if its sums have twice the lanes and 16 bits: how many steps of 4-bit weights they hold
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
@@ -34,6 +37,11 @@ class Dot:
             total = b.binary("add", total, b.shuffle(products, range(part, products.lanes, self.depth)))
         return total
 
+    def accumulate_each(
+        self, b: Builder, totals: Sequence[Value], inputs: Sequence[Value], weights: Sequence[Value]
+    ) -> list[Value]:
+        return [self.accumulate(b, *operands) for operands in zip(totals, inputs, weights, strict=True)]
+
     def widened(self, b: Builder, total: Value) -> Value:
         """In 32-bit lanes."""
         return total
@@ -44,6 +52,14 @@ class Dot:
         group = b.load(pointers[0], element if self.depth == 1 else f"i{self.depth * element_bits(element)}")
         return [b.bitcast(b.splat(group, lanes), element)]
 
+    def turned(self, b: Builder, inputs: Value) -> Value:
+        """Where it `rotates`: for the next step."""
+        raise NotImplementedError
+
+    def arranged(self, panels: Array) -> Array:
+        """Where it `rotates`: weights of [..., step, channel, depth] in the order that the steps meet their inputs."""
+        raise NotImplementedError
+
     def regroup(self, b: Builder, sums: Sequence[Value]) -> list[Value]:
         """Between a register of sums for each of `pixels` pixels and the form that `accumulate` takes, either way."""
         return list(sums)
@@ -53,6 +69,7 @@ class Isa:
     name = "portable"
     architecture = ""  # any
     features: tuple[str, ...] = ()  # that the CPU must have, as LLVM names them
+    core = ""  # that the code is scheduled for, as LLVM names it; by default this machine's
     lanes = 4  # of 32 bits in a register
     registers = 16
     polls = False  # loops can be interrupted: see `polling`
@@ -60,6 +77,8 @@ class Isa:
     word_dot = Dot(DType.INT16, DType.INT16, temporaries=1)
     byte_dot: Dot | None = None  # for weights that fit int8
     nibble_dot: Dot | None = None  # where there is none: for weights of up to 4 bits
+    pair_dot: Dot | None = None  # where there is none: for a contraction, if it `rotates` without overflow
+    stored_byte_dot: Dot | None = None  # where there is none: for the 8-bit weights of a `StoredMatrix`
     matrix_dot: Dot | None = None  # takes the operands of `byte_dot`, for several pixels at once
     # Other ways to do the work of `word_dot`: the name of each microkernel, and what it multiplies with.
     microkernels: Mapping[str, Dot] = MappingProxyType({})
@@ -70,12 +89,20 @@ class Isa:
     sums_bytes = False
     multiplies_even_lanes = False  # a 32 × 32 → 64-bit multiply takes every second lane, as on x86
     fits_rescales = False  # a fused multiply-add is quicker than fixed point: see `fitted_rescale`
+    has_float_extremes = False  # a minimum and a maximum that pass NaN on
+    is_in_order = False  # the core
+    has_arms_shifts = False  # which round without overflow, or saturate, by any amount
     has_rounding_multiply = False  # and a rounding shift, as on Arm
 
     @property
     def bits_by_bytes(self) -> int:
         """Of the widest weights that a `Dot` multiplies with bytes."""
-        return 8 if self.byte_dot else 4 if self.nibble_dot else 0
+        return 8 if self.byte_dot or self.stored_byte_dot else 4 if self.nibble_dot else 0
+
+    def on(self, core: str) -> "Isa":
+        tuned = copy.copy(self)
+        tuned.core = core
+        return tuned
 
     def multiply_small(self, b: Builder, x: Value, byte: Value) -> Value:
         """In 32-bit lanes, an int16 times an input of the `byte_dot`."""
@@ -113,6 +140,10 @@ class Isa:
 
     def rounding_multiply(self, b: Builder, x: Value, multiplier: Value) -> Value:
         """(x × multiplier + 2^30) >> 31, where `has_rounding_multiply`."""
+        raise NotImplementedError
+
+    def saturating_shift(self, b: Builder, x: Value, amount: Value) -> Value:
+        """x × 2^amount, rounded down and saturated, where `has_arms_shifts`."""
         raise NotImplementedError
 
     def rounding_shift(self, b: Builder, x: Value, amount: Value) -> Value:

@@ -32,15 +32,24 @@ class FixedPoint:
     """One RESCALE node, for which `suits` is true."""
 
     def __init__(
-        self, node: Expr, isa: Isa, *, clamped_at_zero: bool = False, channel_order: Array | None = None
+        self,
+        node: Expr,
+        isa: Isa,
+        *,
+        clamped_at_zero: bool = False,
+        channel_order: Array | None = None,
+        fraction_bits: int = 0,
     ) -> None:
-        """`channel_order` gives the channel of each lane of each vector in turn, where the factors differ."""
+        """`channel_order` gives the channel of each lane of each vector in turn, where the factors differ.
+
+        On Arm, results may keep `fraction_bits`. They then saturate, and the second rounding is still to be done.
+        """
         multiplier, shift = node.attr.fixed_point
-        left, right = np.maximum(shift, 0), np.clip(-shift, 0, _LONGEST_SHIFT)
-        self._isa, self._channel_order = isa, channel_order
+        left, right = np.maximum(shift, 0), np.clip(-shift, 0, 32 if isa.has_arms_shifts else _LONGEST_SHIFT)
+        self._isa, self._channel_order, self._keeps_fraction = isa, channel_order, bool(fraction_bits)
         self._is_signed = not clamped_at_zero and node.args[0].bounds[0] < 0 and bool(right.any())
         if isa.has_rounding_multiply:
-            self._rows = {"left": left, "multiplier": multiplier, "right": -right}
+            self._rows = {"left": left, "multiplier": multiplier, "right": fraction_bits - right}
         else:
             doubled = int(self._is_signed or right.min() < 2)
             addend = ((1 << 30) + ((1 << right) >> 1 << 31)) << doubled
@@ -54,13 +63,14 @@ class FixedPoint:
 
     @staticmethod
     def suits(node: Expr, isa: Isa) -> bool:
-        """Neither doubling the value nor adding the rounding constant can overflow."""
+        """Neither shifting the value left nor, on x86, adding the rounding constant can overflow."""
         value, factors = node.args[0], node.attr
         has_instructions = isa.multiplies_even_lanes or isa.has_rounding_multiply
         if factors.rounding is not Rounding.TWICE or value.type is not Type.I32 or not has_instructions:
             return False
         multiplier, shift = factors.fixed_point
-        return bool(multiplier.min() >= 0 and max(map(abs, value.bounds)) << max(int(shift.max()), 0) < 1 << 29)
+        is_small = max(map(abs, value.bounds)) << max(int(shift.max()), 0) < 1 << 29
+        return bool(multiplier.min() >= 0 and (is_small or (isa.has_arms_shifts and shift.max() <= 0)))
 
     def apply(self, function: KernelFunction, values: Sequence[Value], first_lane: Value | None = None) -> list[Value]:
         """Rescale vectors that hold the same channels, from position `first_lane` of the channel order on."""
@@ -85,7 +95,8 @@ class FixedPoint:
                 correction = b.binary("and", correction, operands["corrected"])
             product = b.binary("add", product, correction)
         if self._isa.has_rounding_multiply:
-            return self._isa.rounding_shift(b, product, operands["right"])
+            shift = self._isa.saturating_shift if self._keeps_fraction else self._isa.rounding_shift
+            return shift(b, product, operands["right"])
         return b.binary("ashr", product, operands["right"])
 
     def _operand(self, function: KernelFunction, name: str, lanes: int, first_lane: Value | None, skip: int) -> Value:

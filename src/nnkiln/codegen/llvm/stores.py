@@ -47,23 +47,28 @@ def _narrowed(scope: Evaluator, buffer: Buffer, value: Expr) -> Value:
     return scope.b.shuffle(stored, scope.lanes.to_memory) if scope.lanes else stored
 
 
+def as_clamp(value: Expr) -> tuple[Expr, dict[Op, int], int] | None:
+    """An integer as what is clamped into int16, the operands of its MIN and MAX, and what is added afterwards."""
+    terms, zero_point = value.linear()
+    if not same(tuple(terms.values()), (1,)) or is_symbolic(zero_point):
+        return None
+    if not (inner := next(iter(terms))).within(*DType.INT16.limits):
+        return None
+    limits: dict[Op, int] = {}
+    for op in (Op.MIN, Op.MAX):
+        if inner.op is op and inner.args[1].op is Op.CONST and inner.args[1].within(*DType.INT16.limits):
+            inner, limits[op] = inner.args[0], inner.args[1].attr
+    return inner, limits, zero_point
+
+
 def _packed(scope: Evaluator, buffer: Buffer, value: Expr) -> Value | None:
     """A clamped integer goes to 16 bits first, with saturation. There one instruction clamps two registers' worth."""
     b, isa, lanes = scope.b, scope.function.isa, scope.lanes
     if lanes is None or lanes.count != 2 * isa.lanes or value.type is not Type.I32 or buffer.element_bytes > 2:
         return None
-    terms, zero_point = value.linear()
-    if (
-        not same(tuple(terms.values()), (1,))
-        or is_symbolic(zero_point)
-        or not next(iter(terms)).within(*DType.INT16.limits)
-    ):
+    if (clamp := as_clamp(value)) is None:
         return None
-    inner = next(iter(terms))
-    limits: dict[Op, int] = {}
-    for op in (Op.MIN, Op.MAX):
-        if inner.op is op and inner.args[1].op is Op.CONST and inner.args[1].within(*DType.INT16.limits):
-            inner, limits[op] = inner.args[0], inner.args[1].attr
+    inner, limits, zero_point = clamp
     signed = limits.get(Op.MAX) != 0
     packed = isa.pack(b, *b.split(scope.vector(inner), isa.lanes), signed=signed)
     if Op.MAX in limits and signed:

@@ -14,3 +14,4 @@ class DotProduct(Neon):
     name = "dotprod"
     features = (*Neon.features, "dotprod")
     byte_dot = SignedDot(DType.INT8, DType.INT8, depth=4, latency=2)
+    pair_dot = stored_byte_dot = nibble_dot = None

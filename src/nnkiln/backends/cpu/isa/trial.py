@@ -19,7 +19,7 @@ from nnkiln.backends.cpu.host.loader import LoadedCode
 from nnkiln.backends.cpu.kernels.matrix_unit import ROWS, MatrixUnit
 from nnkiln.codegen.llvm.builder import INDEX, Builder, Value, constant, element_of
 from nnkiln.codegen.llvm.isa import Dot, Isa
-from nnkiln.graph import Array
+from nnkiln.graph import Array, DType
 
 _Case: TypeAlias = tuple[str, Sequence[Value], Array]  # what is tried, the vectors that it gives, and the right answer
 _BYTES = 1 << 16
@@ -91,7 +91,8 @@ class _Trial:
 
     def cases(self) -> Iterator[_Case]:
         isa, b, lanes = self.isa, self.b, self.isa.lanes
-        dots = [isa.float_dot, isa.word_dot, isa.byte_dot, isa.nibble_dot, isa.matrix_dot, *isa.microkernels.values()]
+        dots = [isa.float_dot, isa.word_dot, isa.byte_dot, isa.nibble_dot, isa.stored_byte_dot, isa.matrix_dot]
+        dots += isa.microkernels.values()
         yield from map(self._products, filter(None, dots))
         wide = self._numbers(2 * lanes, np.int32, -50_000, 50_000)
         packed = isa.pack(b, self._vector(wide[:lanes]), self._vector(wide[lanes:]), signed=True)
@@ -112,6 +113,12 @@ class _Trial:
                 [shifted],
                 (((x.astype(np.int64) * multiplier + (1 << 30) >> 31) + 4) >> 3).astype(np.int32),
             )
+            exact = (x.astype(np.int64) * multiplier + (1 << 30) >> 31 << 17).clip(*DType.INT32.limits).astype(np.int32)
+            yield (
+                "a saturating shift",
+                [isa.saturating_shift(b, high, self._vector(np.full(lanes, 17, np.int32)))],
+                exact,
+            )
         if isa.has_matrix_unit:
             yield self._tiles()
 
@@ -124,7 +131,8 @@ class _Trial:
         w = self._numbers(lanes * dot.depth // dot.pixels, dot.weight.numpy, -reach, reach)
         (inputs,) = dot.spread(b, [self._pointer(x)] * dot.pixels, lanes, 1)
         sums = np.dtype(np.float32 if dot.input.is_float else np.int32)
-        zero = constant("i16", 0, 2 * lanes) if dot.short_steps else constant(element_of(sums), 0, lanes)
+        count = lanes * dot.sum_registers
+        zero = constant("i16", 0, 2 * count) if dot.short_steps else constant(element_of(sums), 0, count)
         total = dot.accumulate(b, dot.accumulate(b, zero, inputs, weights := self._vector(w)), inputs, weights)
         wanted = 2 * (w.reshape(-1, dot.depth).astype(sums) * x.astype(sums)).sum(1)
         return f"a sum of {dot.input} products", [dot.widened(b, total)], wanted.repeat(dot.pixels).astype(sums)

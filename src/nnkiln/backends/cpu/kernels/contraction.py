@@ -93,6 +93,8 @@ class _Generator:
                     own = inner.scope({tile: at, within: b.binary("sub", at, first)})
                     line = image * (pixel_count(kernel) // tiling.line) + tile // tiling.tiles_per_line
                     along = tile % tiling.tiles_per_line
+                    if self.isa.architecture == "aarch64" and same(block_tiles, tiling.tiles_per_line):
+                        line, along = image * (pixel_count(kernel) // tiling.line) + block, within  # saves a division
                     emit_tile(own, along, tiling.line, self.heights, partial(self._tile, place, line, within, along))
 
                 b.for_each(first, last, emit_one)
@@ -141,15 +143,17 @@ class _Generator:
         weights = scope.address(tiled.panels, lane * panel_depth)
         vectors = -(-width // lanes)
         initial = [constant(self.sum_element, 0, lanes)] * vectors
+        addresses: list[Value] = []
         if tiled.initial_sums:
             own = lane if tiled.initial_sums.size > tiled.order.size else first_lane
-            addresses = (scope.address(tiled.initial_sums, own + vector * lanes) for vector in range(vectors))
-            initial = [self.b.load(address, self.sum_element, lanes) for address in addresses]
+            for vector in range(vectors):
+                addresses.append(scope.address(tiled.initial_sums, own + vector * lanes))
+                initial[vector] = self.b.load(addresses[-1], self.sum_element, lanes)
         each = self._prefetched_per_step(tiling.pixels) * self.depth.total_steps
         share = scope.index(tile * each + (start - along * tiling.pixels) * (each // tiling.pixels) * is_symbolic(each))
         next_panel = scope.address(tiled.panels, (lane + self.tile_channels) * panel_depth)
         prefetched = self.b.advance(next_panel, share)
-        sums = self.microkernel.sums(scope, Tile(tile, pointers, places), weights, prefetched, initial)
+        sums = self.microkernel.sums(scope, Tile(tile, pointers, places, *addresses[:1]), weights, prefetched, initial)
         strips = strips_of(width, self.isa, in_pack_order=tiled.in_pack_order)
         by_pixel = [sums[k * vectors : (k + 1) * vectors] for k in range(count)]
         steps = typical(self.depth.total_steps) * self.microkernel.passes

@@ -33,24 +33,14 @@ Tap: TypeAlias = tuple[int, int]
 _UNROLLED_TAPS = 9
 
 
-def generate_depthwise(kernel: Depthwise, isa: Isa) -> KernelCode:
-    return _Generator(kernel, isa).generate()
+class DepthwiseGenerator:
+    float_vectors = 1  # in a strip
 
-
-def _tap_groups(rows: int, columns: int, depth: int) -> list[tuple[Tap, ...]]:
-    """The taps that each multiply takes, for one or two rows. A tap that comes up again has a weight of zero."""
-    if depth == 1 or rows == 2:
-        return [tuple((row, column) for row in range(rows)) for column in range(columns)]
-    starts = (max(min(column, columns - 2), 0) for column in range(0, columns, 2))
-    return [((0, start), (0, min(start + 1, columns - 1))) for start in starts]
-
-
-class _Generator:
     def __init__(self, kernel: Depthwise, isa: Isa) -> None:
         self.isa, self.dot = isa, dot_for(kernel, isa)
         self.function = KernelFunction(isa)
         self.b = self.function.b
-        self.tile_channels = isa.lanes * (1 if self.dot.input.is_float else 2)
+        self.tile_channels = isa.lanes * (self.float_vectors if self.dot.input.is_float else 2)
         order = channel_order(kernel.output.shape[3], self.tile_channels, isa, in_pack_order=True)
         weights = centred_weights(kernel)
         kernel, initial = initial_sums(kernel, weights)
@@ -61,11 +51,17 @@ class _Generator:
         rows, columns = kernel.taps
         # Bands of as many rows as one multiply takes; an odd row at the end is a band of its own.
         self.bands = [
-            (top, _tap_groups(min(self.dot.depth, rows - top), columns, self.dot.depth))
-            for top in range(0, rows, self.dot.depth)
+            (top, self.tap_groups(min(self.dot.depth, rows - top), columns)) for top in range(0, rows, self.dot.depth)
         ]
         self.weights = self._pack(weights[:, :, order])
         self.pixels = self._tile_pixels()
+
+    def tap_groups(self, rows: int, columns: int) -> list[tuple[Tap, ...]]:
+        """The taps that each multiply takes, in a band. A tap that comes up again has a weight of zero."""
+        if self.dot.depth == 1 or rows == 2:
+            return [tuple((row, column) for row in range(rows)) for column in range(columns)]
+        starts = (max(min(column, columns - 2), 0) for column in range(0, columns, 2))
+        return [((0, start), (0, min(start + 1, columns - 1))) for start in starts]
 
     def _pack(self, weights: np.typing.NDArray[np.generic]) -> View:
         """[tile, multiply, channel × depth]"""
@@ -102,6 +98,7 @@ class _Generator:
 
         def emit_row(counter: Value) -> None:
             scope = Evaluator(self.function).scope({row: counter})
+            self.start_row(scope, *unravel(row, (batch, height)))
             b.for_each(0, tile.extent, lambda at: emit_tile(scope.scope({tile: at}), tile, width, heights, emit_strips))
 
         b.for_each(self.function.begin, self.function.end, emit_row)
@@ -114,9 +111,7 @@ class _Generator:
         vectors, first_channel = strip.lanes.count // lanes, number * self.tile_channels
         batch, y, x = pixels[0]
         top, left = y * window.stride[0] - window.padding[0], x * window.stride[1] - window.padding[1]
-        element = element_of(self.initial_sums.dtype.numpy)
-        addresses = (scope.address(self.initial_sums, first_channel + vector * lanes) for vector in range(vectors))
-        sums = [b.load(address, element, lanes) for address in addresses] * len(pixels)
+        sums = self.first_sums(scope, first_channel, vectors, len(pixels))
 
         def add_band(scope: Evaluator, band: Expr, groups: Sequence[tuple[Tap, ...]], sums: list[Value]) -> list[Value]:
             rows = (band * self.dot.depth + row for row in range(groups[0][-1][0] + 1))
@@ -124,7 +119,7 @@ class _Generator:
                 kernel.input.offset_of((batch, top + row * window.dilation[0], left, first_channel)) for row in rows
             ]
             weights = self.weights.offset_of((number, band * len(self.bands[0][1]), 0))
-            return self._add_band(scope, strip, starts, weights, groups, sums)
+            return self.add_band(scope, strip, starts, weights, groups, sums)
 
         looped = kernel.taps[0] // self.dot.depth if kernel.taps[0] * kernel.taps[1] > _UNROLLED_TAPS else 0
         if looped:
@@ -138,7 +133,25 @@ class _Generator:
         else:
             self.epilogue.emit(scope, pixels, by_pixel, [strip], first_channel, first_channel)
 
-    def _add_band(
+    def start_row(self, scope: Evaluator, batch: Expr, y: Expr) -> None:
+        """May work out what serves the whole row."""
+
+    def first_sums(self, scope: Evaluator, first_channel: Expr, vectors: int, pixels: int) -> list[Value]:
+        element, lanes = element_of(self.initial_sums.dtype.numpy), self.isa.lanes
+        addresses = (scope.address(self.initial_sums, first_channel + vector * lanes) for vector in range(vectors))
+        return [self.b.load(address, element, lanes) for address in addresses] * pixels
+
+    def uses(self, groups: Sequence[tuple[Tap, ...]], pixels: int) -> dict[tuple[Tap, ...], list[tuple[int, int]]]:
+        """The pixels and multiplies that take each input."""
+        window = self.kernel.window
+        uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}
+        for pixel in range(pixels):
+            for multiply, group in enumerate(groups):
+                taken = tuple((row, pixel * window.stride[1] + column * window.dilation[1]) for row, column in group)
+                uses.setdefault(taken, []).append((pixel, multiply))
+        return uses
+
+    def add_band(
         self,
         scope: Evaluator,
         strip: Strip,
@@ -148,13 +161,8 @@ class _Generator:
         sums: list[Value],
     ) -> list[Value]:
         b, dot, lanes, count = self.b, self.dot, self.isa.lanes, strip.lanes.count
-        window, source = self.kernel.window, self.kernel.input
-        element, vectors = element_of(dot.input.numpy), count // lanes
-        uses: dict[tuple[Tap, ...], list[tuple[int, int]]] = {}  # the pixels and multiplies that take each input
-        for pixel in range(len(sums) // vectors):
-            for multiply, group in enumerate(groups):
-                taken = tuple((row, pixel * window.stride[1] + column * window.dilation[1]) for row, column in group)
-                uses.setdefault(taken, []).append((pixel, multiply))
+        source, element, vectors = self.kernel.input, element_of(dot.input.numpy), count // lanes
+        uses = self.uses(groups, len(sums) // vectors)
 
         @cache
         def load(buffer: Buffer, start: Expr, offset: int, count: int) -> Value:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from nnkiln.backends.cpu.kernels.byte_codes import FRACTION_BITS, ByteCodes
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.codegen.llvm.arithmetic import ELEMENTS
 from nnkiln.codegen.llvm.builder import Builder, Value
@@ -26,7 +27,7 @@ from nnkiln.ops.numerics.rescale import Rounding
 
 Pixel: TypeAlias = Sequence[Expr]  # batch, y and x
 
-_STEPS_FOR_A_LOOP = 80
+_STEPS_FOR_A_LOOP, _STEPS_FOR_A_LOOP_ON_ARM = 80, 240
 _PRODUCTS_FOR_A_LOOP = 96  # for one pixel. With half as many, small int8 models lose 3%.
 _UNCACHED_BYTES = 256 << 10
 _MOST_PRODUCTS_TO_FIT = 600  # for one output. Beside more, no rescale counts.
@@ -108,11 +109,14 @@ class Epilogue:
         """`order` is the kernel's `channel_order`. With `fitted`, the sums must include its starts."""
         self._kernel, self._isa = kernel, isa
         self._rescale: FixedPoint | FittedRescale | None = fitted
+        self._codes: ByteCodes | None = None
         rescaled = _rescale_of(kernel)
         if not fitted and rescaled is not None and FixedPoint.suits(rescaled, isa):
             floor = _limit(kernel, rescaled, Op.MAX)
             clamped = floor is not None and floor.args[1].bounds[0] >= 0
-            self._rescale = FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order)
+            self._codes = ByteCodes.of(kernel, rescaled) if isa.has_arms_shifts else None
+            bits = FRACTION_BITS if self._codes else 0
+            self._rescale = FixedPoint(rescaled, isa, clamped_at_zero=clamped, channel_order=order, fraction_bits=bits)
         # The node that the registers hold when the stores begin.
         self._sum = rescaled if self._rescale and rescaled is not None else kernel.accumulator
         self._bounds = _ANY_RESULT if fitted else self._sum.bounds
@@ -122,7 +126,9 @@ class Epilogue:
         is_integer = self._kernel.accumulator.type.is_integer
         is_cheap = self._isa.has_rounding_multiply or isinstance(self._rescale, FittedRescale)
         is_long = steps * vectors >= _PRODUCTS_FOR_A_LOOP and not is_cheap
-        return steps >= _STEPS_FOR_A_LOOP or (is_integer and (is_long or self._looks_up))
+        return steps >= (_STEPS_FOR_A_LOOP_ON_ARM if self._isa.has_arms_shifts else _STEPS_FOR_A_LOOP) or (
+            is_integer and (is_long or self._looks_up)
+        )
 
     @cached_property
     def _looks_up(self) -> bool:
@@ -162,6 +168,9 @@ class Epilogue:
     ) -> None:
         """Finish a tile. `sums` has the registers of each pixel; `first_lane` is the tile's place in the order."""
         kernel, b = self._kernel, scope.b
+        if self._codes:
+            self._emit_codes(scope, pixels, sums, strips[-1].start + strips[-1].lanes.active, first_channel, first_lane)
+            return
         # Loads from this buffer are never emitted: they only give each pixel's sums a node of their own.
         registers = Buffer(DType.of(self._sum.type.numpy), 2**30, promised_bounds=self._bounds)
         for strip in strips:
@@ -179,6 +188,26 @@ class Epilogue:
                 at = (*pixel, first_channel + strip.start + lanes.index)
                 value = substitute(kernel.value, {**dict(zip(kernel.indices, at, strict=True)), self._sum: stand_in})
                 store(inner, kernel.output.buffer, kernel.output.offset_of(at), value)
+
+    def _emit_codes(
+        self,
+        scope: Evaluator,
+        pixels: Sequence[Pixel],
+        sums: Sequence[Sequence[Value]],
+        width: int,
+        channel: Expr,
+        lane: Expr,
+    ) -> None:
+        assert self._rescale and self._codes
+        b, output = scope.b, self._kernel.output
+        for start in range(0, width, 16):
+            columns = [
+                self._rescale.apply(scope.function, [row[first // 4] for row in sums], scope.index(lane + first))
+                for first in range(start, min(start + 16, width), 4)
+            ]
+            for pixel, codes in zip(pixels, self._codes.narrowed(b, list(zip(*columns, strict=True))), strict=True):
+                place = scope.address(output.buffer, output.offset_of((*pixel, channel + start)))
+                b.store(place, b.shuffle(codes, range(min(width - start, 16))))
 
     def emit_in_a_loop(
         self,

@@ -12,6 +12,7 @@ import numpy as np
 from nnkiln.backends.cpu.kernels.epilogue import channel_order, fitted_rescale
 from nnkiln.backends.cpu.kernels.matrix_contraction import OnMatrixUnit, matrix_tiling
 from nnkiln.backends.cpu.kernels.matrix_unit import ROWS
+from nnkiln.backends.cpu.kernels.microkernels.by_lane import ByLane, InOrder
 from nnkiln.backends.cpu.kernels.microkernels.paired import Paired
 from nnkiln.backends.cpu.kernels.microkernels.plain import Microkernel, Tiled
 from nnkiln.backends.cpu.kernels.microkernels.small_pairs import SmallPairs
@@ -32,9 +33,10 @@ _PACKED_AT_ONCE = 1 << 17  # weights, whose copies stay in the cache
 
 def _fastest(kernel: Contraction, isa: Isa, threads: int, has_scratch: bool) -> tuple[type[Microkernel], Dot, Tiling]:
     dot = dot_for(kernel, isa)
-    ways = [(Microkernel, dot)]
+    plain = InOrder if isa.is_in_order else ByLane if dot.steps_per_load > 1 else Microkernel
+    ways = [(plain, dot)]
     if dot is isa.byte_dot and isa.matrix_dot and typical(kernel.output.shape[2]) >= isa.matrix_dot.pixels:
-        ways.append((Microkernel, isa.matrix_dot))
+        ways.append((plain, isa.matrix_dot))
     if dot is isa.word_dot:
         others, run = ((_MICROKERNELS[name], own) for name, own in isa.microkernels.items()), Depth.of(kernel, dot).run
         ways += [(kind, own) for kind, own in others if kind.suits(kernel, run, has_scratch)]
@@ -76,7 +78,11 @@ def pack(kernel: Contraction, isa: Isa, threads: int = 1, *, has_scratch: bool =
     stored, shift = dot.weight, microkernel.weight_shift(kernel)
     if weights is not None:
         weights = weights - shift if shift else weights
-        stored = _stored_type(kernel, isa, dot, tiling, depth, weights) if microkernel.widens_weights else stored
+        stored = (
+            _stored_type(kernel, isa, dot, tiling, depth, weights)
+            if microkernel.widens_weights and not shift
+            else stored
+        )
         arranged = _constant_panels(
             weights, order, tile, depth, dot, stored, kernel.weights.value, kernel.weight_zero_points, shift
         )
@@ -141,6 +147,8 @@ def _constant_panels(
             if steps * dot.depth > depth.run:
                 by_run = np.pad(by_run, [(0, 0)] * 3 + [(0, steps * dot.depth - depth.run)])
             part = np.ascontiguousarray(by_run, stored.numpy).reshape(batch, -1, tile, runs * steps, dot.depth)
+            if dot.rotates:
+                part = np.ascontiguousarray(dot.arranged(part.swapaxes(2, 3)).swapaxes(2, 3))
             # A step's weights move as one element, which is several times quicker.
             whole = f"V{dot.depth * part.itemsize}"
             if stored is DType.INT4:
@@ -148,7 +156,7 @@ def _constant_panels(
             panels.view(whole)[:, first : first + some] = part.view(whole).transpose(0, 1, 3, 2, 4)
 
     shape = batch, order.size // tile, runs * steps // (2 if stored is DType.INT4 else 1), tile, dot.depth
-    return packed(shape, stored.numpy, fill, *origin, "panels", order, depth.run, stored)
+    return packed(shape, stored.numpy, fill, *origin, "panels", order, depth.run, stored, dot.rotates)
 
 
 def first_channel(panel: Expr, tile: int, channels: int) -> Expr:

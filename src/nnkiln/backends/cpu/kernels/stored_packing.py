@@ -37,8 +37,7 @@ class Streamed(Schedule):
 def stored_dot(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Dot:
     if kernel.input.type.is_float:
         return isa.float_dot
-    by_bytes = isa.byte_dot or isa.nibble_dot
-    return by_bytes if by_bytes and matrix.bits <= isa.bits_by_bytes else isa.word_dot
+    return isa.byte_dot or (isa.nibble_dot if matrix.bits <= 4 else isa.stored_byte_dot) or isa.word_dot
 
 
 def suits_matrix_unit(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> bool:

@@ -55,7 +55,8 @@ class StoredProduct:
         self.weight_element = element_of(dot.weight.numpy)
         self.register_bytes = isa.lanes * dot.depth * dot.weight.numpy.itemsize
         sum_element = "float" if dot.input.is_float else "i16" if dot.short_steps else "i32"
-        self.zero = constant(sum_element, 0, isa.lanes * 32 // element_bits(sum_element))
+        self.zero = constant(sum_element, 0, dot.sum_registers * isa.lanes * 32 // element_bits(sum_element))
+        self.sum_bytes = dot.sum_registers * isa.lanes * 4
         self.totals = self.b.local(f"<{isa.lanes} x float>", self.height * self.vectors)
         self.zero_points = self.b.local("i32", self.height)
         self.staged_bytes = matrix.depth // dot.depth * self.vectors * self.register_bytes
@@ -64,7 +65,8 @@ class StoredProduct:
         """Its rows and its registers of channels."""
         dot, isa, most = self.dot, self.isa, min(_MOST_VECTORS, self.all_vectors)
         if not self.is_staged:
-            return self.rows, max(min(most, (isa.registers - 7) // (self.rows + self.has_zero_points)), 1)
+            sums = (self.rows + self.has_zero_points) * dot.sum_registers
+            return self.rows, max(min(most, (isa.registers - 7) // sums), 1)
 
         def cycles(tile: tuple[int, int]) -> float:
             height, vectors = tile
@@ -73,7 +75,8 @@ class StoredProduct:
             return step * tiles * -(-self.all_vectors // vectors)
 
         def fits(height: int, vectors: int) -> bool:
-            return (height + 1) * vectors + (height if dot.steps_per_load > 1 else 1) + dot.temporaries <= isa.registers
+            held = vectors + (height if dot.steps_per_load > 1 else 1)
+            return height * vectors * dot.sum_registers + held + dot.temporaries <= isa.registers
 
         tiles = ((h, v) for h in range(1, _MOST_TILE_ROWS + 1) for v in range(1, most + 1) if fits(h, v))
         return min(tiles, key=cycles)
@@ -111,7 +114,7 @@ class StoredProduct:
             steps * (1 if self.dot.latency > 1 else 2) / self.steps_in_a_cycle,
             self.streamed.words.nbytes / _BYTES_IN_A_CYCLE,
         )
-        sums_bytes = matrix.depth // self.run * self.vectors * 4 * self.isa.lanes
+        sums_bytes = matrix.depth // self.run * self.vectors * self.sum_bytes
         scratch = (ALIGNMENT + self.staged_bytes + sums_bytes) * self.is_staged
         name = (
             f"product_{self.dot.input}_by_int{matrix.bits}_{self.height}x{self.vectors * self.isa.lanes}{self.suffix}"
@@ -187,7 +190,7 @@ class StoredProduct:
 
     def weight_sums(self, run: Value, vector: int) -> Value:
         """Where minus the sum of a run's weights lies."""
-        b, size = self.b, 4 * self.isa.lanes
+        b, size = self.b, self.sum_bytes
         start = b.advance(self.function.scratch, b.binary("mul", run, self.vectors * size))
         return b.advance(start, ALIGNMENT + self.staged_bytes + vector * size)
 
@@ -242,6 +245,7 @@ class StoredProduct:
             starts.append(scope.address(kernel.input.buffer, kernel.input.offset_of((0, 0, row, 0))))
             if self.has_zero_points:
                 point = const(kernel.zero_point_at(row))
+                point = point & 0xFFFF if dot.short_steps and dot.input.limits[0] else point  # it goes in both halves
                 b.store(b.advance(self.zero_points, k, "i32"), scope.value(point * (0x10001 if dot.short_steps else 1)))
         for k in range(self.height * vectors):
             b.store(b.advance(self.totals, k * lanes, "float"), constant("float", 0, lanes))
@@ -283,7 +287,7 @@ class StoredProduct:
         b, products = self.b, []
         is_small = not self.dot.short_steps and self.run << self.matrix.bits - 1 < 1 << 15
         for k in range(self.height):
-            point = b.splat(b.load(b.advance(self.zero_points, k, "i32"), "i32", afresh=True), self.isa.lanes)
+            point = b.splat(b.load(b.advance(self.zero_points, k, "i32"), "i32", afresh=True), self.sum_bytes // 4)
             for total in weight_sums:
                 products.append(
                     self.isa.multiply_small(b, total, point)

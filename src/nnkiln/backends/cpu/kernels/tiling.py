@@ -42,6 +42,7 @@ class Depth:
         if same(kernel.input.strides[2] * kernel.window.dilation[1], run):
             columns, run = 1, run * columns
         steps = -(-run // dot.depth)
+        steps += -steps % dot.steps_per_load if dot.rotates else 0
         if dot.steps_at_once > 1:
             steps += -steps % -(-steps // dot.steps_at_once)
         parts = -(-steps // (products_per_partial_sum(kernel) // dot.depth)) if needs_wide_sums(kernel) else 1
@@ -64,6 +65,16 @@ class Costs:
     most_vectors: int = 8
     held_registers: int = 0  # of operands, if that does not follow from the tile
     most_in_a_block: int = 0  # pixels, if there is a limit
+
+    def held(self, rows: int, columns: int) -> int:
+        return (self.held_registers or min(rows, columns)) + 1
+
+    def besides_products(self, rows: int, columns: int, loads: float, dot: Dot) -> float:
+        """Cycles in a step. Loads are not quite free, which breaks ties."""
+        return loads / 16
+
+    def besides_steps(self, rows: int, columns: int, dot: Dot) -> float:
+        return self.tile
 
 
 @frozen
@@ -109,15 +120,11 @@ def choose_tiling(
     def tile_cycles(rows: int, columns: int, addressing: int) -> float:
         products, loads = rows * columns, rows / dot.steps_per_load + columns * dot.pixels
         streams_weights = steps * columns * register_bytes > _L1_BYTES // 2
-        step = max(
-            products / 2 + loads / 16,  # loads are not quite free, which breaks ties
-            loads / 1.5,
-            dot.latency * 1.2,
-        )
+        step = max(products / 2 + costs.besides_products(rows, columns, loads, dot), loads / 1.5, dot.latency * 1.2)
         step *= costs.step
         step += columns * register_bytes / 256 if streams_weights else 0
         finishing = products * (1 if is_float else 3 + costs.finishing) + rows * addressing
-        return steps * step + 16 + costs.tile + finishing
+        return steps * step + 16 + costs.besides_steps(rows, columns, dot) + finishing
 
     def tiles_of(line: int, rows: int) -> float:
         if not is_symbolic(pixels):
@@ -132,7 +139,7 @@ def choose_tiling(
             most_rows = min(costs.most_pixels, _MOST_POINTERS) if number and scattered_input else costs.most_pixels
             for rows in range(dot.pixels, min(interval(line)[1], most_rows) + 1, dot.pixels):
                 for columns in range(1, min(vectors, costs.most_vectors) + 1):
-                    if not _fits_registers(rows, columns, dot, isa, costs):
+                    if rows * columns + costs.held(rows, columns) + dot.temporaries > isa.registers:
                         break
                     whole, rest = divmod(vectors, columns)
                     cycles = costs.preparing(rows, steps, isa.lanes) + whole * tile_cycles(rows, columns, addressing)
@@ -154,11 +161,6 @@ def choose_tiling(
         cycles *= typical(kernel.output.shape[3]) / isa.lanes
     cycles *= typical(pixels) / usual_pixels * kernel.groups * typical(kernel.weights.shape[0])
     return Tiling(rows, columns, line, block, most_tiles, cycles)
-
-
-def _fits_registers(rows: int, columns: int, dot: Dot, isa: Isa, costs: Costs) -> bool:
-    held = costs.held_registers or (rows + 1 if dot.steps_per_load > 1 else min(rows, columns)) + 1
-    return rows * columns + held + dot.temporaries <= isa.registers
 
 
 def shares_by_pixels(kernel: Contraction, weight_bytes: int, threads: int) -> bool:

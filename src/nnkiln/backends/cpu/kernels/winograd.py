@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.backends.cpu.kernels.epilogue import channel_order
-from nnkiln.backends.cpu.kernels.operands import dot_for
+from nnkiln.backends.cpu.kernels.operands import dot_for, suits_winograd
 from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.tiling import Costs, choose_tiling
 from nnkiln.backends.cpu.kernels.winograd_guard import MIDDLE_PIXELS, Guard
@@ -35,9 +35,8 @@ from nnkiln.compiler.schedule.chains import Chain, Span, is_balanced
 from nnkiln.compiler.zero_points import centred_weights, split_bias, weight_bounds
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import is_long, is_symbolic, larger, largest, typical
+from nnkiln.graph.sizes import is_symbolic, larger, largest, typical
 
-_FEWEST_CHANNELS = 12  # below this the transforms cost more than they save
 _MEMORY_BYTES_PER_CYCLE = 5  # transformed weights are larger, and large ones come from main memory
 _CACHED_WEIGHT_BYTES = 1 << 20
 _BLOCK_BYTES = 256 << 10
@@ -193,11 +192,8 @@ def _planes(dtype: DType, transform: Transform, tiles: int, channels: int, role:
 
 
 def _best_transform(kernel: Contraction, isa: Isa) -> Transform | None:
-    window, (_, height, width, channels), dot = kernel.window, kernel.output.shape, dot_for(kernel, isa)
-    is_plain = kernel.taps == (3, 3) and window.stride == window.dilation == (1, 1) and kernel.groups == 1
-    if not is_plain or not kernel.weights.is_constant or is_long(kernel.weights.shape[0]) or dot is isa.byte_dot:
-        return None
-    if min(channels, kernel.depth) < _FEWEST_CHANNELS:
+    (_, height, width, channels), dot = kernel.output.shape, dot_for(kernel, isa)
+    if dot.input.bits == 8 or not suits_winograd(kernel):
         return None
     element_bytes, vectors = dot.input.numpy.itemsize, (kernel.depth + channels) / isa.lanes
 

@@ -1,6 +1,5 @@
 """The plain microkernel: a tile's sums of products over all taps and input channels, a `Dot` for each step."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import ClassVar, NamedTuple
@@ -49,12 +48,13 @@ class Tile(NamedTuple):
     number: Expr  # within its block
     bases: Sequence[Value]  # the distinct pointers to the inputs of its pixels
     places: Sequence[tuple[int, int]]  # for each pixel, which it uses and how many elements further on it starts
+    initial: Value | None = None  # where the first sums lie
 
 
 class Factors(NamedTuple):
     """Each loads when it is first asked, so a microkernel decides the order."""
 
-    inputs: Callable[[int, int], list[Value]]  # by first pixel and step: what `Dot.spread` gives
+    inputs: Callable[[int, int], list[Value]]  # by pixel and step: what `Dot.spread` gives
     weights: Callable[[int, int], Value]  # by step and register
     reloaded: Callable[[int, int], Value]  # the same, from memory each time
 
@@ -155,17 +155,13 @@ class Microkernel:
         """Advances the weights, the prefetch and the sums over inputs that lie side by side."""
         b, dot = self.b, self.dot
         element = element_of(dot.input.numpy)
-        most = max(dot.steps_per_load, self.most_unrolled)
+        most = self.most_unrolled
         unroll = next(count for count in (most, 2, 3, 1) if exact_quotient(steps, count) is not None)
         is_long = (len(carried) - 2) * self.isa.lanes >= _LONG_STEP and not dot.input.is_float  # floats would lose 2%
         if is_long and most == 2 and self.tiled.steps_per_byte == 1:
             unroll = 1
         fetched = unroll * self.prefetched(len(tile.places))
-        if is_symbolic(fetched):  # enough prefetches for a tile that is half of its block
-            count = -(-unroll * self.step_bytes // (2 * ALIGNMENT))
-            lines = [fetched * k // count for k in range(count)]
-        else:
-            lines = list(range(0, fetched, ALIGNMENT))
+        lines = self.lines_to_fetch(unroll, fetched)
 
         def add_steps(along: Value, carried: list[Value]) -> list[Value]:
             weights, ahead, *sums = carried
@@ -177,17 +173,21 @@ class Microkernel:
 
         return b.loop(0, steps * dot.depth, add_steps, carried, step=unroll * dot.depth)
 
+    def lines_to_fetch(self, steps: int, fetched: int) -> list[int]:
+        if not is_symbolic(fetched):
+            return list(range(0, fetched, ALIGNMENT))
+        count = -(-steps * self.step_bytes // (2 * ALIGNMENT))  # enough for a tile that is half of its block
+        return [fetched * k // count for k in range(count)]
+
     def steps(self, tile: Tile, bases: Sequence[Value], weights: Value, sums: list[Value], count: int) -> list[Value]:
         b, dot, lanes = self.b, self.dot, self.isa.lanes
-        per_load = math.gcd(count, dot.steps_per_load)
 
         @cache
-        def inputs(first_pixel: int, step: int) -> list[Value]:
-            places, element = tile.places[first_pixel : first_pixel + dot.pixels], element_of(dot.input.numpy)
-            pointers = [b.advance(bases[base], distance + step * dot.depth, element) for base, distance in places]
-            return dot.spread(b, pointers, lanes, per_load)
+        def inputs(pixel: int, step: int) -> list[Value]:
+            (base, distance), element = tile.places[pixel], element_of(dot.input.numpy)
+            return dot.spread(b, [b.advance(bases[base], distance + step * dot.depth, element)], lanes, 1)
 
-        stored, size = self.tiled.panels.dtype.numpy, lanes * dot.depth // dot.pixels
+        stored, size = self.tiled.panels.dtype.numpy, lanes * dot.depth
 
         @cache
         def place_of_weights(step: int, number: int) -> Value:
@@ -221,15 +221,12 @@ class Microkernel:
     def multiply(self, factors: Factors, pixels: int, sums: list[Value], count: int) -> list[Value]:
         """Adds `count` steps to `sums`."""
         b, dot, vectors = self.b, self.dot, len(sums) // pixels
-        per_load = math.gcd(count, dot.steps_per_load)
         # The shorter side of the tile stays in registers while the longer one passes by.
         pairs = [(pixel, vector) for pixel in range(pixels) for vector in range(vectors)]
-        if vectors > pixels or dot.steps_per_load > 1:
+        if vectors > pixels:
             pairs.sort(key=lambda pair: pair[1])
         for step in range(count):
             for pixel, vector in pairs:
-                part, at = pixel % dot.pixels, pixel * vectors + vector
-                weights = factors.weights(step, vector * dot.pixels + part)
-                spread = factors.inputs(pixel - part, step - step % per_load)[step % per_load]
-                sums[at] = dot.accumulate(b, sums[at], spread, weights)
+                at, weights = pixel * vectors + vector, factors.weights(step, vector)
+                sums[at] = dot.accumulate(b, sums[at], factors.inputs(pixel, step)[0], weights)
         return sums
