@@ -97,7 +97,7 @@ def test_what_can_no_longer_be_computed_is_an_error_and_not_a_wrong_value(write)
     assert_array_equal(interpreter.get_tensor(BASE), X + 1)
 
 
-@pytest.mark.parametrize("calls", [1, 32, 33, 70])
+@pytest.mark.parametrize("calls", [1, 128, 129, 300])
 def test_state_is_replayed_and_does_not_move(calls):
     interpreter, total = opened(TOTAL), np.array([1, 2], np.float32)
     for step in range(calls + 2):

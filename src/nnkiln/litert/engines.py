@@ -10,7 +10,7 @@ from nnkiln.runtime.settings import Settings
 from nnkiln.transform.exposing import with_more_outputs
 
 _MOST_RECORDED_BYTES = 1 << 22  # of inputs, and of state
-_MOST_RECORDED_CALLS = 32  # between two copies of the state
+_MOST_RECORDED_CALLS = 128  # between two copies of the state
 
 
 class Engines:
@@ -53,7 +53,11 @@ class Recording:
     """A copy of the state, and the inputs of each call since. That costs less than to copy the state for every call."""
 
     def __init__(self, state: State, inputs: Sequence[Array]) -> None:
+        """`inputs` are those of the call that is about to start."""
         input_bytes, state_bytes = (sum(array.nbytes for array in each) for each in (inputs, state.arrays.values()))
-        self.state = state.copy() if max(input_bytes, state_bytes) <= _MOST_RECORDED_BYTES else None
-        self.calls: list[Sequence[Array]] = []
-        self.room = 0 if self.state is None else min(_MOST_RECORDED_BYTES // max(input_bytes, 1), _MOST_RECORDED_CALLS)
+        fits = max(input_bytes, state_bytes) <= _MOST_RECORDED_BYTES
+        self.state = state.copy() if fits else None
+        self.calls: list[Sequence[Array]] = [[array.copy() for array in inputs]] if fits else []
+        self.room = (
+            min(_MOST_RECORDED_BYTES // max(input_bytes, 1), _MOST_RECORDED_CALLS) - 1 if fits else 0
+        )  # for calls

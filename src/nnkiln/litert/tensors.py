@@ -19,6 +19,7 @@ from nnkiln.runtime.direct import Direct, decline
 from nnkiln.runtime.engine import Engine
 from nnkiln.transform.exposing import inner_tensors, with_more_outputs
 
+_copy = np.ndarray.copy
 _MOST_REPLAYS = 2  # of one call. A program that asks for more tensors may want all, and one replay then gives them.
 _MOST_REMEMBERED = 64  # sets of input sizes
 _Route: TypeAlias = Callable[[tuple[Array, ...]], list[Array] | None]
@@ -96,6 +97,7 @@ class Tensors:
         if tensor.data is not None:
             raise ExecutionError(f"Cannot resize tensor {index}: it is a constant.")
         self._resized[index], self._is_allocated, self._route, self.at_hand = shape, False, None, {}
+        self._engines.recording = None
 
     def allocate(self) -> None:
         if not self._is_allocated:
@@ -135,8 +137,13 @@ class Tensors:
         return prepared
 
     def invoke(self) -> None:
-        if self._needs_preamble and self._is_allocated:
-            self._preamble()
+        if self._needs_preamble:
+            recording = self._recording
+            if recording and recording.room and recording is self._engines.recording:
+                recording.room -= 1
+                recording.calls.append([*map(_copy, self._inputs)])
+            elif self._is_allocated:
+                self._preamble()
         self.holds_last_inputs = True
         engine, arrays, outputs = self._engine, self._arrays, self._subgraph.outputs
         try:
@@ -171,17 +178,13 @@ class Tensors:
             self._keep(self._asked)
             self._asked, self._replayed, self._is_allocated = [], {}, False
             self._bind()
-        engine, engines, recording = self._engine, self._engines, self._recording
-        assert engine is not None
-        self._has_results = True
-        if self._has_run and not engine.survey.is_stateful:
+        assert self._engine is not None
+        is_stateful, self._has_results = self._engine.survey.is_stateful, True
+        if self._has_run and not is_stateful:
             self._recording, self._needs_preamble = None, False
-            return
-        if recording is None or recording is not engines.recording or len(recording.calls) >= recording.room:
-            recording = self._recording = engines.recording = Recording(engine.state, self._inputs)
-        if recording.room:
-            recording.calls.append([array.copy() for array in self._inputs])
-        self._has_run = True
+        else:
+            self._recording = Recording(self._engine.state, self._inputs)
+            self._engines.recording, self._has_run = self._recording if is_stateful else None, True
 
     def _recall(self, index: int) -> Array:
         """An inner tensor as the last call computed it."""
@@ -189,11 +192,11 @@ class Tensors:
         assert engine is not None
         if index not in self._asked:
             self._asked.append(index)
-            self._needs_preamble = True
+            self._needs_preamble, self._engines.recording = True, None
         if index not in self._replayed and not self._has_results:
             self._replayed[index] = _blank(tensor, self._shape(index))
         if index not in self._replayed:
-            if recording and recording.state and recording.calls:
+            if recording and recording.state:
                 state, calls = recording.state, recording.calls
             elif self.holds_last_inputs and not engine.survey.is_stateful:
                 state, calls = State(), [self._inputs]
