@@ -130,6 +130,21 @@ def test_bad_construction(module, arguments):
         module.Interpreter(**arguments)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"model_content": b"short"}, "The model is not a valid Flatbuffer buffer"),
+        ({"model_path": "missing"}, "Could not open 'missing'"),
+        ({}, "`model_path` or `model_content` must be specified."),
+        ({"model_path": "m", "num_threads": -1}, "num_threads should >= 1"),
+        ({"model_path": "m", "num_threads": 4.2}, "type of num_threads should be int"),
+    ],
+)
+def test_the_words_that_programs_look_for(module, arguments, words):
+    with pytest.raises(ValueError, match=words):
+        module.Interpreter(**arguments)
+
+
 def test_failures_are_runtime_errors(module):
     with pytest.raises(RuntimeError, match="Mine"):
         opened(module, single_op("CUSTOM:Mine", [f32(1)], f32(1)))
