@@ -28,6 +28,7 @@ from nnkiln.backends.cpu.kernels.operands import input_format
 from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.sparse import generate_sparse
 from nnkiln.backends.cpu.kernels.sparse_packing import Sparse, with_sparsity
+from nnkiln.backends.cpu.kernels.stored_arm import ArmProduct
 from nnkiln.backends.cpu.kernels.stored_packing import Streamed, pack_stored, suits_matrix_unit
 from nnkiln.backends.cpu.kernels.stored_product import StoredProduct
 from nnkiln.backends.cpu.kernels.transposing import generate_transposing
@@ -214,7 +215,8 @@ def generate_kernel(kernel: Kernel, isa: Isa) -> KernelCode:
         case Map(schedule=Attention() as attention):
             return generate_attention(kernel, attention, isa)
         case Contraction(schedule=Streamed() as streamed) if kernel.stored:
-            kind = MatrixProduct if suits_matrix_unit(kernel, kernel.stored, isa) else StoredProduct
+            plain = ArmProduct if streamed.is_signed else StoredProduct
+            kind = MatrixProduct if suits_matrix_unit(kernel, kernel.stored, isa) else plain
             return kind(kernel, kernel.stored, streamed, isa).generate()
         case Contraction(schedule=Sparse() as sparse):
             return generate_sparse(kernel, sparse, isa)

@@ -26,6 +26,7 @@ _PACKED_AT_ONCE = 1 << 17  # bytes, whose copies stay in the cache
 @frozen(eq=False, kw_only=True)
 class Streamed(Schedule):
     dot: Dot
+    is_signed: bool  # its fields; or else each is half its range too large
     words: Buffer  # [vector, word, lane]
     factors: Buffer  # [vector, block, scale or shift, lane]
 
@@ -58,20 +59,25 @@ def pack_stored(kernel: Contraction, matrix: StoredMatrix, isa: Isa) -> Streamed
     vectors, words = -(-matrix.channels // lanes), matrix.depth * matrix.bits // 32
     memory.require(vectors * words * lanes * 4, "packing a layer's weights")
 
+    is_signed = isa.architecture == "aarch64" and dot.input is DType.INT8
+    signs = np.uint32(sum(1 << top for top in range(matrix.bits - 1, 32, matrix.bits)))
+
     def fill_words(runs: Array) -> None:
         for some, part in _in_parts(runs):
             fields = np.ascontiguousarray(matrix.fields(some)).view(np.uint32)
-            _put(part, _for_steps(fields, matrix.bits, dot.depth))
+            _put(part, _for_steps(fields ^ signs if is_signed else fields, matrix.bits, dot.depth))
 
     def fill_factors(runs: Array) -> None:
         for some, part in _in_parts(runs):
             _put(part, matrix.factors(some).transpose(0, 2, 1))
 
-    runs = packed((vectors, words, lanes), np.uint32, fill_words, matrix.source, "words", matrix.kind, dot.depth)
+    runs = packed(
+        (vectors, words, lanes), np.uint32, fill_words, matrix.source, "words", matrix.kind, dot.depth, is_signed
+    )
     shape = vectors, matrix.depth // matrix.block, 1 + matrix.has_shifts, lanes
     dtype = np.float16 if isa.converts_halves and matrix.has_half_factors else np.float32
     factors = packed(shape, dtype, fill_factors, matrix.source, "factors", matrix.factor_source)
-    return Streamed(dot=dot, words=Buffer.constant(runs), factors=Buffer.constant(factors))
+    return Streamed(dot=dot, is_signed=is_signed, words=Buffer.constant(runs), factors=Buffer.constant(factors))
 
 
 def _in_parts(runs: Array) -> Iterator[tuple[slice, Array]]:

@@ -33,6 +33,8 @@ class StoredProduct:
     suffix = ""  # of the kernel's name
     longest_run = 2048  # neither overflows nor drifts
     steps_in_a_cycle = 1.5
+    words_at_once = 1  # of a vector
+    word_element = "i32"  # as they are loaded
 
     def __init__(self, kernel: Contraction, matrix: StoredMatrix, streamed: Streamed, isa: Isa) -> None:
         self.kernel, self.matrix, self.streamed, self.isa, self.dot = kernel, matrix, streamed, isa, streamed.dot
@@ -128,7 +130,6 @@ class StoredProduct:
         b, matrix, dot, lanes = self.b, self.matrix, self.dot, self.isa.lanes
         words = self.function.pointer(self.streamed.words)
         starts = [b.advance(words, b.binary("mul", number, self.vector_bytes)) for number in numbers]
-        field_bits, half = 32 // dot.depth, 1 << matrix.bits - 1
 
         def in_round(number: Value) -> Callable[[int, int], Value]:
             along = b.binary("mul", number, self.round_bytes)
@@ -139,7 +140,8 @@ class StoredProduct:
 
             @cache
             def word(number: int, vector: int) -> Value:
-                return b.load(b.advance(pointers[vector], number * 4 * lanes), "i32", lanes)
+                count = lanes * 32 // element_bits(self.word_element)
+                return b.load(b.advance(pointers[vector], number * 4 * lanes), self.word_element, count)
 
             @cache
             def factor(vector: int, part: int) -> Value:
@@ -147,11 +149,9 @@ class StoredProduct:
                 return self.factor(numbers[vector], block, part)
 
             def weights(step: int, vector: int) -> Value:
-                fields, place = word(step // self.steps_in_a_word, vector), step % self.steps_in_a_word
-                fields = b.binary("lshr", fields, place * matrix.bits) if place else fields
-                fields = b.bitcast(fields, f"i{field_bits}")
-                fields = b.binary("and", fields, 2 * half - 1) if field_bits > matrix.bits else fields
-                fields = b.binary("add", fields, -half)
+                own, place = divmod(step, self.steps_in_a_word)
+                together = [word(own - own % self.words_at_once + k, vector) for k in range(self.words_at_once)]
+                fields = self.field(together[own % self.words_at_once], place)
                 if not dot.weight.is_float:
                     return b.convert("trunc", fields, self.weight_element)
                 real = b.convert("sitofp", fields, "float")
@@ -160,6 +160,13 @@ class StoredProduct:
             return weights
 
         return in_round
+
+    def field(self, word: Value, place: int) -> Value:
+        """The weights of one of a word's steps, as integers."""
+        b, bits, field_bits = self.b, self.matrix.bits, 32 // self.dot.depth
+        fields = b.bitcast(b.binary("lshr", word, place * bits) if place else word, f"i{field_bits}")
+        fields = b.binary("and", fields, (1 << bits) - 1) if field_bits > bits else fields
+        return b.binary("add", fields, -1 << bits - 1)
 
     def factor(self, vector: Value, block: Value, part: int) -> Value:
         b, matrix, lanes, factors = self.b, self.matrix, self.isa.lanes, self.streamed.factors
@@ -180,6 +187,14 @@ class StoredProduct:
         first = b.binary("mul", run, rounds)
         return b.loop(0, rounds, lambda k, sums: body(b.binary("add", first, k), sums), sums)
 
+    def sums_of_run(
+        self, run: Value, sums: list[Value], body: Callable[[Value, list[Value]], list[Value]]
+    ) -> list[Value]:
+        return self._over_run(run, sums, body)
+
+    def as_staged(self, weights: Callable[[int, int], Value]) -> Callable[[int, int], Value]:
+        return weights
+
     def _ones(self) -> Value:
         return constant(element_of(self.dot.input.numpy), 1, self.isa.lanes * self.dot.depth)
 
@@ -198,11 +213,14 @@ class StoredProduct:
         b, unpacked = self.b, self._unpacked(numbers, prefetches=False)
 
         def copy_round(number: Value, sums: list[Value]) -> list[Value]:
-            weights, target = unpacked(number), self.staged(number)
+            weights, target = cache(unpacked(number)), self.staged(number)
+            staged = self.as_staged(weights)
             for step in range(self.steps):
                 for vector in range(self.vectors):
                     register = weights(step, vector)
-                    b.store(b.advance(target, (step * self.vectors + vector) * self.register_bytes), register)
+                    b.store(
+                        b.advance(target, (step * self.vectors + vector) * self.register_bytes), staged(step, vector)
+                    )
                     if sums:
                         sums[vector] = self.dot.accumulate(b, sums[vector], self._ones(), register)
             return sums
@@ -253,28 +271,14 @@ class StoredProduct:
 
         def add_round(number: Value, sums: list[Value]) -> list[Value]:
             weights, along = cache(in_round(number)), b.binary("mul", number, self.steps * dot.depth)
-            pointers = [b.advance(start, along, element) for start in starts]
-
-            @cache
-            def inputs(k: int, step: int) -> list[Value]:
-                return dot.spread(b, [b.advance(pointers[k], step * dot.depth, element)], lanes, dot.steps_per_load)
-
-            pairs = [(k, vector) for k in range(len(sums) // vectors) for vector in range(vectors)]
-            for step in range(self.steps):
-                place = step % dot.steps_per_load
-                for k, vector in pairs if self.is_staged else sorted(pairs, key=lambda pair: pair[1]):
-                    spread = inputs(k, step - place)[place] if k < self.height else self._ones()
-                    sums[k * vectors + vector] = dot.accumulate(
-                        b, sums[k * vectors + vector], spread, weights(step, vector)
-                    )
-            return sums
+            return self.multiply(weights, [b.advance(start, along, element) for start in starts], sums)
 
         def add_run(run: Value) -> None:
             sums = [self.zero] * (self.height + sums_weights) * vectors
             if self.has_zero_points and self.is_staged:
                 places = (self.weight_sums(run, vector) for vector in range(vectors))
                 sums = self._by_zero_points([b.load(place, self.zero.element, self.zero.lanes) for place in places])
-            sums = self._over_run(run, sums, add_round)
+            sums = self.sums_of_run(run, sums, add_round)
             if sums_weights:
                 surplus = self._by_zero_points(sums[-vectors:])
                 sums = [b.binary("sub", total, other) for total, other in zip(sums, surplus, strict=False)]
@@ -282,6 +286,28 @@ class StoredProduct:
 
         b.for_each(0, self.matrix.depth // self.run, add_run)
         self.finish(top, numbers[0])
+
+    def multiply(
+        self, weights: Callable[[int, int], Value], pointers: Sequence[Value], sums: list[Value]
+    ) -> list[Value]:
+        """One round. Any sums beyond those of the rows are of the weights alone."""
+        b, dot, vectors, element = self.b, self.dot, self.vectors, element_of(self.dot.input.numpy)
+
+        @cache
+        def inputs(k: int, step: int) -> list[Value]:
+            return dot.spread(
+                b, [b.advance(pointers[k], step * dot.depth, element)], self.isa.lanes, dot.steps_per_load
+            )
+
+        pairs = [(k, vector) for k in range(len(sums) // vectors) for vector in range(vectors)]
+        for step in range(self.steps):
+            place = step % dot.steps_per_load
+            for k, vector in pairs if self.is_staged else sorted(pairs, key=lambda pair: pair[1]):
+                spread = inputs(k, step - place)[place] if k < self.height else self._ones()
+                sums[k * vectors + vector] = dot.accumulate(
+                    b, sums[k * vectors + vector], spread, weights(step, vector)
+                )
+        return sums
 
     def _by_zero_points(self, weight_sums: Sequence[Value]) -> list[Value]:
         b, products = self.b, []
