@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_matches, check, model_of, random_inputs
+from support import assert_matches, c64, check, const, f32, model_of, random_inputs, single_op
 from support.flow import graph, ints
 from support.layers import filtered, image
 
@@ -86,3 +86,9 @@ def test_a_profile_counts_the_work_of_all_images():
     model = two_layers("float", 5)
     rows = nnkiln.compile(model, threads=1).profile(*random_inputs(model, np.random.default_rng(0))).rows
     assert sum(row.multiply_adds for row in rows) == 5 * 8 * 7 * 16 * (16 + 9)
+
+
+def test_an_fft_takes_its_blocks_through_all_stages(builds):
+    model = single_op("RFFT2D", [f32(100, 1, 1024), const([1, 1024])], c64())
+    assert looped_batches(model, builds) == [[]]
+    check(model)

@@ -18,6 +18,7 @@ from nnkiln.graph.sizes import exact_quotient, is_one, is_symbolic, same, typica
 
 _CACHED = 0.5  # of L2, for what one kernel reads and writes
 _LEAST_BYTES_FOR_A_THREAD = 128 << 10  # of a group, in the largest kernel
+_FEWEST_MAPS = 4  # without a filter, as in an FFT. Two or three are a norm or a softmax, which gain nothing.
 _COST_OF_A_COPY = 4  # in bytes saved: it is read and written, and then often once more for a halo
 _COST_OF_WIDE_WEIGHTS = 4  # Winograd's are so much larger
 
@@ -108,8 +109,10 @@ class _Run:
             if saved > best and (results := self._results(count)) is not None:
                 gain = saved - _COST_OF_A_COPY * sum(map(self._image_bytes, results))
                 best, length = (gain, count) if gain > best else (best, length)
-        has_filter = any(isinstance(kernel, Filter) for kernel in self.kernels[:length])  # others are fused already
-        results = self._results(length) if has_filter and length > 1 else None
+        is_worthwhile = length >= _FEWEST_MAPS or (
+            length > 1 and any(isinstance(k, Filter) for k in self.kernels[:length])
+        )
+        results = self._results(length) if is_worthwhile else None
         return None if results is None else _Loop(self.kernels[:length], results, self.batch, group)
 
     def _image_bytes(self, buffer: Buffer) -> int:
