@@ -21,10 +21,12 @@ import numpy as np
 from cases import BYTE_KINDS, CORPUS_HELP, FLOAT_KINDS, OUTSIDE_THE_MEANS, Case, find_cases
 
 import nnkiln
+from nnkiln.graph import DType
 from nnkiln.runtime import engine_of
 
 sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tools")]
 import other_systems  # noqa: E402
+from support import f32, single_op, tensor, weights  # noqa: E402
 from support.arm import CORES, Block, Emulator, blocks_in, instructions_in  # noqa: E402
 
 LITERT = "ai-edge-litert==2.4.1"
@@ -45,6 +47,20 @@ os.getppid(), interpreter.invoke(), os.getppid()
 """
 
 
+def language_layers(folder: Path) -> list[Case]:
+    """A dense layer of 1,024 by 512 as language models store it, for one token and for a prompt of 64."""
+    cases, rng = [], np.random.default_rng(0)
+    for name, dtype, block in (("int8", DType.INT8, 0), ("int4_in_blocks", DType.INT4, 32)):
+        scales = rng.uniform(0.001, 0.002, 512 * (1024 // block if block else 1)).astype(np.float16)
+        codes = rng.integers(-dtype.limits[1], dtype.limits[1], (512, 1024), endpoint=True)
+        matrix = tensor(dtype, scale=scales, axis=int(bool(block)), block_size=block).with_value(codes)
+        for rows in (1, 64):
+            inputs = [f32(rows, 1024), matrix, weights(f32(512))]
+            cases.append(Case(folder / f"dense_{name}_x{rows}.tflite", "hybrid"))
+            nnkiln.save(single_op("FULLY_CONNECTED", inputs, f32(), asymmetric_quantize_inputs=True), cases[-1].path)
+    return cases
+
+
 def litert_blocks(case: Case, core: str, emulator: Emulator) -> list[Block]:
     folder = other_systems.installed("arm64") / LITERT
     if not folder.exists():
@@ -58,11 +74,10 @@ def litert_blocks(case: Case, core: str, emulator: Emulator) -> list[Block]:
 
 def our_blocks(case: Case, core: str, emulator: Emulator) -> list[Block]:
     network, inputs = emulator.compile(case.model, core), case.inputs()
-    reference = nnkiln.compile(case.model, "reference")
-    for _ in range(1 + engine_of(network).survey.is_stateful):
+    if engine_of(network).survey.is_stateful:
+        network.run(*inputs)
         emulator.blocks.clear()
-        outputs = zip(network.run(*inputs), reference.run(*inputs), strict=True)
-    for ours, theirs in outputs:
+    for ours, theirs in zip(network.run(*inputs), case.expected, strict=True):
         error = np.linalg.norm(ours.astype(np.float64) - theirs)
         if not error <= (1e-3 * np.linalg.norm(theirs) if theirs.dtype.kind == "f" else 0):
             sys.exit(f"{case.name} disagrees with the reference on {core}")
@@ -102,8 +117,6 @@ def main() -> None:
     parser.add_argument("--cores", nargs="+", choices=list(CORES), default=list(CORES))
     parser.add_argument("--mca", help="the llvm-mca command; modelled cycles then stand in brackets")
     options = parser.parse_args()
-    cases = [c for c in find_cases(options.corpus, options.corpus)[0] if any(part in c.name for part in options.only)]
-    cases = [case for case in cases if case.name not in OUTSIDE_THE_MEANS]
 
     def show(name: str, cells: list[list[float]]) -> None:
         texts = (f"{ratios[0]:.2f}" + "".join(f" ({ratio:.2f})" for ratio in ratios[1:]) for ratios in cells)
@@ -120,6 +133,8 @@ def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         emulator = Emulator(Path(folder))
+        cases = [case for case in find_cases(options.corpus, Path(folder))[0] if case.name not in OUTSIDE_THE_MEANS]
+        cases = [c for c in cases + language_layers(Path(folder)) if any(part in c.name for part in options.only)]
         for case in cases:
             rows.append([compare(case, core) for core in options.cores])
             show(case.name, rows[-1])

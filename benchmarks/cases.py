@@ -48,7 +48,7 @@ class Case:
         return [x + 1 if x.dtype == np.int32 else x for x in sample_inputs(self.tensors("inputs"))]
 
     @cached_property
-    def _expected(self) -> list[Array]:
+    def expected(self) -> list[Array]:
         """Of the second call, since a contender has made one already, and a model may have state."""
         network = nnkiln.compile(self.model, "reference")
         if engine_of(network).survey.is_stateful:
@@ -64,7 +64,7 @@ class Case:
                 return "misses a known answer"
         if not self.answers:
             bound = _FLOAT_ERROR if self.kind in FLOAT_KINDS else _QUANTIZED_ERROR
-            for tensor, actual, expected in zip(self.tensors("outputs"), call(), self._expected, strict=True):
+            for tensor, actual, expected in zip(self.tensors("outputs"), call(), self.expected, strict=True):
                 ours, theirs = (y.astype(np.float64).ravel() - tensor.zero_point for y in (expected, actual))
                 if ours.size != theirs.size or not np.linalg.norm(theirs - ours) <= bound * np.linalg.norm(ours):
                     return "disagrees with the reference"

@@ -20,7 +20,7 @@ from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import exact_quotient, is_symbolic
 
 _REGISTERS = 32
-_LONGEST_ROUND = 160  # multiplies. More would only take longer to compile.
+_LONGEST_ROUND = 200  # instructions that multiply. More would only take longer to compile.
 _MOST_KEPT_PIXELS = 2048  # whose sums of inputs are on the stack
 
 
@@ -36,7 +36,8 @@ class _Costs(Costs):
     def input_registers(self, rows: int, columns: int, dot: Dot) -> int:
         """For each pixel."""
         fits = rows * (columns + 2) + self.weight_registers + dot.temporaries <= _REGISTERS
-        return 2 if fits and 2 * dot.steps_per_load * rows * columns <= _LONGEST_ROUND else 1
+        instructions = 2 * dot.steps_per_load * rows * columns * (3 if dot.rotates else 1)
+        return 2 if fits and instructions <= _LONGEST_ROUND else 1
 
     def besides_products(self, rows: int, columns: int, loads: float, dot: Dot) -> float:
         steps = dot.steps_per_load * self.input_registers(rows, columns, dot)
