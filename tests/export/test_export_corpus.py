@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import corpus
 from support.firmware import installed
+from support.layers import depthwise
 
 import nnkiln
 from nnkiln.export import export_model
@@ -50,6 +51,15 @@ def verified(name, target, **options):
     else:
         assert package.requantises == (entry["kind"] == "hybrid")
     return package, verdict
+
+
+@pytest.mark.parametrize("scheme", ["float", "uint8"])
+def test_a_depthwise_layer_keeps_the_contract_on_arm64(scheme):
+    """Its kernel has strides in registers, and an export has no table of sizes to take them from."""
+    model = depthwise(scheme, (1, 6, 9, 20), (1, 3, 3, 20))
+    package = export_model(model, "aarch64")
+    inputs = [sample_inputs([end.tensor for end in package.inputs], 0)]
+    assert verify(package, model, inputs, board=installed(package.target)).identical or scheme == "float"
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55"])

@@ -125,7 +125,7 @@ def test_real_models_on_arm(emulator, name, core):
         (A53, "float", "pointwise", 1_040_000),
         (A53, "int8 per channel", "pointwise", 768_000),
         (A72, "float", "pointwise", 969_000),
-        (A72, "float", "depthwise", 256_000),
+        (A72, "float", "depthwise", 259_000),
         (A72, "int8 per channel", "pointwise", 740_000),
         (A72, "int8 per channel", "depthwise", 268_000),
         (A72, "uint8", "pointwise", 767_000),

@@ -65,9 +65,10 @@ class ArmDepthwise(DepthwiseGenerator):
         stream = Stream(b, scope.address(source.buffer, row_starts[0], columns[0] * source.strides[2]), element)
         gaps = {x: after - x for x, after in zip(columns, [*columns[1:], columns[-1]], strict=True)}
 
+        @cache
         def distance(pixels: int) -> Value | int:
             nbytes = pixels * source.strides[2] * source.buffer.element_bytes
-            return b.load_size(nbytes) if pixels else 0  # in a register, even if it is a constant
+            return b.opaque(b.number(nbytes)) if pixels else 0  # or LLVM would add it by itself
 
         @cache
         def load(row: int, x: int) -> Value:
