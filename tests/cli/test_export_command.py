@@ -17,7 +17,7 @@ def model():
     return conv("int8", (1, 8, 8, 4), (8, 3, 3, 4))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [name for name in TARGETS if name != "wasm32"])
 def test_exporting_needs_no_tools(command, model, target, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     result = command("export", model, "--target", target, "-o", "a/b", "--prefix", "wake", "--json").json
@@ -62,6 +62,16 @@ def test_the_same_model_gives_the_same_files(command, model, tmp_path):
     assert (tmp_path / "a/libmodel.a").read_bytes() == (tmp_path / "b/libmodel.a").read_bytes()
 
 
+def test_the_report_has_each_layer_s_ram_and_estimated_cycles(command, model):
+    words = "export", model, "-t", "cortex-m4", "-o", "a", "--package", "zephyr"
+    result, text = command(*words, "--json").json, command(*words).out
+    (layer,) = result["layers"]
+    assert layer["estimated_cycles"] == result["estimated_cycles"] > 8 * 8 * 8 * 36 / 2
+    assert 8 * 8 * 8 < layer["ram_bytes"] <= result["arena_bytes"] and Path("a/zephyr/module.yml").exists()
+    assert "an estimate, not a measurement" in text and "#" * 19 in text
+    assert command("export", model, "-t", "wasm32", "-o", "b", "--json").json["estimated_cycles"] is None
+
+
 def test_ram_is_a_limit_on_the_arena(command, model, tmp_path):
     words = "export", model, "--target", "cortex-m4", "-o"
     quickest, needed = (command(*words, "a", "--ram", goal, "--json").json["arena_bytes"] for goal in ("1K", "least"))
@@ -78,6 +88,9 @@ def test_ram_is_a_limit_on_the_arena(command, model, tmp_path):
         (["--target", "z80"], 1, "choose one of cortex-m0plus"),
         (["--prefix", "../x"], 1, "must be a letter"),
         (["--ram", "lots"], 2, "number of bytes"),
+        (["--package", "make"], 1, "choose one of arduino, cmake"),
+        (["--package", "esp-idf", "--target", "m4"], 1, "cannot hold cortex-m4; choose one of rv32, rv32f, c"),
+        (["--stream-input", "--target", "wasm32"], 1, "is for microcontrollers"),
         (["x.npy"], 2, "only for --verify"),
         (["--signature", "none"], 1, "no signature 'none'"),
         (["-o", "model.tflite"], 1, "cannot write to the folder"),

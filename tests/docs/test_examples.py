@@ -41,7 +41,7 @@ NEEDS = {
     "--backend opencl": opencl.require,
     "--verify": lambda: require_programs("arm-none-eabi-gcc", "qemu-system-arm"),
 }
-LANGUAGES = {"sh", "python", "c", "json", "text", ""}
+LANGUAGES = {"sh", "python", "c", "cpp", "cmake", "js", "json", "text", ""}
 
 
 def commands(block):

@@ -5,15 +5,17 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import f32, i8, model_of, single_op
+from support import f32, i8, model_of, random_inputs, single_op
 from support.chains import Chain, Steps
-from support.firmware import check_exported
+from support.firmware import check_exported, installed
 from support.flow import graph, ints
 from support.layers import layer, window
 from support.needs import require_programs
 
 import nnkiln
+from nnkiln.backends.firmware.firmware import Cost
 from nnkiln.export import export_model
+from nnkiln.export.verification import verify
 
 
 def weighted(b, x, shape, stride=1):
@@ -47,13 +49,23 @@ def test_a_tighter_goal_takes_more_chains_down_to_the_least():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("target", "streams"), [("cortex-m4", True), ("cortex-m55", False), ("cortex-m0plus", False), ("c", True)]
-)
+@pytest.mark.parametrize(("target", "streams"), [("cortex-m55", False), ("cortex-m0plus", True), ("c", True)])
 def test_a_block_with_a_shortcut_runs_by_rows(target, streams):
     package = check_exported(classifier(), target, ram_bytes=0, stream_input=streams)
     assert package.arena_bytes < 4000
     assert (b"model_input0(" in package.files["model.h"]) != streams
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "goal"), [("cortex-m4", 0), ("cortex-m55", None), ("cortex-m0plus", None), ("rv32", 0)]
+)
+def test_the_estimate_of_cycles_rests_on_the_right_count_of_instructions(target, goal):
+    package = export_model(model := classifier(), target, ram_bytes=goal)
+    verdict = verify(package, model, [random_inputs(model, np.random.default_rng(0))], board=installed(package.target))
+    total = sum((layer.cost for layer in package.firmware.layers), Cost())
+    assert verdict.identical and total.instructions == pytest.approx(verdict.instructions, rel=0.08)
+    assert total.instructions < total.cycles < 2 * total.instructions
 
 
 def random_model(seed):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -157,3 +158,40 @@ def test_the_count_of_instructions_is_that_of_qemu_s_trace(target, tmp_path):
     traced = len(re.findall(rb" (?:model_run|convolution_0|routine_0)$", trace.read_bytes(), re.MULTILINE))
     # The example and both passes are traced. The clock ticks every 50 instructions at most, and the call is counted.
     assert first.instructions == pytest.approx(traced / 3, abs=120)
+
+
+# Written against release 0.1's header, with every name that its manual gave.
+INTERFACE_1 = """#include "old.h"
+#if OLD_INTERFACE_VERSION != 1 || OLD_INPUT_COUNT != 1 || OLD_OUTPUT_COUNT != 1 || OLD_INPUT0_RANK != 4
+#error
+#endif
+static unsigned char arena[OLD_ARENA_BYTES] __attribute__((aligned(OLD_ARENA_ALIGNMENT)));
+static const int shape[OLD_OUTPUT0_RANK] = OLD_OUTPUT0_SHAPE;
+static const signed char expected[OLD_OUTPUT0_ELEMENTS] = {%s};
+
+int main(void) {
+  int (*const init)(void *) = old_init, (*const run)(void *) = old_run, i;
+  old_input0_t *input = old_input0(arena);
+  const old_output0_t *output = old_output0(arena);
+  if (init(arena) || (unsigned char *)input != arena + OLD_INPUT0_OFFSET || sizeof OLD_INPUT0_NAME < 1) return 10;
+  for (i = 0; i < OLD_INPUT0_BYTES; ++i) input[i] = (old_input0_t)(i %% 100 + OLD_INPUT0_ZERO_POINT);
+  if (run(arena) || shape[3] != 8 || OLD_OUTPUT0_SCALE <= 0 || OLD_OUTPUT0_ZERO_POINT != 11) return 11;
+  for (i = 0; i < OLD_OUTPUT0_BYTES; ++i)
+    if (output[i] != expected[i]) return 12;
+  return 0;
+}
+"""
+
+
+@pytest.mark.parametrize(("target", "goal"), [("cortex-m4", None), ("cortex-m0plus", 0), ("c", 0)])
+def test_a_program_for_interface_1_builds_and_runs(target, goal, tmp_path):
+    model = conv("int8", (1, 12, 6, 4), (8, 3, 3, 4))
+    package = export_model(model, target, prefix="old", ram_bytes=goal)
+    board, code = installed(package.target), package.write(tmp_path)[0][0]
+    (y,) = nnkiln.compile(model, "reference").run((np.arange(288) % 100 - 7).astype(np.int8).reshape(1, 12, 6, 4))
+    for name, text in (board.files | {"main.c": INTERFACE_1 % str(y.ravel().tolist())[1:-1]}).items():
+        (tmp_path / name).write_text(text)
+    start = [Path(nnkiln.__file__).parent / "export/harness/bare_metal.c"] if board.emulator else []
+    words = *board.compiler, "-DUSES_COPROCESSOR=0", "main.c", *start, code, *board.libraries, "-o", "program"
+    subprocess.run(words, cwd=tmp_path, check=True)
+    assert subprocess.run([*board.emulator, "./program"], cwd=tmp_path, stdin=subprocess.DEVNULL).returncode == 0

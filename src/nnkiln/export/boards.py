@@ -29,6 +29,7 @@ _PACKAGES = {
     "qemu-aarch64": "qemu-user",
     "qemu-x86_64": "qemu-user",
     "cc": "gcc",
+    "node": "nodejs",
 }
 
 
@@ -42,7 +43,7 @@ class Board:
     files: dict[str, str] = field(default_factory=dict)
 
     def missing_tools(self) -> list[str]:
-        return [tool for tool in (self.compiler[0], *self.emulator[:1]) if not shutil.which(tool)]
+        return [tool for tool in (*self.compiler[:1], *self.emulator[:1]) if not shutil.which(tool)]
 
     def check_installed(self) -> None:
         if missing := self.missing_tools():
@@ -70,6 +71,8 @@ def board_for(target: Target, float_abi: str = "soft") -> Board:
     if not target.triple:
         flags = ("-std=c99", "-pedantic", *_WARNINGS, "-DPORTABLE_C")
         return Board("this machine", ("cc", *flags), libraries=("-lm",))
+    if target.is_web:
+        return Board("Node", (), ("node",), "check.mjs")
     if target.is_linux:
         machine = target.triple.split("-")[0]
         if platform.machine() == machine and platform.system() == "Linux" and target.cpu != "x86-64-v3":

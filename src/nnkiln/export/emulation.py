@@ -23,6 +23,7 @@ _FAULTS = {
     4: "changed an input that it should keep",
     8: "did not ask for each row once and in order",
 }
+_HARNESS = resources.files(__package__) / "harness"
 _PATIENCE_SECONDS = 600
 _MOST_QUOTED = 2000  # characters of a tool's complaint
 
@@ -40,23 +41,32 @@ def emulate(package: Package, board: Board, inputs: Sequence[Sequence[Array]]) -
     with tempfile.TemporaryDirectory(prefix="nnkiln-") as name:
         folder = Path(name)
         # Apart from the harness, whose files a prefix might be named like.
-        code, _, example = (f"export/{path.name}" for path in package.write(folder / "export")[0])
-        harness = resources.files(__package__) / "harness"
-        texts = {name: (harness / name).read_text() for name in ("check.c", "board.h", board.support)}
-        for file, text in (texts | board.files | {"settings.h": _settings(package, len(inputs))}).items():
-            (folder / file).write_text(text)
-        asked = f"#define {package.prefix.upper()}_EXAMPLE_MAIN\n#define main example_main\n"
-        (folder / "example.c").write_text(f'{asked}#include "{example}"\n')
+        names = [f"export/{path.name}" for path in package.write(folder / "export")[0]]
         (folder / "inputs").write_bytes(b"".join(array.tobytes() for arrays in inputs for array in arrays))
-        # Otherwise it stays off, which shows that the code does without.
-        uses_coprocessor = package.firmware.needs_coprocessor(package.target)
-        uses_coprocessor |= bool({"-mfloat-abi=hard", "-mfloat-abi=softfp", "-mabi=ilp32f"} & set(board.compiler))
-        sources = ("check.c", board.support, "example.c", code, *board.libraries)
-        _call([*board.compiler, "-O1", f"-DUSES_COPROCESSOR={uses_coprocessor:d}", *sources, "-o", "program"], folder)
-        _call([*board.emulator, "./program"], folder, ExecutionError)
+        (folder / board.support).write_text((_HARNESS / board.support).read_text())
+        if board.compiler:
+            _build(package, board, folder, names, len(inputs))
+            _call([*board.emulator, "./program"], folder, ExecutionError)
+        else:
+            words = board.support, f"./{names[1]}", str(len(inputs)), str(int(package.keeps_inputs))
+            _call([*board.emulator, *words], folder, ExecutionError)
         data = (folder / "outputs").read_bytes()
     runs = _parse(data, package.outputs)
     return [runs[: len(inputs)], runs[len(inputs) :]]
+
+
+def _build(package: Package, board: Board, folder: Path, names: Sequence[str], runs: int) -> None:
+    code, _, example = names
+    texts = {name: (_HARNESS / name).read_text() for name in ("check.c", "board.h")}
+    for file, text in (texts | board.files | {"settings.h": _settings(package, runs)}).items():
+        (folder / file).write_text(text)
+    asked = f"#define {package.prefix.upper()}_EXAMPLE_MAIN\n#define main example_main\n"
+    (folder / "example.c").write_text(f'{asked}#include "{example}"\n')
+    # Otherwise it stays off, which shows that the code does without.
+    uses_coprocessor = package.firmware.needs_coprocessor(package.target)
+    uses_coprocessor |= bool({"-mfloat-abi=hard", "-mfloat-abi=softfp", "-mabi=ilp32f"} & set(board.compiler))
+    sources = ("check.c", board.support, "example.c", code, *board.libraries)
+    _call([*board.compiler, "-O1", f"-DUSES_COPROCESSOR={uses_coprocessor:d}", *sources, "-o", "program"], folder)
 
 
 def _settings(package: Package, runs: int) -> str:

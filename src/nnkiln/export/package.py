@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nnkiln.backends import why_no_llvm
+from nnkiln.backends.firmware.arranging import Chained
 from nnkiln.backends.firmware.c_source import compile_source
 from nnkiln.backends.firmware.firmware import Firmware, Job
 from nnkiln.backends.firmware.targets import Kernels, Target, find_target
 from nnkiln.backends.locks import prepared
 from nnkiln.export.archive import static_library
+from nnkiln.export.build_systems import SOURCES, BuildSystem, Library
+from nnkiln.export.es_module import web_files
 from nnkiln.export.example import example
-from nnkiln.export.folder import names_for, update
+from nnkiln.export.folder import names_for, update, update_package
 from nnkiln.export.header import describe, header
 from nnkiln.export.lowering import End, Lowered, is_sparse, lower_model, stored_bits
+from nnkiln.export.wrapper import wrapper
 from nnkiln.graph import BackendError, InputError, Model, UnsupportedError
 
 _PREFIX = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
@@ -32,7 +36,7 @@ class Package:
     firmware: Firmware
     inputs: tuple[End, ...]
     outputs: tuple[End, ...]
-    files: dict[str, bytes]  # the code, the header and the example
+    files: dict[str, bytes]  # the code, the header and the example; or the WebAssembly and its module
 
     @property
     def arena_bytes(self) -> int:
@@ -42,6 +46,8 @@ class Package:
     def peak(self) -> str:
         """The operators during which the most of the arena is in use."""
         kernel = self.firmware.plan.peak
+        if kernel and isinstance(kernel, Chained) and len(kernel.origins) > 2:
+            return f"{describe(kernel.origins[:1])} to {describe(kernel.origins[-1:])}, which run by rows"
         return describe(kernel.origins if kernel else ()) or "the inputs and the outputs"
 
     def check_fits(self, ram_bytes: int) -> None:
@@ -58,8 +64,21 @@ class Package:
             f"The peak is at {self.peak}.{hint}"
         )
 
-    def write(self, folder: Path) -> tuple[list[Path], list[str]]:
+    def laid_out(self, system: BuildSystem) -> tuple[dict[str, bytes], dict[str, str]]:
+        """As a package: the code with its headers, and the files around them, which a user may edit."""
+        (code, header_name, _), streams = self.files, self.streams_input
+        made = {
+            f"{system.code_folder(self.target)}/{code}": self.files[code],
+            f"{SOURCES}/{header_name}": self.files[header_name],
+            f"{SOURCES}/{self.prefix}.hpp": wrapper(self.prefix, self.inputs, self.outputs, streams=streams).encode(),
+        }
+        coprocessor = self.firmware.needs_coprocessor(self.target)
+        return made, system.files(Library(self.prefix, self.target, self.inputs, self.outputs, streams, coprocessor))
+
+    def write(self, folder: Path, system: BuildSystem | None = None) -> tuple[list[Path], list[str]]:
         """The files that were written, and notes on others in the folder."""
+        if system:
+            return update_package(folder, self.prefix, *self.laid_out(system))
         return update(folder, self.prefix, self.files)
 
 
@@ -97,13 +116,16 @@ def export_model(
 
     lowered, job, firmware = prepared(build)
     _check_addressable(firmware.arena_bytes, chosen)
-    library_name, source_name, header_name, example_name = names_for(prefix)
-    if chosen.triple:
-        files = {library_name: static_library(firmware.contents, job.entries)}
+    library_name, source_name, header_name, example_name, *_ = names_for(prefix)
+    if chosen.is_web:
+        files = web_files(job, firmware, lowered.inputs, lowered.outputs)
     else:
-        files = {source_name: firmware.contents}
-    files[header_name] = header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode()
-    files[example_name] = example(prefix, lowered.inputs, lowered.outputs, streams=stream_input).encode()
+        code = static_library(firmware.contents, job.entries) if chosen.triple else firmware.contents
+        files = {
+            library_name if chosen.triple else source_name: code,
+            header_name: header(job, chosen, firmware, lowered.inputs, lowered.outputs).encode(),
+            example_name: example(prefix, lowered.inputs, lowered.outputs, streams=stream_input).encode(),
+        }
     ends = lowered.inputs, lowered.outputs
     return Package(chosen, prefix, shapes, keep_inputs, stream_input, lowered.requantises, firmware, *ends, files)
 

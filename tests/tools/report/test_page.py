@@ -2,16 +2,14 @@
 
 import html
 import json
-import os
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.browser import headless_browser
 from support.dense import WIDTH, dense_stack
-from support.needs import require
 
 import nnkiln
 from nnkiln.runtime.profile import Operator
@@ -70,8 +68,6 @@ def stretched(profile, times):
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    require(browser, "this needs Chromium; `apt-get install chromium`")
     folder = tmp_path_factory.mktemp("page")
     network = nnkiln.compile(dense_stack(10, names={4: HOSTILE, 5: "=1+1"}), threads=1)
     few = network.profile(np.ones((1, WIDTH), np.float32), runs=3)
@@ -81,13 +77,8 @@ def seen(tmp_path_factory):
         (folder / f"{name}.html").write_text(html_page(profile, HOSTILE), "utf-8")
     frames = "".join(f'<iframe src="{name}.html" width="1200" height="800"></iframe>' for name in pages)
     (folder / "driver.html").write_text(DRIVER + frames)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    flags += ["--allow-file-access-from-files", f"--user-data-dir={folder / 'profile'}", "--dump-dom"]
-    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)  # it refuses to start otherwise
-    shown = subprocess.run(
-        [browser, *flags, (folder / "driver.html").as_uri()], capture_output=True, text=True, timeout=200
-    )
+    command = [*headless_browser(folder), "--allow-file-access-from-files", "--dump-dom"]
+    shown = subprocess.run([*command, (folder / "driver.html").as_uri()], capture_output=True, text=True, timeout=200)
     return dict(
         zip(pages, json.loads(html.unescape(re.search("<pre>(.*?)</pre>", shown.stdout, re.S)[1])), strict=True)
     )

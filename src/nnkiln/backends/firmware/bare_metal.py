@@ -1,12 +1,21 @@
 """A 32-bit core without vectors, and with no C library to call: it has its own rounding and square roots."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 
 from nnkiln.codegen.llvm.builder import Builder, Value, constant, element_bits
 from nnkiln.codegen.llvm.isa import Isa
 
 _OF_THE_LIBRARY = ("floor", "ceil", "trunc", "rint", "sqrt")
 _FRACTION_BITS = {"float": 23, "double": 52}
+_COUNTED = re.compile(r"x(\d+)_(\d+)_")
+_PARTS = 1000  # of one run
+
+
+def runs_of(label: str) -> float | None:
+    """How often a block runs in one call. LLVM names those that it makes after a neighbour."""
+    found = _COUNTED.search(label)
+    return int(found[2 if re.search(r"\.preheader|\.ph", label) else 1]) / _PARTS if found else None
 
 
 class BareMetal(Isa):
@@ -27,6 +36,53 @@ class _Builder(Builder):
     def __init__(self, native_floats: Collection[str]) -> None:
         super().__init__()
         self._native_floats = native_floats
+        self._runs, self._expected = 1.0, 0.5
+        self._coming: list[float] = []  # the runs of the blocks that are named next
+
+    def expect(self, rounds: float) -> None:
+        self._expected = rounds
+
+    def fresh_name(self) -> str:
+        runs = self._coming.pop(0) if self._coming else self._runs
+        return f"x{round(runs * _PARTS)}_{round(self._runs * _PARTS)}_{super().fresh_name()}"
+
+    def start_block(self, label: str) -> None:
+        super().start_block(label)
+        self._runs = runs_of(label) or 0
+
+    def _announce(self, *rounds: float) -> None:
+        self._coming, self._expected = [self._runs * each for each in rounds], 0.5
+
+    def return_if(self, condition: Value, status: int) -> None:
+        self._announce(0, 1)
+        super().return_if(condition, status)
+
+    def when(self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None) -> None:
+        self._announce(self._expected, 1 - self._expected, 1)
+        super().when(condition, then, otherwise)
+
+    def iterate(
+        self,
+        test: Callable[[list[Value]], Value],
+        body: Callable[[list[Value]], Sequence[Value]],
+        carried: Sequence[Value],
+    ) -> list[Value]:
+        self._announce(self._expected + 1, self._expected, 1)
+        return super().iterate(test, body, carried)
+
+    def loop(
+        self,
+        begin: Value | int,
+        end: Value | int,
+        body: Callable[[Value, list[Value]], Sequence[Value]],
+        carried: Sequence[Value] = (),
+        step: int = 1,
+    ) -> list[Value]:
+        if not isinstance(begin, int) or not isinstance(end, int):
+            self._announce(self._expected, 1)
+        elif end != begin + step:
+            self._announce((end - begin) // step, 1)
+        return super().loop(begin, end, body, carried, step)
 
     def alignment(self, element: str) -> int:
         return -(-element_bits(element) // 8)  # or it would be loaded byte by byte

@@ -10,11 +10,12 @@ import numpy as np
 from nnkiln.backends.firmware.arranging import Chained, Finish, Finished, arrange
 from nnkiln.backends.firmware.choosing import Chooser
 from nnkiln.backends.firmware.firmware import Constants, Failure, Firmware, Job, for_microcontrollers
-from nnkiln.backends.firmware.scripts import STOPPED, script_of, supplied_row_bytes
+from nnkiln.backends.firmware.layers import layers_of
+from nnkiln.backends.firmware.scripts import STOPPED, Script, script_of, supplied_row_bytes
 from nnkiln.backends.firmware.targets import Core
 from nnkiln.codegen.c import Dialect, Printer, quoted
 from nnkiln.codegen.c.c99 import C99
-from nnkiln.compiler.ir import Buffer, Expr, If, Kernel, Routine, Step, Type, While
+from nnkiln.compiler.ir import Buffer, Expr, If, Kernel, Op, Routine, Step, Type, While
 from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.memory.planner import Plan
 from nnkiln.compiler.passes.loops import merge_loops
@@ -84,7 +85,8 @@ def compile_source(job: Job, core: Core) -> Firmware:
     file.add_entry(f"{init}(void *arena)", [finish(kernel, None) for kernel in job.initialisers])
     reader = f", {job.prefix}_row_reader reader, void *context" if job.streamed else ""
     file.add_entry(f"{run}(void *arena{reader})", arranged.steps)
-    return Firmware(file.source(f"{job.prefix}.h").encode(), plan, 8, file.flash_bytes, None, tuple(file.failures))
+    source, layers = file.source(f"{job.prefix}.h").encode(), tuple(layers_of(arranged, file.scripts, None))
+    return Firmware(source, plan, 8, file.flash_bytes, None, tuple(file.failures), layers)
 
 
 def _from_flash(dialect: Dialect, buffer: Buffer, element: str) -> str:
@@ -110,6 +112,16 @@ class _Function(Printer):
     def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
         return self.buffers.setdefault(buffer, f"p{len(self.buffers)}")
 
+    def value(self, node: Expr) -> str:
+        """An 8-bit core has instructions for the product of two ints, but calls a routine for a wider one."""
+        is_short = (
+            node.op is Op.MUL and node.type is Type.I32 and all(n.within(-32767, 32767) for n in (node, *node.args))
+        )
+        if is_short and node not in self.known:
+            first, second = map(self.value, node.args)
+            self.known[node] = self.declare(Type.I32, f"(int)((unsigned){first} * (unsigned){second})")
+        return super().value(node)
+
     def element(self, buffer: Buffer, pointer: str, offset: str) -> str:
         if buffer.data is None:
             return super().element(buffer, pointer, offset)
@@ -129,6 +141,7 @@ class _File(Flow[str]):
         self._arena_types: dict[str, str] = {}
         self.constants = Constants()
         self.failures: list[Failure] = []
+        self.scripts: dict[Chained, Script] = {}
 
     def add_entry(self, signature: str, steps: Sequence[Step]) -> None:
         calls = _indented(self.block(steps))
@@ -202,6 +215,7 @@ class _File(Flow[str]):
     def _follow(self, step: Chained) -> str:
         """A buffer of which only some lines exist may start outside the arena, so its address is found as a number."""
         script, cases = script_of(step, self._plan.offsets, self._finish), []
+        self.scripts[step] = script
 
         def word(at: int) -> str:
             return _from_flash(self._dialect, script.table, f"record[{at}]")

@@ -5,11 +5,13 @@ from typing import Protocol
 
 from nnkiln.backends.firmware import machine
 from nnkiln.backends.firmware.arranging import Chained, Finish, Finished, arrange
-from nnkiln.backends.firmware.firmware import Constants, Failure, Firmware, Job
+from nnkiln.backends.firmware.firmware import Constants, Cost, Failure, Firmware, Job
+from nnkiln.backends.firmware.layers import layers_of
 from nnkiln.backends.firmware.microcontrollers import Microcontroller
-from nnkiln.backends.firmware.scripts import STOPPED, Case, script_of, supplied_row_bytes
+from nnkiln.backends.firmware.scripts import STOPPED, Case, Script, script_of, supplied_row_bytes
 from nnkiln.backends.firmware.targets import Kernels, Target
 from nnkiln.backends.firmware.vector_cores import VectorCore
+from nnkiln.backends.firmware.webassembly import linked
 from nnkiln.codegen.llvm.builder import INDEX, Value, element_of
 from nnkiln.codegen.llvm.flow import LlvmFlow
 from nnkiln.codegen.llvm.function import KernelCode
@@ -50,8 +52,14 @@ def compile_object(job: Job, target: Target, fpu: bool) -> Firmware:
     module.add_entry(init, [_ARENA], [finish(kernel, None) for kernel in job.initialisers])
     module.add_entry(run, [_ARENA, _READER, _CONTEXT] if job.streamed else [_ARENA], arranged.steps)
     built = machine.build(module.parts(), target, fpu and module.uses_floats, core.needs_optimising)
-    sizes, alignment = (built.flash_bytes, built.stack_bytes), max(core.alignment, 8)
-    return Firmware(built.code, plan, alignment, *sizes, tuple(module.failures), built.uses_fpu, built.helpers)
+    costs = {kernel: built.costs.get(symbol, Cost()) for kernel, symbol in module.symbols.items()}
+    layers = layers_of(arranged, module.scripts, (lambda k: costs.get(k, Cost())) if target.timings else None)
+    code, address, flash = built.code, 0, built.flash_bytes
+    if target.is_web:
+        code, address = linked(code, built.stack_bytes, plan.arena_bytes)
+        flash = len(code)
+    facts = tuple(module.failures), tuple(layers), built.uses_fpu, built.helpers, address
+    return Firmware(code, plan, max(core.alignment, 8), flash, built.stack_bytes, *facts)
 
 
 class _Module(LlvmFlow):
@@ -64,12 +72,15 @@ class _Module(LlvmFlow):
         self._most_buffers = 0
         self.failures: list[Failure] = []
         self.uses_floats = False
+        self.symbols: dict[Finished, str] = {}
+        self.scripts: dict[Chained, Script] = {}
 
     def add_entry(self, name: str, parameters: Sequence[Value], steps: Sequence[Step]) -> None:
         self.b = self._core.isa.builder()
         self.block(steps)
         self.b.statement("ret i32 0")
-        self._entries.append(f"define i32 @{name}({', '.join(map(str, parameters))}) #0 {{\n{self.b.body()}\n}}")
+        signature = f'i32 @{name}({", ".join(map(str, parameters))}) #0 "wasm-export-name"="{name}"'
+        self._entries.append(f"define {signature} {{\n{self.b.body()}\n}}")
 
     def parts(self) -> list[str]:
         functions = [f"define internal i32 @{symbol}{function}" for function, symbol in self._kernels.items()]
@@ -97,6 +108,7 @@ class _Module(LlvmFlow):
     def _call(self, kernel: Finished, placed: Mapping[Buffer, Value]) -> None:
         b, code = self.b, kernel.code
         symbol = self._kernels.setdefault(self._function(kernel), f"{code.name}_{len(self._kernels)}")
+        self.symbols[kernel] = symbol
         self._declarations += code.declarations
         self.uses_floats |= not code.elements.isdisjoint(("float", "half"))
         status = b.call_pointer(f"@{symbol}", "i32", 1, *(placed.get(p) or self.address(p) for p in kernel.parameters))
@@ -106,6 +118,7 @@ class _Module(LlvmFlow):
 
     def _follow(self, step: Chained) -> None:
         b, script = self.b, script_of(step, self._plan.offsets, self._finish)
+        self.scripts[step] = script
         element, holder = element_of(script.table.dtype.numpy), b.local("i32")
 
         def word(record: Value, at: int) -> Value:

@@ -33,6 +33,28 @@ class Failure:
 
 
 @frozen
+class Cost:
+    """An estimate."""
+
+    instructions: float = 0
+    cycles: float = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.instructions + other.instructions, self.cycles + other.cycles)
+
+    def __mul__(self, times: float) -> "Cost":
+        return Cost(self.instructions * times, self.cycles * times)
+
+
+@frozen
+class Layer:
+    origins: tuple[Origin, ...]
+    ram_bytes: int  # of the arena that are in use while it runs
+    by_rows: bool
+    cost: Cost | None  # of one run, where the core's timings are known
+
+
+@frozen
 class Firmware:
     contents: bytes  # an object file, or C source
     plan: TightPlan
@@ -40,8 +62,10 @@ class Firmware:
     flash_bytes: int  # of C source, the constants alone
     stack_bytes: int | None  # for C source its compiler decides
     failures: tuple[Failure, ...]  # what each status from 1 on means
+    layers: tuple[Layer, ...]
     uses_fpu: bool = False
     helpers: tuple[str, ...] = ()  # that it calls in the C compiler's own library
+    arena_address: int = 0  # in a WebAssembly module's memory
 
     @property
     def arena_bytes(self) -> int:

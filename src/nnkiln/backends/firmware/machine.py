@@ -1,11 +1,14 @@
 """Has LLVM turn a module into an object file for another machine, and measures the result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from nnkiln.backends.elf import undefined_symbols
+from nnkiln.backends.firmware import webassembly
+from nnkiln.backends.firmware.cycles import costs_of
+from nnkiln.backends.firmware.firmware import Cost
 from nnkiln.backends.firmware.linking import flash_bytes, for_bare_metal
 from nnkiln.backends.firmware.stack import stack_bytes
 from nnkiln.backends.firmware.targets import Target
@@ -26,23 +29,28 @@ class Built:
     stack_bytes: int
     uses_fpu: bool
     helpers: tuple[str, ...]
+    costs: Mapping[str, Cost]  # of each function, on a microcontroller
 
 
 def build(parts: Sequence[str], target: Target, fpu: bool, optimises: bool) -> Built:
     """`parts` are the module's definitions and declarations."""
     fpu = fpu and bool(target.native_floats)
+    undefined = webassembly.imported_functions if target.is_web else undefined_symbols
     code, assembly = _emit(parts, target, fpu, optimises)
-    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()} & undefined_symbols(code):  # only recent versions of libgcc have them
+    if {*HALF_CONVERSIONS, *_ARM_NAMES.values()} & undefined(code):  # only recent versions of libgcc have them
         conversions = half_conversions("weak hidden", "#0", _ARM_NAMES if target.is_cortex else {})
         code, assembly = _emit([*parts, *conversions], target, fpu, optimises)
-    helpers = tuple(sorted(undefined_symbols(code)))
-    if foreign := [name for name in helpers if not name.startswith("__")]:
+    helpers = tuple(sorted(undefined(code)))
+    if foreign := [name for name in helpers if target.is_web or not name.startswith("__")]:
         raise BackendError(
             f"the code for {target.name} would need {', '.join(foreign)} of a C library; use the target c"
         )
+    if target.is_web:
+        return Built(code, len(code), webassembly.stack_bytes(assembly), False, (), {})
+    costs = costs_of(assembly, target.timings) if target.timings else {}
     stack = stack_bytes(assembly, helpers, 8 if target.triple.startswith("x86") else 0)
     stack = -(-stack // _STACK_ALIGNMENT) * _STACK_ALIGNMENT
-    return Built(code if target.is_linux else for_bare_metal(code), flash_bytes(code), stack, fpu, helpers)
+    return Built(code if target.is_linux else for_bare_metal(code), flash_bytes(code), stack, fpu, helpers, costs)
 
 
 def _emit(parts: Sequence[str], target: Target, fpu: bool, optimises: bool) -> tuple[bytes, str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -25,7 +26,6 @@ class Case:
     kernel: Finished
     placed: tuple[Buffer, ...]  # those whose offsets in the arena follow in the record, in words
     calls: int
-    words: int = 0  # that it moves, in all
 
     @property
     def length(self) -> int:
@@ -40,9 +40,7 @@ class Script:
 
 def script_of(step: Chained, offsets: Mapping[Buffer, int], finish: Finish) -> Script:
     stages, held = step.stages, step.chain.held
-    kernels = [*stages, *(_mover(finish, is_down=is_down) for is_down in (True, False))]
     placed = [(*(b for b in stage.parameters if b in held), *stage.scratch) for stage in stages]
-    placed += [(mover.writes()[0], next(b for b in mover.reads() if b not in mover.writes())) for mover in kernels[-2:]]
     scratch = [list(accumulate(stage.scratch.values(), initial=0)) for stage in stages]
     words, calls, moved = list[int](), Counter[int](), Counter[int]()
     for action in slide(step.chain, [starts[-1] for starts in scratch], offsets[step.room], offsets):
@@ -60,7 +58,9 @@ def script_of(step: Chained, offsets: Mapping[Buffer, int], finish: Finish) -> S
         calls[case] += 1
         words += [case, number, *(place // WORD_BYTES for place in places)]
     table = np.array([*words, -1], np.int16 if max(map(abs, words)) < 1 << 15 else np.int32)
-    cases = {case: Case(kernels[case], placed[case], calls[case], moved[case]) for case in sorted(calls)}
+    cases = {case: Case(stages[case], placed[case], calls[case]) for case in range(len(stages))}
+    for case in sorted(moved):
+        cases[case] = _mover(finish, calls[case], moved[case], is_down=case == len(stages))
     return Script(Buffer.constant(table), cases)
 
 
@@ -71,17 +71,16 @@ def supplied_row_bytes(kernel: Finished) -> int:
     return supply.output.buffer.nbytes // next(size for size in supply.output.shape if size > 1)
 
 
-def _mover(finish: Finish, *, is_down: bool) -> Finished:
+def _mover(finish: Finish, calls: int, words: int, *, is_down: bool) -> Case:
     """Copies a number of words, starting at the end that it moves towards."""
     routine, count = RoutineBuilder(), row_variable(_MOST_WORDS)
     to, source = (Buffer(DType.INT32, _MOST_WORDS) for _ in range(2))
     left, at = routine.local(count), routine.local(const(0) if is_down else count)
     for size in (_WORDS_AT_ONCE, 1):
-        with routine.repeat_while(left >= size):
+        with routine.repeat_while(left >= size, words / calls / size if size > 1 else 1):
             places = [at + word if is_down else at - 1 - word for word in range(size)]
             for place, word in zip(places, [routine.local(load(source, place)) for place in places], strict=True):
                 routine.body.append(Write(to, place, word))
             routine.assign(at, at + (size if is_down else -size))
             routine.assign(left, left - size)
-    finished = finish(Routine(body=tuple(routine.body)), None)
-    return Finished(defined=finished.defined, code=finished.code, parameters=finished.parameters, number=count.attr)
+    return Case(replace(finish(Routine(body=tuple(routine.body)), None), number=count.attr), (to, source), calls)

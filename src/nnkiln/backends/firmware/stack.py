@@ -14,8 +14,12 @@ _VECTORS = re.compile(r"# sp \+ \d+ \+ (\d+) \* vlenb")  # RISC-V's spilled regi
 _MOST_VECTOR_BYTES = 64
 
 
+def functions_in(assembly: str) -> dict[str, str]:
+    return dict(_FUNCTION.findall(assembly))
+
+
 def stack_bytes(assembly: str, helpers: Collection[str], return_address_bytes: int) -> int:
-    bodies = dict(_FUNCTION.findall(assembly))
+    bodies = functions_in(assembly)
 
     def depth(name: str) -> int:
         if name in helpers:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from enum import Enum, auto
 
+from nnkiln.backends.firmware.timings import CORTEX_M0PLUS, CORTEX_M4, CORTEX_M55, CV32E40P, Timings
 from nnkiln.graph import InputError
 from nnkiln.graph.frozen import frozen
 
@@ -58,12 +59,22 @@ class Target:
     isa: str = ""  # of the cpu back end
 
     @property
+    def is_web(self) -> bool:
+        return self.triple.startswith("wasm")
+
+    @property
+    def timings(self) -> Timings | None:
+        if self.is_cortex:
+            return {Kernels.SCALAR: CORTEX_M0PLUS, Kernels.DSP: CORTEX_M4}.get(self.kernels, CORTEX_M55)
+        return CV32E40P if self.triple.startswith("riscv") else None
+
+    @property
     def is_linux(self) -> bool:
         return "-linux-" in self.triple
 
     @property
     def is_32_bit(self) -> bool:
-        return self.triple.startswith(("thumb", "riscv32"))
+        return self.triple.startswith(("thumb", "riscv32", "wasm32"))
 
     @property
     def is_cortex(self) -> bool:
@@ -116,10 +127,12 @@ TARGETS = {
         _hosted("aarch64", "aarch64-unknown-linux-gnu", "generic", "+neon", "neon"),
         _hosted("x86-64", "x86_64-unknown-linux-gnu", "x86-64-v2", "", "portable"),
         _hosted("x86-64-v3", "x86_64-unknown-linux-gnu", "x86-64-v3", "", "avx2"),
+        _hosted("wasm32", "wasm32-unknown-unknown", "mvp", "+simd128,+sign-ext,+nontrapping-fptoint", "simd128"),
         Target("c", Kernels.SCALAR),
     )
 }
 _SPELLINGS = {"cortex-m0+": "cortex-m0plus", "cortex-m0": "cortex-m0plus", "riscv32": "rv32", "arm64": "aarch64"}
+_SPELLINGS["wasm"] = "wasm32"
 
 
 def find_target(name: str) -> Target:

@@ -12,9 +12,10 @@ from nnkiln.cli.destinations import check_apart, load_model
 
 _TARGETS = (
     "cortex-m0plus, cortex-m4, cortex-m7, cortex-m33, cortex-m55, cortex-m55f, cortex-m85, cortex-m85f, rv32, rv32f, "
-    "rv32v, aarch64, x86-64, x86-64-v3 or c."
+    "rv32v, aarch64, x86-64, x86-64-v3, wasm32 or c."
 )
 _LEAST = -1  # a goal of RAM that no plan meets, and none is refused for
+_MOST_ROWS, _BAR_WIDTH = 40, 20
 _SEEDS = (0, 1)  # a second run shows what the first left behind
 
 
@@ -48,6 +49,9 @@ def export(
     folder: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")],
     input_files: options.InputFiles = None,
     prefix: Annotated[str, typer.Option(metavar="NAME", help="Starts the name of each file and symbol.")] = "model",
+    kind: Annotated[
+        str | None, typer.Option("--package", metavar="KIND", help="As a library of arduino, cmake, esp-idf or zephyr.")
+    ] = None,
     ram: Annotated[
         int | None, typer.Option(parser=_size, metavar="BYTES", help="The most that the arena may take, or least.")
     ] = None,
@@ -60,7 +64,7 @@ def export(
     keep_inputs: Annotated[bool, typer.Option("--keep-inputs", help="Never overwrite the inputs.")] = False,
     no_fpu: Annotated[bool, typer.Option("--no-fpu", help="On a Cortex-M, do float arithmetic in software.")] = False,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Run it under QEMU, on the INPUT files or seeded ones, against the host.")
+        bool, typer.Option("--verify", help="Run it in QEMU or Node, on INPUT files or seeded ones, against the host.")
     ] = False,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -69,15 +73,18 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile a model for a microcontroller, or for any program without Python."""
+    from nnkiln.backends.firmware.targets import find_target
     from nnkiln.export import export_model, verification
+    from nnkiln.export.build_systems import find_build_system
     from nnkiln.export.folder import names_for
-    from nnkiln.export.header import offset_of
+    from nnkiln.export.header import describe, offset_of
     from nnkiln.tools.bench.samples import sample_inputs
     from nnkiln.tools.inputs.ports import ports_of
     from nnkiln.tools.inputs.reading import paths_in, read_inputs
 
     if input_files and not verify:
         raise typer.BadParameter("input files are only for --verify", param_hint="INPUT")
+    system = None if kind is None else find_build_system(kind, find_target(target))
     model, model_files = load_model(model_path)
     ports = ports_of(model, signature, rate)
     check_apart(
@@ -119,7 +126,8 @@ def export(
         ]
         for role, group in (("inputs", package.inputs), ("outputs", package.outputs))
     }
-    files, folder_notes = package.write(folder)
+    files, folder_notes = package.write(folder, system)
+    timings, costs = package.target.timings, [layer.cost for layer in firmware.layers if layer.cost]
     result = {
         "target": package.target.name,
         "prefix": prefix,
@@ -134,6 +142,17 @@ def export(
         **ends,
         "verified": verdict,
         "notes": notes + folder_notes,
+        "estimated_cycles": round(sum(cost.cycles for cost in costs)) if timings else None,
+        "timings_of": timings.core if timings else None,
+        "layers": [
+            {
+                "operators": describe(layer.origins) or "a copy",
+                "ram_bytes": layer.ram_bytes,
+                "by_rows": layer.by_rows,
+                "estimated_cycles": round(layer.cost.cycles) if layer.cost else None,
+            }
+            for layer in firmware.layers
+        ],
     }
     (display.as_json if as_json else _show)(result)
 
@@ -141,6 +160,7 @@ def export(
 def _show(result: dict[str, Any]) -> None:
     display.notes(result["notes"])
     display.line(f"wrote {', '.join(result['files'])} for {result['target']}")
+    _show_layers(result["layers"], result["arena_bytes"])
     is_source = result["stack_bytes"] is None
     helpers = f", besides {len(result['libgcc'])} of libgcc's routines" if result["libgcc"] else ""
     rows = [
@@ -153,9 +173,28 @@ def _show(result: dict[str, Any]) -> None:
         ("stack", "?", "your C compiler decides") if is_source else ("stack", f"{result['stack_bytes']:,}", "at most"),
     ]
     display.table(["", "bytes>", ""], rows)
+    if core := result["timings_of"]:
+        basis = f"with a {core}'s timings and no wait states"
+        display.line(f"an estimate, not a measurement: {result['estimated_cycles']:,} cycles for one run, {basis}")
     if verdict := result["verified"]:
         near = f"within {verdict['largest_difference']:.1e} of the host's, relative to their largest magnitude"
         outcome = "the same bytes as on the host" if verdict["identical"] else near
         display.line(f"verified on {verdict['board']}: the outputs are {outcome}")
         if verdict["instructions"]:
             display.line(f"one run executed {verdict['instructions']:,} instructions, which are not cycles")
+
+
+def _show_layers(layers: list[dict[str, Any]], arena_bytes: int) -> None:
+    """In a long model, each row stands for several neighbours, with their greatest RAM."""
+    size, rows = -(-len(layers) // _MOST_ROWS) or 1, []
+    has_cycles = any(layer["estimated_cycles"] is not None for layer in layers)
+    for group in (layers[at : at + size] for at in range(0, len(layers), size)):
+        name = group[0]["operators"] + (f" and {len(group) - 1} more" if group[1:] else "")
+        fullest = max(group, key=lambda layer: layer["ram_bytes"])
+        bar = ("=" if fullest["by_rows"] else "#") * -(-_BAR_WIDTH * fullest["ram_bytes"] // arena_bytes)
+        cycles = [f"{sum(layer['estimated_cycles'] for layer in group):,}"] if has_cycles else []
+        rows.append((name, *cycles, f"{fullest['ram_bytes']:,}", bar))
+    if rows:
+        key = "= runs by rows" * any(layer["by_rows"] for layer in layers)
+        display.table(["layer", *["cycles, estimated>"] * has_cycles, "RAM>", key], rows)
+        display.line()

@@ -143,6 +143,9 @@ class Builder:
         """A running sum of products. Where passes run, a subclass keeps them from reordering its terms."""
         return total
 
+    def expect(self, rounds: float) -> None:
+        """How often the body of the next branch or open loop runs each time, for a subclass that estimates cycles."""
+
     def frozen(self, value: Value) -> Value:
         """With some value in each idle lane, so that a branch may depend on them."""
         return self.emit(value.element, value.lanes, f"freeze {value}")

@@ -92,6 +92,8 @@ class Isa:
     has_float_extremes = False  # a minimum and a maximum that pass NaN on
     is_in_order = False  # the core
     has_arms_shifts = False  # which round without overflow, or saturate, by any amount
+    rescales_in_doubles = False  # where that is exact: see `rescaling`
+    unrolls = True  # a tile's inner loop
     has_rounding_multiply = False  # and a rounding shift, as on Arm
 
     @property

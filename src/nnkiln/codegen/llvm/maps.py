@@ -47,6 +47,7 @@ def generate_map(kernel: Map, isa: Isa, fewest_items: int = _ENOUGH_ITEMS) -> Ke
             _emit_nest(scope.scope(dict(zip(outer, coordinates, strict=False))), kernel, shared, width, short)
 
         scope.hoist([kernel.value], [*kernel.indices, *short])
+        function.b.expect(typical(items))
         function.b.for_each(function.begin, function.end, emit_item)
     return function.finish(f"map_{kernel.output.dtype}_x{width}", items, work / width / 2)
 

@@ -8,6 +8,9 @@ and only its upper half counts:
     otherwise:                                             (upper(2x·M + 2^31 + 2^(31+s)) − [x < 0]) >> s
 
 x < 0 can stand for t < 0, since t = 0 gives 0 either way. With s = 0 there is no second rounding, and no correction.
+
+Where results below zero are clamped away and |x| < 2^21, float64 holds (x·M + 2^30 + ½) / 2^(31+s) exactly. That is
+never a tie, so adding 1.5 × 2^52 leaves the result in the low bits.
 """
 
 from collections.abc import Sequence
@@ -48,7 +51,13 @@ class FixedPoint:
         left, right = np.maximum(shift, 0), np.clip(-shift, 0, 32 if isa.has_arms_shifts else _LONGEST_SHIFT)
         self._isa, self._channel_order, self._keeps_fraction = isa, channel_order, bool(fraction_bits)
         self._is_signed = not clamped_at_zero and node.args[0].bounds[0] < 0 and bool(right.any())
-        if isa.has_rounding_multiply:
+        is_short = max(map(abs, node.args[0].bounds)) << int(left.max()) < 1 << 21
+        self._in_doubles = isa.rescales_in_doubles and is_short and not self._is_signed
+        if self._in_doubles:
+            numbers = multiplier, multiplier, *[(right > 0) * 2.0**30 + 0.5] * 2
+            rows = (np.ldexp(row.astype(float), (-31 - right).astype(np.int32)).view(np.int64) for row in numbers)
+            self._rows = {"left": left, **dict(zip(_WIDE_ROWS, rows, strict=True))}
+        elif isa.has_rounding_multiply:
             self._rows = {"left": left, "multiplier": multiplier, "right": fraction_bits - right}
         else:
             doubled = int(self._is_signed or right.min() < 2)
@@ -85,6 +94,8 @@ class FixedPoint:
 
     def _apply(self, b: Builder, x: Value, operands: _Operands) -> Value:
         scaled = b.binary("shl", x, operands["left"]) if "left" in operands else x
+        if self._in_doubles:
+            return _in_doubles(b, scaled, operands)
         if self._isa.has_rounding_multiply:
             product = self._isa.rounding_multiply(b, scaled, operands["multiplier"])
         else:
@@ -108,7 +119,7 @@ class FixedPoint:
         table, starts = self._table
         pointer = b.advance(function.pointer(table), first_lane, "i32")
         loaded = b.load(b.advance(pointer, starts[name] + skip, "i32"), element, count)
-        return _low_halves(b, loaded) if name in _WIDE_ROWS[:2] else loaded
+        return _low_halves(b, loaded) if name in _WIDE_ROWS[:2] and not self._in_doubles else loaded
 
     @cached_property
     def _table(self) -> tuple[Buffer, dict[str, int]]:
@@ -125,6 +136,15 @@ class FixedPoint:
         return Buffer.constant(np.concatenate(list(rows.values()))), {
             name: k * order.size for k, name in enumerate(rows)
         }
+
+
+def _in_doubles(b: Builder, x: Value, operands: _Operands) -> Value:
+    halves = []
+    for first, parity in enumerate(("even", "odd")):
+        slope, addend = (b.bitcast(operands[f"{parity}_{name}"], "double") for name in ("multiplier", "addend"))
+        product = b.binary("fmul", b.convert("sitofp", b.shuffle(x, range(first, x.lanes, 2)), "double"), slope)
+        halves.append(b.bitcast(b.binary("fadd", b.binary("fadd", product, addend), 1.5 * 2**52), "i32"))
+    return b.shuffle(halves[0], [lane + (x.lanes - 1 if lane % 2 else 0) for lane in range(x.lanes)], halves[1])
 
 
 def _upper_halves(b: Builder, x: Value, operands: _Operands) -> Value:

@@ -67,9 +67,12 @@ def _emit_nested(statement: For | When, outer: Evaluator, values: _Locals) -> _L
         index = statement.index
         after = b.loop(0, index.extent, lambda at, current: emit_body(current, outer.scope({index: at})), before)
     elif statement.repeats:
+        b.expect(statement.rounds)
         after = b.iterate(lambda current: _reading(outer, holding(current)).value(statement.value), emit_body, before)
     else:
-        after = b.choose(_reading(outer, values).value(statement.value), lambda: emit_body(before), lambda: before)
+        holds = _reading(outer, values).value(statement.value)
+        b.expect(statement.rounds)
+        after = b.choose(holds, lambda: emit_body(before), lambda: before)
     return dict(zip(changed, after, strict=True))
 
 

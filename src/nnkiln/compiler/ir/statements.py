@@ -37,6 +37,7 @@ class When:
     value: Expr
     body: tuple["Statement", ...]
     repeats: bool = False
+    rounds: float = 1  # of the body, on average: only for estimates
 
 
 Statement: TypeAlias = Assign | Write | For | When
@@ -69,9 +70,8 @@ def rewrite_statements(
             case For():
                 return replace(statement, body=rewrite_statements(statement.body, change, renamed))
             case When():
-                return When(
-                    change(statement.value), rewrite_statements(statement.body, change, renamed), statement.repeats
-                )
+                inner = rewrite_statements(statement.body, change, renamed)
+                return replace(statement, value=change(statement.value), body=inner)
 
     return tuple(map(rewritten, body))
 
@@ -104,13 +104,13 @@ class RoutineBuilder:
             yield index
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        with self._nested(lambda body: When(const(condition, Type.BOOL), body)):
+    def when(self, condition: Expr, rounds: float = 1) -> Iterator[None]:
+        with self._nested(lambda body: When(const(condition, Type.BOOL), body, rounds=rounds)):
             yield
 
     @contextmanager
-    def repeat_while(self, condition: Expr) -> Iterator[None]:
-        with self._nested(lambda body: When(const(condition, Type.BOOL), body, repeats=True)):
+    def repeat_while(self, condition: Expr, rounds: float = 1) -> Iterator[None]:
+        with self._nested(lambda body: When(const(condition, Type.BOOL), body, repeats=True, rounds=rounds)):
             yield
 
     @contextmanager

@@ -191,6 +191,7 @@ class Patches(Frame):
                     b.store(b.advance(at[0], half * columns, "i32"), pair)
                 return [b.advance(at[0], 2 * columns, "i32"), *(b.advance(source, _STEP) for source in at[1:])]
 
+            b.expect(self.windows.inner_taps)
             b.when(
                 inner.value(self.windows.meets_image(first, taps)),
                 lambda: repeat(b, words, 4, put, [target, self.windows.address(inner.scope(), first, taps)]),

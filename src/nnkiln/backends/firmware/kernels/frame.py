@@ -40,9 +40,8 @@ class Frame:
         """Lays out the weights for blocks of channels that take `steps` of the depth at a time."""
         self.operands = self.rearranged(Operands.of(self.kernel, sum(steps), dtype))
         self.epilogue = Epilogue(self.operands.kernel, self._narrow)
-        firsts = range(0, self.kernel.output.shape[3], block_channels)
-        blocks = [self.operands.block(slice(first, first + block_channels), steps, self.fields) for first in firsts]
-        self._weights, self._block_channels = Buffer.constant(np.concatenate(blocks)), block_channels
+        self._weights = Buffer.constant(self.operands.in_blocks(block_channels, steps, self.fields))
+        self._block_channels = block_channels
 
     def rearranged(self, operands: Operands) -> Operands:
         return operands
@@ -114,6 +113,7 @@ class DepthwiseFrame(Frame):
             windows.gather_by_taps(scope, pixel, scratch)
             return scratch, windows.row_bytes, windows.tap_bytes
         inside = scope.value(windows.is_inside(pixel))
+        b.expect(windows.inner_pixels)
         b.when(inside, lambda: None, lambda: windows.gather_by_taps(scope, pixel, scratch))
         row_step = b.select(inside, constant("i32", windows.row_step), constant("i32", windows.row_bytes))
         return b.select(inside, windows.address(scope, pixel), scratch), row_step, windows.tap_bytes

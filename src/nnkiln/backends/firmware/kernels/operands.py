@@ -1,6 +1,7 @@
 """What the DSP and Helium kernels share: which filters they take, and their weights and biases as bytes in flash."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -66,14 +67,18 @@ class Operands:
         kernel = with_narrow_sums(kernel)
         return Operands(kernel, starts.astype("<i4").reshape(-1), (rows + zero_point).astype(np.uint8), zero_point)
 
-    def block(self, channels: slice, steps: list[int], fields: int) -> Array:
-        """The starts of some channels, and then for each step that many weights of each channel in turn.
+    def in_blocks(self, size: int, steps: list[int], fields: int) -> Array:
+        """For each `size` channels: their starts, and then for each step that many weights of each channel in turn.
 
         Narrow weights of `fields` steps in a row share their bytes, the first in the highest bits.
         """
-        pieces, bits = np.split(self.weights[channels], np.cumsum(steps)[:-1], axis=1), 8 // fields
-        shifted = [
-            piece.astype(np.int32) % (1 << bits) << 8 - bits * (1 + at % fields) for at, piece in enumerate(pieces)
-        ]
-        shared = (np.sum(shifted[at : at + fields], axis=0).astype(np.uint8) for at in range(0, len(steps), fields))
-        return np.concatenate([self.starts[channels].view(np.uint8), *(piece.reshape(-1) for piece in shared)])
+        numbers, bits = np.repeat(np.arange(len(steps)), steps), 8 // fields
+        parts = (self.weights[:, numbers % fields == at] & (1 << bits) - 1 for at in range(fields))
+        packed: Any = np.sum([part << 8 - bits * (1 + at) for at, part in enumerate(parts)], axis=0, dtype=np.uint8)
+        orders, blocks = dict[int, Array](), []
+        for first in range(0, len(packed), size):
+            block = packed[first : first + size]
+            if len(block) not in orders:
+                orders[len(block)] = np.argsort(np.tile(numbers[numbers % fields == 0], len(block)), kind="stable")
+            blocks += [self.starts[first : first + size].view(np.uint8), block.reshape(-1)[orders[len(block)]]]
+        return np.concatenate(blocks)

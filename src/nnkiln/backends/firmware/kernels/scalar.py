@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
+
 from nnkiln.compiler.ir import (
     Contraction,
     Expr,
@@ -21,6 +23,7 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.ir.statements import Assign, Write
 from nnkiln.compiler.schedule.lines import row_axis
 from nnkiln.compiler.zero_points import sum_type
+from nnkiln.graph import Array
 
 _CHANNELS = 4  # that share each input element
 _UNROLLED = (4, 3, 2, 1)  # steps of the depth in a round of the inner loop: the first that divides it
@@ -29,6 +32,13 @@ _UNROLLED = (4, 3, 2, 1)  # steps of the depth in a round of the inner loop: the
 def element_offset(view: View, indices: Sequence[Expr | int]) -> Expr:
     """Unchecked: the caller tests whether the element is inside."""
     return linear_sum(zip(map(const, indices), view.strides, strict=True), view.offset, Type.I32)
+
+
+def taps_inside(kernel: Filter, axis: int) -> Array:
+    """[output row or column, tap]: whether it meets the image."""
+    steps, taps = np.indices((kernel.output.shape[1 + axis], kernel.taps[axis]))
+    places = steps * kernel.window.stride[axis] + taps * kernel.window.dilation[axis] - kernel.window.padding[axis]
+    return np.asarray((places >= 0) & (places < kernel.input.shape[1 + axis]))
 
 
 def one_row(kernel: Map, row: Expr) -> Routine:
@@ -65,7 +75,7 @@ def loops(routine: RoutineBuilder, extents: Sequence[int]) -> Iterator[list[Expr
 
 
 @contextmanager
-def _taps_inside(routine: RoutineBuilder, kernel: Filter, axis: int, step: Expr) -> Iterator[tuple[Expr, Expr]]:
+def _each_tap_inside(routine: RoutineBuilder, kernel: Filter, axis: int, step: Expr) -> Iterator[tuple[Expr, Expr]]:
     """Each tap along one axis that meets the image, with the row or the column that it meets."""
     window = kernel.window
     with loops(routine, [kernel.taps[axis]]) as (tap,), ExitStack() as stack:
@@ -82,8 +92,8 @@ def _emit_tile(routine: RoutineBuilder, kernel: Filter, pixel: Sequence[Expr], f
     totals = [routine.local(const(0, type)) for _ in places]
     unrolled = next(steps for steps in _UNROLLED if kernel.depth % steps == 0)
     with (
-        _taps_inside(routine, kernel, 0, pixel[1]) as (tap_y, row),
-        _taps_inside(routine, kernel, 1, pixel[2]) as (tap_x, column),
+        _each_tap_inside(routine, kernel, 0, pixel[1]) as (tap_y, row),
+        _each_tap_inside(routine, kernel, 1, pixel[2]) as (tap_x, column),
         loops(routine, [kernel.depth // unrolled]) as (outer,),
     ):
         for inner in range(unrolled):

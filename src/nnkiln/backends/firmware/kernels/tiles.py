@@ -14,7 +14,7 @@ import numpy as np
 
 from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.backends.firmware.kernels.operands import channel_rows, with_narrow_sums
-from nnkiln.backends.firmware.kernels.scalar import element_offset, loops
+from nnkiln.backends.firmware.kernels.scalar import element_offset, loops, taps_inside
 from nnkiln.backends.firmware.rescaling import with_scalar_rescales
 from nnkiln.backends.firmware.targets import Core, Multiply
 from nnkiln.codegen.llvm.lanes import Lanes
@@ -82,6 +82,7 @@ class Tiles:
         if self.lanes:
             self.sums = min(core.vector_sums * 4 // width, _MOST_VECTORS)
         self.pixels_at_once = 1
+        self.inside = [float(taps_inside(kernel, axis).mean()) for axis in (0, 1)]  # the part of all taps
 
     def suits_vectors(self) -> bool:
         return not self._narrow.packed_bits(Buffer.constant(self.stored(self.weights)[0]))
@@ -186,14 +187,14 @@ class Tiles:
         return pixel[1 + axis] * window.stride[axis] - window.padding[axis]
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr, chance: float) -> Iterator[None]:
         outer, self.routine.body = self.routine.body, []
         yield
         inner, self.routine.body = self.routine.body, outer
         if condition is const(True):
             outer += inner
         elif condition is not const(False):
-            with self.routine.when(condition):
+            with self.routine.when(condition, chance):
                 self.routine.body += inner
 
     def is_inside(self, place: Expr, axis: int) -> Expr:
@@ -296,12 +297,12 @@ class Convolution(Tiles):
         self.multiply(pixels, source.buffer, corners, steps)
 
     def _gather(self, pixels: list[Pixel]) -> None:
-        kernel, patch = self.kernel, self._patch
+        kernel, patch, chance = self.kernel, self._patch, math.prod(self.inside)
         with loops(self.routine, (kernel.taps[0], self._columns(len(pixels)))) as (tap, at):
             row, column = self.corner(pixels[0], 0) + tap * kernel.window.dilation[0], self.corner(pixels[0], 1) + at
             inside = self.is_inside(row, 0) & self.is_inside(column, 1)
             for condition in (inside, ~inside):
-                with self.when(condition):
+                with self.when(condition, chance if condition is inside else 1 - chance):
                     for first, count in self.steps(kernel.depth, min(kernel.depth, 8 if condition is inside else 4)):
                         for channel in (first + step for step in range(count)):
                             element = load(
@@ -396,7 +397,7 @@ class Rectified(Convolution):
         kernel, dilation = self.kernel, self.kernel.window.dilation
         with loops(self.routine, kernel.taps) as taps:
             row, column = (self.corner(pixel, axis) + taps[axis] * dilation[axis] for axis in (0, 1))
-            with self.when(self.is_inside(row, 0) & self.is_inside(column, 1)):
+            with self.when(self.is_inside(row, 0) & self.is_inside(column, 1), math.prod(self.inside)):
                 for first, count in self.steps(kernel.depth, unroll):
                     for at in (first + step for step in range(count)):
                         x = load(kernel.input.buffer, element_offset(kernel.input, (pixel[0], row, column, at)))
@@ -413,7 +414,7 @@ class Rectified(Convolution):
             sums = [self.total(self.start(first + at) - surplus) for at in range(count)]
             for number, element in self._each_input(pixels[0], max(self.core.rectified_products // count, 1)):
                 x = self.local(element, element.bounds)
-                with self.when(~x.equals(0)):
+                with self.when(~x.equals(0), 0.5):
                     for at, total in enumerate(sums):
                         self.add_product(total, x, load(self._packed, first * depth + number * count + at))
             for at, total in enumerate(sums):
@@ -464,7 +465,7 @@ class Sparse(Convolution):
             sums = [self.total(self.start(channel)) for _ in pixels]
             at, end = (self.local(load(ends, channel + later), ends.bounds) for later in (0, 1))
             distance = self.local(const(0), (0, max(reach, 1)))
-            with self.routine.repeat_while(at < end):
+            with self.routine.repeat_while(at < end, gaps.size / (ends.size - 1)):
                 self.assign(distance, distance + load(gaps, at))
                 stored = load(weights, at) - self._surplus if self._surplus else load(weights, at)
                 weight = self.local(stored.cast(self.type), stored.bounds)
@@ -510,7 +511,7 @@ class DepthwiseTiles(Tiles):
         for number, total in enumerate(sums):
             for at, weight in enumerate(weights):
                 uses.setdefault(number * window.stride[1] + at * window.dilation[1], []).append((total, weight))
-        with self.when(self.is_inside(row, 0)):
+        with self.when(self.is_inside(row, 0), self.inside[0]):
             for distance, products in sorted(uses.items()):
                 column = self.corner(pixels[0], 1) + distance
                 place = pixels[0][0], row, column, self.lane(channel) // kernel.multiplier
@@ -519,12 +520,12 @@ class DepthwiseTiles(Tiles):
                     self.is_inside(column, 1),
                 )
                 x = self.local(self.padding, None if self.type.is_float else kernel.input.dtype.limits)
-                with self.when(inside):
+                with self.when(inside, self.inside[1]):
                     self.assign(x, element)
                 for total, weight in products:
                     self.add_product(total, x, weight)
         if self.type is Type.I32 and kernel.input_zero_point:
-            with self.when(~self.is_inside(row, 0)):
+            with self.when(~self.is_inside(row, 0), 1 - self.inside[0]):
                 share = self.local(sum(weights[1:], weights[0]) * kernel.input_zero_point)
                 for total in sums:
                     self.assign(total, total + share)

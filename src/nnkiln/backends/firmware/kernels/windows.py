@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nnkiln.backends.firmware.kernels.scalar import element_offset
+from nnkiln.backends.firmware.kernels.scalar import element_offset, taps_inside
 from nnkiln.codegen.llvm.builder import Builder, Value, constant
 from nnkiln.codegen.llvm.evaluator import Evaluator
 from nnkiln.compiler.ir import Expr, Filter, const, loop_index, unravel
@@ -45,6 +45,9 @@ class Windows:
         self.pixels = int(np.prod(kernel.output.shape[:3]))
         anywhere = unravel(loop_index(self.pixels), kernel.output.shape[:3])
         self.has_edges = self.is_inside(anywhere) is not const(True)
+        rows, columns = (taps_inside(kernel, axis) for axis in (0, 1))
+        self.inner_taps = float(rows.mean() * columns.mean())  # the part of all
+        self.inner_pixels = float(rows.all(axis=1).mean() * columns.all(axis=1).mean())
         is_one_run = self.has_whole_rows and (kernel.taps[0] == 1 or self.row_step == self.row_bytes)
         self.lie_whole = is_one_run and not self.has_edges  # in the input, so none needs gathering
         steps = (stride for stride, extent in zip(source.strides[:3], source.shape, strict=False) if extent > 1)
@@ -82,6 +85,7 @@ class Windows:
             self.gather_by_taps(scope, pixel, scratch)
         elif self.has_edges:
             inside = scope.value(self.is_inside(pixel))
+            scope.b.expect(self.inner_pixels)
             scope.b.when(inside, gather_inside, lambda: self.gather_by_taps(scope, pixel, scratch))
         else:
             gather_inside()
@@ -92,6 +96,7 @@ class Windows:
 
         def gather_tap(inner: Evaluator) -> None:
             target = b.advance(scratch, inner.index(taps[0] * self.row_bytes + taps[1] * self.tap_bytes))
+            b.expect(self.inner_taps)
             b.when(
                 inner.value(self._meets_image(place, place)),
                 lambda: self._copy(b, target, self.address(inner.scope(), pixel, taps), self.tap_bytes),
