@@ -47,10 +47,17 @@ class LongBytes(Dot):
         return list(map(b.opaque, super().spread(b, pointers, lanes, steps)))
 
     def accumulate(self, b: Builder, total: Value, inputs: Value, weights: Value) -> Value:
-        products = [_products(b, inputs, weights, half) for half in (0, 1)]
-        terms = (each if self.short_steps else _by_twos(b, each) for each in products)
-        halves = zip(b.split(total, total.lanes // 2), terms, strict=True)
-        return b.concatenate([b.binary("add", half, term) for half, term in halves])
+        return self.accumulate_each(b, [total], [inputs], [weights])[0]
+
+    def accumulate_each(
+        self, b: Builder, totals: Sequence[Value], inputs: Sequence[Value], weights: Sequence[Value]
+    ) -> list[Value]:
+        halves = [b.split(total, total.lanes // 2) for total in totals]
+        for half in (0, 1):
+            products = [_products(b, *both, half) for both in zip(inputs, weights, strict=True)]
+            for own, each in zip(halves, products, strict=True):
+                own[half] = b.binary("add", own[half], each if self.short_steps else _by_twos(b, each))
+        return list(map(b.concatenate, halves))
 
     def widened(self, b: Builder, total: Value) -> Value:
         halves = (_by_twos(b, half) if self.short_steps else half for half in b.split(total, total.lanes // 2))
