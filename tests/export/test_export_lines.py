@@ -68,6 +68,16 @@ def test_the_estimate_of_cycles_rests_on_the_right_count_of_instructions(target,
     assert total.instructions < total.cycles < 2 * total.instructions
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cortex-m4", "c"])
+def test_a_sequence_along_x_runs_step_by_step(target):
+    def build(b, x):
+        return weighted(b, weighted(b, weighted(b, x, (32, 1, 5, 4)), (1, 1, 3, 32), stride=2), (2, 1, 2, 32))
+
+    model = model_of(graph([i8(1, 1, 90, 4, scale=0.02)], build))
+    assert check_exported(model, target, ram_bytes=0, stream_input=True).arena_bytes < 90 * 4
+
+
 def random_model(seed):
     chance = random.Random(seed)
     chain = Chain(lambda *choices: chance.choice(choices[:2] if choices == (1, 1, 2) else choices), gains=(1.0, 3.0))

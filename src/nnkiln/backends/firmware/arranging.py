@@ -120,8 +120,8 @@ def _supplied(steps: list[Step], streamed: View, program: Program) -> list[Step]
 
 def _not_by_rows() -> UnsupportedError:
     return UnsupportedError(
-        "this model's first input cannot be streamed: that takes one image or sequence, and layers that read it from "
-        "the first row to the last, such as convolutions and pools"
+        "this model's first input cannot be streamed: that takes one image or sequence of at most 2,048 rows, and "
+        "layers that read it from the first row to the last, such as convolutions and pools"
     )
 
 

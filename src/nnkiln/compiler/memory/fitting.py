@@ -1,6 +1,6 @@
 """Chooses which runs of a program's steps become chains of lines: for each amount of memory, the quickest choice.
 
-A chain costs the moving of its lines, and a call for each row. What a choice needs is a lower bound, since only the
+A chain costs the moving of its lines, a call for each row, and more where a row is too short for a tile. What a choice needs is a lower bound, since only the
 planner knows how well the buffers pack.
 """
 
@@ -106,6 +106,9 @@ class Fitting:
                 if each.output in lines
             )
             cost = moved + _COST_OF_A_CALL * alive.size + (source.nbytes if source else 0)
+            cost += sum(
+                each.kernel.multiply_adds // 2 for each in stages[first:] if each.kernel.output.shape[2:3] == (1,)
+            )
             chain = partial(_as_lines, timeline, first, held, room, source, result)
             yield Run(begin, end, room + outside, cost, stages[first:], chain)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.compiler import ir
-from nnkiln.compiler.ir import Buffer, Expr, Filter, Map, Op, Step, View, const, loop_index
+from nnkiln.compiler.ir import Buffer, Expr, Filter, Map, Op, Step, View, Window, const, loop_index
 from nnkiln.compiler.ir.functions import reduction
 from nnkiln.compiler.ir.kernels import is_plain_map
 from nnkiln.compiler.ir.rewrite import loads, substitute, walk
@@ -64,11 +64,26 @@ def as_stage(step: Step) -> Stage | None:
         return None
     if is_plain_map(step) and (totals := _as_totals(step)):
         return totals
+    if isinstance(step, Filter) and step.output.shape[1] == 1:
+        step = _upright(step)
     if not step.indices or not 1 < step.output.shape[row_axis(step)] <= _MOST_ROWS:
         return None
     if isinstance(step, Filter) and (step.output.shape[0] > 1 or not step.weights.is_constant):
         return None
     return Stage(step, _needs(step))
+
+
+def _upright(kernel: Filter) -> Filter:
+    """A sequence that lies along x, as rows of one pixel."""
+    swap, rank, window = (0, 2, 1, 3), len(kernel.weights.shape), kernel.window
+    return replace(
+        kernel,
+        input=kernel.input.transposed(swap),
+        output=kernel.output.transposed(swap),
+        indices=tuple(kernel.indices[axis] for axis in swap),
+        weights=kernel.weights.transposed((*range(rank - 3), rank - 2, rank - 3, rank - 1)),
+        window=Window(window.stride[::-1], window.dilation[::-1], window.padding[::-1]),
+    )
 
 
 def _variables(kernel: Map) -> list[Buffer]:
