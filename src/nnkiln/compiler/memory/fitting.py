@@ -15,6 +15,7 @@ from nnkiln.compiler.memory.ordering import buffers_of
 from nnkiln.compiler.schedule.chains import Span
 from nnkiln.compiler.schedule.lines import Lines, Stage, Supply, Timeline, as_stage
 from nnkiln.graph import Array
+from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
 
 _MOST_STAGES = 24
@@ -71,6 +72,7 @@ class Fitting:
         """By their last step."""
         runs, stages = [], list[Stage]()
         for number, step in enumerate(self._steps):
+            check_time()
             stage, earlier = self._stage(number), [] if stages and stages[-1].finish else stages[1 - _MOST_STAGES :]
             stages = [*earlier, stage] if stage else []
             plain = [] if isinstance(step, Supply) else [Run(number, number + 1, self._needs[number])]
