@@ -96,7 +96,7 @@ def test_arduino_builds_it_and_an_avr_runs_it_from_flash(case, tmp_path):
 
 def test_an_esp8266_reads_its_constants_by_words_from_flash(tmp_path):
     require_programs("cc", "c++", "size")
-    _, expected = packaged(small_conv(), "c", "cmake", tmp_path)
+    _, expected = packaged(small_conv(), "c", "cmake", tmp_path, stream_input=True)
     run("cc", "-DESP8266", "-std=c99", "-Wall", "-Wextra", "-Werror", "-O1", "-c", "src/net.c", folder=tmp_path)
     sizes = dict(line.split()[:2] for line in run("size", "-A", "net.o", folder=tmp_path).splitlines()[2:] if line)
     assert int(sizes[".irom.text"]) > 8 * 36 and int(sizes.get(".rodata", 0)) + int(sizes[".data"]) == 0

@@ -214,7 +214,7 @@ class _File(Flow[str]):
 
     def _follow(self, step: Chained) -> str:
         """A buffer of which only some lines exist may start outside the arena, so its address is found as a number."""
-        script, cases = script_of(step, self._plan.offsets, self._finish), []
+        script, cases = script_of(step, self._plan.offsets, self._finish), {}
         self.scripts[step] = script
 
         def word(at: int) -> str:
@@ -232,8 +232,18 @@ class _File(Flow[str]):
                 call = self._call(kernel, placed | {kernel.number: "&number"})
             else:
                 call = f"if (reader(context, (int)number, {placed[case.placed[0]]})) return {STOPPED};\n"
-            cases.append(f"case {number}:\n" + _indented([call, f"record += {case.length};\n", "break;\n"]))
-        body = [f"int32_t number = {word(1)};\n", f"switch ({word(0)}) {{\n", *cases, "}\n"]
+            cases[number] = [call, f"record += {case.length};\n"]
+
+        def dispatch(numbers: list[int]) -> list[str]:
+            """A switch would become a table, which an ESP8266 keeps in RAM."""
+            if len(numbers) == 1:
+                return cases[numbers[0]]
+            low, high = (
+                _indented(dispatch(part)) for part in (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
+            )
+            return [f"if ({word(0)} < {numbers[len(numbers) // 2]}) {{\n{low}}} else {{\n{high}}}\n"]
+
+        body = [f"int32_t number = {word(1)};\n", *dispatch(list(cases))]
         start = f"{self._pointer_type(script.table)}record = {self._address(script.table)}"
         return f"for ({start}; {word(0)} >= 0;) {{\n{_indented(body)}}}\n"
 

@@ -38,7 +38,8 @@ def build(parts: Sequence[str], target: Target, fpu: bool, optimises: bool) -> B
     undefined = webassembly.imported_functions if target.is_web else undefined_symbols
     code, assembly = _emit(parts, target, fpu, optimises)
     if {*HALF_CONVERSIONS, *_ARM_NAMES.values()} & undefined(code):  # only recent versions of libgcc have them
-        conversions = half_conversions("weak hidden", "#0", _ARM_NAMES if target.is_cortex else {})
+        names, half = _ARM_NAMES if target.is_cortex else {}, "i16" if target.is_web else "half"
+        conversions = half_conversions("weak hidden", "#0", names, half)
         code, assembly = _emit([*parts, *conversions], target, fpu, optimises)
     helpers = tuple(sorted(undefined(code)))
     if foreign := [name for name in helpers if target.is_web or not name.startswith("__")]:

@@ -9,15 +9,18 @@ from collections.abc import Mapping
 HALF_CONVERSIONS = frozenset({"__extendhfsf2", "__extendhfdf2", "__truncsfhf2", "__truncdfhf2"})
 
 
-def half_conversions(linkage: str = "", attributes: str = "nounwind", names: Mapping[str, str] = {}) -> list[str]:
-    """Their definitions, and what those need declared. `names` has any that the machine calls otherwise.
+def half_conversions(
+    linkage: str = "", attributes: str = "nounwind", names: Mapping[str, str] = {}, half: str = "half"
+) -> list[str]:
+    """Their definitions, and what those need declared. `names` has any that the machine calls otherwise,
+    and `half` is the type that it passes a float16 as.
 
     To narrow, add a power of two so large that the sum's last bit is the half's: the adder does the rounding.
     """
     name = {each: names.get(each, each) for each in HALF_CONVERSIONS}
     definitions = f"""
-define {linkage} float @{name["__extendhfsf2"]}(half %x) {attributes} {{
-  %short = bitcast half %x to i16
+define {linkage} float @{name["__extendhfsf2"]}({half} %x) {attributes} {{
+  %short = bitcast {half} %x to i16
   %bits = zext i16 %short to i32
   %magnitude = and i32 %bits, {0x7FFF}
   %shifted = shl i32 %magnitude, 13
@@ -36,13 +39,13 @@ define {linkage} float @{name["__extendhfsf2"]}(half %x) {attributes} {{
   ret float %result
 }}
 
-define {linkage} double @{name["__extendhfdf2"]}(half %x) {attributes} {{
-  %single = call float @{name["__extendhfsf2"]}(half %x)
+define {linkage} double @{name["__extendhfdf2"]}({half} %x) {attributes} {{
+  %single = call float @{name["__extendhfsf2"]}({half} %x)
   %result = fpext float %single to double
   ret double %result
 }}
 
-define {linkage} half @{name["__truncdfhf2"]}(double %x) {attributes} {{
+define {linkage} {half} @{name["__truncdfhf2"]}(double %x) {attributes} {{
   %bits = bitcast double %x to i64
   %magnitude = and i64 %bits, {(1 << 63) - 1}
   %bounded = call i64 @llvm.umin.i64(i64 %magnitude, i64 {1023 + 16 << 52})
@@ -64,14 +67,14 @@ define {linkage} half @{name["__truncdfhf2"]}(double %x) {attributes} {{
   %sign = and i64 %top, {0x8000}
   %signed = or i64 %positive, %sign
   %short = trunc i64 %signed to i16
-  %result = bitcast i16 %short to half
-  ret half %result
+  %result = bitcast i16 %short to {half}
+  ret {half} %result
 }}
 
-define {linkage} half @{name["__truncsfhf2"]}(float %x) {attributes} {{
+define {linkage} {half} @{name["__truncsfhf2"]}(float %x) {attributes} {{
   %wide = fpext float %x to double
-  %result = call half @{name["__truncdfhf2"]}(double %wide)
-  ret half %result
+  %result = call {half} @{name["__truncdfhf2"]}(double %wide)
+  ret {half} %result
 }}
 """
     return [definitions, *(f"declare i64 @llvm.{extremum}.i64(i64, i64)" for extremum in ("umin", "umax"))]

@@ -1,7 +1,7 @@
 """Chooses which runs of a program's steps become chains of lines: for each amount of memory, the quickest choice.
 
-A chain costs the moving of its lines, a call for each row, and more where a row is too short for a tile. What a choice needs is a lower bound, since only the
-planner knows how well the buffers pack.
+A chain costs the moving of its lines, a call for each row, and more where a row is too short for a tile. What a choice
+needs is a lower bound, since only the planner knows how well the buffers pack.
 """
 
 import math
