@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nnkiln.graph import BackendError, Error, ExecutionError, InputError, Model, ModelError, UnsupportedError
     from nnkiln.llm import LanguageModel
     from nnkiln.runtime import FallbackWarning, Network, compile, custom_operator
+    from nnkiln.tools.quantize import QuantizationWarning, quantize
 
 __all__ = [
     "BackendError",
@@ -27,11 +28,13 @@ __all__ = [
     "Model",
     "ModelError",
     "Network",
+    "QuantizationWarning",
     "UnsupportedError",
     "__version__",
     "compile",
     "custom_operator",
     "load",
+    "quantize",
     "save",
 ]
 
@@ -42,6 +45,7 @@ def __getattr__(name: str) -> "Any":
 
     if name in __all__:
         apart = {"ConversionWarning": "formats.converting", "save": "formats.converting", "LanguageModel": "llm"}
+        apart |= dict.fromkeys(["QuantizationWarning", "quantize"], "tools.quantize")
         for layer in (apart[name],) if name in apart else ("graph", "formats", "runtime"):
             module = importlib.import_module(f"nnkiln.{layer}")
             if name in module.__all__:

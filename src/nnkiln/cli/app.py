@@ -9,7 +9,20 @@ import typer
 import nnkiln
 from nnkiln.backends.progress import reported_to
 from nnkiln.cli import display
-from nnkiln.cli.commands import batch, bench, chat, compare, convert, export, inspect, libraries, profile, run, switch
+from nnkiln.cli.commands import (
+    batch,
+    bench,
+    chat,
+    compare,
+    convert,
+    export,
+    inspect,
+    libraries,
+    profile,
+    quantize,
+    run,
+    switch,
+)
 from nnkiln.graph import Error
 from nnkiln.graph.errors import filtered_warnings
 
@@ -28,6 +41,7 @@ for command in (
     compare.compare,
     batch.batch,
     convert.convert,
+    quantize.quantize,
     export.export,
     switch.switch,
     libraries.tflite_lib,

@@ -85,16 +85,24 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 @contextmanager
-def progress(done: int, total: int) -> Iterator[Callable[[int, Iterable[str]], None]]:
+def progress(done: int, total: int, stage: str = "") -> Iterator[Callable[[int, Iterable[str]], None]]:
     """Gives a function of a number of finished inputs, and notes. A terminal gets a bar, and a log some lines."""
     from rich import progress as bars
     from rich.console import Console
 
     columns = bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), bars.TimeRemainingColumn()
+    title = [bars.TextColumn(stage)] if stage else []
     is_terminal, shown = sys.stderr.isatty(), time.monotonic()
     # Refreshing by itself takes a thread, which must not be there when workers are forked.
-    with bars.Progress(*columns, console=Console(stderr=True), auto_refresh=False, disable=not is_terminal) as bar:
-        task = bar.add_task("", total=total, completed=done)
+    with bars.Progress(
+        *title,
+        *columns,
+        transient=bool(stage),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        disable=not is_terminal,
+    ) as bar:
+        task = bar.add_task("", total=total or None, completed=done)
 
         def advance(count: int, texts: Iterable[str]) -> None:
             nonlocal done, shown
@@ -104,7 +112,9 @@ def progress(done: int, total: int) -> Iterator[Callable[[int, Iterable[str]], N
             bar.update(task, completed=done, refresh=is_due)
             if is_due:
                 shown = time.monotonic()
-                notes([] if is_terminal else [f"{done:,} of {total:,} done"])
+                notes(
+                    [] if is_terminal else [f"{stage}{': ' * bool(stage)}{done:,}{f' of {total:,}' * bool(total)} done"]
+                )
 
         yield advance
 

@@ -42,6 +42,10 @@ def html_page(profile: Profile, title: str) -> str:
         tag("section", tag("h2", "Arena over time"), tag("p", _ARENA), charts.arena(), id="arena"),
         tag("section", tag("h2", "Kernels"), _table(profile, charts), id="kernels"),
     ]
+    return document(f"{title}: nnkiln profile", body, has_script=True)
+
+
+def document(title: str, body: Content, has_script: bool = False) -> str:
     style, script = (
         Markup(resources.files(__package__).joinpath(name).read_text("utf-8")) for name in ("page.css", "page.js")
     )
@@ -50,10 +54,11 @@ def html_page(profile: Profile, title: str) -> str:
     head = [
         Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
         Markup(f'<meta http-equiv="Content-Security-Policy" content="{policy}">'),
-        tag("title", f"{title}: nnkiln profile"),
+        tag("title", title),
         tag("style", style),
     ]
-    return "<!DOCTYPE html>" + tag("html", tag("head", head), tag("body", body, tag("script", script)), lang="en")
+    shown = tag("body", body, tag("script", script) if has_script else ())
+    return "<!DOCTYPE html>" + tag("html", tag("head", head), shown, lang="en")
 
 
 def _cpu_roofs(threads: int) -> Roofs:
