@@ -1,6 +1,6 @@
 """`nnkiln.quantize` against Google's ai-edge-quantizer: the error on samples that neither saw, and the time taken.
 
-    pip install . ai-edge-quantizer scikit-image scikit-learn tokenizers soundfile
+    pip install . ai-edge-quantizer scikit-image scikit-learn "tokenizers<1" soundfile
     python benchmarks/quantize.py FOLDER... [--scheme int16x8] [--only NAME...]
     python benchmarks/quantize.py FOLDER... --time
 

@@ -67,10 +67,10 @@ def quantize(
     for path in filter(None, (output, html)):
         if not path.parent.is_dir():
             raise InputError(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
-    with _stages() as progress, Session(model, scheme, threads, progress) as session:
+    with _stages() as progress, Session(model, scheme, io, threads, progress) as session:
         ports = ports_of(model, signature, rate)
         given = {signature: from_files(source, ports, scaling, limit, session.notes)} if source else {}
-        result, raised = quantized(session, given, io, greatest)
+        result, raised = quantized(session, given, greatest)
         report = report_on(session, result, raised)
     conversion = converting.convert(result, format)
     report = replace(report, notes=[*report.notes, *filter(None, [conversion.problem])])

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any
 
 from nnkiln.formats import Source, load
 from nnkiln.formats.files import replacing
@@ -20,14 +20,11 @@ from nnkiln.tools.outputs.plain import finite
 from nnkiln.tools.quantize.report import Report, layers_of, report_on
 from nnkiln.tools.quantize.samples import from_files
 from nnkiln.tools.quantize.search import raised_for
-from nnkiln.tools.quantize.session import Progress, Session
+from nnkiln.tools.quantize.session import Ends, Progress, Session
 from nnkiln.transform.quantizing.kinds import Scheme
 from nnkiln.transform.quantizing.plans import CHOSEN_REASONS, Raised
 
-Ends: TypeAlias = Literal["float32", "int8", "uint8", "int16"]
-
 MOST_FILES = 1000
-_ENDS_OF = {"int8": "int8", "uint8": "int8", "int16": "int16x8"}
 
 
 class QuantizationWarning(UserWarning):
@@ -59,10 +56,10 @@ def quantize(
     model = model if isinstance(model, Model) else load(model)
     if report is not None:
         check_report(Path(report))
-    with filtered_warnings("ignore", FallbackWarning), Session(model, scheme, threads, progress) as session:
+    with filtered_warnings("ignore", FallbackWarning), Session(model, scheme, io, threads, progress) as session:
         by_signature = samples if isinstance(samples, Mapping) else {} if samples is None else {signature: samples}
         given = {key: _iterable(each, session, key) for key, each in by_signature.items()}
-        result, raised = quantized(session, given, io, max_error)
+        result, raised = quantized(session, given, max_error)
         if report is not None:
             write_report(report_on(session, result, raised), Path(report), Path(report).stem)
         layers = layers_of(session, raised, with_costs=False)
@@ -87,24 +84,19 @@ def _iterable(samples: Any, session: Session, signature: str | None) -> Iterable
 
 
 def quantized(
-    session: Session, given: Mapping[str | None, Iterable[Any]], io: Ends, max_error: float | None
+    session: Session, given: Mapping[str | None, Iterable[Any]], max_error: float | None
 ) -> tuple[Model, Raised]:
     scheme = session.quantizer.scheme
-    if io not in get_args(Ends):
-        raise InputError(f"inputs and outputs cannot be {io!r}; choose from {', '.join(get_args(Ends))}")
-    if _ENDS_OF.get(io, scheme) != scheme:
-        raise InputError(f"{io} inputs and outputs go with the scheme {_ENDS_OF[io]}, not with {scheme}")
     if max_error is not None and not (isinstance(max_error, int | float) and 0 < max_error < math.inf):
         raise InputError(f"the greatest error must be a positive number, such as 0.02 for 2%, not {max_error!r}")
     if max_error is not None and not given:
         raise InputError("a greatest error needs samples to measure it on")
     session.calibrate(given)
-    ends = DType[io.upper()]
-    raised = {} if max_error is None else raised_for(session, ends, max_error)
-    result = session.quantizer.quantized(raised, ends)
+    raised = {} if max_error is None else raised_for(session, max_error)
+    result = session.quantizer.quantized(raised)
     if not raised and all(bits == "float32" for plan in session.quantizer.plans({}) for bits in plan.precisions):
         session.notes.append(f"the model has nothing that {scheme} would make smaller")
-    if io != "float32":
+    if session.quantizer.ends is not DType.FLOAT32:
         graphs = [result.subgraphs[index] for index in sorted({0, *(each.subgraph for each in result.signatures)})]
         left = (g.tensors[n] for g in graphs for n in (*g.inputs, *g.outputs) if g.tensors[n].dtype is DType.FLOAT32)
         session.notes += [f"{tensor} stays float, as it has no range" for tensor in left]

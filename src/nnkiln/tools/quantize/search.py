@@ -9,18 +9,18 @@ from nnkiln.transform.quantizing.kinds import Precision
 from nnkiln.transform.quantizing.plans import Place, Raised
 
 _MOST_TRIED = 64  # samples of the calibration
-_BETWEEN: dict[Precision, Precision] = {"int8": "int16x8", "int4": "dynamic"}  # a scheme, and floats
+_BETWEEN: dict[Precision, Precision] = {"int8": "int16x8", "int4": "int8 weights"}  # a scheme, and floats
 _LEAST_LEFT = 1 / 256  # of an operator's noise, after a step
 
 
-def raised_for(session: Session, ends: DType, max_error: float) -> Raised:
+def raised_for(session: Session, max_error: float) -> Raised:
     """The shortest start of the ladder that will do, as far as bisection finds it. Each trial is compiled and run."""
     ladder = _ladder(session)
     rounds, errors = len(ladder).bit_length() + 1, dict[int, float]()
 
     def will_do(steps: int) -> bool:
         session.tell("raising layers", min(len(errors), rounds), rounds)
-        code = session.compiled(session.quantizer.quantized(dict(ladder[:steps]), ends))
+        code = session.compiled(session.quantizer.quantized(dict(ladder[:steps])))
         parts = (
             (each, part) for each in session.samples for part in (each.held_back, spread(each.calibration, _MOST_TRIED))
         )
@@ -34,6 +34,7 @@ def raised_for(session: Session, ends: DType, max_error: float) -> Raised:
         middle = (too_few + enough) // 2
         too_few, enough = (too_few, middle) if will_do(middle) else (middle, enough)
     if not (errors[enough] <= max_error if enough in errors else will_do(enough)):
+        ends = session.quantizer.ends
         cause = f", as its inputs and outputs are {ends}" * (ends is not DType.FLOAT32)
         raise InputError(
             f"the error cannot be brought to {max_error:.3g}: with every layer in float it is {errors[enough]:.3g}{cause}"

@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
-from nnkiln.graph import Array, InputError, Model, ModelError, Tensor
+from nnkiln.graph import Array, DType, InputError, Model, ModelError, Tensor
 from nnkiln.graph.model import require_whole, usable_signatures
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.settings import Settings
+from nnkiln.tools.inputs.ports import ports_of
+from nnkiln.tools.quantize import pictures
 from nnkiln.tools.quantize.errors import Distance, worst
 from nnkiln.tools.quantize.samples import Samples, spread
 from nnkiln.transform.exposing import inner_tensors, with_more_outputs
@@ -24,8 +26,10 @@ from nnkiln.transform.quantizing.quantizer import Quantizer
 from nnkiln.transform.quantizing.ranges import codes_of
 
 Progress: TypeAlias = Callable[[str, int, int], object]  # a stage's name, and its steps: done, and in all or 0
+Ends: TypeAlias = Literal["float32", "int8", "uint8", "int16"]
 _T = TypeVar("_T")
 
+_SCHEME_FOR = {"int8": "int8", "uint8": "int8", "int16": "int16x8"}
 _PROBED_ELEMENTS = 1 << 31  # that all the runs for the layers' costs may compute
 _FEWEST_PROBED, _MOST_PROBED = 2, 32
 
@@ -33,10 +37,14 @@ _FEWEST_PROBED, _MOST_PROBED = 2, 32
 class Session(ExitStack):
     """Samples and trial code live in a folder of its own, which goes when it is closed."""
 
-    def __init__(self, model: Model, scheme: Scheme, threads: int | None, progress: Progress | None) -> None:
+    def __init__(self, model: Model, scheme: Scheme, io: Ends, threads: int | None, progress: Progress | None) -> None:
         super().__init__()
         if scheme not in get_args(Scheme):
             raise InputError(f"there is no scheme {scheme!r}; choose from {', '.join(get_args(Scheme))}")
+        if io not in get_args(Ends):
+            raise InputError(f"inputs and outputs cannot be {io!r}; choose from {', '.join(get_args(Ends))}")
+        if _SCHEME_FOR.get(io, scheme) != scheme:
+            raise InputError(f"{io} inputs and outputs go with the scheme {_SCHEME_FOR[io]}, not with {scheme}")
         require_whole(model)
         self.model, self._settings, self._progress = model, Settings(threads=threads), progress
         self.samples: list[Samples] = []  # for each entry point that has some
@@ -48,7 +56,7 @@ class Session(ExitStack):
             self.float_code = self.compiled(model)
             for key in [signature.key for signature in usable_signatures(model)] or [None]:
                 Engine(self.float_code, key)  # what follows counts on checked operators
-            self.quantizer = Quantizer(model, scheme)
+            self.quantizer = Quantizer(model, scheme, DType[io.upper()])
             self._require_floats()
         except BaseException:
             self.close()
@@ -63,8 +71,8 @@ class Session(ExitStack):
     def compiled(self, model: Model) -> SharedCode:
         return SharedCode(model, self._settings, self._folder / "cache")
 
-    def counted(self, stage: str, steps: Iterable[_T]) -> Iterator[_T]:
-        total = len(steps) if isinstance(steps, Sized) else 0
+    def counted(self, stage: str, steps: Iterable[_T], total: int = 0) -> Iterator[_T]:
+        total = len(steps) if isinstance(steps, Sized) else total
         self.tell(stage, 0, total)
         for done, step in enumerate(steps, 1):
             yield step
@@ -86,23 +94,26 @@ class Session(ExitStack):
             if any(each.engine.index == engine.index for each in self.samples):
                 raise InputError(f"signature {key!r} is the same graph as another that has samples; give them once")
             file = self.enter_context((self._folder / f"samples{engine.index}").open("w+b"))
-            self.samples.append(Samples(self.counted("reading", samples), engine, file))
-            self.notes += self.samples[-1].notes
+            kept = Samples(self.counted("reading", samples), engine, file)
+            self.samples.append(kept)
+            self.notes += kept.notes
             if scheme != "float16":
-                self._observe(self.samples[-1])
+                self._observe(engine, map(kept.__getitem__, kept.calibration), len(kept.calibration))
+        if scheme == "int4" and not given and len(self.model.subgraphs) == 1:
+            if pictures.takes_pictures(ports := ports_of(self.model)):
+                self._observe(Engine(self.float_code), pictures.pictures_for(ports.inputs[0]), pictures.COUNT)
 
-    def _observe(self, samples: Samples) -> None:
-        model, index, scheme = self.quantizer.model, samples.engine.index, self.quantizer.scheme
+    def _observe(self, entry: Engine, samples: Iterable[list[Array]], count: int) -> None:
+        model, index, scheme = self.quantizer.model, entry.index, self.quantizer.scheme
         study, inner = self.quantizer.studies[index], inner_tensors(model, index)
         if any(index in op.called_subgraphs for graph in model.subgraphs for op in graph.operators):
             return
-        wanted = study.watch(len(samples.calibration), scheme in ACTIVATION_TYPES)
+        wanted = study.watch(count, scheme in ACTIVATION_TYPES)
         more = sorted(set(inner).intersection(wanted))
-        engine = Engine(self.compiled(with_more_outputs(model, index, more)), samples.engine.signature)
+        engine = Engine(self.compiled(with_more_outputs(model, index, more)), entry.signature)
         numbers, shapes, outputs = (*study.graph.inputs, *study.graph.outputs, *more), None, None
         with np.errstate(all="ignore"):
-            for position in self.counted("calibrating", samples.calibration):
-                arrays = samples[position]
+            for arrays in self.counted("calibrating", samples, count):
                 # New arrays of this size would cost more than the run.
                 are_alike = shapes == (shapes := [x.shape for x in arrays]) and not engine.code.stages.by_value(index)
                 is_fixed = are_alike and not engine.stage(shapes, arrays).unresolved

@@ -16,7 +16,7 @@ from nnkiln.transform.quantizing.layers import Layer
 from nnkiln.transform.quantizing.observations import Observed, Patches
 
 # f(s x) = s f(x) for a positive s in each channel, as long as they keep the channels as they are.
-_PASSING = {"ADD", "SUB", "RELU", "PRELU", "LEAKY_RELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "PAD", "MIRROR_PAD", "MEAN"}
+_PASSING = {"ADD", "SUB", "RELU", "PRELU", "LEAKY_RELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "PAD", "MEAN"}
 _PASSING |= {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE"}
 # RELU6 may stay, as no channel is amplified beyond its tensor's range, where it would be clipped anyway.
 _ACTIVATIONS = ("NONE", "RELU", "RELU6")
@@ -40,27 +40,32 @@ def equalize(
             readers and writers <= layers.keys() and readers <= patches.keys() and set(space).isdisjoint(graph.outputs)
         ):
             continue
-        widths = {len(layers[i].bias) for i in writers} | {layers[i].groups * layers[i].depth for i in readers}
-        widths |= {each.extremes.shape[1] for each in seen}
-        if len(widths) > 1 or not all(_is_homogeneous(graph.operators[index]) for index in writers):
+        widths = [graph.tensors[graph.operators[index].inputs[0]].shape[-1:] for index in readers]
+        if widths != [(layers[index].groups * layers[index].depth,) for index in readers]:
+            continue
+        if not all(_is_homogeneous(graph.operators[index]) for index in writers):
+            continue
+        if any(observed[n].extremes.shape[1:] != graph.tensors[n].shape[-1:] for n in space if n in observed):
             continue
         if not all(np.isfinite(each.extremes).all() for each in seen):
             continue
         inputs = {index: observed[graph.operators[index].inputs[0]] for index in sorted(readers)}
-        factors = _best_factors(seen, [(layers[index], x) for index, x in inputs.items()])
+        factors = _best_factors(
+            seen, [(layers[index], x) for index, x in inputs.items()], max(graph.tensors[n].shape[-1] for n in space)
+        )
         if (factors == 1).all():
             continue
         for each in seen:
-            each.scale(factors)
+            each.scale(factors[: each.extremes.shape[1]])
         for index in writers:
-            layer = layers[index]
-            amplified = layer.weights * factors.reshape(-1, *[1] * (layer.weights.ndim - 1 - layer.axis))
-            layers[index] = replace(layer, weights=amplified, bias=layer.bias * factors)
+            layer, own = layers[index], factors[: len(layers[index].bias)]
+            amplified = layer.weights * own.reshape(-1, *[1] * (layer.weights.ndim - 1 - layer.axis))
+            layers[index] = replace(layer, weights=amplified, bias=layer.bias * own)
         for index in readers:
-            layer = layers[index]
-            damped = layer.matrices / factors.reshape(layer.groups, 1, -1, 1)
+            layer, own = layers[index], factors[: layers[index].groups * layers[index].depth]
+            damped = layer.matrices / own.reshape(layer.groups, 1, -1, 1)
             layers[index] = replace(layer, weights=layer.arranged(damped))
-            patches[index].scale(factors)
+            patches[index].scale(own)
 
 
 def _is_homogeneous(op: Operator) -> bool:
@@ -71,11 +76,13 @@ def _passes(op: Operator, links: Links) -> bool:
     tensors, data = links.graph.tensors, op.inputs[: 2 if op.name in ("ADD", "SUB") else 1]
     if op.name not in _PASSING or not _is_homogeneous(op) or links.activations(op.inputs) != list(data):
         return False
-    x, output = tensors[data[0]], tensors[op.outputs[0]]
-    if any(
-        not t.shape or t.shape[-1] != x.shape[-1] or (t.shape_signature or t.shape)[-1] < 0
-        for t in (x, tensors[data[-1]], output)
-    ):
+    x, ends = tensors[data[0]], [tensors[n].shape_signature or tensors[n].shape for n in (*data, op.outputs[0])]
+    if not all(shape and shape[-1] > 0 for shape in ends):
+        return False
+    if op.name == "PAD":  # more channels may follow the old ones
+        widths = tensors[op.inputs[1]].value
+        return widths is not None and not widths[-1, 0]
+    if len({shape[-1] for shape in ends}) > 1:
         return False
     if op.name == "MEAN":
         axes = tensors[op.inputs[1]].value
@@ -83,10 +90,10 @@ def _passes(op: Operator, links: Links) -> bool:
     return True
 
 
-def _best_factors(seen: Sequence[Observed], readers: Sequence[tuple[Layer, Observed]]) -> Array:
+def _best_factors(seen: Sequence[Observed], readers: Sequence[tuple[Layer, Observed]], channels: int) -> Array:
     """Those under which the readers' outputs get the least noise."""
     used = [each.extremes / np.array([[min(each.low, -1e-30)], [max(each.high, 1e-30)]], np.float32) for each in seen]
-    shares = np.concatenate(used).max(0)
+    shares = np.max([np.pad(each.max(0), (0, channels - each.shape[1])) for each in used], axis=0)
     room = 1 / np.where(shares > 1e-6, shares, 1)  # a channel that the samples never woke is left alone
     trials = [np.minimum(room**strength, _GREATEST_FACTOR).astype(np.float32) for strength in _STRENGTHS]
     noises = np.array([_noises(layer, x, trials) for layer, x in readers])
@@ -98,7 +105,7 @@ def _noises(layer: Layer, x: Observed, trials: Sequence[Array]) -> list[float]:
     gains = np.square(matrices).sum((1, 3)) * (x.rows != 0).mean(0).reshape(shape) * ((x.high - x.low) / 255) ** 2
     peaks, powers = np.abs(matrices).max(3) / 127, np.square(x.rows, dtype=np.float64).mean(0).reshape(shape)
     noises = []
-    for factors in (trial.reshape(shape) for trial in trials):
+    for factors in (trial[: layer.groups * layer.depth].reshape(shape) for trial in trials):
         of_weights = np.square((peaks / factors[:, None]).max(2)).sum(1) @ (powers * factors**2).sum(1) * layer.taps
         noises.append(float((gains / factors**2).sum() + _LEFT_BY_COMPENSATION * of_weights))
     return noises

@@ -9,7 +9,7 @@ from nnkiln.transform.litert.gaps import LACKING
 from nnkiln.transform.quantizing.editing import Links
 
 Scheme: TypeAlias = Literal["int8", "int16x8", "dynamic", "int4", "float16"]
-Precision: TypeAlias = Scheme | Literal["float32"]  # of one operator
+Precision: TypeAlias = Scheme | Literal["int8 weights", "float32"]  # of one operator
 
 ACTIVATION_TYPES: dict[Precision, DType] = {"int8": DType.INT8, "int16x8": DType.INT16}
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"

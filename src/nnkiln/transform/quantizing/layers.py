@@ -54,7 +54,7 @@ class Layer:
     def columns(self, patches: Array) -> Array:
         """From [rows, taps, channels] to [groups, rows, their input channels × taps]."""
         by_group = patches.reshape(len(patches), self.taps, self.groups, self.depth).transpose(2, 0, 3, 1)
-        return by_group.reshape(self.groups, len(patches), -1)
+        return np.ascontiguousarray(by_group).reshape(self.groups, len(patches), -1)
 
 
 def layers_of(graph: Subgraph) -> dict[int, Layer]:

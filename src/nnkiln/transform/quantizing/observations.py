@@ -11,6 +11,7 @@ from nnkiln.transform.quantizing.layers import Layer
 
 _VALUES, _FEWEST_ROWS = 1 << 15, 128  # that are kept of a tensor
 _PEAKS = 64  # samples whose extremes are kept one by one
+_LARGE_PICTURE = 1 << 16
 _WIDE_ROW = 1024  # NumPy reduces narrower ones slowly
 
 
@@ -29,8 +30,8 @@ class _Quota:
 class Observed:
     """One tensor. Its channels are its last axis, or are all one if that varies."""
 
-    def __init__(self, samples: int) -> None:
-        self._samples, self._seen = samples, 0
+    def __init__(self, samples: int, may_be_negative: bool, is_image: bool) -> None:
+        self._samples, self._seen, self._may_be_negative, self._is_image = samples, 0, may_be_negative, is_image
         self._quota: _Quota | None = None
         self._rows: list[Array] = []
         self._peaks: list[Array] = []
@@ -48,9 +49,20 @@ class Observed:
             self._rows, self._peaks = ([a.reshape(-1, 1) for a in kept] for kept in (self._rows, self._peaks))
             self.extremes = np.array([[self.low], [self.high]], np.float32)
         rows = x.reshape(-1, self.extremes.shape[1])
-        wide = rows.reshape(-1, rows.shape[1] * math.gcd(len(rows), 1 << (_WIDE_ROW // rows.shape[1]).bit_length()))
-        least, greatest = (reduced.reshape(-1, rows.shape[1]) for reduced in (wide.min(0), wide.max(0)))
-        peaks = np.array([least.min(0), greatest.max(0)])
+        if (
+            self._is_image
+            and x.ndim == 4
+            and x.size >= _LARGE_PICTURE
+            and x.shape[1] >= 16
+            and channels == rows.shape[1]
+        ):
+            wide = x.reshape(-1, x.shape[2] * channels)[self._seen % 2 :: 2]  # neighbouring rows are alike
+        else:
+            wide = rows.reshape(-1, rows.shape[1] * math.gcd(len(rows), 1 << (_WIDE_ROW // rows.shape[1]).bit_length()))
+        peaks = np.zeros_like(self.extremes)
+        wide.max(0).reshape(-1, rows.shape[1]).max(0, out=peaks[1])
+        if self._may_be_negative:
+            wide.min(0).reshape(-1, rows.shape[1]).min(0, out=peaks[0])
         np.minimum(self.extremes[0], peaks[0], out=self.extremes[0])
         np.maximum(self.extremes[1], peaks[1], out=self.extremes[1])
         if self._seen % -(-self._samples // _PEAKS) == 0:

@@ -18,8 +18,9 @@ from nnkiln.transform.values import Value
 class Quantizer:
     """Let its `studies` observe `model` before asking for anything that needs ranges."""
 
-    def __init__(self, model: Model, scheme: Scheme) -> None:
-        self.scheme, self.model = scheme, floats.with_builtins(model)
+    def __init__(self, model: Model, scheme: Scheme, ends: DType) -> None:
+        """`ends` is the type for float inputs and outputs, where their ranges are known."""
+        self.scheme, self.ends, self.model = scheme, ends, floats.with_builtins(model)
         if scheme != "float16":
             self.model = floats.prepared(self.model, scheme in ACTIVATION_TYPES)
         self.studies = [Study(graph) for graph in self.model.subgraphs]
@@ -28,13 +29,17 @@ class Quantizer:
 
     def plans(self, raised: Raised) -> list[Plan]:
         return [
-            Plan(study, self.scheme, {index: bits for (graph, index), bits in raised.items() if graph == number})
+            Plan(
+                study,
+                self.scheme,
+                {index: bits for (graph, index), bits in raised.items() if graph == number},
+                self.ends is DType.FLOAT32,
+            )
             for number, study in enumerate(self.studies)
         ]
 
-    def quantized(self, raised: Raised, ends: DType = DType.FLOAT32) -> Model:
-        """`ends` is the type for float inputs and outputs, where their ranges are known."""
-        plans, is_float = self.plans(raised), ends is DType.FLOAT32
+    def quantized(self, raised: Raised) -> Model:
+        plans, ends, is_float = self.plans(raised), self.ends, self.ends is DType.FLOAT32
         inputs = {s.graph.tensors[n].name: (s, n) for s in self.studies for n in s.graph.inputs if s.has_range(n)}
 
         def input_like(tensor: Tensor) -> Tensor:
@@ -94,8 +99,7 @@ class Quantizer:
         in_blocks = precision == "int4" and op.name == "EMBEDDING_LOOKUP" and tensor.shape[1:] == tensor.shape[-1:]
         in_blocks = in_blocks and tensor.shape[-1] % weights.BLOCK == 0
         if (key := (place[0], op.inputs[position], precision, -1 if in_blocks else axis)) not in self._tables:
-            is_narrow = in_blocks or (precision == "int4" and weights.is_deep(tensor.size // tensor.shape[axis]))
-            dtype = DType.INT4 if is_narrow else DType.INT8
+            dtype = DType.INT4 if precision == "int4" else DType.INT8
             is_half = precision == "float16"
             self._tables[key] = (
                 weights.halved(tensor) if is_half else weights.rounded_table(tensor, axis, dtype, in_blocks)

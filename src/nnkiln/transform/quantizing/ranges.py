@@ -11,7 +11,7 @@ from nnkiln.transform.quantizing.observations import Observed
 _BINS = 512
 _FRACTIONS = np.append(np.geomspace(1, 1 / 16, 48), 0)  # of each extreme, that are tried
 # The errors of rounding cancel in a sum, and those of clipping do not: they all point one way, at the strongest signals.
-_CLIPPING_WEIGHT = 8
+_CLIPPING_WEIGHT = 4
 _STRETCHES = (1, 1.004, 1.01)  # pixels lie on a grid of their own, which may fall just between the codes
 _HEADROOM_16 = 2  # 16 bits can spare one for what the samples did not show
 _SOFTMAX_REACH = 12  # a score this far below its row's best has no share

@@ -9,8 +9,9 @@ import numpy as np
 from nnkiln.graph import Array, DType
 
 _WIDEST = 512  # columns that compensate for each other
+_DAMPING = 0.03  # of the mean power: an input that the samples left quiet may yet wake
 _PANEL = 32  # columns between two matrix products
-_CLIPPINGS = np.linspace(1, 0.6, 9)  # of the largest weight, for four bits
+_CLIPPINGS = np.geomspace(1, 0.3, 14)  # of the largest weight, for four bits
 _SMALLEST_SCALE = 1e-12  # a subnormal product of scales would upset other runtimes
 
 
@@ -55,10 +56,10 @@ def compensated(weights: Array, scales: Array, dtype: DType, inputs: Array | Non
 def _measured(inputs: Array) -> Array:
     """The fewer the rows, the less their correlations are trusted."""
     _, rows, columns = inputs.shape
-    x = inputs / np.maximum(np.abs(inputs).max((1, 2), keepdims=True), np.float32(1e-30))
+    x = inputs / np.maximum(np.abs(inputs).reshape(len(inputs), -1).max(1), np.float32(1e-30))[:, None, None]
     moments = (x.swapaxes(1, 2) @ x).astype(np.float64) / rows
     diagonal = np.einsum("gii->gi", moments)
-    diagonal += diagonal * (0.01 + 0.25 * columns / rows) + 0.005 * diagonal.mean(1, keepdims=True) + 1e-12
+    diagonal += diagonal * (0.01 + 0.25 * columns / rows) + _DAMPING * diagonal.mean(1, keepdims=True) + 1e-12
     return np.asarray(moments)
 
 

@@ -46,7 +46,11 @@ class Study:
         if for_integers:
             touched = {n for index in range(len(self.graph.operators)) for n in self.floats_of(index)}
             at_hand = sorted(n for n in touched if not self.graph.tensors[n].is_variable)
-            self.observed = {n: Observed(samples) for n in at_hand if self._is_used(n)}
+            self.observed = {
+                n: Observed(samples, self._may_be_negative(n), self._is_image_like(n))
+                for n in at_hand
+                if self._is_used(n)
+            }
         return sorted({*self.observed, *(self.graph.operators[index].inputs[0] for index in self.patches)})
 
     def observe(self, tensors: Mapping[int, Array]) -> None:
@@ -86,6 +90,23 @@ class Study:
         if (key := (self.families[number][0], dtype)) not in self._chosen:
             self._chosen[key] = ranges.chosen(self._uses(number), dtype)
         return self._chosen[key]
+
+    def _may_be_negative(self, number: int) -> bool:
+        producer = self.links.producer.get(number)
+        options = (
+            {}
+            if producer is None or self.graph.operators[producer].name not in LAYERS
+            else self.graph.operators[producer].options
+        )
+        return options.get("fused_activation_function") not in ("RELU", "RELU6")
+
+    def _is_image_like(self, number: int) -> bool:
+        """Whether it is a convolution's result that the caller never sees."""
+        return (
+            self.links.producer.get(number) in self.layers
+            and number not in self.graph.outputs
+            and all(self.graph.operators[index].name not in MOVING for index in self.links.readers[number])
+        )
 
     def _without_ranges(self) -> list[int]:
         vars(self).pop("families", None)  # an operator that stays float ties no scales

@@ -16,12 +16,7 @@ from nnkiln.transform.quantizing.study import Study
 
 BLOCK = 32
 _FEWEST = 256  # weights that are worth their scales, where activations stay float
-_SHALLOWEST_IN_4_BITS = 128  # a shorter sum has too few terms to even out their errors, and little to save
 _TABLES = ("EMBEDDING_LOOKUP", "GATHER", "BATCH_MATMUL", "CONV_3D", "CONV_3D_TRANSPOSE", "SVDF", "GRU")
-
-
-def is_deep(terms: int) -> bool:
-    return terms >= _SHALLOWEST_IN_4_BITS
 
 
 def stored_positions(study: Study, index: int, precision: Precision) -> list[int]:
@@ -56,35 +51,33 @@ def real(tensor: Tensor) -> Array:
 
 
 def rounded_layer(layer: Layer, like: Tensor, precision: Precision, patches: Array | None, x: Tensor | None) -> Rounded:
-    """`x` is the form of its input, if that is quantised."""
+    """`x` is the form of its input, if that is quantised.
+
+    Each output channel has one scale: LiteRT's reference kernels take no blocks.
+    """
     weights = layer.matrices.reshape(layer.groups, -1, layer.depth * layer.taps)
     inputs = None if patches is None else layer.columns(patches)
-    dtype = DType.INT4 if precision == "int4" and is_deep(weights.shape[2]) else DType.INT8
-    in_blocks = dtype is DType.INT4 and layer.name == "FULLY_CONNECTED" and layer.depth % BLOCK == 0
-    run = BLOCK if in_blocks else weights.shape[2]
-    powers = None if inputs is None or dtype is DType.INT8 else np.square(inputs).mean(1)
-    importance = None if powers is None else (powers + powers.mean() / 10).reshape(layer.groups, 1, -1, run)
-    scales = rounding.scales_for(weights.reshape(*weights.shape[:2], -1, run), dtype, importance)[..., 0]
-    if in_blocks:
-        scales = _in_half_precision(scales)
+    dtype = DType.INT4 if precision == "int4" else DType.INT8
+    powers = None if inputs is None or dtype is DType.INT8 else np.square(inputs).mean(1, keepdims=True)
+    scales = rounding.scales_for(weights, dtype, None if powers is None else powers + powers.mean() / 10)
     if x:  # a dead channel's weights may be so small that its bias would overflow
         room = np.float32(x.scale * 2.0 ** (22 + x.dtype.bits))
         scales = np.maximum(scales, np.abs(layer.bias).reshape(scales.shape) / room)
-    steps = scales.repeat(run, 2) if in_blocks else scales
-    codes = rounding.compensated(weights, steps, dtype, inputs, layer.taps)
-    quantization = Quantization.of(scales, 0, layer.axis, BLOCK * in_blocks)
+    codes = rounding.compensated(weights, scales, dtype, inputs, layer.taps)
+    quantization = Quantization.of(scales, 0, layer.axis)
     tensor = retyped(like, dtype, quantization).with_value(layer.arranged(codes))
     if inputs is None:
         return Rounded(tensor, layer.bias, 0)
     return Rounded(
-        tensor, layer.bias + drift(weights, codes * steps, inputs, x), _noise(weights - codes * steps, inputs)
+        tensor, layer.bias + drift(weights, codes * scales, inputs, x), _noise(weights - codes * scales, inputs)
     )
 
 
 def drift(exact: Array, rounded: Array, inputs: Array, x: Tensor | None) -> Array:
     """How far the mean of each output falls short, through the rounding of weights and of inputs."""
-    given = snapped(inputs, x.dtype, x.quantization) if x and x.quantization else inputs
-    mean, shift = inputs.mean(1)[..., None], (inputs - given).mean(1)[..., None]
+    lost = inputs - snapped(inputs, x.dtype, x.quantization) if x and x.quantization else np.zeros_like(inputs)
+    average = np.full(inputs.shape[1], 1 / inputs.shape[1], np.float32)
+    mean, shift = (average @ inputs)[..., None], (average @ lost)[..., None]
     return np.asarray(((exact - rounded) @ mean + rounded @ shift).reshape(-1), np.float32)
 
 
