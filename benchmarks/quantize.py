@@ -84,7 +84,7 @@ def outputs_of(content: bytes, samples: list[real.Sample]) -> list[np.ndarray]:
             scale, zero_point = port["quantization"]
             if scale and x.dtype != port["dtype"]:
                 limits = np.iinfo(port["dtype"])
-                x = np.clip(np.rint(x / scale) + zero_point, limits.min, limits.max).astype(port["dtype"])  # noqa: PLW2901
+                x = np.clip(np.rint(x / scale) + zero_point, limits.min, limits.max).astype(port["dtype"])
             interpreter.set_tensor(port["index"], x)
         interpreter.invoke()
         ports = [

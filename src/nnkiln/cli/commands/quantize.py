@@ -34,6 +34,7 @@ def quantize(
     max_error: Annotated[
         str | None, typer.Option(metavar="E", help="Give layers more bits until the error is within this: 0.02 or 2%.")
     ] = None,
+    uniform: Annotated[bool, typer.Option("--uniform", help="Give no layer more bits unasked.")] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the report as a page.")
     ] = None,
@@ -67,7 +68,7 @@ def quantize(
     for path in filter(None, (output, html)):
         if not path.parent.is_dir():
             raise InputError(f"cannot write {str(path)!r}: there is no folder {str(path.parent)!r}")
-    with _stages() as progress, Session(model, scheme, io, threads, progress) as session:
+    with _stages() as progress, Session(model, scheme, io, uniform, threads, progress) as session:
         ports = ports_of(model, signature, rate)
         given = {signature: from_files(source, ports, scaling, limit, session.notes)} if source else {}
         result, raised = quantized(session, given, greatest)

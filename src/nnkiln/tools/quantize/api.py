@@ -38,6 +38,7 @@ def quantize(
     *,
     io: Ends = "float32",
     max_error: float | None = None,
+    uniform: bool = False,
     signature: str | None = None,
     report: str | os.PathLike[str] | None = None,
     threads: int | None = None,
@@ -49,14 +50,17 @@ def quantize(
     takes, with a tuple or a dict for several inputs; or it is a path that `nnkiln batch` could read. They are for
     `signature`, unless they are a dict from signatures' keys to such samples. A fifth is held back from calibration.
 
-    `io` is the type of the inputs and outputs. With `max_error`, such as 0.02, layers keep more bits until each output's
-    relative error is within it. `report` names an .html or .json file to write. `progress` is called with a stage's
-    name, its finished steps, and their total or 0.
+    `io` is the type of the inputs and outputs. With `max_error`, such as 0.02, layers keep more bits until each
+    output's error is within it. With `uniform`, none gets more bits unasked. `report` names an .html or .json file to
+    write. `progress` is called with a stage's name, its finished steps, and their total or 0.
     """
     model = model if isinstance(model, Model) else load(model)
     if report is not None:
         check_report(Path(report))
-    with filtered_warnings("ignore", FallbackWarning), Session(model, scheme, io, threads, progress) as session:
+    with (
+        filtered_warnings("ignore", FallbackWarning),
+        Session(model, scheme, io, uniform, threads, progress) as session,
+    ):
         by_signature = samples if isinstance(samples, Mapping) else {} if samples is None else {signature: samples}
         given = {key: _iterable(each, session, key) for key, each in by_signature.items()}
         result, raised = quantized(session, given, max_error)
@@ -80,7 +84,7 @@ def _iterable(samples: Any, session: Session, signature: str | None) -> Iterable
         raise InputError(
             f"`samples` must yield the model's inputs, or be a path, and {samples!r:.60} does not"
         ) from None
-    return samples  # type: ignore[no-any-return]
+    return samples
 
 
 def quantized(

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnkiln.graph import Array, DType
-from nnkiln.tools.inputs.ports import Port, Ports
+from nnkiln.graph import Array, DType, Model
+from nnkiln.tools.inputs.ports import Port, ports_of
 from nnkiln.tools.inputs.scaling import Scaling
 
 COUNT = 48
@@ -13,11 +13,12 @@ _DISCS, _TEXTURES = 120, 6
 _USUAL = Scaling((127.5,), (127.5,), "")
 
 
-def takes_pictures(ports: Ports) -> bool:
-    tensors = [port.tensor for port in ports.inputs]
-    return len(tensors) == 1 and all(
-        x.dtype is DType.FLOAT32 and x.rank == 4 and x.shape[3] in (1, 3) and min(x.shape[1:3]) >= 16 for x in tensors
-    )
+def picture_input(model: Model) -> Port | None:
+    """The model's only input, if it is one."""
+    ports = ports_of(model).inputs
+    x = ports[0].tensor if len(ports) == 1 else None
+    is_picture = x and x.dtype is DType.FLOAT32 and x.rank == 4 and x.shape[3] in (1, 3) and min(x.shape[1:3]) >= 16
+    return ports[0] if is_picture else None
 
 
 def pictures_for(port: Port) -> Iterator[list[Array]]:

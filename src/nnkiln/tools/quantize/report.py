@@ -36,7 +36,7 @@ class Layer:
     tensor: str  # its first output
     precision: str
     reason: str  # why that is not the scheme
-    error: float | None  # of the outputs, with this layer alone in the scheme
+    error: float | None  # of the outputs, with this layer alone quantised, before any is raised
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,13 @@ class Report:
     def sections(self, most: int = _MOST_SHOWN) -> Iterator[tuple[str, Table]]:
         if self.outputs:
             rows = [[y.name, percent(y.error), percent(y.same_best)] for y in self.outputs]
-            title = f"Error on {self.held_back_samples:,} held-back sample(s); {self.calibration_samples:,} others calibrated"
+            title = f"Error on {self.held_back_samples:,} held-back sample(s)"
+            title += f", after calibration on {self.calibration_samples:,}"
             yield title, (["output", "error>", "same best>"], rows)
         if costly := [layer for layer in self.layers if layer.error][:most]:
             rows = [[layer.operator, percent(layer.error), layer.precision, layer.tensor] for layer in costly]
             yield (
-                f"Costliest layers: the error with only that one in {self.scheme}",
+                "Costliest layers: the error with only that one quantised",
                 (["operator", "error>", "now", "output"], rows),
             )
         if kept := Counter((x.precision, x.reason, x.operator) for x in self.layers if x.reason):
@@ -106,11 +107,13 @@ def report_on(session: Session, result: Model, raised: Raised) -> Report:
         named = zip(samples.engine.outputs, distances, strict=True)
         outputs += [Output(tensor.name, distance.error, distance.same_best) for tensor, distance in named]
     notes = session.notes + ["the error is unknown, as there are no samples"] * (not outputs)
+    sizes = _file_bytes(session.model), _file_bytes(result)
+    notes += ["the result is no smaller: the model has few weights, or keeps them compactly"] * (sizes[1] >= sizes[0])
     return Report(
         session.quantizer.scheme,
         sum(len(samples.calibration) for samples in session.samples),
         sum(len(samples.held_back) for samples in session.samples),
-        *(_file_bytes(model) for model in (session.model, result)),
+        *sizes,
         *_seconds(session, code),
         max((output.error for output in outputs), default=None),
         outputs,

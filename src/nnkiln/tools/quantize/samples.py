@@ -30,7 +30,7 @@ class Samples:
         for sample in given:
             arrays = self._checked(sample)
             first = first or [array.copy() for array in arrays]
-            varies |= [known or not np.array_equal(*pair) for known, *pair in zip(varies, first, arrays, strict=True)]
+            varies |= [known or not np.array_equal(x, y) for known, x, y in zip(varies, first, arrays, strict=True)]
             is_flat = is_flat and all(x.size > 1 and (x == x.flat[0]).all() for x in arrays)
             self._offsets.append(file.seek(0, 2))
             pickle.dump(arrays, file, pickle.HIGHEST_PROTOCOL)

@@ -37,7 +37,7 @@ def raised_for(session: Session, max_error: float) -> Raised:
         ends = session.quantizer.ends
         cause = f", as its inputs and outputs are {ends}" * (ends is not DType.FLOAT32)
         raise InputError(
-            f"the error cannot be brought to {max_error:.3g}: with every layer in float it is {errors[enough]:.3g}{cause}"
+            f"the error cannot reach {max_error:.3g}: with every layer in float it is {errors[enough]:.3g}{cause}"
         )
     return dict(ladder[:enough])
 
@@ -45,8 +45,9 @@ def raised_for(session: Session, max_error: float) -> Raised:
 def _ladder(session: Session) -> list[tuple[Place, Precision]]:
     """Every step that takes noise away, the greatest first."""
     quantizer, steps = session.quantizer, list[tuple[float, Place, Precision]]()
-    between = _BETWEEN.get(quantizer.scheme)
+    first = quantizer.plans({})
     for place, cost in session.costs.items():
+        between = _BETWEEN.get(first[place[0]].precisions[place[1]])
         left = min(max(quantizer.share_of_weights(place), _LEAST_LEFT), 0.5) if between else 1
         steps += [(cost**2 * (1 - left), place, between)] if between else []
         steps.append((cost**2 * left, place, "float32"))

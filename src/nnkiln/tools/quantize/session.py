@@ -13,7 +13,6 @@ from nnkiln.graph import Array, DType, InputError, Model, ModelError, Tensor
 from nnkiln.graph.model import require_whole, usable_signatures
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.settings import Settings
-from nnkiln.tools.inputs.ports import ports_of
 from nnkiln.tools.quantize import pictures
 from nnkiln.tools.quantize.errors import Distance, worst
 from nnkiln.tools.quantize.samples import Samples, spread
@@ -37,7 +36,9 @@ _FEWEST_PROBED, _MOST_PROBED = 2, 32
 class Session(ExitStack):
     """Samples and trial code live in a folder of its own, which goes when it is closed."""
 
-    def __init__(self, model: Model, scheme: Scheme, io: Ends, threads: int | None, progress: Progress | None) -> None:
+    def __init__(
+        self, model: Model, scheme: Scheme, io: Ends, uniform: bool, threads: int | None, progress: Progress | None
+    ) -> None:
         super().__init__()
         if scheme not in get_args(Scheme):
             raise InputError(f"there is no scheme {scheme!r}; choose from {', '.join(get_args(Scheme))}")
@@ -54,9 +55,9 @@ class Session(ExitStack):
         )
         try:
             self.float_code = self.compiled(model)
-            for key in [signature.key for signature in usable_signatures(model)] or [None]:
+            for key in (None, *(signature.key for signature in usable_signatures(model) if signature.subgraph)):
                 Engine(self.float_code, key)  # what follows counts on checked operators
-            self.quantizer = Quantizer(model, scheme, DType[io.upper()])
+            self.quantizer = Quantizer(model, scheme, DType[io.upper()], uniform)
             self._require_floats()
         except BaseException:
             self.close()
@@ -99,9 +100,13 @@ class Session(ExitStack):
             self.notes += kept.notes
             if scheme != "float16":
                 self._observe(engine, map(kept.__getitem__, kept.calibration), len(kept.calibration))
-        if scheme == "int4" and not given and len(self.model.subgraphs) == 1:
-            if pictures.takes_pictures(ports := ports_of(self.model)):
-                self._observe(Engine(self.float_code), pictures.pictures_for(ports.inputs[0]), pictures.COUNT)
+        if (
+            scheme == "int4"
+            and not given
+            and len(self.model.subgraphs) == 1
+            and (port := pictures.picture_input(self.model))
+        ):
+            self._observe(Engine(self.float_code), pictures.pictures_for(port), pictures.COUNT)
 
     def _observe(self, entry: Engine, samples: Iterable[list[Array]], count: int) -> None:
         model, index, scheme = self.quantizer.model, entry.index, self.quantizer.scheme
@@ -120,7 +125,7 @@ class Session(ExitStack):
                 outputs = engine.run(arrays, outputs if is_fixed else None)
                 study.observe(dict(zip(numbers, (*arrays, *outputs), strict=True)))
             self.tell("choosing ranges and rounding", 0, 0)
-            study.conclude(equalizes=scheme == "int8")
+            study.conclude(scheme)
 
     def distances(self, code: SharedCode, samples: Samples, positions: Iterable[int]) -> list[Distance]:
         """For each output."""

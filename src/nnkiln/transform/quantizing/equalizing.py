@@ -1,8 +1,8 @@
-"""Equalisation across layers: a weak channel is amplified by the layers that write it, and damped by those that read it.
+"""Equalisation across layers: the layers that write a channel multiply it by a factor, and its readers divide by that.
 
 An activation has one scale for all its channels, so weak ones get few codes. Weights have a scale for each output
 channel, so the writers lose nothing by this, and nor does a depthwise reader. Other readers' weights grow uneven, which
-limits how far it pays.
+limits how far it pays. Where the weights are the coarser part, the factors even out those instead.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,21 +12,28 @@ import numpy as np
 
 from nnkiln.graph import Array, Operator
 from nnkiln.transform.quantizing.editing import Links, joined
+from nnkiln.transform.quantizing.kinds import Scheme
 from nnkiln.transform.quantizing.layers import Layer
 from nnkiln.transform.quantizing.observations import Observed, Patches
 
 # f(s x) = s f(x) for a positive s in each channel, as long as they keep the channels as they are.
 _PASSING = {"ADD", "SUB", "RELU", "PRELU", "LEAKY_RELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "PAD", "MEAN"}
 _PASSING |= {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE"}
-# RELU6 may stay, as no channel is amplified beyond its tensor's range, where it would be clipped anyway.
 _ACTIVATIONS = ("NONE", "RELU", "RELU6")
 _STRENGTHS = (0, 0.25, 0.5, 0.75)  # 1 would leave no channel room for what the samples did not show
+_WEIGHT_STRENGTHS = (0, 0.5, 1)
 _GREATEST_FACTOR = 16
+# The steps across an activation's range, and across a row of weights.
+_STEPS = {"int8": (255, 255), "int16x8": (16384, 255), "dynamic": (512, 255), "int4": (4096, 15)}
 _LEFT_BY_COMPENSATION = 0.3  # of the weights' noise
 
 
 def equalize(
-    links: Links, layers: dict[int, Layer], observed: Mapping[int, Observed], patches: Mapping[int, Patches]
+    links: Links,
+    layers: dict[int, Layer],
+    observed: Mapping[int, Observed],
+    patches: Mapping[int, Patches],
+    scheme: Scheme,
 ) -> None:
     """Changes the layers, and what was observed to suit."""
     graph = links.graph
@@ -40,6 +47,8 @@ def equalize(
             readers and writers <= layers.keys() and readers <= patches.keys() and set(space).isdisjoint(graph.outputs)
         ):
             continue
+        if any(graph.operators[index].inputs[0] not in observed for index in readers):
+            continue
         widths = [graph.tensors[graph.operators[index].inputs[0]].shape[-1:] for index in readers]
         if widths != [(layers[index].groups * layers[index].depth,) for index in readers]:
             continue
@@ -49,10 +58,15 @@ def equalize(
             continue
         if not all(np.isfinite(each.extremes).all() for each in seen):
             continue
-        inputs = {index: observed[graph.operators[index].inputs[0]] for index in sorted(readers)}
-        factors = _best_factors(
-            seen, [(layers[index], x) for index, x in inputs.items()], max(graph.tensors[n].shape[-1] for n in space)
+        # RELU6 bears factors that keep each channel within the tensor's range, where int8 would clip it anyway.
+        is_capped = any(
+            graph.operators[links.producer[n]].options.get("fused_activation_function") == "RELU6" for n in space
         )
+        if is_capped and scheme != "int8":
+            continue
+        pairs = [(layers[index], observed[graph.operators[index].inputs[0]]) for index in sorted(readers)]
+        shares = _shares(seen, max(graph.tensors[n].shape[-1] for n in space))
+        factors = _best_factors(shares, pairs, is_capped, _STEPS[scheme])
         if (factors == 1).all():
             continue
         for each in seen:
@@ -90,22 +104,41 @@ def _passes(op: Operator, links: Links) -> bool:
     return True
 
 
-def _best_factors(seen: Sequence[Observed], readers: Sequence[tuple[Layer, Observed]], channels: int) -> Array:
+def _widened(values: Array, channels: int) -> Array:
+    return np.pad(values, (0, channels - len(values)))
+
+
+def _shares(seen: Sequence[Observed], channels: int) -> Array:
+    """How much of its tensor's range each channel takes up, at most."""
+    used = (each.extremes / np.array([[min(each.low, -1e-30)], [max(each.high, 1e-30)]], np.float32) for each in seen)
+    return np.asarray(np.max([_widened(each.max(0), channels) for each in used], axis=0))
+
+
+def _best_factors(
+    shares: Array, readers: Sequence[tuple[Layer, Observed]], is_capped: bool, steps: tuple[int, int]
+) -> Array:
     """Those under which the readers' outputs get the least noise."""
-    used = [each.extremes / np.array([[min(each.low, -1e-30)], [max(each.high, 1e-30)]], np.float32) for each in seen]
-    shares = np.max([np.pad(each.max(0), (0, channels - each.shape[1])) for each in used], axis=0)
     room = 1 / np.where(shares > 1e-6, shares, 1)  # a channel that the samples never woke is left alone
-    trials = [np.minimum(room**strength, _GREATEST_FACTOR).astype(np.float32) for strength in _STRENGTHS]
-    noises = np.array([_noises(layer, x, trials) for layer, x in readers])
-    return trials[int((noises / np.maximum(noises[:, :1], 1e-300)).sum(0).argmin())]
+    trials = [np.minimum(room**strength, _GREATEST_FACTOR) for strength in _STRENGTHS]
+    peaks = [np.abs(layer.matrices).max(3) for layer, _ in readers]
+    dense = [each / np.maximum(each.max(2, keepdims=True), 1e-30) for each in peaks if each.shape[2] > 1]
+    if dense and not is_capped:
+        columns = np.max([_widened(np.square(each).mean(1).reshape(-1), len(shares)) for each in dense], axis=0) ** 0.5
+        columns = np.maximum(columns / max(columns.max(), 1e-30), 1 / _GREATEST_FACTOR)
+        trials = [trial * columns**strength for strength in _WEIGHT_STRENGTHS for trial in trials]
+        trials = [trial / max((trial * shares).max(), 1 / _GREATEST_FACTOR) for trial in trials]  # the range stays
+    noises = np.array([_noises(*reader, each, trials, steps) for reader, each in zip(readers, peaks, strict=True)])
+    best = (noises / np.maximum(noises[:, :1], 1e-300)).sum(0).argmin()
+    return np.asarray(trials[best] if shares.any() else np.ones_like(shares), np.float32)
 
 
-def _noises(layer: Layer, x: Observed, trials: Sequence[Array]) -> list[float]:
-    shape, matrices = (layer.groups, layer.depth), layer.matrices
-    gains = np.square(matrices).sum((1, 3)) * (x.rows != 0).mean(0).reshape(shape) * ((x.high - x.low) / 255) ** 2
-    peaks, powers = np.abs(matrices).max(3) / 127, np.square(x.rows, dtype=np.float64).mean(0).reshape(shape)
-    noises = []
+def _noises(layer: Layer, x: Observed, peaks: Array, trials: Sequence[Array], steps: tuple[int, int]) -> list[float]:
+    """`peaks` has the largest of each channel's taps."""
+    shape, noises = (layer.groups, layer.depth), []
+    gains = np.square(layer.matrices).sum((1, 3)) * (x.rows != 0).mean(0).reshape(shape)
+    powers = np.square(x.rows, dtype=np.float64).mean(0).reshape(shape) * layer.taps
     for factors in (trial[: layer.groups * layer.depth].reshape(shape) for trial in trials):
-        of_weights = np.square((peaks / factors[:, None]).max(2)).sum(1) @ (powers * factors**2).sum(1) * layer.taps
-        noises.append(float((gains / factors**2).sum() + _LEFT_BY_COMPENSATION * of_weights))
+        of_inputs = (gains / factors**2).sum() * ((x.high - x.low) / steps[0]) ** 2
+        of_weights = np.square((peaks / factors[:, None]).max(2) * 2 / steps[1]).sum(1) @ (powers * factors**2).sum(1)
+        noises.append(float(of_inputs + _LEFT_BY_COMPENSATION * of_weights))
     return noises

@@ -1,6 +1,5 @@
 """Puts a float model in the form that quantises best. It computes what it did."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,7 +17,7 @@ _CLAMPS = ("RELU", "RELU6")
 
 
 def with_builtins(model: Model) -> Model:
-    return rewrite(model, _transposed_convolution, ())[0]
+    return rewrite(model, _transposed_convolution, None)[0]
 
 
 def prepared(model: Model, for_integers: bool) -> Model:
@@ -28,14 +27,14 @@ def prepared(model: Model, for_integers: bool) -> Model:
     return model
 
 
-def _folded(site: Site[Sequence[Links]]) -> Replacement:
+def _folded(site: Site[list[Links]]) -> Replacement:
     is_on_weights = site.name in _ON_WEIGHTS and site[0].dtype in (DType.FLOAT16, DType.FLOAT32) and not site.is_last
     if is_on_weights and all(x.tensor.data is not None and not x.tensor.is_variable for x in site.given):
         return site.again(site.inputs)
     return None
 
 
-def _fused(site: Site[Sequence[Links]]) -> Replacement:
+def _fused(site: Site[list[Links]]) -> Replacement:
     if site.name in _CLAMPS and site.latest(0) != site[0]:
         return site.latest(0)
     if site.name not in _WITH_ACTIVATION or site.options["fused_activation_function"] != "NONE":
@@ -46,7 +45,7 @@ def _fused(site: Site[Sequence[Links]]) -> Replacement:
     return Changed(*rewritten(site, site.inputs, fused_activation_function=reader.name), *rewritten(site, site.inputs))
 
 
-def _global_average(site: Site[Sequence[Links]]) -> Replacement:
+def _global_average(site: Site[list[Links]]) -> Replacement:
     """A pool must keep its input's scale, which is far too coarse for the average of a whole picture."""
     if site.name != "AVERAGE_POOL_2D" or site.options["fused_activation_function"] != "NONE":
         return None
@@ -57,7 +56,7 @@ def _global_average(site: Site[Sequence[Links]]) -> Replacement:
     return written(site.builder, mean, [site[0], site.builder.constant_value([1, 2])], site.outputs)
 
 
-def _transposed_convolution(site: Site[object]) -> Replacement:
+def _transposed_convolution(site: Site[None]) -> Replacement:
     """LiteRT's own kernels lack MediaPipe's."""
     if site.name != WITH_BIAS or not is_static(site[0].tensor):
         return None

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 from nnkiln.graph import DType, Model, Quantization, Subgraph, Tensor
 from nnkiln.transform.quantizing import floats, weights
 from nnkiln.transform.quantizing.editing import added, converted, retyped, rewritten
+from nnkiln.transform.quantizing.exceptions import exceptions
 from nnkiln.transform.quantizing.integers import OnIntegers, float_bias, with_weights
 from nnkiln.transform.quantizing.kinds import ACTIVATION_TYPES, LSTM, Precision, Scheme
 from nnkiln.transform.quantizing.plans import Place, Plan, Raised
@@ -18,8 +20,9 @@ from nnkiln.transform.values import Value
 class Quantizer:
     """Let its `studies` observe `model` before asking for anything that needs ranges."""
 
-    def __init__(self, model: Model, scheme: Scheme, ends: DType) -> None:
+    def __init__(self, model: Model, scheme: Scheme, ends: DType, is_uniform: bool) -> None:
         """`ends` is the type for float inputs and outputs, where their ranges are known."""
+        self._is_uniform = is_uniform
         self.scheme, self.ends, self.model = scheme, ends, floats.with_builtins(model)
         if scheme != "float16":
             self.model = floats.prepared(self.model, scheme in ACTIVATION_TYPES)
@@ -27,16 +30,16 @@ class Quantizer:
         self._layers: dict[tuple[Place, Precision, Quantization | None], weights.Rounded] = {}
         self._tables: dict[tuple[int, int, Precision, int], Tensor] = {}
 
-    def plans(self, raised: Raised) -> list[Plan]:
+    @cached_property
+    def _excepted(self) -> list[dict[int, Precision]]:
         return [
-            Plan(
-                study,
-                self.scheme,
-                {index: bits for (graph, index), bits in raised.items() if graph == number},
-                self.ends is DType.FLOAT32,
-            )
-            for number, study in enumerate(self.studies)
+            {} if self._is_uniform else exceptions(study, self.scheme, self.ends is DType.FLOAT32)
+            for study in self.studies
         ]
+
+    def plans(self, raised: Raised) -> list[Plan]:
+        own = [{index: bits for (graph, index), bits in raised.items() if graph == n} for n in range(len(self.studies))]
+        return [Plan(study, self.scheme, own[n], self._excepted[n]) for n, study in enumerate(self.studies)]
 
     def quantized(self, raised: Raised) -> Model:
         plans, ends, is_float = self.plans(raised), self.ends, self.ends is DType.FLOAT32
@@ -69,7 +72,7 @@ class Quantizer:
 
     def rounded(self, place: Place, precision: Precision, x: Tensor | None) -> weights.Rounded:
         """A layer's weights and bias, for an input of the form `x`."""
-        if (key := (place, precision, x and x.quantization)) not in self._layers:
+        if (key := (place, precision, x.quantization if x else None)) not in self._layers:
             study, index = self.studies[place[0]], place[1]
             like = study.graph.tensors[study.graph.operators[index].inputs[1]]
             patches = study.patches[index].rows if index in study.patches else None
@@ -80,7 +83,7 @@ class Quantizer:
         """Of an int8 operator's noise, about what 16-bit activations would leave."""
         study, index = self.studies[place[0]], place[1]
         output = study.graph.operators[index].outputs[0]
-        if index not in study.layers or not study.has_range(output):
+        if self.scheme != "int8" or index not in study.layers or not study.has_range(output):
             return 0
         noise = self.rounded(place, "int8", None).noise
         return noise / (noise + study.quantization(output, DType.INT8).scale ** 2 / 6)
@@ -128,7 +131,7 @@ class Quantizer:
             inputs = with_weights(site, layer.bias_at, site[1].tensor.with_value(layer.weights), float_bias(site, bias))
         elif precision == "float32":
             return None
-        inputs, options = list(inputs), {}
+        inputs, options = list(inputs), dict[str, Any]()
         for position in weights.stored_positions(study, site.index, precision) if precision != "float32" else ():
             stored = added(site.builder, self.stored(place, position, precision))
             is_hybrid = precision != "float16" and site.name in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP")

@@ -1,6 +1,7 @@
 """The scale and the zero point of an activation, by the error that each choice makes on the observed values."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from nnkiln.transform.quantizing.observations import Observed
 
 _BINS = 512
 _FRACTIONS = np.append(np.geomspace(1, 1 / 16, 48), 0)  # of each extreme, that are tried
-# The errors of rounding cancel in a sum, and those of clipping do not: they all point one way, at the strongest signals.
+# The errors of rounding cancel in a sum, and those of clipping do not: they point one way, at the strongest signals.
 _CLIPPING_WEIGHT = 4
 _STRETCHES = (1, 1.004, 1.01)  # pixels lie on a grid of their own, which may fall just between the codes
 _HEADROOM_16 = 2  # 16 bits can spare one for what the samples did not show
@@ -22,7 +23,7 @@ def _logistic(x: Array) -> Array:
 
 
 # A tensor that only one of these reads is judged by what comes out of it.
-CURVES: dict[str, Callable[[Array], Array]] = {
+_CURVES: dict[str, Callable[[Array], Array]] = {
     "LOGISTIC": _logistic,
     "TANH": np.tanh,
     "RELU": lambda x: np.maximum(x, 0),
@@ -95,13 +96,13 @@ def _errors(use: Use, lows: Array, highs: Array) -> Array:
         covers = (lows <= max(seen.low, lows[0]))[:, None] & (highs >= seen.high)
         return np.where(covers, noise, np.inf)
     if use.reader == "SOFTMAX" and seen.rows.shape[1] > 1:
-        gain, below = _softmax_errors(seen.rows * np.float32(use.beta), lows * use.beta)
-        return np.where(highs >= seen.high, gain * use.beta**2 * noise + _CLIPPING_WEIGHT * below[:, None], np.inf)
+        slope, lost = _softmax_errors(seen.rows * np.float32(use.beta), lows * use.beta)
+        return np.where(highs >= seen.high, slope * use.beta**2 * noise + _CLIPPING_WEIGHT * lost[:, None], np.inf)
     values, shares = seen.weighted_values()
     width = max(seen.high - seen.low, 1e-20) / _BINS
     bins = np.rint((values - seen.low) / width).astype(np.intp)
     mass = np.bincount(bins, shares * (values != 0), _BINS + 1)  # zero has a code
-    x, curve = seen.low + width * np.arange(len(mass)), CURVES.get(use.reader, np.asarray)
+    x, curve = seen.low + width * np.arange(len(mass)), _CURVES.get(use.reader, np.asarray)
     gain = mass @ ((curve(x + width / 2) - curve(x - width / 2)) / width) ** 2
     below, above = (
         (curve(clip(x, ends[:, None])) - curve(x)) ** 2 @ mass
@@ -110,13 +111,18 @@ def _errors(use: Use, lows: Array, highs: Array) -> Array:
     return np.asarray(gain * noise + _CLIPPING_WEIGHT * (below[:, None] + above))
 
 
+def through(reader: str, x: Array) -> Array:
+    """What an operator of that name makes of rows, as far as that bears on their range."""
+    if reader != "SOFTMAX":
+        return _CURVES.get(reader, np.asarray)(x)
+    powers = np.exp(np.maximum(x - x.max(1, keepdims=True), -40))
+    return np.asarray(powers / powers.sum(1, keepdims=True))
+
+
 def _softmax_errors(rows: Array, floors: Array) -> tuple[float, Array]:
     """What a softmax makes of unit noise, and the error that each floor under its input brings."""
 
-    def softmax(x: Array) -> Array:
-        powers = np.exp(np.maximum(x - x.max(1, keepdims=True), -40))
-        return np.asarray(powers / powers.sum(1, keepdims=True))
-
+    softmax = partial(through, "SOFTMAX")
     p = softmax(rows)
     gain = float(np.mean(p**2 * (1 - 2 * p + (p**2).sum(1, keepdims=True))))
     return gain, np.array([np.mean((softmax(np.maximum(rows, np.float32(floor))) - p) ** 2) for floor in floors])

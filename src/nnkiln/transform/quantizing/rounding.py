@@ -9,7 +9,7 @@ import numpy as np
 from nnkiln.graph import Array, DType
 
 _WIDEST = 512  # columns that compensate for each other
-_DAMPING = 0.03  # of the mean power: an input that the samples left quiet may yet wake
+_DAMPING = {DType.INT8: 0.01, DType.INT4: 0.1}  # of the mean power: an input that the samples left quiet may yet wake
 _PANEL = 32  # columns between two matrix products
 _CLIPPINGS = np.geomspace(1, 0.3, 14)  # of the largest weight, for four bits
 _SMALLEST_SCALE = 1e-12  # a subnormal product of scales would upset other runtimes
@@ -48,18 +48,20 @@ def compensated(weights: Array, scales: Array, dtype: DType, inputs: Array | Non
     codes, scales = np.empty(weights.shape, np.int8), np.broadcast_to(scales, weights.shape)
     for start in range(0, columns, width):
         part = np.s_[:, :, start : start + width]
-        moments = _guessed(min(width, columns - start), taps) if inputs is None else _measured(inputs[part])
+        moments = (
+            _guessed(min(width, columns - start), taps) if inputs is None else _measured(inputs[part], _DAMPING[dtype])
+        )
         codes[part] = _in_turn(weights[part], scales[part], dtype, moments)
     return codes
 
 
-def _measured(inputs: Array) -> Array:
+def _measured(inputs: Array, damping: float) -> Array:
     """The fewer the rows, the less their correlations are trusted."""
     _, rows, columns = inputs.shape
     x = inputs / np.maximum(np.abs(inputs).reshape(len(inputs), -1).max(1), np.float32(1e-30))[:, None, None]
     moments = (x.swapaxes(1, 2) @ x).astype(np.float64) / rows
     diagonal = np.einsum("gii->gi", moments)
-    diagonal += diagonal * (0.01 + 0.25 * columns / rows) + _DAMPING * diagonal.mean(1, keepdims=True) + 1e-12
+    diagonal += diagonal * (0.01 + 0.25 * columns / rows) + damping * diagonal.mean(1, keepdims=True) + 1e-12
     return np.asarray(moments)
 
 

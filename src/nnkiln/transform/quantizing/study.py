@@ -10,7 +10,16 @@ from nnkiln.graph import Array, DType, Operator, Quantization, Subgraph
 from nnkiln.transform.quantizing import ranges
 from nnkiln.transform.quantizing.editing import Links, joined
 from nnkiln.transform.quantizing.equalizing import equalize
-from nnkiln.transform.quantizing.kinds import AVERAGING, COMPUTING, LSTM, MOVING, STEEP, is_plain_lstm
+from nnkiln.transform.quantizing.kinds import (
+    ACTIVATION_TYPES,
+    AVERAGING,
+    COMPUTING,
+    LSTM,
+    MOVING,
+    STEEP,
+    Scheme,
+    is_plain_lstm,
+)
 from nnkiln.transform.quantizing.layers import LAYERS, layers_of
 from nnkiln.transform.quantizing.observations import Observed, Patches
 
@@ -43,15 +52,12 @@ class Study:
             if layer.name != "TRANSPOSE_CONV":
                 node = ops.bind(self.graph.operators[index], index, self.graph.tensors)
                 self.patches[index] = Patches(node, layer, samples)
-        if for_integers:
-            touched = {n for index in range(len(self.graph.operators)) for n in self.floats_of(index)}
-            at_hand = sorted(n for n in touched if not self.graph.tensors[n].is_variable)
-            self.observed = {
-                n: Observed(samples, self._may_be_negative(n), self._is_image_like(n))
-                for n in at_hand
-                if self._is_used(n)
-            }
-        return sorted({*self.observed, *(self.graph.operators[index].inputs[0] for index in self.patches)})
+        inputs = {self.graph.operators[index].inputs[0] for index in self.patches}
+        touched = {n for index in range(len(self.graph.operators)) for n in self.floats_of(index)}
+        for number in sorted(touched if for_integers else inputs):
+            if not self.graph.tensors[number].is_variable and self._is_used(number):
+                self.observed[number] = Observed(samples, self._may_be_negative(number), self._is_image_like(number))
+        return sorted({*self.observed, *inputs})
 
     def observe(self, tensors: Mapping[int, Array]) -> None:
         for number, observed in self.observed.items():
@@ -59,7 +65,7 @@ class Study:
         for index, patches in self.patches.items():
             patches.add(tensors[self.graph.operators[index].inputs[0]], self._random)
 
-    def conclude(self, equalizes: bool) -> None:
+    def conclude(self, scheme: Scheme) -> None:
         """After the last sample."""
         self.patches = {i: patches for i, patches in self.patches.items() if np.isfinite(patches.rows).all()}
         unbounded = {n for n, seen in self.observed.items() if not np.abs(seen.extremes).max() < _WIDEST_RANGE}
@@ -71,10 +77,9 @@ class Study:
             self.obstacles = {index: why for index in touching if index is not None} | self.obstacles
             for number in numbers:
                 self.observed.pop(number, None)
-        while self.observed and (blind := self._without_ranges()):
+        while scheme in ACTIVATION_TYPES and (blind := self._without_ranges()):
             self.obstacles |= dict.fromkeys(blind, "no range could be observed for it")
-        if equalizes:
-            equalize(self.links, self.layers, self.observed, self.patches)
+        equalize(self.links, self.layers, self.observed, self.patches, scheme)
 
     @cached_property
     def families(self) -> dict[int, list[int]]:
@@ -90,6 +95,10 @@ class Study:
         if (key := (self.families[number][0], dtype)) not in self._chosen:
             self._chosen[key] = ranges.chosen(self._uses(number), dtype)
         return self._chosen[key]
+
+    def as_read(self, number: int, rows: Array) -> Array:
+        reader = self.links.sole_reader(number)
+        return ranges.through(reader.name if reader else "", rows)
 
     def _may_be_negative(self, number: int) -> bool:
         producer = self.links.producer.get(number)
