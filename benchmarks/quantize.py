@@ -14,6 +14,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -48,8 +49,6 @@ RECIPES = {
 
 def with_signature(path: Path) -> bytes:
     """The peer calibrates only through one."""
-    from dataclasses import replace
-
     model = nnkiln.load(path)
     if model.signatures:
         return path.read_bytes()
@@ -67,8 +66,8 @@ def by_peer(content: bytes, samples: list[real.Sample], scheme: str) -> bytes:
     return bytes(tool.quantize(ranges).quantized_model)
 
 
-def by_nnkiln(content: bytes, samples: list[real.Sample], scheme: str) -> bytes:
-    return serialize(nnkiln.quantize(content, map(tuple, samples), scheme, threads=1))
+def by_nnkiln(content: bytes, samples: list[real.Sample], scheme: str, uniform: bool = False) -> bytes:
+    return serialize(nnkiln.quantize(content, map(tuple, samples), scheme, uniform=uniform, threads=1))
 
 
 def outputs_of(content: bytes, samples: list[real.Sample]) -> list[np.ndarray]:
@@ -99,10 +98,10 @@ def error_of(content: bytes, samples: list[real.Sample], expected: list[np.ndarr
     return max(float(np.sqrt(np.mean((y - x) ** 2, dtype=float) / np.mean(x**2, dtype=float))) for y, x in pairs)
 
 
-def float_operators(content: bytes) -> int:
+def wide_operators(content: bytes) -> int:
     graph = nnkiln.load(content).subgraphs[0]
-    gives_floats = (op for op in graph.operators if graph.tensors[op.outputs[0]].dtype is DType.FLOAT32)
-    return sum(op.name != "DEQUANTIZE" for op in gives_floats)
+    wide = (op for op in graph.operators if graph.tensors[op.outputs[0]].dtype in (DType.FLOAT32, DType.INT16))
+    return sum("QUANTIZE" not in op.name for op in wide)
 
 
 def input_shape(content: bytes) -> tuple[int, ...]:
@@ -110,19 +109,21 @@ def input_shape(content: bytes) -> tuple[int, ...]:
     return graph.tensors[graph.inputs[0]].shape
 
 
-def compare_errors(paths: dict[str, Path], scheme: str, keep: Path) -> None:
-    print("| model | ai-edge-quantizer | nnkiln | ratio | kB | float operators |\n|---|--:|--:|--:|--:|--:|")
+def compare_errors(paths: dict[str, Path], scheme: str, uniform: bool, keep: Path) -> None:
+    print(
+        "| model | ai-edge-quantizer | nnkiln | ratio | kB | operators in float or 16 bits |\n|---|--:|--:|--:|--:|--:|"
+    )
     ratios = []
     for name, path in paths.items():
         content, kept = with_signature(path), keep / f"{name}.{scheme}.tflite"
         samples, test = (MODELS[name](input_shape(content), *part) for part in ((100, False), (40, True)))
         if not kept.exists():
             kept.write_bytes(by_peer(content, samples, scheme))
-        results, expected = (kept.read_bytes(), by_nnkiln(content, samples, scheme)), outputs_of(content, test)
+        results, expected = (kept.read_bytes(), by_nnkiln(content, samples, scheme, uniform)), outputs_of(content, test)
         theirs, ours = (error_of(result, test, expected) for result in results)
         ratios.append(ours / theirs)
         sizes = " / ".join(f"{len(result) / 1000:,.0f}" for result in results)
-        floats = " / ".join(str(float_operators(result)) for result in results)
+        floats = " / ".join(str(wide_operators(result)) for result in results)
         print(f"| `{name}` | {theirs:.2%} | {ours:.2%} | {ratios[-1]:.2f} | {sizes} | {floats} |", flush=True)
     print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} | | |")
 
@@ -148,6 +149,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--scheme", choices=RECIPES, default="int8")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--uniform", action="store_true", help="let nnkiln give no layer more bits")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the peer's results from run to run")
     parser.add_argument("--time", type=int, nargs="?", const=3, metavar="ROUNDS", help="time MobileNetV2 instead")
     arguments = parser.parse_args()
@@ -160,7 +162,9 @@ def main() -> None:
         compare_times(found[names[0]], arguments.scheme, arguments.time)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        compare_errors({name: found[name] for name in names}, arguments.scheme, arguments.keep or Path(scratch))
+        compare_errors(
+            {name: found[name] for name in names}, arguments.scheme, arguments.uniform, arguments.keep or Path(scratch)
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Trains the example network in NumPy, quantises it to int8, and writes it with a sample image and its labels.
+"""Trains the example network in NumPy, and writes it in float and in int8, with samples and its labels.
 
     pip install scikit-learn && python examples/train_digits.py
 
@@ -122,17 +122,38 @@ def quantize(layers, images):
     return Model((graph.finish(probabilities),), description="nnkiln's examples/train_digits.py")
 
 
+def float_model(layers):
+    """For `nnkiln quantize` to start from."""
+    graph = GraphBuilder("digits")
+    x = graph.input(Tensor("image", DType.FLOAT32, (1, 8, 8, 1)))
+    for at, layer in enumerate(layers):
+        weights = layer.weights_ohwi
+        name, options = "CONV_2D", {"padding": "VALID", "stride_h": 1, "stride_w": 1}
+        if at >= len(layers) - 2:
+            name, options, weights = "FULLY_CONNECTED", {}, weights.reshape(len(weights), -1)
+        constants = (graph.constant(values, DType.FLOAT32) for values in (weights, layer.bias))
+        x = graph.apply(
+            name, x, *constants, fused_activation_function="NONE" if layer is layers[-1] else "RELU", **options
+        )
+    probabilities = graph.apply("SOFTMAX", x, beta=1.0)
+    graph.tensors[probabilities] = replace(graph.tensors[probabilities], name="probabilities")
+    return Model((graph.finish(probabilities),), description="nnkiln's examples/train_digits.py")
+
+
 def main():
     data = load_digits()
     pixels = np.rint(255 - data.images[..., None] * (255 / 16)).astype(np.uint8)  # dark ink on white paper
     images, digits = pixels[:-HELD_OUT] / 255, data.target[:-HELD_OUT]
-    model = quantize(train(images, digits, np.random.default_rng(0)), images)
+    layers = train(images, digits, np.random.default_rng(0))
+    model = quantize(layers, images)
 
     test_pixels, test_digits = pixels[-HELD_OUT:], data.target[-HELD_OUT:]
     (scores,) = nnkiln.compile(model, backend="reference").run((test_pixels.astype(int) - 128).astype(np.int8))
     print(f"the int8 model gets {np.sum(scores.argmax(axis=1) == test_digits)} of {HELD_OUT} held-out digits right")
 
     nnkiln.save(model, FOLDER / "digits_int8.tflite")
+    nnkiln.save(float_model(layers), FOLDER / "digits_f32.tflite")
+    np.save(FOLDER / "digits.npy", (test_pixels[:100] / 255).astype(np.float32))
     (FOLDER / "labels.txt").write_text("\n".join(LABELS) + "\n")
     first_seven = test_pixels[test_digits == 7][0, :, :, 0]
     Image.fromarray(first_seven).resize((64, 64), Image.Resampling.BICUBIC).save(FOLDER / "digit.png")

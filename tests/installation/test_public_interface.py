@@ -44,6 +44,7 @@ COMMANDS = {
     "batch": "{}/digit.png --top 1 --workers 1 -o results.jsonl",
     "convert": "model.circle --check",
     "export": "--target c -o .",
+    "quantize": "{}/digits.npy -o small.tflite",
 }
 
 
@@ -114,7 +115,8 @@ def what_commands_write():
         for name, options in COMMANDS.items():
             with contextlib.redirect_stdout(io.StringIO()) as printed:
                 words = [word.format(EXAMPLE.parent) for word in options.split()]
-                app([name, str(EXAMPLE), *words, "--json"], standalone_mode=False)
+                model = EXAMPLE.with_name("digits_f32.tflite") if name == "quantize" else EXAMPLE
+                app([name, str(model), *words, "--json"], standalone_mode=False)
             yield from (f"$ nnkiln {name} --json: {keys}" for keys in keys_of(json.loads(printed.getvalue())))
         yield from (f"results.jsonl: {keys}" for keys in keys_of(json.loads(Path("results.jsonl").read_text())))
         names = dict.fromkeys(re.findall(r"\bmodel_\w+", Path("model.h").read_text(), re.IGNORECASE))

@@ -18,7 +18,7 @@ from nnkiln.transform.quantizing.observations import Observed, Patches
 
 # f(s x) = s f(x) for a positive s in each channel, as long as they keep the channels as they are.
 _PASSING = {"ADD", "SUB", "RELU", "PRELU", "LEAKY_RELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "PAD", "MEAN"}
-_PASSING |= {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE"}
+_PASSING |= {"RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR", "PADV2", "RESHAPE", "SQUEEZE"}
 _ACTIVATIONS = ("NONE", "RELU", "RELU6")
 _STRENGTHS = (0, 0.25, 0.5, 0.75)  # 1 would leave no channel room for what the samples did not show
 _WEIGHT_STRENGTHS = (0, 0.5, 1)
@@ -93,6 +93,8 @@ def _passes(op: Operator, links: Links) -> bool:
     x, ends = tensors[data[0]], [tensors[n].shape_signature or tensors[n].shape for n in (*data, op.outputs[0])]
     if not all(shape and shape[-1] > 0 for shape in ends):
         return False
+    if op.name == "PADV2" and not _pads_for_a_maximum(op, links):
+        return False
     if op.name == "PAD":  # more channels may follow the old ones
         widths = tensors[op.inputs[1]].value
         return widths is not None and not widths[-1, 0]
@@ -102,6 +104,11 @@ def _passes(op: Operator, links: Links) -> bool:
         axes = tensors[op.inputs[1]].value
         return axes is not None and not (axes % x.rank == x.rank - 1).any()
     return True
+
+
+def _pads_for_a_maximum(op: Operator, links: Links) -> bool:
+    fill = links.graph.tensors[op.inputs[2]].value
+    return fill is not None and bool((fill < -1e30).all())
 
 
 def _widened(values: Array, channels: int) -> Array:

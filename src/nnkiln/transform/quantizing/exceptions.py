@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nnkiln.graph import DType
+from nnkiln.graph import Array, DType
 from nnkiln.transform.quantizing.kinds import Precision, Scheme, has_kernel
 from nnkiln.transform.quantizing.ranges import snapped
 from nnkiln.transform.quantizing.study import Study
@@ -40,9 +40,18 @@ def _around_outliers(study: Study, gives_floats: bool) -> set[int]:
             continue
         rows = study.as_read(number, seen.rows)
         errors = rows - study.as_read(number, snapped(seen.rows, DType.INT8, study.quantization(number, DType.INT8)))
+        reader = links.sole_reader(number)
+        if not (is_output or (reader and reader.name == "SOFTMAX")):
+            rows = _without_outliers(rows)
         if np.linalg.norm(errors) > (_COARSEST_OUTPUT if is_output else _COARSEST) * np.linalg.norm(rows):
             found.update(index for index in touching if not study.is_moving(index))
     return found
+
+
+def _without_outliers(rows: Array) -> Array:
+    """They would hide what becomes of the rest."""
+    sizes = np.abs(rows[rows != 0])
+    return np.minimum(sizes, np.quantile(sizes, 0.995)) if sizes.size else rows
 
 
 def _small(study: Study) -> list[int]:

@@ -93,7 +93,10 @@ class Study:
 
     def quantization(self, number: int, dtype: DType) -> Quantization:
         if (key := (self.families[number][0], dtype)) not in self._chosen:
-            self._chosen[key] = ranges.chosen(self._uses(number), dtype)
+            writers = (self.links.producer.get(member) for member in self.families[number])
+            names = {"" if index is None else self.graph.operators[index].name for index in writers} - MOVING
+            is_share = names == {"SOFTMAX"}  # another mask may leave all to one place
+            self._chosen[key] = ranges.covering(0, 1, dtype) if is_share else ranges.chosen(self._uses(number), dtype)
         return self._chosen[key]
 
     def as_read(self, number: int, rows: Array) -> Array:
