@@ -200,3 +200,26 @@ def test_a_float16_model_is_a_start_and_a_quantised_one_is_not():
     assert types_of(result, "DEQUANTIZE", 0) == ["int8"]
     with pytest.raises(nnkiln.ModelError, match="quantised already"):
         nnkiln.quantize(result, SAMPLES)
+
+
+def test_shared_weights_are_stored_once():
+    def unrolled(b, x):
+        weights, bias = floats(b, normal(128, 128) / 8), floats(b, normal(128))
+        for _ in range(4):
+            x = b.apply("FULLY_CONNECTED", x, weights, bias, fused_activation_function="RELU")
+        return x
+
+    model = signed([f32(1, 128)], unrolled)
+    assert len(serialize(quietly(model, samples_for(model)))) < 3 * 128 * 128  # each layer has its own scales
+
+
+def test_four_bits_in_layers_of_odd_sizes():
+    def build(b, x):
+        x = layer(b, "CONV_2D", x, normal(33, 3, 3, 3) / 5, **SAME)
+        return dense(b, layer(b, "DEPTHWISE_CONV_2D", x, normal(1, 3, 3, 33) / 3, depth_multiplier=1, **SAME), 9)
+
+    model = signed([f32(1, 5, 5, 3)], build)
+    result, unseen = quietly(model, None, "int4", uniform=True), samples_for(model, 3)
+    assert types_of(result, "DEQUANTIZE", 0) + types_of(result, "FULLY_CONNECTED", 1) == ["int4"] * 3
+    assert error_of(result, model, unseen) < 0.25
+    assert_litert_agrees(result, unseen[0], exactly=False)

@@ -76,6 +76,8 @@ def quantize(
     conversion = converting.convert(result, format)
     report = replace(report, notes=[*report.notes, *filter(None, [conversion.problem])])
     formats.save(conversion.model, output)
+    if output.is_file():  # its format may have rewritten operators
+        report = replace(report, bytes_after=output.stat().st_size)
     if html:
         with replacing(html) as stream:
             stream.write(html_page(report, output.name).encode())

@@ -97,7 +97,7 @@ def quantized(
         raise InputError("a greatest error needs samples to measure it on")
     session.calibrate(given)
     raised = {} if max_error is None else raised_for(session, max_error)
-    result = session.quantizer.quantized(raised)
+    result = session.quantized(raised)
     if not raised and all(bits == "float32" for plan in session.quantizer.plans({}) for bits in plan.precisions):
         session.notes.append(f"the model has nothing that {scheme} would make smaller")
     if session.quantizer.ends is not DType.FLOAT32:

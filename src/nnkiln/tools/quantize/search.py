@@ -15,11 +15,11 @@ _LEAST_LEFT = 1 / 256  # of an operator's noise, after a step
 
 def raised_for(session: Session, max_error: float) -> Raised:
     """The shortest start of the ladder that will do, as far as bisection finds it. Each trial is compiled and run."""
-    ladder = _ladder(session)
-    rounds, errors = len(ladder).bit_length() + 1, dict[int, float]()
+    ladder = list[tuple[Place, Precision]]()
+    errors = dict[int, float]()
 
     def will_do(steps: int) -> bool:
-        session.tell("raising layers", min(len(errors), rounds), rounds)
+        session.tell("raising layers", len(errors), len(ladder) and len(ladder).bit_length() + 2)
         code = session.compiled(session.quantizer.quantized(dict(ladder[:steps])))
         parts = (
             (each, part) for each in session.samples for part in (each.held_back, spread(each.calibration, _MOST_TRIED))
@@ -29,6 +29,7 @@ def raised_for(session: Session, max_error: float) -> Raised:
 
     if will_do(0):
         return {}
+    ladder += _ladder(session)
     too_few, enough = 0, len(ladder)
     while enough - too_few > 1:
         middle = (too_few + enough) // 2

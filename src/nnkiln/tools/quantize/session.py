@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
@@ -19,7 +19,7 @@ from nnkiln.tools.quantize.samples import Samples, spread
 from nnkiln.transform.exposing import inner_tensors, with_more_outputs
 from nnkiln.transform.quantizing.kinds import ACTIVATION_TYPES, Scheme
 from nnkiln.transform.quantizing.layers import LAYERS
-from nnkiln.transform.quantizing.plans import Place
+from nnkiln.transform.quantizing.plans import Place, Raised
 from nnkiln.transform.quantizing.probing import probe
 from nnkiln.transform.quantizing.quantizer import Quantizer
 from nnkiln.transform.quantizing.ranges import codes_of
@@ -124,8 +124,11 @@ class Session(ExitStack):
                 is_fixed = are_alike and not engine.stage(shapes, arrays).unresolved
                 outputs = engine.run(arrays, outputs if is_fixed else None)
                 study.observe(dict(zip(numbers, (*arrays, *outputs), strict=True)))
-            self.tell("choosing ranges and rounding", 0, 0)
+            self.tell("equalising", 0, 0)
             study.conclude(scheme)
+
+    def quantized(self, raised: Raised) -> Model:
+        return self.quantizer.quantized(raised, partial(self.tell, "rounding"))
 
     def distances(self, code: SharedCode, samples: Samples, positions: Iterable[int]) -> list[Distance]:
         """For each output."""

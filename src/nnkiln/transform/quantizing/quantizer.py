@@ -1,8 +1,10 @@
 """Writes the quantised model, for any choice of the operators that get more bits."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 from nnkiln.graph import DType, Model, Quantization, Subgraph, Tensor
@@ -41,7 +43,9 @@ class Quantizer:
         own = [{index: bits for (graph, index), bits in raised.items() if graph == n} for n in range(len(self.studies))]
         return [Plan(study, self.scheme, own[n], self._excepted[n]) for n, study in enumerate(self.studies)]
 
-    def quantized(self, raised: Raised) -> Model:
+    def quantized(self, raised: Raised, tell: Callable[[int, int], object] | None = None) -> Model:
+        """`tell` gets the number of operators that are done, and of all."""
+        starts = [0, *accumulate(len(study.graph.operators) for study in self.studies)]
         plans, ends, is_float = self.plans(raised), self.ends, self.ends is DType.FLOAT32
         inputs = {s.graph.tensors[n].name: (s, n) for s in self.studies for n in s.graph.inputs if s.has_range(n)}
 
@@ -54,6 +58,8 @@ class Quantizer:
         def rule(site: Site[None]) -> Replacement:
             study = self.studies[site.subgraph]
             results = self.written(site, plans[site.subgraph].precisions[site.index])
+            if tell:
+                tell(starts[site.subgraph] + site.index + 1, starts[-1])
             if site.is_last and study.observed and not is_float:
                 results = results or rewritten(site, site.inputs)
             return results and list(map(partial(result_of, study), site.operator.outputs, results))
@@ -76,7 +82,9 @@ class Quantizer:
             study, index = self.studies[place[0]], place[1]
             like = study.graph.tensors[study.graph.operators[index].inputs[1]]
             patches = study.patches[index].rows if index in study.patches else None
-            self._layers[key] = weights.rounded_layer(study.layers[index], like, precision, patches, x)
+            self._layers[key] = weights.rounded_layer(
+                study.layers[index], like, precision, patches, study.guide(index), x
+            )
         return self._layers[key]
 
     def share_of_weights(self, place: Place) -> float:

@@ -79,7 +79,9 @@ class Study:
                 self.observed.pop(number, None)
         while scheme in ACTIVATION_TYPES and (blind := self._without_ranges()):
             self.obstacles |= dict.fromkeys(blind, "no range could be observed for it")
-        equalize(self.links, self.layers, self.observed, self.patches, scheme)
+        own = {index: layer for index, layer in self.layers.items() if len(self.sharers[index]) == 1}
+        equalize(self.links, own, self.observed, {i: self.patches[i] for i in own if i in self.patches}, scheme)
+        self.layers |= own
 
     @cached_property
     def families(self) -> dict[int, list[int]]:
@@ -87,6 +89,21 @@ class Study:
         moved = [self.floats_of(index) for index in range(len(self.graph.operators)) if self.is_moving(index)]
         alone = [[number] for number in self.links.activations(range(len(self.graph.tensors)))]
         return {number: family for family in joined([*moved, *alone]) for number in family}
+
+    @cached_property
+    def sharers(self) -> dict[int, list[int]]:
+        """For each layer, all that have its very weights, as the steps of an unrolled loop do."""
+        found: dict[object, list[int]] = {}
+        for index, layer in self.layers.items():
+            found.setdefault((layer.name, layer.groups, layer.weights.shape, layer.weights.ctypes.data), []).append(
+                index
+            )
+        return {index: indices for indices in found.values() for index in indices}
+
+    def guide(self, index: int) -> Array | None:
+        """The patches to round a layer's weights by. Those that share them must get the same codes."""
+        seen = [self.patches[each].rows for each in self.sharers[index] if each in self.patches]
+        return np.concatenate([rows[:: len(seen)] for rows in seen]) if seen else None
 
     def has_range(self, number: int) -> bool:
         return bool(self.observed) and number in self.families and bool(self._uses(number))

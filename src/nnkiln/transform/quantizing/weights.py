@@ -50,13 +50,15 @@ def real(tensor: Tensor) -> Array:
     return Weights(tensor, tensor.quantization.axis if tensor.quantization else 0).dequantized(tensor.value)
 
 
-def rounded_layer(layer: Layer, like: Tensor, precision: Precision, patches: Array | None, x: Tensor | None) -> Rounded:
-    """`x` is the form of its input, if that is quantised.
+def rounded_layer(
+    layer: Layer, like: Tensor, precision: Precision, patches: Array | None, guide: Array | None, x: Tensor | None
+) -> Rounded:
+    """`x` is the form of its input, if that is quantised. `guide` has the patches of all layers with these weights.
 
     Each output channel has one scale: LiteRT's reference kernels take no blocks.
     """
     weights = layer.matrices.reshape(layer.groups, -1, layer.depth * layer.taps)
-    inputs = None if patches is None else layer.columns(patches)
+    inputs = None if guide is None else layer.columns(guide)
     dtype = DType.INT4 if precision == "int4" else DType.INT8
     powers = None if inputs is None or dtype is DType.INT8 else np.square(inputs).mean(1, keepdims=True)
     scales = rounding.scales_for(weights, dtype, None if powers is None else powers + powers.mean() / 10)
@@ -66,8 +68,9 @@ def rounded_layer(layer: Layer, like: Tensor, precision: Precision, patches: Arr
     codes = rounding.compensated(weights, scales, dtype, inputs, layer.taps)
     quantization = Quantization.of(scales, 0, layer.axis)
     tensor = retyped(like, dtype, quantization).with_value(layer.arranged(codes))
-    if inputs is None:
+    if patches is None:
         return Rounded(tensor, layer.bias, 0)
+    inputs = layer.columns(patches)
     return Rounded(
         tensor, layer.bias + drift(weights, codes * scales, inputs, x), _noise(weights - codes * scales, inputs)
     )
