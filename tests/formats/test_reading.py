@@ -93,7 +93,12 @@ def test_padding_after_a_constant_and_a_signature_of_another_rank_are_ignored():
         (edited(operator={"opcode_index": 1}), ModelError, "operator code 1"),
         (edited(buffers=[{}, {"offset": 2**64 - 4, "size": 12}]), ModelError, "truncated"),
         (edited(tensor={"quantization": {"details": ("MultiAxisQuantization", {})}}), UnsupportedError, "Multi"),
-        (edited("circle", tensor={"type": "MXFP4"}), UnsupportedError, "no tensor type MXFP4"),
+        (edited("circle", tensor={"type": "MXFP4"}), UnsupportedError, "names no axis"),
+        (
+            edited("circle", tensor={"type": "MXINT8", "quantization": {"quantized_dimension": -1}}),
+            ModelError,
+            "activations only",
+        ),
         (edited("circle", tensor={"compression_type": "HUFFMAN"}), UnsupportedError, "compressed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -15,6 +15,7 @@ from nnkiln.formats import writer
 from nnkiln.formats.flatbuffer.schema import Kind
 from nnkiln.formats.schemas.dialects import dialect
 from nnkiln.graph import DType, Model, ModelError, Operator, Quantization, Subgraph, Tensor, UnsupportedError
+from nnkiln.graph.dtypes import MX_TYPES
 
 FORMATS = pytest.mark.parametrize("name", ["tflite", "circle"])
 
@@ -84,7 +85,7 @@ def test_every_operator_survives_with_every_option(name):
 @FORMATS
 def test_every_type_of_constant_survives(name):
     known = dialect(name).schema.enums["TensorType"].codes
-    types = [dtype for dtype in DType if dtype.name in known and dtype not in (DType.STRING, DType.VARIANT)]
+    types = [dtype for dtype in DType if dtype.name in known and dtype not in (DType.STRING, DType.VARIANT, *MX_TYPES)]
     model = holding(*(constant(str(dtype), dtype, np.arange(64).reshape(2, 32) % 2) for dtype in types))
     assert plain(reloaded(model, name)) == plain(model)
 

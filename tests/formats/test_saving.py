@@ -95,7 +95,11 @@ def test_a_package_may_hold_a_tflite_model(package):
         ({"models": "in.tflite"}, ModelError, 'no list of "models"'),
         ([], ModelError, 'no list of "models"'),
         ("{", ModelError, "not JSON"),
-        ({"models": ["in.tflite"] * 2}, UnsupportedError, "chains 2 models"),
+        (
+            {"models": ["metadata/MANIFEST"], "model-types": ["tvn"]},
+            UnsupportedError,
+            "binary for one of Samsung's NPUs",
+        ),
     ],
 )
 def test_wrong_manifests_are_refused(package, manifest, error, message):

@@ -81,7 +81,7 @@ def _described(rng):
 
 
 def _package(rng):
-    files, how = nnpackage.package_files(seeds.pick(rng)[0]), rng.random()
+    files, how = nnpackage.files_around(seeds.pick(rng)[0], {}), rng.random()
     if how < 0.25:
         files[nnpackage.MANIFEST] = mutations.changed_bytes(rng, files[nnpackage.MANIFEST])
     elif how < 0.4:

@@ -147,7 +147,8 @@ def test_attention_outside_its_cache_fails(position):
         (attention(tokens=2), "one token"),
         (attention(mask=f32(2, POSITIONS)), "must have the shape"),
         (attention(const([0.0])), "must be int64"),
-        *((single_op(name, [f32(1)], f32()), name) for name in ("BCQ_GATHER", "BCQ_FULLY_CONNECTED", "RUN_MODEL")),
+        *((single_op(name, [f32(1)], f32()), f"{name}.*a guess") for name in ("BCQ_GATHER", "BCQ_FULLY_CONNECTED")),
+        (single_op("RUN_MODEL", [f32(1)], f32()), "RUN_MODEL.*NPU"),
     ],
 )
 def test_refusals(model, message):

@@ -109,7 +109,7 @@ class Bundle:
             self._refuse(f"the bundle has no part {name!r}")
         if self.parts[name].kind is not Kind.MODEL:
             self._refuse(f"its part {name!r} is no model")
-        return self.read(name), partial(self._weights, name + _WEIGHTS_SUFFIX), {}
+        return self.read(name), partial(self._weights, name + _WEIGHTS_SUFFIX)
 
     def unused(self, part: Part) -> str:
         """Why `part` serves nothing here, if it does not."""

@@ -11,10 +11,11 @@ from nnkiln.formats import saving
 from nnkiln.formats.schemas.dialects import Format, dialect
 from nnkiln.graph import CUSTOM_PREFIX, InputError, Model, Operator, Subgraph, validate
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.model import require_whole
+from nnkiln.graph.model import has_mx_tensors, require_whole
 from nnkiln.transform.litert.gaps import exceeded_rank, lacking_type
 from nnkiln.transform.litert.table import Target, TargetName
 from nnkiln.transform.litert.versions import has_unknown_version, version_of
+from nnkiln.transform.microscaling import with_floats_for_mx
 from nnkiln.transform.rewriting import rewrite
 
 __all__ = ["Conversion", "ConversionWarning", "convert", "from_nnapi", "save"]
@@ -44,6 +45,8 @@ def convert(model: Model, format: Format = "tflite") -> Conversion:
         raise InputError(f"only a Model can be saved, not {model!r:.60}; {origins}")
     require_whole(model)
     validate(model)
+    if format == "tflite" and has_mx_tensors(model):
+        model = with_floats_for_mx(model)
     model, replaced, reasons = _rewritten(model, format)
     if replaced or (format == "tflite" and has_unknown_version(model)):
         model = _completed(model)

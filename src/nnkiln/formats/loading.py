@@ -12,11 +12,11 @@ import numpy as np
 
 from nnkiln.formats import foreign
 from nnkiln.formats.files import read_file, read_within
-from nnkiln.formats.reader import Configs, Opened, ReadSibling, read_model
+from nnkiln.formats.reader import Opened, Package, ReadSibling, read_model
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, dialect
 from nnkiln.graph import Array, InputError, Model, ModelError, OutOfMemory, UnsupportedError
 from nnkiln.graph.entries import LateEntries, entries
-from nnkiln.graph.model import note_sources, with_file_details
+from nnkiln.graph.model import note_sources
 
 if TYPE_CHECKING:
     from nnkiln.formats.bundles import Bundle
@@ -53,7 +53,7 @@ def loading(source: Source) -> Iterator[None]:
         raise ModelError(f"cannot load {subject}: it does not fit in memory") from None
 
 
-def find(source: Source) -> tuple["Opened | Bundle", str | None]:
+def find(source: Source) -> tuple["Opened | Package | Bundle", str | None]:
     """What `source` holds, and the name of the part if its path goes on into a bundle."""
     if not isinstance(source, str | os.PathLike):
         return _open_bytes(source), None
@@ -73,11 +73,15 @@ def find(source: Source) -> tuple["Opened | Bundle", str | None]:
     return found, path.relative_to(file).as_posix()
 
 
-def model_in(found: "Opened | Bundle", part: str | None = None) -> Model:
+def model_in(found: "Opened | Package | Bundle", part: str | None = None) -> Model:
+    if isinstance(found, Package):
+        from nnkiln.formats import nnpackage
+
+        return nnpackage.model_in(found, _read)
     return _read(*(found if isinstance(found, tuple) else found.open(part)))
 
 
-def _open_bytes(source: bytes | bytearray | memoryview) -> "Opened | Bundle":
+def _open_bytes(source: bytes | bytearray | memoryview) -> "Opened | Package | Bundle":
     def no_sibling(name: str) -> NoReturn:
         raise ModelError(f"its weights are in the file {name!r}; load the model by its path")
 
@@ -91,21 +95,21 @@ def _open_bytes(source: bytes | bytearray | memoryview) -> "Opened | Bundle":
     return _unwrapped(np.frombuffer(contents, np.uint8), no_sibling)
 
 
-def _unwrapped(data: Array, read_sibling: ReadSibling) -> "Opened | Bundle":
+def _unwrapped(data: Array, read_sibling: ReadSibling) -> "Opened | Package | Bundle":
     head = data[:8].tobytes()
     if head == b"LITERTLM":
         from nnkiln.formats import bundles
 
         return bundles.in_litertlm(data)
     if not head.lstrip(b"\0").startswith((b"PK\3\4", _ZIP_END)):  # MediaPipe pads its own, to align their members
-        return data, read_sibling, {}
+        return data, read_sibling
     from nnkiln.formats import archives, bundles, nnpackage
 
     archive = archives.Archive(data)
     return (None if nnpackage.manifests_in(archive) else bundles.in_task(archive)) or nnpackage.open_zip(archive)
 
 
-def _read(data: Array, read_sibling: ReadSibling, configs: Configs) -> Model:
+def _read(data: Array, read_sibling: ReadSibling) -> Model:
     name = _FORMATS.get(data[4:8].tobytes())
     if name is None:
         kind = foreign.describe(data[: foreign.HEAD_BYTES].tobytes())
@@ -117,7 +121,7 @@ def _read(data: Array, read_sibling: ReadSibling, configs: Configs) -> Model:
         return sources[-1]
 
     model = read_model(data, dialect(name), cache(read_and_note))
-    model = with_file_details(replace(model, files=_embedded_files(data)), {"configs": configs} if configs else {})
+    model = replace(model, files=_embedded_files(data))
     note_sources(model, sources)
     return model
 

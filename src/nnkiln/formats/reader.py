@@ -1,8 +1,9 @@
 """From the tables of a TFLite or Circle file to the graph. What a run may do without can be broken, as in LiteRT."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,21 +28,27 @@ from nnkiln.graph import (
     UnsupportedError,
     mapping,
 )
+from nnkiln.graph.dtypes import MX_TYPES
 from nnkiln.graph.encoding import stored_bytes
 from nnkiln.graph.entries import entries
-from nnkiln.graph.limits import MAX_RANK
+from nnkiln.graph.limits import MAX_EMBEDDED_BYTES, MAX_RANK
 from nnkiln.graph.model import METADATA_BY_INDEX, Flaws, subgraph_at, usable_signatures, with_file_details
 from nnkiln.graph.validation import check_counts, check_data_flow, check_tensor, with_bad_calls, within_subgraph
 
 ReadSibling: TypeAlias = Callable[[str], Array]  # the bytes of a file that the model names, by relative path
-Configs: TypeAlias = Mapping[str, bytes]  # the configuration files of an nnpackage
-Opened: TypeAlias = tuple[Array, ReadSibling, Configs]
+Opened: TypeAlias = tuple[Array, ReadSibling]
 _T = TypeVar("_T")
 _NO_BYTES = np.frombuffer(b"", np.uint8)
 _NO_FLOATS = np.frombuffer(b"", np.float32)
 _OPTIONAL = ("Buffer", "Metadata", "OperatorCode", "SignatureDef", "SubGraph", "Tensor")
 _EMPTY = Subgraph((), (), (), ())
 _FLAWS = (ModelError, UnsupportedError)
+
+
+class Package(NamedTuple):
+    """An nnpackage of which nothing is read yet."""
+
+    read: ReadSibling
 
 
 def read_model(data: Array, dialect: Dialect, read_sibling: ReadSibling) -> Model:
@@ -79,6 +86,9 @@ class _Reader:
         self.copies: dict[tuple[int, int], bytes] = {}
         self.copied_bytes = 0
         self.widened: dict[object, tuple[Array, Array]] = {}
+        self.decoded: dict[tuple[bytes, int], Array] = {}
+        self.decoded_bytes = 0
+        self.coded: dict[str, list[tuple[Array, bytes]]] = {}  # by tensor name: its bytes, and their Huffman codes
         self.unread: list[str] = []
         self.mended: list[str] = []
         self.renamed: dict[int, dict[int, int]] = {}  # outputs, in each subgraph that was mended
@@ -102,7 +112,8 @@ class _Reader:
             root["description"],
             self.metadata(),
         )
-        return with_file_details(model, self.unnamed_metadata(), Flaws(broken, tuple(self.unread), tuple(self.mended)))
+        extras = self.unnamed_metadata() | ({"huffman": self.coded} if self.coded else {})
+        return with_file_details(model, extras, Flaws(broken, tuple(self.unread), tuple(self.mended)))
 
     def signatures(self) -> tuple[Signature, ...]:
         signatures = []
@@ -149,7 +160,7 @@ class _Reader:
         if key not in self.copies:
             self.copied_bytes += data.size
             if self.copied_bytes > self.data.size:
-                raise ModelError("the file is damaged: its metadata or custom options overlap")
+                raise ModelError("the file is damaged: its metadata or custom options overlap, or its coded weights")
             self.copies[key] = data.tobytes()
         return self.copies[key]
 
@@ -179,7 +190,8 @@ class _Reader:
             return _tensor(entry, data if constant else None)
 
         def checked(number: int) -> Tensor:
-            tensor, details = plain(number), (listed[number]["quantization"] or {}).get("details")
+            tensor = plain(number)
+            details = (listed[number]["quantization"] or {}).get("details") if tensor.block_axis is None else None
             is_void = details and tensor.quantization and not any(details[1].values())
             if details and (is_void or details[0] == "CustomQuantization"):  # LiteRT goes by the scales alone
                 self.unread.append(f"tensor {tensor} has a {details[0]} that says nothing to nnkiln")
@@ -222,7 +234,7 @@ class _Reader:
 
     def tensor_data(self, table: Table) -> Array:
         if table.get("compression_type", "NONE") != "NONE":
-            raise UnsupportedError(f"tensor {table['name']!r} is compressed; export the model without compression")
+            return self.decompressed(table)
         if not table.get("external_buffer"):
             return self.buffer(table["buffer"]) if table["buffer"] else _NO_BYTES
         external = self.external.get(table["external_buffer"])
@@ -234,6 +246,26 @@ class _Reader:
             raise UnsupportedError(f"tensor {table['name']!r} is packed for one runtime, as {external['packing']!r}")
         group = _item(self.root["external_buffer_groups"], external["group"], "external file")
         return _span(self.read_sibling(group["name"]), external["offset"], external["length"])
+
+    def decompressed(self, table: Table) -> Array:
+        from nnkiln.formats import huffman
+
+        name, shape = table["name"], table["shape"]
+        if table["compression_type"] != "HUFFMAN" or table["type"] not in ("INT8", "UINT8") or table["sparsity"]:
+            raise UnsupportedError(f"tensor {name!r} is compressed, which ONE defines only for dense int8 and uint8")
+        try:
+            if len(shape) > MAX_RANK or min((0, *shape)) < 0:
+                raise ModelError("its shape is impossible")
+            coded, count = key = self.copy(self.buffer(table["buffer"])), math.prod(shape)
+            if key not in self.decoded:
+                self.decoded_bytes += count + len(coded)
+                if self.decoded_bytes > MAX_EMBEDDED_BYTES + 9 * self.data.size:
+                    raise ModelError(f"Huffman-coded weights unpack past the limit of {MAX_EMBEDDED_BYTES >> 30} GiB")
+                self.decoded[key] = huffman.decode(coded, count)
+        except ModelError as error:
+            raise ModelError(f"tensor {name!r}: {error}") from None
+        self.coded.setdefault(name, []).append((self.decoded[key], coded))
+        return self.decoded[key]
 
     def operator(self, table: Table) -> Operator:
         if (number := table["opcode_index"]) not in self.codes:
@@ -298,7 +330,16 @@ def _tensor(table: Table, data: Array | None) -> Tensor:
             Tensor("", _dtype(element["type"]), element["shape"], has_rank=element["has_rank"])
             for element in table["variant_tensors"]
         ),
+        block_axis=_block_axis(table) if dtype in MX_TYPES else None,
     )
+
+
+def _block_axis(table: Table) -> int:
+    """ONE's compiler states it in the details, and TICO as the quantised dimension."""
+    if not (parameters := table["quantization"]):
+        raise UnsupportedError(f"tensor {table['name']!r} is {table['type']}, but names no axis for its blocks")
+    kind, details = parameters["details"] or ("", parameters)
+    return int(details["axis"] if kind == "MXQuantization" else parameters["quantized_dimension"])
 
 
 def _quantization(table: Table, rank: int) -> Quantization | None:

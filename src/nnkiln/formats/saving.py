@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import IO
 
 from nnkiln.formats.files import replacing
-from nnkiln.formats.reader import Configs
 from nnkiln.formats.schemas.dialects import IDENTIFIERS, Format, dialect
 from nnkiln.graph import InputError, Model, ModelError
-from nnkiln.graph.model import extras_of
 
 _PACKAGE_SUFFIXES = (".nnpackage", ".zip")
 
@@ -39,9 +37,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     suffix = target.suffix.lower()
     try:
         if suffix in _PACKAGE_SUFFIXES:
-            _save_package(
-                serialize(model, format), extras_of(model).get("configs", {}), target, zipped=suffix == ".zip"
-            )
+            _save_package(model, target, zipped=suffix == ".zip")
         else:
             with replacing(target) as stream:
                 _write(model, format, stream)
@@ -49,22 +45,27 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         raise ModelError(f"cannot save {str(target)!r}: {error.strerror or error}") from None
 
 
+def _require_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"only a Model can be saved, not {type(model).__name__}; nnkiln.load gives one")
+
+
 def _write(model: Model, format: Format, stream: IO[bytes]) -> None:
     from nnkiln.formats.archives import write_archive
     from nnkiln.formats.writer import write_model
 
-    if not isinstance(model, Model):
-        raise InputError(f"only a Model can be saved, not {type(model).__name__}; nnkiln.load gives one")
+    _require_model(model)
     write_model(model, dialect(format), stream)
     if model.files:
         write_archive(model.files, stream)
 
 
-def _save_package(circle: bytes, configs: Configs, target: Path, zipped: bool) -> None:
+def _save_package(model: Model, target: Path, zipped: bool) -> None:
     from nnkiln.formats.archives import write_archive
     from nnkiln.formats.nnpackage import package_files
 
-    files = package_files(circle, configs)
+    _require_model(model)
+    files = package_files(model, lambda: serialize(model, "circle"))
     if zipped:
         with replacing(target) as stream:
             write_archive({f"{target.stem}/{name}": data for name, data in files.items()}, stream)
@@ -72,6 +73,6 @@ def _save_package(circle: bytes, configs: Configs, target: Path, zipped: bool) -
     # A folder cannot be swapped in one step. But its manifest is written last, so it always names a whole model.
     target.mkdir(exist_ok=True)
     for name, data in files.items():
-        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(target / name) as stream:
             stream.write(data)

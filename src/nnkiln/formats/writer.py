@@ -1,7 +1,7 @@
 """From the graph to a TFLite or Circle file. The same model always gives the same bytes."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -36,7 +36,7 @@ _INDEX_VECTORS = {"uint8": "Uint8Vector", "uint16": "Uint16Vector"}
 def write_model(model: Model, dialect: Dialect, stream: IO[bytes]) -> None:
     require_whole(model)
     validate(model)
-    writer = _Writer(dialect)
+    writer = _Writer(dialect, extras_of(model).get("huffman", {}))
     root = writer.model(model)
     if sum(data.size for _, _, data in writer.payloads) <= _INLINE_BYTES:
         for table, field, data in writer.payloads:
@@ -60,8 +60,9 @@ def write_model(model: Model, dialect: Dialect, stream: IO[bytes]) -> None:
 
 
 class _Writer:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, coded: Mapping[str, Sequence[tuple[Array, bytes]]]) -> None:
         self.dialect = dialect
+        self.coded = coded if "compression_type" in dialect.schema.fields("Tensor") else {}
         self.buffers: list[Table] = [{}]  # buffer 0 stands for no data
         self.buffer_numbers: dict[bytes, int] = {}
         self.codes: dict[tuple[str, int], int] = {}
@@ -123,10 +124,16 @@ class _Writer:
         parameters = _quantization(tensor, tensor.quantization, tensors) if tensor.quantization else {}
         if tensor.calibration:
             parameters["min"], parameters["max"] = tensor.calibration
+        if tensor.block_axis is not None:
+            axis = tensor.block_axis  # ONE reads the first; TICO reads the second, which must not be negative
+            parameters |= {
+                "details": ("MXQuantization", {"axis": axis}),
+                "quantized_dimension": axis % max(tensor.rank, 1),
+            }
         return {
             "shape": tensor.shape,
             "type": self.type_name(tensor.dtype),
-            "buffer": self.buffer(tensor.data),
+            **self.contents(tensor),
             "name": tensor.name,
             "quantization": parameters or None,
             "is_variable": tensor.is_variable,
@@ -139,6 +146,14 @@ class _Writer:
             ]
             or None,
         }
+
+    def contents(self, tensor: Tensor) -> Table:
+        """Weights that came Huffman-coded, and are still the same, keep their codes."""
+        for data, coded in self.coded.get(tensor.name, ()):
+            is_dense_bytes = tensor.dtype in (DType.INT8, DType.UINT8) and not tensor.sparsity
+            if is_dense_bytes and tensor.data is not None and np.array_equal(data, tensor.data):
+                return {"buffer": self.buffer(np.frombuffer(coded, np.uint8)), "compression_type": "HUFFMAN"}
+        return {"buffer": self.buffer(tensor.data)}
 
     def operator(self, operator: Operator) -> Table:
         table: Table = {

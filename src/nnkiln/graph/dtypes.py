@@ -44,6 +44,8 @@ class DType(Enum):
     GGML_Q4_1 = "ggml_q4_1", "float32", 0
     GGML_Q8_0 = "ggml_q8_0", "float32", 0
     GGML_Q8_1 = "ggml_q8_1", "float32", 0
+    MXFP4 = "mxfp4", "float32", 0  # blocks that share a power of two; Circle has no stored form for them
+    MXINT8 = "mxint8", "float32", 0
 
     def __init__(self, label: str, numpy_name: str, bits: int) -> None:
         self.label = label
@@ -91,3 +93,6 @@ class DType(Enum):
         if self.numpy.kind == "u":
             return 0, (1 << self.bits) - 1
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+
+
+MX_TYPES = (DType.MXFP4, DType.MXINT8)

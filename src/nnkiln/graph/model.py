@@ -16,6 +16,7 @@ CUSTOM_PREFIX = "CUSTOM:"
 UNKNOWN_PREFIX = "BUILTIN_"  # and the code of a builtin that is newer than nnkiln
 # These name tensors or operators by their indices, which rewriting or mending a graph changes.
 METADATA_BY_INDEX = ("OfflineMemoryAllocation", "model_control_dependencies", "ONE_op_table")
+_CALLS_ONE, _CALLS_SEVERAL = ("subgraph_index", "subgraph"), ("subgraph_indices", "called_computations")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +37,9 @@ class Operator:
         """The indices of the subgraphs that the options name."""
         called: list[int] = []
         for key, value in self.options.items():
-            if key.endswith(("subgraph_index", "subgraph")):
+            if key.endswith(_CALLS_ONE):
                 called.append(value)
-            elif key.endswith(("subgraph_indices", "called_computations")):
+            elif key.endswith(_CALLS_SEVERAL):
                 called.extend(value)
         return tuple(called)
 
@@ -108,6 +109,26 @@ def extras_of(model: Model) -> Mapping[str, Any]:
 def with_file_details(model: Model, extras: Mapping[str, Any], flaws: Flaws | None = None) -> Model:
     """Adds what a reader found, and users are not shown."""
     return replace(model, _extras={**model._extras, **extras}, _flaws=flaws or model._flaws)
+
+
+def with_remark(model: Model, remark: str) -> Model:
+    """One more note on how its file was read."""
+    return replace(model, _flaws=replace(model._flaws, mended=(*model._flaws.mended, remark)))
+
+
+def has_mx_tensors(model: Model) -> bool:
+    return any(tensor.block_axis is not None for subgraph in model.subgraphs for tensor in subgraph.tensors)
+
+
+def with_calls_moved(operator: Operator, shift: int) -> Operator:
+    """For subgraphs that now stand so many places later."""
+    options = dict(operator.options)
+    for key, value in options.items():
+        if key.endswith(_CALLS_ONE):
+            options[key] = value + shift
+        elif key.endswith(_CALLS_SEVERAL):
+            options[key] = tuple(index + shift for index in value)
+    return replace(operator, options=options)
 
 
 def reachable_from(model: Model, index: int) -> list[int]:

@@ -77,6 +77,7 @@ class Tensor:
     has_rank: bool = True
     variant_elements: tuple["Tensor", ...] = ()
     sizes: tuple[int, ...] | None = None  # in a general program: its elements, flat, where run-time sizes give them
+    block_axis: int | None = None  # of an MX type, and of no other; it may count from the end
 
     @property
     def rank(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from nnkiln.graph import encoding, ggml, mapping
+from nnkiln.graph.dtypes import MX_TYPES
 from nnkiln.graph.errors import Error, ModelError
 from nnkiln.graph.limits import MAX_OPERATORS, MAX_RANK, MAX_SUBGRAPH_NESTING, MAX_TENSOR_BYTES
 from nnkiln.graph.model import OMITTED, Model, Operator, Subgraph
@@ -39,6 +40,8 @@ def check_counts(subgraphs: Sequence[Subgraph]) -> None:
 def check_tensor(tensor: Tensor, index: int) -> None:
     try:
         check_shape(tensor)
+        if tensor.block_axis is not None or tensor.dtype in MX_TYPES:
+            _check_mx(tensor)
         if tensor.quantization is not None:
             _check_quantization(tensor, tensor.quantization)
         if tensor.data is not None:
@@ -65,6 +68,13 @@ def check_shape(tensor: Tensor) -> None:
         raise ModelError(f"its size is past the limit of {MAX_TENSOR_BYTES >> 30} GiB")
     if signature is not None and (len(signature) != len(shape) or min(signature, default=0) < -1):
         raise ModelError(f"its shape signature {list(signature[:MAX_RANK])} does not fit its shape")
+
+
+def _check_mx(tensor: Tensor) -> None:
+    if tensor.block_axis is None or tensor.dtype not in MX_TYPES:
+        raise ModelError("an MX type and the axis of its blocks go together")
+    if tensor.data is not None or tensor.is_variable:
+        raise ModelError("Circle has MX types for activations only, and defines no stored form of them")
 
 
 def _check_quantization(tensor: Tensor, quantization: Quantization) -> None:

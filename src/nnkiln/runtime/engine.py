@@ -32,7 +32,7 @@ from nnkiln.graph import (
     validate,
 )
 from nnkiln.graph.deadlines import Holding, within
-from nnkiln.graph.model import signature_named, sources_of, subgraph_at, usable_signatures
+from nnkiln.graph.model import has_mx_tensors, signature_named, sources_of, subgraph_at, usable_signatures
 from nnkiln.ops import bind, output_shapes
 from nnkiln.ops.state import Layout, State
 from nnkiln.runtime import footprint
@@ -67,6 +67,10 @@ class SharedCode:
                 model = load(model)
             elif mapping.LOST or not sources_of(model):
                 validate(model)
+            if has_mx_tensors(model):
+                from nnkiln.transform.microscaling import with_floats_for_mx
+
+                model = with_floats_for_mx(model)
         self.model, self.settings = model, settings
         chosen, host = partial(settings.chosen_backend, cache_dir), partial(settings.cpu_backend, cache_dir)
         self.backend, why_another = (None, "") if settings.backend == reference.NAME else prepared(chosen)

@@ -1,10 +1,10 @@
 """The front door for Python programs: `compile`, and the network that it returns."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -62,6 +62,16 @@ def _info(tensor: Tensor) -> TensorInfo:
     return TensorInfo(tensor.name, tensor.shape, tensor.dtype.numpy, tensor.quantization, spelled(tensor))
 
 
+def _timed(timeout: float | None) -> Callable[[Callable[[], Any]], Any]:
+    """A function that does some work within `timeout`."""
+    if timeout is None:
+        return lambda work: work()
+    if not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
+        raise InputError(f"`timeout` must be a number of seconds or None, not {timeout!r}")
+    seconds = float(min(timeout, threading.TIMEOUT_MAX))
+    return partial(within, seconds, f"the run was not done after its timeout of {seconds:g} s")
+
+
 class Network:
     """A compiled model, as `nnkiln.compile` returns it. Several threads may use one at once."""
 
@@ -73,7 +83,15 @@ class Network:
         self._engine = engine
         self.inputs, self.outputs = tuple(map(_info, engine.inputs)), tuple(map(_info, engine.outputs))
 
-    def run(self, /, *inputs: Any, out: Any = None, timeout: float | None = None, **named: Any) -> list[Array]:
+    def run(
+        self,
+        /,
+        *inputs: Any,
+        out: Any = None,
+        timeout: float | None = None,
+        observe: Callable[[str, Array], object] | None = None,
+        **named: Any,
+    ) -> list[Array]:
         """Run once, and return the outputs in the model's order: new arrays, or those of `out`.
 
         NumPy and DLPack arrays are used in place.
@@ -81,19 +99,24 @@ class Network:
         Inputs go by position, by keyword, or as one dict by name. Their sizes may differ from the model's wherever its
         operators allow; all other sizes share one more compile. A call that is not done after `timeout` seconds,
         compiling included, ends with an ExecutionError that is also a TimeoutError.
+
+        `observe` is called with the name and the array of each tensor that the run computed, in the operators' order.
         """
         engine = self._engine
-        if timeout is not None:
-            if not (isinstance(timeout, int | float | np.integer | np.floating) and timeout >= 0):
-                raise InputError(f"`timeout` must be a number of seconds or None, not {timeout!r}")
-            seconds = float(min(timeout, threading.TIMEOUT_MAX))
-            work = partial(engine.run, arrange(engine.inputs, engine.positions, inputs, named), shared_targets(out))
-            return within(seconds, f"the run was not done after its timeout of {seconds:g} s", work)
-        if not named:
-            outputs = engine.direct(inputs, out)
-            if outputs is not None:
+        if timeout is None and observe is None:
+            if not named and (outputs := engine.direct(inputs, out)) is not None:
                 return outputs
-        return engine.run(arrange(engine.inputs, engine.positions, inputs, named), shared_targets(out))
+            return engine.run(arrange(engine.inputs, engine.positions, inputs, named), shared_targets(out))
+        if not (observe is None or callable(observe)):
+            if "observe" not in engine.positions:
+                raise InputError(f"`observe` must be a function of a name and an array, not {observe!r:.60}")
+            named, observe = {**named, "observe": observe}, None
+        timed, arrays = _timed(timeout), arrange(engine.inputs, engine.positions, inputs, named)
+        if observe is None:
+            return cast("list[Array]", timed(partial(engine.run, arrays, shared_targets(out))))
+        from nnkiln.runtime.observing import observed
+
+        return observed(engine, arrays, shared_targets(out), observe, timed)
 
     def profile(self, /, *inputs: Any, runs: int | None = None, **named: Any) -> "Profile":
         """Time each kernel over `runs` runs, by default as many as half a second allows. The state does not move."""

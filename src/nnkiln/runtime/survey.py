@@ -93,6 +93,15 @@ def _why_missing(name: str) -> str:
     custom = name.removeprefix(CUSTOM_PREFIX)
     if name.startswith(UNKNOWN_PREFIX):
         return "this builtin operator is newer than nnkiln. Upgrade nnkiln, or use an older converter."
+    if name.startswith("BCQ_"):
+        return (
+            "Samsung publishes neither the order of its weights' bits nor a kernel, so any result would be a guess. "
+            "Compile the model with ONE again, without the option fuse_bcq."
+        )
+    if name == "RUN_MODEL":
+        return (
+            "onert uses it only to call a binary for Samsung's NPU. Use the model from before it was compiled for that."
+        )
     if custom == name:
         return "nnkiln does not implement this builtin operator."
     if custom == "edgetpu-custom-op":

@@ -3,15 +3,33 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nnkiln.graph import Model, Shape, Subgraph
+from nnkiln.graph import OMITTED, DType, Model, Shape, Subgraph
+from nnkiln.transform.liveness import has_effect, live_operators
+
+
+def is_called(model: Model, index: int) -> bool:
+    return any(index in operator.called_subgraphs for graph in model.subgraphs for operator in graph.operators)
 
 
 def inner_tensors(model: Model, index: int) -> list[int]:
     """Those that a subgraph computes and does not give out. None if an operator calls it, as that fixes its outputs."""
-    if any(index in operator.called_subgraphs for graph in model.subgraphs for operator in graph.operators):
+    if is_called(model, index):
         return []
     subgraph = model.subgraphs[index]
     return sorted({number for operator in subgraph.operators for number in operator.outputs} - {*subgraph.outputs})
+
+
+def activations(subgraph: Subgraph) -> list[int]:
+    """The tensors that a run computes, in that order. Not handles, nor weights that an operator only unpacks."""
+    tensors, found = subgraph.tensors, []
+    fixed = {OMITTED, *(number for number, t in enumerate(tensors) if t.data is not None and not t.is_variable)}
+    for index in live_operators(subgraph, range(len(subgraph.operators)), subgraph.outputs):
+        operator = subgraph.operators[index]
+        if fixed.issuperset(operator.inputs) and not has_effect(operator, subgraph):
+            fixed.update(operator.outputs)
+        else:
+            found += [number for number in operator.outputs if not tensors[number].is_variable]
+    return [number for number in found if tensors[number].dtype not in (DType.RESOURCE, DType.VARIANT)]
 
 
 def with_more_outputs(model: Model, index: int, numbers: Sequence[int]) -> Model:

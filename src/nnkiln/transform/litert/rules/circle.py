@@ -4,14 +4,43 @@ import numpy as np
 
 from nnkiln.graph import DType
 from nnkiln.ops.families.circle_attention import CACHES, Attention, context_length, pair_distance
+from nnkiln.ops.families.microscaling import BLOCK_SIZE, LEAST_POWER, MX_ROUND, STEPS, block_axis
 from nnkiln.ops.families.reshaping import TENSORFLOW_BROADCAST
 from nnkiln.transform.litert.table import Site, assign, rewrites
-from nnkiln.transform.values import Value
+from nnkiln.transform.values import FLOAT, INTEGER, Value
 
 
 @rewrites(TENSORFLOW_BROADCAST)
 def _broadcast_to(site: Site) -> Value:
     return site[0].apply("BROADCAST_TO", site[1], like=site.output)
+
+
+@rewrites(MX_ROUND)
+def _mx_round(site: Site) -> Value:
+    site.check()
+    axis, sizes = block_axis(site.node), site[0].sizes or ()
+    if not (length := sizes[axis]):
+        site.node.refuse(f"TFLite can hold MX blocks only along an axis of a fixed size, unlike {site.output}")
+    order = [*range(axis), *range(axis + 1, len(sizes)), axis]
+    lines, spare = site[0].transpose(*order), -length % BLOCK_SIZE
+    x = lines.reshape(-1, length)
+    x = (x.apply("PAD", [[0, 0], [0, spare]]) if spare else x).reshape(-1, BLOCK_SIZE)
+    bits = abs(x).reduce("REDUCE_MAX", 1, keep=True).apply("BITCAST", like=INTEGER)
+    power = (bits.apply("FLOOR_DIV", 1 << 23) * (1 << 23)).apply("BITCAST", like=FLOAT)
+    per_power, most = STEPS[site.options["type"]]
+    step = power.maximum(LEAST_POWER) * (1 / per_power)
+    steps = abs(x) / step
+
+    def to_multiples(spacing: int) -> Value:
+        """ROUND takes ties to even, and adding a half first would round twice."""
+        whole = (steps / spacing).apply("FLOOR")
+        return whole.where((steps / spacing - whole).compare("LESS", 0.5), whole + 1) * spacing
+
+    rounded = to_multiples(1)
+    for spacing in (2, 4) if site.options["type"] is DType.MXFP4 else ():
+        rounded = rounded.where(steps.compare("LESS", 2 * spacing), to_multiples(spacing))
+    y = (rounded.minimum(most) * step * x.apply("SIGN")).reshape(-1, length + spare).crop((0, 0), (0, spare))
+    return y.apply("RESHAPE", lines.shape()).transpose(*map(order.index, range(len(order))))
 
 
 def _real_parameter(parameter: Value) -> Value:
