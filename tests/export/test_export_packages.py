@@ -73,6 +73,7 @@ def test_arduino_builds_it_and_an_avr_runs_it_from_flash(case, tmp_path):
     require_programs("arduino-builder", "avr-gcc", "qemu-system-avr")
     make, options = ON_AVR[case]
     package, expected = packaged(make(), "c", "arduino", tmp_path / "libraries/net", **options)
+    run("avr-gcc", "-mmcu=atmega2560", "-Wall", "-Werror", "-fsyntax-only", tmp_path / "libraries/net/src/net.c")
     (tmp_path / "libraries/net/examples/net_example/multiply.S").write_text(WITHOUT_A_SKIPPED_RETURN)
     (build := tmp_path / "build").mkdir()
     said = run(

@@ -229,7 +229,7 @@ class _File(Flow[str]):
                 for buffer, offset in zip(case.placed, offsets, strict=True)
             }
             if kernel.number and not row_bytes:
-                call = self._call(kernel, placed | {kernel.number: "&number"})
+                call = self._call(kernel, placed | {kernel.number: f"({self._pointer_type(kernel.number)})&number"})
             else:
                 call = f"if (reader(context, (int)number, {placed[case.placed[0]]})) return {STOPPED};\n"
             cases[number] = [call, f"record += {case.length};\n"]
