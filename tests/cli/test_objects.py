@@ -196,6 +196,24 @@ def test_a_batch_lists_and_draws(batch):
     assert "values" in json.loads(Path("values.jsonl").read_text().splitlines()[0])["outputs"][0]
 
 
+def test_a_resumed_batch_draws_into_the_same_places(batch):
+    Path("photos/a.png").rename("later.png")
+    Path("photos/notes.txt").unlink()
+    batch("-o", "found.jsonl", "--draw", "drawn")
+    Path("later.png").rename("photos/z.png")
+    assert "other options" in batch("-o", "found.jsonl", "--draw", "elsewhere", status=1).err
+    batch("-o", "found.jsonl", "--draw", "drawn")
+    assert sorted(path.as_posix() for path in Path("drawn").rglob("*.*")) == ["drawn/more/b.gif.jpg", "drawn/z.png"]
+
+
+def test_a_picture_that_is_too_wide_for_its_drawings_format(run, batch):
+    Image.new("RGB", (20_000, 2)).save("in.png")
+    assert "at most 16,383 pixels" in run(giving(SHARES.T), "--draw", "out.webp", status=1).err
+    Image.new("RGB", (70_000, 2)).save("photos/0.tiff")
+    assert "0.tiff: it is not drawn" in batch("-o", "found.jsonl", "--draw", "drawn").err
+    assert "outputs" in json.loads(Path("found.jsonl").read_text().splitlines()[0]) and Path("drawn/a.png").exists()
+
+
 def test_a_table_has_a_row_for_each_object(batch):
     batch("-o", "found.csv", "--top=2")
     rows = list(csv.DictReader(Path("found.csv").read_text().splitlines()))

@@ -91,7 +91,9 @@ def batch(
 
     total, uses_gpu = len(source), compiling.backend == "opencl"
     count = workers or max(usable_cores() // threads, 1)
-    settings = Settings(model, task, (compiling.backend, compiling.precision), compiling.signature, rate, scaling)
+    runner = compiling.backend, compiling.precision
+    first_drawing = drawings.path_for(next(iter(source.paths))).as_posix() if drawings else None
+    settings = Settings(model, task, runner, compiling.signature, rate, scaling, first_drawing)
 
     def reviewer(streams: Sequence[IO[bytes]], header: Parts, done: int) -> Kept:
         with closing(LocalWorkers(job, 1, uses_gpu)) as worker:

@@ -19,10 +19,11 @@ class Drawings:
         """`arguments` are what named the `inputs`."""
         self._folder, place = folder, folder.resolve()
         parents = set(map(_absolute, {os.path.dirname(name) for name in inputs}))  # noqa: PTH120 (there may be millions)
-        is_scanned = any(Path(word).is_dir() and place.is_relative_to(Path(word).resolve()) for word in arguments)
+        scanned = [_absolute(word) for word in arguments if Path(word).is_dir()]
+        is_scanned = any(place.is_relative_to(each.resolve()) for each in scanned)
         if is_scanned or any(parent.resolve().is_relative_to(place) for parent in parents):
             raise InputError(f"cannot draw into {str(folder)!r}: the drawings would lie among the inputs; name another")
-        self._root = Path(os.path.commonpath(list(parents)))
+        self._root = Path(os.path.commonpath([*parents, *scanned]))
 
     def path_for(self, name: str) -> Path:
         return self._folder / drawing_name(_absolute(name).relative_to(self._root))

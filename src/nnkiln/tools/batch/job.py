@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from PIL import Image
 
 from nnkiln.graph import Array, BackendError, Error, InputError
 from nnkiln.runtime import Network, engine_of
@@ -59,10 +60,10 @@ class Task:
     def read(self, arrays: Sequence[Array], frame: Frame | None = None) -> tuple[list[Reading], list[str]]:
         return read_outputs(arrays, self.ports.outputs, self.files, self.labels, self.top, self.raw, frame, self.limits)
 
-    def drawn(self, name: str, window: Window) -> bytes:
-        """The file of the input's picture, with what was found."""
+    def drawn(self, window: Window) -> Image.Image:
+        """The input's picture, with what was found."""
         readings = replace(self, raw=False).read(window.arrays, window.frame)[0]
-        return drawing.encoded(drawing.draw(window.frame, readings, self.limits)[0], drawing_name(Path(name)))
+        return drawing.draw(window.frame, readings, self.limits)[0]
 
     def result(self, windows: Sequence[Window], steps: Sequence[str], as_given: bool) -> Result:
         """With `as_given`, the outputs are neither dequantised nor ranked."""
@@ -120,10 +121,9 @@ class Job:
             done.stamps.append(item.stamp)
             try:
                 result = self.task.result(*self.task.infer(item), as_given=isinstance(self.encoding, Npy))
-                if self.task.draws and (frame := result.windows[0].frame) and frame.source:
-                    done.drawings.append((item.name, self.task.drawn(item.name, result.windows[0])))
                 encoded.append(self.encoding.success(item.name, result))
-                done.remarks += [(item.name, "; ".join(result.remarks))] if result.remarks else []
+                remarks = [*result.remarks, *self._draw(item.name, result.windows[0], done)]
+                done.remarks += [(item.name, "; ".join(remarks))] if remarks else []
             except InputError as error:
                 problem = " ".join(str(error).split())
                 encoded.append(self.encoding.failure(item.name, problem))
@@ -131,3 +131,12 @@ class Job:
         done.parts = tuple(b"".join(column) for column in zip(*encoded, strict=True))
         done.seconds = time.perf_counter() - started
         return done
+
+    def _draw(self, name: str, window: Window, done: Done) -> list[str]:
+        """Gives a remark if it cannot, as the input's result still holds."""
+        if self.task.draws and window.frame and window.frame.source:
+            try:
+                done.drawings.append((name, drawing.encoded(self.task.drawn(window), drawing_name(Path(name)))))
+            except InputError as error:
+                return [f"it is not drawn, as {error}"]
+        return []

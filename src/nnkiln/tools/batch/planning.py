@@ -38,7 +38,7 @@ def plan(task: Task, source: Source, output: Path) -> tuple[Job, list[str]]:
         windows, notes = [Window([np.zeros(info.shape, info.dtype) for info in task.network.outputs], None, frame)], []
     readings, label_notes = task.read(windows[0].arrays, windows[0].frame)
     if task.draws and len(problems) < _MOST_TRIED:
-        task.drawn(item.name, windows[0])  # or it is refused here
+        task.drawn(windows[0])  # or it is refused here
 
     def needs_times() -> bool:
         return any(task.fitting(path) == "in windows" for path in source.paths)

@@ -40,11 +40,12 @@ class Settings:
     signature: str | None
     rate: int | None
     scaling: Scaling | None
+    first_drawing: str | None = None  # its path, which tells where all go
 
     def digest(self, header: Parts) -> str:
         task, ports = self.task, stated_ports(self.model, self.signature, self.rate)
         shown: tuple[object, ...] = task.files, task.labels and task.labels.contents, task.top, task.raw, header
-        if (later := (task.limits.threshold, task.limits.iou, task.draws)) != (None, None, False):
+        if (later := (task.limits.threshold, task.limits.iou, self.first_drawing)) != (None, None, None):
             shown += later  # options that the first release lacked
         return digest(_counted((self.model.subgraphs, self.runner, ports, self.scaling, shown)))
 

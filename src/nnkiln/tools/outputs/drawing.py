@@ -17,6 +17,7 @@ from nnkiln.tools.outputs.objects import MOST_OBJECTS, Found, Limits
 from nnkiln.tools.outputs.readings import Reading
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP", ".webp": "WEBP"}
+_LONGEST_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
 _MASK_OPACITY = 0.55
 _SMALLEST_MAP = 4
 _SEEN = 0.3  # the least score of a key point that is drawn
@@ -56,8 +57,13 @@ def draw(frame: images.Frame | None, readings: Sequence[Reading], limits: Limits
 
 
 def encoded(picture: Image.Image, path: Path) -> bytes:
-    stream = io.BytesIO()
-    picture.save(stream, format_for(path), quality=90)
+    stream, kind = io.BytesIO(), format_for(path)
+    if kind in _LONGEST_SIDES and max(picture.size) > _LONGEST_SIDES[kind]:
+        raise InputError(
+            f"the picture is {picture.width}x{picture.height}, and a side of a {kind} has at most "
+            f"{_LONGEST_SIDES[kind]:,} pixels"
+        )
+    picture.save(stream, kind, quality=90)
     return stream.getvalue()
 
 
