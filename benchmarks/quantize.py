@@ -62,12 +62,12 @@ def by_peer(content: bytes, samples: list[real.Sample], scheme: str) -> bytes:
     signature, inputs = model.signatures[0], model.subgraphs[0].inputs
     named = [{name: sample[inputs.index(n)] for name, n in signature.inputs.items()} for sample in samples]
     tool = quantizer.Quantizer(bytearray(content), RECIPES[scheme]())
-    ranges = tool.calibrate({signature.key: named}, num_threads=1) if tool.need_calibration else None
+    ranges = tool.calibrate({signature.key: named}) if tool.need_calibration else None
     return bytes(tool.quantize(ranges).quantized_model)
 
 
 def by_nnkiln(content: bytes, samples: list[real.Sample], scheme: str, uniform: bool = False) -> bytes:
-    return serialize(nnkiln.quantize(content, map(tuple, samples), scheme, uniform=uniform, threads=1))
+    return serialize(nnkiln.quantize(content, map(tuple, samples), scheme, uniform=uniform))
 
 
 def outputs_of(content: bytes, samples: list[real.Sample]) -> list[np.ndarray]:
@@ -129,7 +129,7 @@ def compare_errors(paths: dict[str, Path], scheme: str, uniform: bool, keep: Pat
 
 
 def compare_times(path: Path, scheme: str, rounds: int) -> None:
-    """Both get one thread for the model. nnkiln compiles anew in each round."""
+    """Each has its default threads. nnkiln compiles anew in each round."""
     content = with_signature(path)
     samples = MODELS[path.stem](input_shape(content), 200, False)
     times: dict[str, list[tuple[float, float]]] = {"ai-edge-quantizer": [], "nnkiln": []}

@@ -120,3 +120,11 @@ def test_an_error_that_integer_ends_rule_out_is_refused():
     model = signed([f32(1, 16)], lambda b, x: dense(b, x, 16))
     with pytest.raises(nnkiln.InputError, match=r"cannot reach 1e-05.*as its inputs and outputs are int8"):
         nnkiln.quantize(model, samples_for(model), io="int8", max_error=1e-5)
+
+
+def test_the_extremes_of_a_large_picture_cover_the_rows_that_are_kept():
+    x = np.zeros((1, 64, 64, 16), np.float32)
+    x[:, 1::2] = normal(32, 64, 16)
+    seen = Observed(1, may_be_negative=True, is_image=True)
+    seen.add(x, np.random.default_rng(0))
+    assert seen.low <= seen.rows.min() < 0 < seen.rows.max() <= seen.high

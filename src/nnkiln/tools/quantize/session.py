@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
+from nnkiln.backends.cpu.memory import aligned_zeros
 from nnkiln.graph import Array, DType, InputError, Model, ModelError, Tensor
 from nnkiln.graph.model import require_whole, usable_signatures
 from nnkiln.runtime.engine import Engine, SharedCode
@@ -116,13 +117,14 @@ class Session(ExitStack):
         wanted = study.watch(count, scheme in ACTIVATION_TYPES)
         more = sorted(set(inner).intersection(wanted))
         engine = Engine(self.compiled(with_more_outputs(model, index, more)), entry.signature)
-        numbers, shapes, outputs = (*study.graph.inputs, *study.graph.outputs, *more), None, None
+        numbers, shapes, reused = (*study.graph.inputs, *study.graph.outputs, *more), None, None
         with np.errstate(all="ignore"):
             for arrays in self.counted("calibrating", samples, count):
-                # New arrays of this size would cost more than the run.
-                are_alike = shapes == (shapes := [x.shape for x in arrays]) and not engine.code.stages.by_value(index)
-                is_fixed = are_alike and not engine.stage(shapes, arrays).unresolved
-                outputs = engine.run(arrays, outputs if is_fixed else None)
+                outputs = engine.run(arrays, reused if shapes == [x.shape for x in arrays] else None)
+                if shapes is None and not engine.code.stages.by_value(index):
+                    shapes = [x.shape for x in arrays]
+                    if not engine.stage(shapes, arrays).unresolved:  # new arrays would cost more than the run
+                        reused = [aligned_zeros(y.shape, y.dtype) if y.dtype.kind == "f" else y for y in outputs]
                 study.observe(dict(zip(numbers, (*arrays, *outputs), strict=True)))
             self.tell("equalising", 0, 0)
             study.conclude(scheme)

@@ -16,15 +16,18 @@ _WIDE_ROW = 1024  # NumPy reduces narrower ones slowly
 
 
 class _Quota:
-    """Spreads a number of rows evenly over the samples."""
+    """Spreads a number of rows over the samples. Where each has many, some samples give none: picking has its price."""
 
     def __init__(self, rows: int, samples: int) -> None:
-        self._rows, self._samples, self._seen = rows, samples, 0
+        self._rows, self._samples, self._seen, self._dealt = rows, samples, 0, 0
 
-    def pick(self, available: int, random: np.random.Generator) -> Array:
-        due = self._rows * (self._seen + 1) // self._samples - self._rows * self._seen // self._samples
+    def pick(self, available: int, random: np.random.Generator) -> Array | None:
         self._seen += 1
-        return np.arange(available) if available <= due else (random.random(due) * available).astype(np.intp)
+        due = self._rows * self._seen // self._samples - self._dealt
+        if not (due and available) or (due < min(available, self._rows // _PEAKS) and self._seen < self._samples):
+            return None
+        self._dealt += due
+        return np.arange(available) if available <= due else random.integers(available, size=due)
 
 
 class Observed:
@@ -56,19 +59,21 @@ class Observed:
             and x.shape[1] >= 16
             and channels == rows.shape[1]
         ):
-            wide = x.reshape(-1, x.shape[2] * channels)[self._seen % 2 :: 2]  # neighbouring rows are alike
+            step = 2 if x.shape[1] < 48 else 4
+            wide = x.reshape(-1, x.shape[2] * channels)[self._seen % step :: step]  # neighbouring rows are alike
         else:
             wide = rows.reshape(-1, rows.shape[1] * math.gcd(len(rows), 1 << (_WIDE_ROW // rows.shape[1]).bit_length()))
-        peaks = np.zeros_like(self.extremes)
+        peaks = np.zeros(self.extremes.shape, np.float32)
         wide.max(0).reshape(-1, rows.shape[1]).max(0, out=peaks[1])
         if self._may_be_negative:
             wide.min(0).reshape(-1, rows.shape[1]).min(0, out=peaks[0])
+        if (picked := self._quota.pick(len(rows), random)) is not None:
+            self._rows.append(kept := rows[picked])
+            peaks = np.array([np.minimum(peaks[0], kept.min(0)), np.maximum(peaks[1], kept.max(0))])
         np.minimum(self.extremes[0], peaks[0], out=self.extremes[0])
         np.maximum(self.extremes[1], peaks[1], out=self.extremes[1])
         if self._seen % -(-self._samples // _PEAKS) == 0:
             self._peaks.append(peaks)
-        if len(picked := self._quota.pick(len(rows), random)):
-            self._rows.append(rows[picked])
         self._seen += 1
         self.count += x.size
 
@@ -102,24 +107,25 @@ class Patches:
 
     def __init__(self, node: Node, layer: Layer, samples: int) -> None:
         self._node, self._taps, self._channels = node, layer.weights.shape[1:-1], layer.groups * layer.depth
-        self._quota = _Quota(min(max(4 * layer.depth * layer.taps, 384), 1536), samples)
+        self._quota = _Quota(min(max(4 * layer.depth * layer.taps, 256), 1536), samples)
         self._rows: list[Array] = []
         self._shape: Shape = ()
         self._places: list[Array] = []  # for each axis: the pixel under each tap at each step, or -1
 
     def add(self, x: Array, random: np.random.Generator) -> None:
-        if math.prod(self._taps) == 1:
-            rows = x.reshape(-1, 1, self._channels)
-            patches = rows[self._quota.pick(len(rows), random)]
+        places = self._places_in(x.shape) if math.prod(self._taps) > 1 else []
+        count = len(x) * math.prod(map(len, places)) if places else x.size // self._channels
+        if (picked := self._quota.pick(count, random)) is None:
+            return
+        if not places:
+            patches = x.reshape(-1, self._channels)[picked]
         else:
-            down, across = self._places_in(x.shape)
-            picked = self._quota.pick(len(x) * len(down) * len(across), random)
-            image, row, column = np.unravel_index(picked, (len(x) or 1, len(down) or 1, len(across) or 1))
+            down, across = places
+            image, row, column = np.unravel_index(picked, (len(x), len(down), len(across)))
             ys, xs = down[row][:, :, None], across[column][:, None, :]
             patches = x[image[:, None, None], ys, xs]
             patches[(ys | xs) < 0] = 0
-        if len(patches):
-            self._rows.append(patches.reshape(len(patches), -1, self._channels))
+        self._rows.append(patches.reshape(len(patches), -1, self._channels))
 
     def _places_in(self, shape: Shape) -> list[Array]:
         if shape != self._shape:
@@ -136,5 +142,9 @@ class Patches:
         self._rows = self._rows if len(self._rows) == 1 else [np.concatenate(self._rows or [nothing])]
         return self._rows[0]
 
+    @property
+    def reach(self) -> float:
+        return float(np.maximum(-self.rows.min(), self.rows.max()))
+
     def scale(self, factors: Array) -> None:
-        self._rows = [self.rows * factors]
+        np.multiply(self.rows, factors, out=self.rows)

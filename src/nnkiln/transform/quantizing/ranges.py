@@ -50,7 +50,10 @@ def codes_of(x: Array, dtype: DType, quantization: Quantization) -> Array:
 
 
 def snapped(x: Array, dtype: DType, quantization: Quantization) -> Array:
-    return (codes_of(x, dtype, quantization) - quantization.zero_point) * np.float32(quantization.scale)
+    scale, (least, greatest) = np.float32(quantization.scale), dtype.limits
+    steps = np.asarray(x / scale)
+    np.rint(steps, out=steps).clip(least - quantization.zero_point, greatest - quantization.zero_point, out=steps)
+    return np.asarray(np.multiply(steps, scale, out=steps))
 
 
 def covering(low: float, high: float, dtype: DType) -> Quantization:

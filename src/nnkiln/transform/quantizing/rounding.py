@@ -58,8 +58,8 @@ def compensated(weights: Array, scales: Array, dtype: DType, inputs: Array | Non
 def _measured(inputs: Array, damping: float) -> Array:
     """The fewer the rows, the less their correlations are trusted."""
     _, rows, columns = inputs.shape
-    x = inputs / np.maximum(np.abs(inputs).reshape(len(inputs), -1).max(1), np.float32(1e-30))[:, None, None]
-    moments = (x.swapaxes(1, 2) @ x).astype(np.float64) / rows
+    moments = (inputs.swapaxes(1, 2) @ inputs).astype(np.float64)  # `Study` has left out what could overflow
+    moments /= np.maximum(np.einsum("gii->gi", moments).max(1), 1e-300)[:, None, None]
     diagonal = np.einsum("gii->gi", moments)
     diagonal += diagonal * (0.01 + 0.25 * columns / rows) + damping * diagonal.mean(1, keepdims=True) + 1e-12
     return np.asarray(moments)

@@ -67,7 +67,7 @@ class Study:
 
     def conclude(self, scheme: Scheme) -> None:
         """After the last sample."""
-        self.patches = {i: patches for i, patches in self.patches.items() if np.isfinite(patches.rows).all()}
+        self.patches = {i: patches for i, patches in self.patches.items() if patches.reach < _WIDEST_RANGE}
         unbounded = {n for n, seen in self.observed.items() if not np.abs(seen.extremes).max() < _WIDEST_RANGE}
         for numbers, why in (
             (self._masked(), "it meets a mask, which would take up the whole range"),
@@ -103,7 +103,7 @@ class Study:
     def guide(self, index: int) -> Array | None:
         """The patches to round a layer's weights by. Those that share them must get the same codes."""
         seen = [self.patches[each].rows for each in self.sharers[index] if each in self.patches]
-        return np.concatenate([rows[:: len(seen)] for rows in seen]) if seen else None
+        return np.concatenate([rows[:: len(seen)] for rows in seen]) if seen[1:] else next(iter(seen), None)
 
     def has_range(self, number: int) -> bool:
         return bool(self.observed) and number in self.families and bool(self._uses(number))

@@ -70,7 +70,7 @@ def rounded_layer(
     tensor = retyped(like, dtype, quantization).with_value(layer.arranged(codes))
     if patches is None:
         return Rounded(tensor, layer.bias, 0)
-    inputs = layer.columns(patches)
+    inputs = inputs if inputs is not None and guide is patches else layer.columns(patches)
     return Rounded(
         tensor, layer.bias + drift(weights, codes * scales, inputs, x), _noise(weights - codes * scales, inputs)
     )
