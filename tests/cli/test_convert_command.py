@@ -62,3 +62,9 @@ def test_a_failed_check_writes_nothing(command, monkeypatch, wrong):
 def test_refusals(command, arguments, message):
     assert message in command("convert", *arguments, status=1).err
     assert not list(Path().glob("m.*"))
+
+
+def test_leaving_a_packages_other_models_behind_is_noted(command):
+    nnkiln.save(add_model(), "two.nnpackage")
+    Path("two.nnpackage/metadata/MANIFEST").write_text('{"models": ["model.circle", "model.circle"]}')
+    assert "only the first" in command("convert", "two.nnpackage", "one.tflite").err

@@ -26,6 +26,7 @@ def convert(
     from nnkiln import formats
     from nnkiln.formats import converting
     from nnkiln.formats.nnpackage import MANIFEST, MODEL_FILE
+    from nnkiln.graph.model import flaws_of
     from nnkiln.tools.compare.forms import differences
 
     format = formats.format_of(output_path)
@@ -49,7 +50,7 @@ def convert(
         "rewritten": dict(converted.rewritten),
         "lacking_in_litert": list(converted.lacking),
         "differences": [asdict(difference) for difference in found] if check else None,
-        "notes": [converted.problem] if converted.problem else [],
+        "notes": [*flaws_of(model), *filter(None, [converted.problem])],
     }
     (display.as_json if as_json else _show)(result)
     if not agrees:
