@@ -33,6 +33,8 @@ FORMS = {
     "from importlib import import_module": "import_module('tensorflow').lite.Interpreter",
     "import importlib": "importlib.import_module('tensorflow.lite.python.interpreter').Interpreter",
     "import tensorflow as tf\ndef made():\n return tf.lite.Interpreter\ndef unused():\n tf.get_logger()": "made()",
+    "def start():\n global tf\n import tensorflow as tf\nstart()": "tf.lite.Interpreter",
+    "class A:\n def __init__(self):\n  import tensorflow as tf\n  self._tf = tf": "A()._tf.lite.Interpreter",
 }
 PROBE = "try:\n import tensorflow as tf\n found = True\nexcept ImportError:\n found = False\n"
 

@@ -9,6 +9,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from itertools import pairwise
@@ -27,6 +28,8 @@ _MODULES = {  # with the names that each takes from `nnkiln.litert`
 _MACHINERY = "importlib", "_frozen_importlib", "nnkiln.switching."
 _HARMLESS = {"lite", "__version__"}
 _CAUGHT = {"ImportError", "ModuleNotFoundError", "Exception"}
+_LOOK_UPS = "LOAD_ATTR", "LOAD_METHOD"
+_Pairs = list[tuple[dis.Instruction, dis.Instruction]]  # of neighbours
 
 
 def stand_in_spec() -> ModuleSpec | None:
@@ -46,14 +49,35 @@ def _wants_only_lite(frame: FrameType) -> bool:
     following = next((each for each in _instructions(code) if each.offset > frame.f_lasti), None)
     if following and (following.opname, following.argval) == ("IMPORT_FROM", "lite"):
         return True
-    pairs = [pair for inner in _with_nested(code) for pair in pairwise(_instructions(inner))]
+    pairs = _pairs(code)
     imports = [b for a, b in pairs if a.opname == "IMPORT_NAME" and a.argval == "tensorflow"]
     bound = {_variable(b, 0) for b in imports if b.opname.startswith("STORE")}
-    attributes = [(a, b.argval) for a, b in pairs if b.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     if not imports:  # it calls `import_module`
-        return any(name == "lite" for _, name in attributes)
-    used = {name for a, name in attributes if "LOAD" in a.opname and _variable(a, -1) in bound}
+        return any(b.opname in _LOOK_UPS and b.argval == "lite" for _, b in pairs)
+    used = _attributes_of(bound, pairs)
+    is_read = any("LOAD" in a.opname and _variable(a, 0) in bound for a, _ in pairs)
+    if not used and (is_read or any(b.opname == "STORE_GLOBAL" for b in imports)):  # a lazy import, kept for later
+        bound |= {a.argval for a, _ in pairs if a.opname in ("STORE_ATTR", "STORE_GLOBAL")}
+        used = _attributes_of(bound, _pairs(_module_code(frame)))
     return "lite" in used and (used <= _HARMLESS or _CAUGHT.isdisjoint(code.co_names))
+
+
+def _pairs(code: CodeType) -> _Pairs:
+    return [pair for inner in _with_nested(code) for pair in pairwise(_instructions(inner))]
+
+
+def _attributes_of(variables: set[object], pairs: _Pairs) -> set[str]:
+    return {
+        b.argval for a, b in pairs if b.opname in _LOOK_UPS and "LOAD" in a.opname and _variable(a, -1) in variables
+    }
+
+
+def _module_code(frame: FrameType) -> CodeType:
+    """Or the frame's own, where the module has no file."""
+    names = frame.f_globals
+    with suppress(AttributeError, ImportError, KeyError, OSError, SyntaxError, ValueError):
+        return names["__loader__"].get_code(getattr(names["__spec__"], "name", names["__name__"])) or frame.f_code
+    return frame.f_code
 
 
 def _variable(instruction: dis.Instruction, which: int) -> object:
