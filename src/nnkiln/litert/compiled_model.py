@@ -319,7 +319,7 @@ def _view_of(value: Any) -> Array:
     """A new object each time, as the caller may have reshaped its own."""
     array = shared_array(value)
     if not isinstance(array, np.ndarray) or not is_dense(array):
-        raise InputError("a buffer must be a TensorBuffer, or a C-contiguous NumPy or DLPack array")
+        raise InputError("a buffer must be a TensorBuffer, or a NumPy or DLPack array that is C-contiguous and aligned")
     return array.view()
 
 
