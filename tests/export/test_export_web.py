@@ -30,6 +30,7 @@ MODELS = {
     "one factor": lambda: depthwise("uint8", (1, 6, 7, 12), (1, 3, 3, 12), RELU),
     "16-bit": lambda: conv("int16x8", (1, 5, 5, 7), (6, 3, 3, 7)),
     "hybrid": lambda: fully_connected("hybrid", (2, 44), (9, 44)),
+    "two weights in a byte": lambda: fully_connected("int8x4", (1, 1024), (130, 1024)),
     "float": lambda: conv("float", (1, 6, 5, 6), (7, 3, 3, 6)),
     "other types": lambda: model_of(
         graph([f16(9), i64(5)], lambda b, x, n: [b.apply("TANH", b.apply("CAST", x, like=f32())), b.apply("MUL", n, n)])

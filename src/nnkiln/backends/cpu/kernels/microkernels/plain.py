@@ -160,7 +160,7 @@ class Microkernel:
         is_long = (len(carried) - 2) * self.isa.lanes >= _LONG_STEP and not dot.input.is_float  # floats would lose 2%
         if is_long and most == 2 and self.tiled.steps_per_byte == 1:
             unroll = 1
-        unroll = unroll if self.isa.unrolls else 1
+        unroll = unroll if self.isa.unrolls else self.tiled.steps_per_byte
         fetched = unroll * self.prefetched(len(tile.places))
         lines = self.lines_to_fetch(unroll, fetched)
 
