@@ -48,7 +48,9 @@ def test_a_folder_of_pictures(command):
     Path("photos/notes.txt").write_text("no picture")
     arguments = "quantize", small_cnn(), "photos", "-o", "small.tflite"
     assert "--mean" in command(*arguments, status=1).err
-    notes = command(*arguments, "--std", 255, "--io", "uint8").err
+    outcome = command(*arguments, "--std", 255, "--io", "uint8", "--no-report")
+    notes = outcome.err
+    assert outcome.out == "wrote small.tflite\n"
     assert "skipped 'photos/notes.txt'" in notes
     assert "12 samples are few" in notes
     (given,) = nnkiln.compile("small.tflite", "reference").inputs

@@ -23,7 +23,9 @@ def assert_litert_agrees(model, inputs, exactly):
     ours = nnkiln.compile(contents, "reference").run(*inputs)
     for y, x in zip(ours, run_litert(contents, inputs), strict=True):
         np.testing.assert_allclose(y, x, rtol=0, atol=0 if exactly else 0.02 * np.abs(x).max())
-    assert len(run_litert(contents, inputs, "AUTO")) == len(ours)
+    for resolver in ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES"):  # they round in other ways
+        for y, x in zip(ours, run_litert(contents, inputs, resolver), strict=True):
+            assert np.linalg.norm(np.ravel(x) - np.ravel(y).astype(float)) < 0.05 * np.linalg.norm(np.ravel(y))
 
 
 @pytest.mark.parametrize(

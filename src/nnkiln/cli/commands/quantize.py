@@ -5,13 +5,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from nnkiln.cli import display, options
 from nnkiln.cli.destinations import check_apart, load_model
 from nnkiln.graph import InputError
+
+if TYPE_CHECKING:
+    from nnkiln.tools.quantize.report import Report
 
 
 def quantize(
@@ -38,6 +41,7 @@ def quantize(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", readable=False, help="Write the report as a page.")
     ] = None,
+    no_report: Annotated[bool, typer.Option("--no-report", help="Only write the model, which is quicker.")] = False,
     limit: Annotated[int, typer.Option(min=4, metavar="N", help="The most samples to use.")] = 1000,
     mean: options.Mean = None,
     std: options.Std = None,
@@ -55,12 +59,14 @@ def quantize(
     from nnkiln.formats.nnpackage import MANIFEST, MODEL_FILE
     from nnkiln.tools.batch.sources import open_source
     from nnkiln.tools.inputs.ports import ports_of
-    from nnkiln.tools.quantize.api import quantized
+    from nnkiln.tools.quantize.api import floats_left, quantized
     from nnkiln.tools.quantize.page import html_page
     from nnkiln.tools.quantize.report import report_on
     from nnkiln.tools.quantize.samples import from_files
     from nnkiln.tools.quantize.session import Session
 
+    if no_report and html:
+        raise typer.BadParameter("it does not go with --no-report", param_hint="--html")
     format, scaling, greatest = formats.format_of(output), options.scaling(mean, std), _share(max_error)
     (model, model_files), source = load_model(model_path), open_source(inputs, ()) if inputs else None
     written = [output / MODEL_FILE, output / MANIFEST] if output.suffix.lower() == ".nnpackage" else [output]
@@ -72,26 +78,32 @@ def quantize(
         ports = ports_of(model, signature, rate)
         given = {signature: from_files(source, ports, scaling, limit, session.notes)} if source else {}
         result, raised = quantized(session, given, greatest)
-        report = report_on(session, result, raised)
+        report = None if no_report else report_on(session, result, raised)
+        notes = report.notes if report else [*session.notes, *floats_left(session, raised)]
     conversion = converting.convert(result, format)
-    report = replace(report, notes=[*report.notes, *filter(None, [conversion.problem])])
+    notes = [*notes, *filter(None, [conversion.problem])]
     formats.save(conversion.model, output)
-    if output.is_file():  # its format may have rewritten operators
-        report = replace(report, bytes_after=output.stat().st_size)
-    if html:
+    if report:  # the file's format may have rewritten operators
+        report = replace(
+            report, bytes_after=output.stat().st_size if output.is_file() else report.bytes_after, notes=notes
+        )
+    if report and html:
         with replacing(html) as stream:
             stream.write(html_page(report, output.name).encode())
     if as_json:
-        display.as_json({"output": str(output), **report.as_dict()})
-        return
-    display.notes(report.notes)
-    display.table(*report.summary())
-    for title, table in report.sections():
-        display.line()
-        display.line(title)
+        display.as_json({"output": str(output), **(report.as_dict() if report else {"notes": notes})})
+    else:
+        _show(report, notes, [output, html])
+
+
+def _show(report: "Report | None", notes: list[str], written: list[Path | None]) -> None:
+    display.notes(notes)
+    for title, table in (("", report.summary()), *report.sections()) if report else ():
+        if title:
+            display.line(title)
         display.table(*table)
-    display.line()
-    display.line(f"wrote {' and '.join(str(path) for path in (output, html) if path)}")
+        display.line()
+    display.line(f"wrote {' and '.join(str(path) for path in written if path)}")
 
 
 def _share(text: str | None) -> float | None:

@@ -66,12 +66,18 @@ def quantize(
         result, raised = quantized(session, given, max_error)
         if report is not None:
             write_report(report_on(session, result, raised), Path(report), Path(report).stem)
-        layers = layers_of(session, raised, with_costs=False)
-    kept = Counter(layer.operator for layer in layers if layer.reason and layer.reason not in CHOSEN_REASONS)
-    listed = ", ".join(f"{count} {name}" for name, count in kept.items())
-    for note in session.notes + [f"these operators stay float: {listed}"] * bool(kept):
+        notes = [*session.notes, *floats_left(session, raised)]
+    for note in notes:
         warnings.warn(note, QuantizationWarning, stacklevel=2)
     return result
+
+
+def floats_left(session: Session, raised: Raised) -> list[str]:
+    """A note, if any operator cannot be quantised."""
+    layers = layers_of(session, raised, with_costs=False)
+    kept = Counter(layer.operator for layer in layers if layer.reason and layer.reason not in CHOSEN_REASONS)
+    listed = ", ".join(f"{count} {name}" for name, count in kept.items())
+    return [f"these operators stay float: {listed}"] if kept else []
 
 
 def _iterable(samples: Any, session: Session, signature: str | None) -> Iterable[Any]:

@@ -11,6 +11,7 @@ from nnkiln.transform.quantizing.weights import stored_positions
 _COARSEST, _COARSEST_OUTPUT = 0.06, 0.02  # the error that eight bits may leave in a tensor
 _FEWEST_TERMS = 32  # of a sum, for the errors of four bits to even out
 _LEAST_SHARE = 0.1  # of the largest layer's weights, for four bits
+_LARGE = 1 << 16  # weights that are worth four bits even beside a language model's last layer
 
 REASONS: dict[Precision, str] = {
     "int16x8": "outliers leave too few of 256 steps for the other values",
@@ -63,7 +64,7 @@ def _small(study: Study) -> list[int]:
             for at in stored_positions(study, index, "int4")
         ]
         if stored and (layer := study.layers.get(index)):
-            return layer.depth * layer.taps < _FEWEST_TERMS or layer.weights.size < _LEAST_SHARE * largest
+            return layer.depth * layer.taps < _FEWEST_TERMS or layer.weights.size < min(_LEAST_SHARE * largest, _LARGE)
         return any(tensor.shape[-1] < _FEWEST_TERMS for tensor in stored)
 
     return list(filter(is_small, range(len(study.graph.operators))))

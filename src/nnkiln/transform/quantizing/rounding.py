@@ -16,6 +16,7 @@ _SMALLEST_SCALE = 1e-12  # a subnormal product of scales would upset other runti
 
 
 def limit_of(dtype: DType) -> int:
+    """Either way. The specification leaves −128 out, and LiteRT's fast dense layer misreads −8."""
     return dtype.limits[1]
 
 
@@ -34,8 +35,8 @@ def scales_for(runs: Array, dtype: DType, importance: Array | None = None) -> Ar
 
 
 def nearest(weights: Array, scales: Array, dtype: DType) -> Array:
-    """Whole numbers, as floats. The specification keeps −128 out of int8 weights."""
-    return np.asarray(np.clip(np.rint(weights / scales), -limit_of(dtype) - (dtype is DType.INT4), limit_of(dtype)))
+    """Whole numbers, as floats."""
+    return np.asarray(np.clip(np.rint(weights / scales), -limit_of(dtype), limit_of(dtype)))
 
 
 def compensated(weights: Array, scales: Array, dtype: DType, inputs: Array | None, taps: int = 1) -> Array:
@@ -80,7 +81,7 @@ def _in_turn(weights: Array, scales: Array, dtype: DType, moments: Array) -> Arr
     place = np.arange(len(weights))[:, None], order
     exact, steps = weights.swapaxes(1, 2)[place], scales.swapaxes(1, 2)[place]
     errors, codes = np.zeros(exact.shape, np.float32), np.empty(exact.shape, np.int8)
-    least, greatest = np.float32(-limit_of(dtype) - (dtype is DType.INT4)), np.float32(limit_of(dtype))
+    least, greatest = np.float32(-limit_of(dtype)), np.float32(limit_of(dtype))
     for stop in range(exact.shape[1], 0, -_PANEL):
         start = max(stop - _PANEL, 0)
         targets = exact[:, start:stop] + feedback[:, start:stop, stop:] @ errors[:, stop:]
