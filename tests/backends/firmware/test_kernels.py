@@ -9,7 +9,7 @@ from support import const, f16, f32, f64, given, i8, i32, i64, model_of, single_
 from support.chains import Chain
 from support.firmware import check_exported
 from support.flow import graph
-from support.layers import conv, depthwise, fully_connected, layer, window
+from support.layers import blanked, conv, depthwise, fully_connected, layer, window
 
 from nnkiln.backends.firmware.targets import TARGETS, Core, Multiply
 from nnkiln.export import export_model
@@ -192,6 +192,11 @@ def test_the_deepest_routines_of_libgcc_fit_the_stated_stack(target):
 
     package = check_exported(model_of(graph([f64(50, span=(-1e15, 1e15)), i32(50, span=(1, 9999))], build)), target)
     assert package.firmware.helpers
+
+
+def test_a_grouped_layer_whose_weights_are_all_zero():
+    x, w, bias, y = layer(INT8, (1, 2, 5, 2), (16, 1, 1, 1))
+    check_exported(single_op("CONV_2D", [x, blanked(w, ...), bias], y, **window()), "c")
 
 
 def test_an_integer_model_leaves_the_fpu_alone():

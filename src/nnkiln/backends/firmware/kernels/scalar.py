@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,8 +20,8 @@ from nnkiln.compiler.ir import (
     mul_add,
 )
 from nnkiln.compiler.ir.expr import linear_sum
-from nnkiln.compiler.ir.rewrite import substitute
-from nnkiln.compiler.ir.statements import Assign, Write
+from nnkiln.compiler.ir.rewrite import substitute, walk
+from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write, expressions_in, statements_in
 from nnkiln.compiler.schedule.lines import row_axis
 from nnkiln.compiler.zero_points import sum_type
 from nnkiln.graph import Array
@@ -65,7 +66,7 @@ def as_routine(kernel: Filter, row: Expr | None) -> Routine:
                 _emit_tile(routine, kernel, pixel, group * channels + block * _CHANNELS, _CHANNELS)
         if rest:
             _emit_tile(routine, kernel, pixel, group * channels + blocks * _CHANNELS, rest)
-    return Routine(body=tuple(routine.body), origins=kernel.origins)
+    return Routine(body=without_unread(routine.body), origins=kernel.origins)
 
 
 @contextmanager
@@ -109,3 +110,15 @@ def _emit_tile(routine: RoutineBuilder, kernel: Filter, pixel: Sequence[Expr], f
         routine.body.append(Assign(kernel.accumulator, total.cast(kernel.accumulator.type)))
         offset, value = substitute(kernel.offset, place), substitute(kernel.value, place)
         routine.body.append(Write(kernel.output.buffer, offset, value))
+
+
+def without_unread(body: Sequence[Statement]) -> tuple[Statement, ...]:
+    """Such as for taps that never meet the image, or sums of no weights. A C compiler would warn of them."""
+    read = set(walk(*expressions_in(body)))
+
+    def kept(block: Sequence[Statement]) -> tuple[Statement, ...]:
+        used = (each for each in block if not isinstance(each, Assign) or each.local in read)
+        return tuple(replace(each, body=kept(each.body)) if isinstance(each, For | When) else each for each in used)
+
+    is_done = all(each.local in read for each in statements_in(body) if isinstance(each, Assign))
+    return tuple(body) if is_done else without_unread(kept(body))

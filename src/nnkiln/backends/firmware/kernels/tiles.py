@@ -7,14 +7,13 @@ padding reads as the zero point, whose share each sum starts without.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from nnkiln.backends.firmware.constants import Narrower
 from nnkiln.backends.firmware.kernels.operands import channel_rows, with_narrow_sums
-from nnkiln.backends.firmware.kernels.scalar import element_offset, loops, taps_inside
+from nnkiln.backends.firmware.kernels.scalar import element_offset, loops, taps_inside, without_unread
 from nnkiln.backends.firmware.rescaling import with_scalar_rescales
 from nnkiln.backends.firmware.targets import Core, Multiply
 from nnkiln.codegen.llvm.lanes import Lanes
@@ -38,7 +37,7 @@ from nnkiln.compiler.ir import (
     variable,
 )
 from nnkiln.compiler.ir.rewrite import substitute, walk
-from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write, expressions_in, statements_in
+from nnkiln.compiler.ir.statements import Assign, Write
 from nnkiln.compiler.zero_points import centred_weights, initial_sums, input_share, sum_type
 from nnkiln.graph import Array, DType
 
@@ -92,7 +91,7 @@ class Tiles:
 
     def generate(self) -> Routine:
         self.emit()
-        return Routine(body=_without_unread(self.routine.body), origins=self.kernel.origins).rewritten(self._narrow)
+        return Routine(body=without_unread(self.routine.body), origins=self.kernel.origins).rewritten(self._narrow)
 
     def local(self, value: Expr, bounds: tuple[int, int] | None = None, *, lanes: bool = True) -> Expr:
         """An expression is a vector if it depends on the lane, so a local that holds one poses as a load."""
@@ -203,18 +202,6 @@ class Tiles:
     @property
     def padding(self) -> Expr:
         return const(0 if self.type.is_float else self.kernel.input_zero_point, self.type)
-
-
-def _without_unread(body: Sequence[Statement]) -> tuple[Statement, ...]:
-    """Locals for taps that never meet the image, which a C compiler would warn of."""
-    read = set(walk(*expressions_in(body)))
-
-    def kept(block: Sequence[Statement]) -> tuple[Statement, ...]:
-        used = (each for each in block if not isinstance(each, Assign) or each.local in read)
-        return tuple(replace(each, body=kept(each.body)) if isinstance(each, For | When) else each for each in used)
-
-    is_done = all(each.local in read for each in statements_in(body) if isinstance(each, Assign))
-    return tuple(body) if is_done else _without_unread(kept(body))
 
 
 def _best_tile(line: int, most: int, cost: Callable[[int], float]) -> int:
