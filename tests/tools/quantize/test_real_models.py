@@ -12,7 +12,7 @@ from nnkiln.formats import serialize
 CASES = [
     *(("mnist_lstm_f32", scheme) for scheme in ("int8", "int16x8", "int4")),
     ("tiny_vww_f32", "int8"),
-    ("mobilenet_v1_025_224_f32", "int4"),
+    ("tiny_vww_f32", "int4"),
     ("selfie_segment_f16", "float16"),
 ]
 
