@@ -5,7 +5,9 @@ import pytest
 from PIL import Image
 from support import const, corpus, model_of, u8
 
+import nnkiln
 from nnkiln.graph import Subgraph
+from nnkiln.tools.outputs.objects import Limits
 
 
 def passing(tensor):
@@ -54,3 +56,8 @@ def test_a_real_detector_finds_the_person_and_the_tie(command):
     model, picture = corpus.path("ssd_mobilenet_v1_uint8"), corpus.shared("models/inputs/hopper.jpg")
     assert "2 box(es)" in command("run", model, picture, "--draw", "out.jpg").err
     assert Image.open("out.jpg").size == Image.open(picture).size
+
+
+def test_a_threshold_must_be_a_number():
+    with pytest.raises(nnkiln.InputError, match="--threshold"):
+        Limits(threshold=float("nan"))

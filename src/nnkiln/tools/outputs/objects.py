@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from nnkiln.graph import Array
+from nnkiln.graph import Array, InputError
 from nnkiln.tools.inputs.images import Frame
 
 MOST_OBJECTS = 300
@@ -21,6 +21,10 @@ class Limits:
 
     threshold: float | None = None  # the least score
     iou: float | None = None  # the most that two objects of one class may overlap
+
+    def __post_init__(self) -> None:
+        if any(limit is not None and math.isnan(limit) for limit in (self.threshold, self.iou)):
+            raise InputError("--threshold and --iou must be numbers")
 
     def least(self, usual: float) -> float:
         return usual if self.threshold is None else self.threshold
