@@ -77,6 +77,14 @@ def test_a_shortcut_with_padded_channels_reads_past_a_halo(scheme, before, build
         assert kernel_names(model, builds) == ["contraction", "depthwise", "contraction"]
 
 
+def test_threads_take_a_depthwise_layer_with_its_projection(builds):
+    model = inverted_residual("float", (1, 24, 24, 8))
+    assert kernel_names(model, builds) == ["contraction", "depthwise", "contraction"]
+    assert kernel_names(model, builds, threads=2) == ["contraction", "rows"]
+    x = random_inputs(model, np.random.default_rng(0))
+    np.testing.assert_array_equal(*(nnkiln.compile(model, threads=threads).run(*x)[0] for threads in (1, 2)))
+
+
 @pytest.mark.parametrize("scheme", ["float", "uint8"])
 def test_bands_of_rows_give_the_bytes_of_one_thread(scheme, eager_rows, builds, monkeypatch):
     model = inverted_residual(scheme, (1, 101, 40, 8))

@@ -20,6 +20,7 @@ _CACHED = 0.7  # of L2: a smaller tensor stays there anyway
 _NARROWEST_ROW = 24  # pixels; in a shorter one too much of the last tile is wasted
 _WIDE_ROW = 48  # in a shorter one the weights are read too often, unless they stay in L2 beside the rings
 _FEWEST_ROWS_PER_OVERLAP = 8  # of a band, for the rows that its neighbour computes too not to matter
+_LIGHT_LAYER = 64 << 10  # bytes that it reads for each row
 _BANDS_PER_THREAD = 4  # so that a thread that is done can help a slower one
 
 
@@ -113,6 +114,9 @@ def _pays(chain: Sequence[Filter], reader: Filter, threads: int, cache_bytes: in
     width, room = typical(reader.output.shape[2]), _CACHED * cache_bytes
     if width < _WIDE_ROW and sum(map(_held_bytes, (*chain, reader))) > room:
         return False
+    is_light = not isinstance(reader, Depthwise) and _held_bytes(reader) <= _LIGHT_LAYER
+    if threads > 1 and is_light and width >= _NARROWEST_ROW:
+        return True  # the threads then wait for each other once, not twice
     held = typical(writer.output.buffer.nbytes)
     if width >= _WIDE_ROW:  # a narrow row's chain costs more than the second tensor's misses
         held += typical(max(writer.input, reader.output, key=lambda view: typical(view.buffer.nbytes)).buffer.nbytes)
