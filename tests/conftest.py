@@ -1,5 +1,6 @@
 import math
 import os
+import signal
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ from nnkiln.runtime import general
 # The suite neither reads nor fills the user's disk cache. The cache's own tests turn it on, in a folder of theirs.
 os.environ["NNKILN_CACHE_MB"] = "0"
 os.environ.update(pocl.SETTINGS)
+# A shell's background job starts with Ctrl-C ignored, and the tests that send one would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _IS_HERE = {"linux": sys.platform == "linux", "unix": sys.platform != "win32", "windows": sys.platform == "win32"}
 _NEEDING_LINUX = ["graph/test_mapping.py", "nnapi/test_execution.py", "fuzz"]
