@@ -10,7 +10,7 @@ TOOL = Path(__file__).parents[2] / "tools/generated_code.py"
 
 
 def test_the_tool_writes_the_same_code_each_time(tmp_path, monkeypatch):
-    nnkiln.save(conv("int8", (1, 8, 8, 4), (8, 3, 3, 4)), tmp_path / "layer.tflite")
+    nnkiln.save(conv("int8", (1, 8, 8, 16), (16, 3, 3, 16)), tmp_path / "layer.tflite")
     written = []
     for folder in (tmp_path / "before", tmp_path / "after"):
         monkeypatch.setattr(sys, "argv", ["", str(folder), str(tmp_path / "layer.tflite"), "--only", "avx2,i8mm,c"])
