@@ -366,6 +366,13 @@ class Builder:
         """A `loop` from zero, whose `count` may be zero."""
         return self.choose(self.compare("ne", count, 0), lambda: self.loop(0, count, body, carried), lambda: carried)
 
+    def short_loop(
+        self, count: Value, most: int, body: Callable[[Value, list[Value]], Sequence[Value]], carried: Sequence[Value]
+    ) -> list[Value]:
+        """A `loop_if_any` of at `most` so many rounds, in which nothing polls."""
+        has_any = self.compare("ne", count, 0)
+        return self.choose(has_any, lambda: Builder.loop(self, 0, count, body, carried), lambda: carried)
+
     def for_each(self, begin: Value | int, end: Value | int, body: Callable[[Value], object]) -> None:
         def iterate(counter: Value, _: list[Value]) -> list[Value]:
             body(counter)

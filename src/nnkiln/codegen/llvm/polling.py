@@ -102,6 +102,14 @@ class PollingBuilder(Builder):
 
         return super().iterate(test, counted, carried)
 
+    def short_loop(
+        self, count: Value, most: int, body: Callable[[Value, list[Value]], Sequence[Value]], carried: Sequence[Value]
+    ) -> list[Value]:
+        start = self._instructions()
+        results = super().short_loop(count, most, body, carried)
+        self._repeated += (most - 1) * (self._instructions() - start)
+        return results
+
     def loop(
         self,
         begin: Value | int,

@@ -236,8 +236,9 @@ class _RowsInLanes(_Generator):
 
         carried = [b.number(0), lines, *[self.zero] * len(scalars) * vectors]
         if isinstance(count, Value):
-            carried = b.loop_if_any(b.binary("udiv", count, _UNROLLED), partial(add_lines, _UNROLLED), carried)
-            carried = b.loop_if_any(b.binary("urem", count, _UNROLLED), partial(add_lines, 1), carried)
+            pairs, rest = (b.binary(part, count, _UNROLLED) for part in ("udiv", "urem"))
+            carried = b.short_loop(pairs, self.chunk // _UNROLLED, partial(add_lines, _UNROLLED), carried)
+            carried = b.short_loop(rest, _UNROLLED - 1, partial(add_lines, 1), carried)
         else:
             together = math.gcd(count, _UNROLLED)
             carried = b.loop(0, count // together, partial(add_lines, together), carried)
