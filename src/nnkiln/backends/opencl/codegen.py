@@ -60,7 +60,7 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
         functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
         states = tuple(map(program.states.index, code.states))
-        launches[kernel] = Launch(number, function, code.groups, code.items, places, states, work)
+        launches[kernel] = Launch(number, function, code.groups, code.items, places, code.numbers, states, work)
 
     def argument(buffer: Buffer) -> Argument:
         return Argument(offsets.get(buffer, 0), buffer.nbytes, buffer in sent, bool(usage.writers[buffer]))
@@ -75,7 +75,7 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
         commands=schedule(program.steps, launches, offsets, usage),
         kernels=tuple(KernelRecord.of(kernel, code.name, code.problems) for kernel, code in codes.items()),
         allocations=allocations_of(codes, {b: at for b, at in offsets.items() if b.role is not Role.CONSTANT}),
-    )
+    ).in_words()
 
 
 def program_source(functions: Mapping[str, KernelCode], dialect: OpenClC) -> str:

@@ -4,11 +4,13 @@ The arena holds the inputs, the outputs that update one, a status word, the othe
 order. So one copy takes all that a run needs to the device, and one brings back all that it gives. State stays there.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
+from nnkiln.graph.formulas import Formulas, Word, filled
 from nnkiln.graph.frozen import frozen
 
 ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
@@ -22,7 +24,8 @@ class Launch:
     groups: int
     items: int  # in each group
     offsets: tuple[int, ...]
-    states: tuple[int, ...]  # the positions among the program's of those that it takes after the offsets
+    numbers: tuple[int, ...]  # that it takes after the offsets, as signed 32-bit integers
+    states: tuple[int, ...]  # the positions among the program's of those that it takes after the numbers
     work: int  # roughly, in operations
 
     @property
@@ -75,9 +78,19 @@ class Image:
     commands: tuple[Command, ...]
     kernels: tuple[KernelRecord, ...]
     allocations: tuple[Allocation, ...]
+    formulas: Formulas | None = None  # of a general program, which has a Word wherever a number depends on its sizes
+
+    def in_words(self) -> "Image":
+        """With a Word in place of each Size."""
+        formulas, plain = Formulas.of(self)
+        return replace(plain, formulas=formulas) if formulas.words else self
+
+    def at(self, symbols: Sequence[int]) -> "Image":
+        """For these values of its program's symbols. A launch may then have no groups."""
+        return filled(replace(self, formulas=None), self.formulas.at(symbols)) if self.formulas else self
 
 
-KINDS = (Image, Argument, Launch, Repeat, Branch, Loop, KernelRecord, Allocation)
+KINDS = (Image, Argument, Launch, Repeat, Branch, Loop, KernelRecord, Allocation, Formulas, Word)
 
 
 def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:

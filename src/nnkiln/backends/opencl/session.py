@@ -61,14 +61,14 @@ class Session:
         self._state_parameters = [
             (kernels[launch.number], position, state)
             for launch in launches
-            for position, state in enumerate(launch.states, _FIXED_PARAMETERS + len(launch.offsets))
+            for position, state in enumerate(launch.states, _FIXED_PARAMETERS + len(launch.offsets + launch.numbers))
         ]
         self._states: list[weakref.ref[DeviceArray]] = []  # that the kernels have now
         self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
 
     def _kernel(self, launch: Launch, program: Any, weights: Any) -> Any:
         kernel = self._cl.Kernel(program, launch.function)
-        numbers = np.array([launch.number, *launch.offsets], np.uint32)
+        numbers = np.array([launch.number, *launch.offsets, *launch.numbers], np.int64).astype(np.uint32)
         for position, value in enumerate([weights, self._arena, self._arena, *numbers]):
             kernel.set_arg(position, value)
         return kernel

@@ -19,11 +19,12 @@ STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the numb
 
 @frozen
 class KernelCode:
-    """It takes the weights, the arena to read, the arena to write, its number, each buffer's offset, and each state."""
+    """It takes the weights, the arena to read, the arena to write, its number, offsets, `numbers` and `states`."""
 
     name: str
     definition: str  # from the parameters on
     buffers: tuple[Buffer, ...]
+    numbers: tuple[int, ...]
     states: tuple[Buffer, ...]
     groups: int
     items: int  # in each group
@@ -40,6 +41,7 @@ class KernelWriter(Printer):
         self._may_be_sliced = may_be_sliced
         self.device = dialect.device
         self._pointers: dict[Buffer, str] = {}
+        self._sizes: dict[Expr, str] = {}
         self._aliases: dict[Buffer, Buffer] = {}
         self._locals: set[Buffer] = set()
         self._written: set[Buffer] = set()
@@ -51,6 +53,12 @@ class KernelWriter(Printer):
         if writes:
             self._written.add(buffer)
         return self._pointers.setdefault(buffer, f"b{len(self._pointers)}")
+
+    def value(self, node: Expr) -> str:
+        if node.op is Op.SIZE:
+            name = self._sizes.setdefault(const(node.attr), f"n{len(self._sizes)}")
+            return name if node.type is Type.I32 else f"(long){name}"
+        return super().value(node)
 
     def failure(self, problem: str) -> str:
         self._problems[problem] = None
@@ -153,10 +161,11 @@ class KernelWriter(Printer):
         parameters = "const __global uchar *restrict weights, const __global uchar *restrict source, "
         parameters += "__global uchar *restrict target, int number"
         parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
+        parameters += "".join(f", int {size}" for size in self._sizes.values())
         parameters += "".join(f", __global uchar *restrict {state}" for state in states.values())
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
-        problems = tuple(self._problems)
-        return KernelCode(name, definition, tuple(buffers), tuple(states), groups, items, problems, self._loop_rounds)
+        arguments = tuple(buffers), tuple(size.attr for size in self._sizes), tuple(states)
+        return KernelCode(name, definition, *arguments, groups, items, tuple(self._problems), self._loop_rounds)
 
     def _space(self, buffer: Buffer) -> str:
         return "__local" if buffer in self._locals else "__global"
