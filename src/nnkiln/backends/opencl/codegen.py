@@ -26,6 +26,7 @@ from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.compiler.target import Pass, Target
 from nnkiln.graph import Array, BackendError
 from nnkiln.graph.deadlines import check_time
+from nnkiln.graph.sizes import at_most, map_sizes, typical
 
 
 def prepare(program: Program, half: bool) -> Program:
@@ -36,7 +37,10 @@ def prepare(program: Program, half: bool) -> Program:
 def generate_program(program: Program, device: Device, half: bool) -> Image:
     dialect, usage = OpenClC(device), Usage(program)
     works = {k: serial_statements(k) if isinstance(k, Routine) else operations(k) for k in program.kernels()}
-    codes = {k: generate_kernel(k, KernelWriter(dialect, work >= LONG_WORK), half) for k, work in works.items()}
+    codes = {
+        k: generate_kernel(k, KernelWriter(dialect, not at_most(work, LONG_WORK - 1)), half)
+        for k, work in works.items()
+    }
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
     weight_offsets, weight_bytes = _side_by_side(constants)
     sent = [buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()]
@@ -50,7 +54,7 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
     launches = {}
     for number, (kernel, code) in enumerate(codes.items()):
         check_time()
-        if code.loop_rounds > device.most_loop_rounds:
+        if device.most_loop_rounds < math.inf and code.loop_rounds > device.most_loop_rounds:
             raise BackendError(
                 f"a kernel's loops take {code.loop_rounds:,} rounds, and the driver of {device} ends them after "
                 f'{device.most_loop_rounds:,}. Use another `device`, or backend="cpu".'
@@ -92,7 +96,7 @@ def generate_kernel(kernel: Kernel, writer: KernelWriter, half: bool) -> KernelC
     kernel = kernel.rewritten(with_plain_rescales)
     if isinstance(kernel, Contraction) and operands.suits(kernel):
         sides = operands.operands_of(kernel, writer, half)
-        return generate_contraction(sides, best_tile(sides.problem, writer.device))
+        return generate_contraction(sides, best_tile(map_sizes(typical, sides.problem), writer.device))
     if isinstance(kernel, Depthwise) and math.prod(kernel.taps) <= depthwise.MOST_TAPS:
         return depthwise.generate_depthwise(kernel, writer)
     plain = merge_loops(with_short_reductions_unrolled(kernel.as_map() if isinstance(kernel, Filter) else kernel))

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from nnkiln.backends.opencl.dialect import OpenClC
+from nnkiln.backends.opencl.general import GeneralPrinter
 from nnkiln.backends.opencl.image import ALIGNMENT
-from nnkiln.codegen.c import Printer
 from nnkiln.compiler.ir import Buffer, Expr, Op, Role, Type, View, const
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.graph import DType, Shape
 from nnkiln.graph.frozen import frozen
+from nnkiln.graph.sizes import common_factor, constant_term, is_long, is_one
 
 STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the number of the first kernel that failed
 
@@ -32,7 +33,7 @@ class KernelCode:
     loop_rounds: int  # of all the counted loops of one work-item
 
 
-class KernelWriter(Printer):
+class KernelWriter(GeneralPrinter):
     dialect: OpenClC
 
     def __init__(self, dialect: OpenClC, may_be_sliced: bool = False) -> None:
@@ -41,7 +42,6 @@ class KernelWriter(Printer):
         self._may_be_sliced = may_be_sliced
         self.device = dialect.device
         self._pointers: dict[Buffer, str] = {}
-        self._sizes: dict[Expr, str] = {}
         self._aliases: dict[Buffer, Buffer] = {}
         self._locals: set[Buffer] = set()
         self._written: set[Buffer] = set()
@@ -54,12 +54,6 @@ class KernelWriter(Printer):
             self._written.add(buffer)
         return self._pointers.setdefault(buffer, f"b{len(self._pointers)}")
 
-    def value(self, node: Expr) -> str:
-        if node.op is Op.SIZE:
-            name = self._sizes.setdefault(const(node.attr), f"n{len(self._sizes)}")
-            return name if node.type is Type.I32 else f"(long){name}"
-        return super().value(node)
-
     def failure(self, problem: str) -> str:
         self._problems[problem] = None
         return f"atomic_cmpxchg({self.pointer(STATUS, writes=True)}, 0, number + 1);"
@@ -67,10 +61,10 @@ class KernelWriter(Printer):
     @contextmanager
     def loop(self, index: Expr | int) -> Iterator[Expr]:
         with super().loop(index) as counter:
-            self._repeats *= counter.extent
-            self._loop_rounds += self._repeats if counter.extent > 1 else 0
+            outer, self._repeats = self._repeats, self._repeats * counter.extent
+            self._loop_rounds += self._repeats if is_long(counter.extent) else 0
             yield counter
-            self._repeats //= counter.extent
+            self._repeats = outer
 
     def local_array(self, type: Type, shape: Shape) -> View:
         """Memory that the work-group shares."""
@@ -87,11 +81,11 @@ class KernelWriter(Printer):
 
     def work_item(self, function: str, extent: int) -> Expr:
         """The value of `get_local_id` or its like, which is below `extent`."""
-        return self.variable(Type.I32, f"{function}(0)", (0, extent - 1)) if extent > 1 else const(0)
+        return self.variable(Type.I32, f"{function}(0)", (0, extent - 1)) if is_long(extent) else const(0)
 
     def group(self, groups: int, items: int) -> Expr:
         """The work-group's number. A slice's offset moves only the global ids."""
-        if not self._may_be_sliced or groups == 1:
+        if not self._may_be_sliced or is_one(groups):
             return self.work_item("get_group_id", groups)
         return self.variable(Type.I32, f"(get_group_id(0) + get_global_offset(0) / {items})", (0, groups - 1))
 
@@ -161,10 +155,10 @@ class KernelWriter(Printer):
         parameters = "const __global uchar *restrict weights, const __global uchar *restrict source, "
         parameters += "__global uchar *restrict target, int number"
         parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
-        parameters += "".join(f", int {size}" for size in self._sizes.values())
+        parameters += "".join(f", int {size}" for size in self.numbers.values())
         parameters += "".join(f", __global uchar *restrict {state}" for state in states.values())
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
-        arguments = tuple(buffers), tuple(size.attr for size in self._sizes), tuple(states)
+        arguments = tuple(buffers), tuple(self.numbers), tuple(states)
         return KernelCode(name, definition, *arguments, groups, items, tuple(self._problems), self._loop_rounds)
 
     def _space(self, buffer: Buffer) -> str:
@@ -180,9 +174,10 @@ def _runs(accesses: Iterable[tuple[Buffer, Hashable, Expr]]) -> Iterator[list[in
     """The positions of the (buffer, guard, offset) in aligned runs of four, two or one."""
     families: defaultdict[tuple[Hashable, int], dict[int, int]] = defaultdict(dict)
     for position, (buffer, guard, offset) in enumerate(accesses):
-        terms, constant = offset.linear()
-        widest = next(width for width in (4, 2, 1) if not any(factor % width for factor in terms.values()))
-        families[(buffer, guard, *terms.items()), widest][constant] = position
+        terms, start = offset.linear()
+        base = start - constant_term(start)
+        widest = math.gcd(*(common_factor(4, factor) for factor in (base, *terms.values())))
+        families[(buffer, guard, base, *terms.items()), widest][constant_term(start)] = position
     for (_, widest), members in families.items():
         for start in sorted(members):
             for width in (4, 2, 1):

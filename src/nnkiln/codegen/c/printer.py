@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from itertools import count
 
 from nnkiln.codegen.c import arithmetic
 from nnkiln.codegen.c.dialect import Dialect
-from nnkiln.compiler.ir import Buffer, Expr, Op, Type, identity_of, loop_index, variable
+from nnkiln.compiler.ir import Buffer, Expr, Op, Type, const, identity_of, loop_index, variable
 from nnkiln.compiler.ir.expr import Bounds
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import walk
 from nnkiln.compiler.ir.statements import Assign, For, Statement, When, Write, statements_in
 from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
 from nnkiln.graph import DType
+from nnkiln.graph.sizes import constant_term, is_long, is_symbolic
 
 
 class Printer(ABC):
@@ -79,11 +81,11 @@ class Printer(ABC):
     @contextmanager
     def loop(self, index: Expr | int) -> Iterator[Expr]:
         """Over a loop index, or over a new one of the given extent."""
-        index = loop_index(index) if isinstance(index, int) else index
+        index = index if isinstance(index, Expr) else loop_index(index)
         name, kind = self.fresh_name(), self.dialect.type_name(Type.I32)
-        header = f"for ({kind} {name} = 0; {name} < {index.extent}; ++{name})"
-        with self.block(header) if index.extent > 1 else self.scope():
-            self.known[index] = name if index.extent > 1 else "0"
+        header = f"for ({kind} {name} = 0; {name} < {self.value(const(index.extent))}; ++{name})"
+        with self.block(header) if is_long(index.extent) else self.scope():
+            self.known[index] = name if is_long(index.extent) else "0"
             yield index
 
     def value(self, node: Expr) -> str:
@@ -106,7 +108,7 @@ class Printer(ABC):
 
     def offset(self, node: Expr) -> str:
         """With its constant apart, which an instruction can absorb."""
-        displacement = node.attr[1] if node.op is Op.LINEAR else 0
+        displacement = constant_term(node.attr[1]) if node.op is Op.LINEAR else 0
         if not displacement or node.type.limits in (node.bounds, (node - displacement).bounds):
             return self.value(node)
         return f"{self.value(node - displacement)} {'-' if displacement < 0 else '+'} {abs(displacement)}"
@@ -127,6 +129,11 @@ class Printer(ABC):
 
     def accumulate(self, total: str, combine: Op, term: Expr) -> None:
         self.line(f"{total} = {arithmetic.combine(self.dialect, combine, term.type, total, self.value(term))};")
+
+    @contextmanager
+    def summing(self, total: str, combine: Op, is_long: bool) -> Iterator[Callable[[Expr], None]]:
+        """Gives what adds a term to `total`. A sum `is_long` only in a general program: others come in blocks."""
+        yield partial(self.accumulate, total, combine)
 
     def routine(self, body: Sequence[Statement]) -> None:
         for local in dict.fromkeys(s.local for s in statements_in(body) if isinstance(s, Assign)):
@@ -172,12 +179,13 @@ class Printer(ABC):
 
     def _reduce(self, node: Expr) -> str:
         (combine, indices), body = node.attr, node.args[0]
-        if is_long_sum(combine, indices, body):
+        needs_care = is_long_sum(combine, indices, body)
+        if needs_care and not is_symbolic(*(index.extent for index in indices)):
             return self.value(in_blocks(indices, body))
         total = self.declare(node.type, self.value(identity_of(combine, node.type)))
-        with ExitStack() as loops:
+        with self.summing(total, combine, needs_care) as add, ExitStack() as loops:
             for index in indices:
                 self.hoist_reductions(body)
                 loops.enter_context(self.loop(index))
-            self.accumulate(total, combine, body)
+            add(body)
         return total

@@ -12,6 +12,7 @@ from nnkiln.backends.opencl.kernels.tiling import Tile
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Expr, View, const, minimum, unravel
 from nnkiln.compiler.ir.rewrite import substitute
+from nnkiln.graph.sizes import is_long, typical
 
 _UNROLLED_PRODUCTS = 256
 
@@ -81,7 +82,7 @@ class _Generator:
 
     def _unroll(self, rounds: int) -> None:
         """The next loop, so that its loads overlap."""
-        times = min(rounds, _UNROLLED_PRODUCTS // (self.tile.rows * self.tile.columns * self.problem.step), 8)
+        times = min(typical(rounds), _UNROLLED_PRODUCTS // (self.tile.rows * self.tile.columns * self.problem.step), 8)
         if times > 1 and self.writer.device.is_gpu:
             self.writer.line(f"#pragma unroll {times}")
 
@@ -116,7 +117,7 @@ class _Generator:
                 with writer.when(is_needed):
                     writer.store_all(view.buffer, [(offset, next(remaining)) for offset, _ in elements])
             writer.barrier()
-            if count > 1:
+            if is_long(count):
                 following = self._fetch(unravel(minimum(chunk + 1, count - 1), chunks), pixels, weights)
                 names = writer.values(value for _, _, elements in following for _, value in elements)
                 for register, name in zip(held, names, strict=True):

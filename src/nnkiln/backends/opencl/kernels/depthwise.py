@@ -7,6 +7,7 @@ from nnkiln.backends.opencl.kernels.elementwise import generate_blocks, terms_of
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Depthwise, Expr, Op, const, mul_add
 from nnkiln.compiler.ir.rewrite import rewrite, substitute
+from nnkiln.graph.sizes import common_factor, interval
 
 MOST_TAPS = 49  # that are unrolled
 _MOST_PRODUCTS = 300  # in one work-item
@@ -32,8 +33,10 @@ def _block(kernel: Depthwise, writer: KernelWriter) -> list[int]:
     """Grows along the channels, the rows and the columns in turn, for as long as the device stays busy."""
     device, shape, block = writer.device, kernel.output.shape, [1, 1, 1, 1]
     most = _MOST_PRODUCTS // math.prod(kernel.taps) if device.is_gpu else 4
-    most = min(most, kernel.output.size // device.busy_items)
+    most = min(most, interval(kernel.output.size)[1] // device.busy_items)
     for axis, sizes in ((3, (4, 2)), (1, (2, 3)), (2, (2, 3))):
-        fitting = (size for size in sizes if shape[axis] % size == 0 and math.prod(block) * size <= most)
+        fitting = (
+            size for size in sizes if common_factor(size, shape[axis]) == size and math.prod(block) * size <= most
+        )
         block[axis] = next(fitting, 1)
     return block

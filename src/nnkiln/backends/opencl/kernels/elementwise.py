@@ -9,6 +9,7 @@ from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Expr, Map, Op, const, identity_of, unravel
 from nnkiln.compiler.ir.functions import extremum
 from nnkiln.compiler.ir.rewrite import rewrite, substitute, walk
+from nnkiln.graph.sizes import common_factor, exact_quotient, interval, is_symbolic
 
 _GROUP_ITEMS = 128
 _UNROLLED_TERMS = 9  # up to a 3 × 3 window
@@ -19,8 +20,8 @@ def generate_map(kernel: Map, writer: KernelWriter) -> KernelCode:
     shape, nodes = kernel.output.shape, list(walk(kernel.value))
     if not shape or any(node.op is Op.REDUCE for node in nodes):
         return generate_blocks("map", kernel, [1] * len(shape), writer)
-    width = math.gcd(shape[-1], 4)
-    while width > 1 and (width * len(nodes) > _MOST_NODES or kernel.output.size < width * writer.device.busy_items):
+    width, most = common_factor(4, shape[-1]), interval(kernel.output.size)[1]
+    while width > 1 and (width * len(nodes) > _MOST_NODES or most < width * writer.device.busy_items):
         width //= 2
     return generate_blocks("map", kernel, [*[1] * (len(shape) - 1), width], writer)
 
@@ -41,10 +42,10 @@ def generate_blocks(name: str, kernel: Map, block: Sequence[int], writer: Kernel
 def spread(counts: Sequence[int], writer: KernelWriter) -> tuple[tuple[Expr, ...], int, int]:
     """One work-item for each point of a grid. Returns its indices, the number of groups, and the items in each."""
     total = math.prod(counts)
-    items = min(_GROUP_ITEMS, writer.device.group_items, total)
-    if total % items:
-        writer.line(f"if (get_global_id(0) >= {total}) return;")
-    return unravel(writer.work_item("get_global_id", total), counts), -(-total // items), items
+    items = min(_GROUP_ITEMS, writer.device.group_items, interval(total)[1])
+    if exact_quotient(total, items) is None:
+        writer.line(f"if (get_global_id(0) >= {writer.value(const(total))}) return;")
+    return unravel(writer.work_item("get_global_id", total), counts), (total + items - 1) // items, items
 
 
 def with_short_reductions_unrolled(kernel: Map) -> Map:
@@ -53,7 +54,8 @@ def with_short_reductions_unrolled(kernel: Map) -> Map:
             return None
         (combine, indices), body = node.attr, list(walk(node.args[0]))
         terms = math.prod(index.extent for index in indices)
-        if terms > _UNROLLED_TERMS or terms * len(body) > _MOST_NODES or any(part.op is Op.REDUCE for part in body):
+        most = min(_UNROLLED_TERMS, _MOST_NODES // len(body))
+        if is_symbolic(terms) or terms > most or any(part.op is Op.REDUCE for part in body):
             return None
         total = identity_of(combine, node.type)
         for term in terms_of(node):

@@ -16,6 +16,7 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.zero_points import centred_weights, input_share, sum_type
 from nnkiln.graph import Array, DType
 from nnkiln.graph.frozen import frozen
+from nnkiln.graph.sizes import at_most, common_factor, is_one
 
 _EACH_BYTE = 0x01010101
 _MOST_BYTE_PRODUCTS = 1 << 16  # whose sum cannot leave 32 bits
@@ -48,10 +49,14 @@ def suits(kernel: Contraction) -> bool:
 
 def operands_of(kernel: Contraction, writer: KernelWriter, half: bool) -> "Operands":
     x, weights = kernel.input, kernel.weights.value
-    is_aligned = x.strides[3] == 1 and not any(n % 4 for n in (*x.strides[:3], x.offset, kernel.depth))
+    is_aligned = is_one(x.strides[3]) and all(
+        common_factor(4, n) == 4 for n in (*x.strides[:3], x.offset, kernel.depth)
+    )
     is_bytes = x.dtype.numpy.kind in "iu" and x.buffer.element_bytes == kernel.weights.buffer.element_bytes == 1
-    is_short = math.prod(kernel.taps) * kernel.depth <= _MOST_BYTE_PRODUCTS and kernel.accumulator.type.is_integer
-    is_shared = kernel.weights.shape[0] == 1
+    is_short = (
+        at_most(math.prod(kernel.taps) * kernel.depth, _MOST_BYTE_PRODUCTS) and kernel.accumulator.type.is_integer
+    )
+    is_shared = is_one(kernel.weights.shape[0])
     if weights is not None and is_shared and is_aligned and is_bytes and is_short and sum_type(kernel) is Type.I32:
         return ByteOperands(kernel, writer, weights)
     if weights is not None:
@@ -72,11 +77,11 @@ class Operands:
         self.sum_type = sum_type(kernel)
         self.type = Type.F32 if self.sum_type.is_float else Type.I32  # of an element
         batch, height, width, channels = kernel.output.shape
-        own, groups, step = kernel.weights.shape[0], kernel.groups, math.gcd(kernel.depth, 4)
+        own, groups, step = kernel.weights.shape[0], kernel.groups, common_factor(4, kernel.depth)
         self._pixels, steps, columns = (batch // own, height, width), kernel.depth // step, channels // groups
         self.problem = Problem(
             own * groups, math.prod(self._pixels), columns, math.prod(kernel.taps), steps, step,
-            math.gcd(columns, 4), self.sum_type.bits // 8,
+            common_factor(4, columns), self.sum_type.bits // 8,
         )  # fmt: skip
         self._weight_zero_point = per_channel(kernel.weight_zero_points, kernel.indices[3], Type.I32)
         x, weights = kernel.input, kernel.weights

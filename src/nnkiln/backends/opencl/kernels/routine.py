@@ -7,6 +7,7 @@ from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Expr, Routine
 from nnkiln.compiler.ir.rewrite import stride_along
 from nnkiln.compiler.ir.statements import For, Statement, When, Write
+from nnkiln.graph.sizes import is_long, typical
 
 _ROUNDS_OF_A_WHILE = 8  # a guess: most are the depth of a heap
 
@@ -41,9 +42,9 @@ def _independent_loops(kernel: Routine) -> tuple[list[Expr], Sequence[Statement]
         body = body[0].body
     if len(body) != 1 or not isinstance(body[0], Write) or body[0].buffer in kernel.reads():
         return [], kernel.body
-    reach = 0
-    for stride, extent in sorted((abs(stride_along(body[0].offset, index) or 0), index.extent) for index in indices):
-        if extent > 1 and stride <= reach:
+    axes, reach = [(abs(stride_along(body[0].offset, index) or 0), index.extent) for index in indices], 0
+    for stride, extent in sorted(axes, key=lambda axis: typical(axis[0])):
+        if is_long(extent) and stride <= reach:
             return [], kernel.body
         reach += stride * (extent - 1)
     return indices, body

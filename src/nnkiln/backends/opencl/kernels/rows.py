@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Expr, Map, Op, Type, View, identity_of, loop_index, minimum, select, unravel
-from nnkiln.compiler.ir.rewrite import loads, stride_along, substitute, walk
+from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
 from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
+from nnkiln.graph.sizes import interval, is_symbolic, typical
 
 _GROUP_ITEMS = 256
 _TERMS_EACH = 4  # the fewest that are worth a work-item
 _WARP = 32
+_GROWTH = 16  # a general program is laid out for this many times its typical rows, as at a batch of 32
 
 
 def _extent(indices: Sequence[Expr]) -> int:
@@ -32,52 +34,62 @@ class Rows:
         self.count = _extent(self.outer)
         local_bytes_each = sum(2 * max(node.type.bits // 8, 4) for node in self.reductions)  # for two rounds
         most = max(min(_GROUP_ITEMS, device.group_items, device.local_bytes // max(local_bytes_each, 1)), 1)
-        work = max([_extent(node.attr[1]) for node in self.reductions] + [_extent(self.inner)])
+        lengths = [_extent(node.attr[1]) for node in self.reductions] + [_extent(self.inner)]
+        work, most_rows = max(interval(length)[1] for length in lengths), interval(self.count)[1]
+        rows = min(typical(self.count) * (_GROWTH if device.is_gpu else 1), most_rows)
         # Neighbouring work-items should read neighbouring elements: those of one row, or the same one of several.
         self.team_is_adjacent = not self.outer or any(map(_reads_along_row, self.reductions))
-        wanted = max(8 * device.busy_items // self.count, _WARP if self.team_is_adjacent and device.is_gpu else 1)
-        room = most if self.team_is_adjacent else most // min(self.count, 8)
+        wanted = max(8 * device.busy_items // rows, _WARP if self.team_is_adjacent and device.is_gpu else 1)
+        room = most if self.team_is_adjacent else most // min(most_rows, 8)
         self.team = 1 << max(min(wanted, work // _TERMS_EACH, room), 1).bit_length() - 1
-        self.per_group = min(most // self.team, self.count)
+        self.per_group = min(most // self.team, most_rows)
 
     @property
     def is_worthwhile(self) -> bool:
         return bool(self.reductions) and (self.team > 1 or bool(self.inner))
 
     def generate(self, writer: KernelWriter) -> KernelCode:
-        kernel, groups, items = self.kernel, -(-self.count // self.per_group), self.per_group * self.team
+        kernel, groups, items = (
+            self.kernel,
+            (self.count + self.per_group - 1) // self.per_group,
+            self.per_group * self.team,
+        )
         item = writer.work_item("get_local_id", items)
         if self.team_is_adjacent:
             slot, member = unravel(item, (self.per_group, self.team))
         else:
             member, slot = unravel(item, (self.team, self.per_group))
         row = writer.group(groups, items) * self.per_group + slot
-        _bind(writer, self.outer, minimum(row, self.count - 1))  # spare rows repeat the last, to meet every barrier
+        _bind(writer, self.outer, minimum(row, self.count - 1))
         for node in self.reductions:
-            total = self._own_share(writer, node, member)
+            total = writer.variable(node.type, writer.value(identity_of(node.attr[0], node.type)))
+            with writer.when(row < self.count):  # spare rows only meet the barriers
+                self._add_own_share(writer, writer.value(total), node, member)
             writer.known[node] = writer.value(self._combined(writer, node.attr[0], total, item, member))
         with writer.when(row < self.count), self._shared(writer, self.inner, member):
             writer.store(kernel.output.buffer, kernel.offset, kernel.value)
         return writer.finish("rows", groups, items)
 
-    def _own_share(self, writer: KernelWriter, node: Expr, member: Expr) -> Expr:
-        """A variable that holds this member's part of a reduction."""
+    def _add_own_share(self, writer: KernelWriter, total: str, node: Expr, member: Expr) -> None:
         (combine, indices), body = node.attr, node.args[0]
-        step = loop_index(-(-_extent(indices) // self.team))
-        if is_long_sum(combine, [step], body):
+        step = loop_index(self._rounds(indices))
+        is_long = is_long_sum(combine, [step], body)
+        if is_long and not is_symbolic(step.extent):
             flat = step * self.team + member
             at = unravel(minimum(flat, _extent(indices) - 1), [index.extent for index in indices])
             term = select(flat < _extent(indices), substitute(body, dict(zip(indices, at, strict=True))), 0)
-            return writer.variable(node.type, writer.value(in_blocks([step], term)))
-        total = writer.variable(node.type, writer.value(identity_of(combine, node.type)))
-        with self._shared(writer, indices, member):
-            writer.accumulate(writer.value(total), combine, body)
-        return total
+            writer.accumulate(total, combine, in_blocks([step], term))
+            return
+        with writer.summing(total, combine, is_long) as add, self._shared(writer, indices, member):
+            add(body)
+
+    def _rounds(self, indices: Sequence[Expr]) -> int:
+        return (_extent(indices) + self.team - 1) // self.team
 
     @contextmanager
     def _shared(self, writer: KernelWriter, indices: Sequence[Expr], member: Expr) -> Iterator[None]:
         """A loop over this member's share of the values of `indices`."""
-        with writer.loop(-(-_extent(indices) // self.team)) as step:
+        with writer.loop(self._rounds(indices)) as step:
             flat = step * self.team + member
             with writer.when(flat < _extent(indices)):
                 _bind(writer, indices, minimum(flat, _extent(indices) - 1))
@@ -108,4 +120,4 @@ def _bind(writer: KernelWriter, indices: Sequence[Expr], flat: Expr) -> None:
 
 
 def _reads_along_row(node: Expr) -> bool:
-    return any(stride_along(read.args[0], node.attr[1][-1]) == 1 for read in loads(node))
+    return any(steps_by_one(read.args[0], node.attr[1][-1]) for read in loads(node))
