@@ -79,8 +79,9 @@ def _time_some(task: tuple[tuple[int, ...], int, int]) -> list[dict[str, Any]]:
     (queue, arena), rows = _queue_and_arena(), []
     for number, (tile, code) in enumerate(zip(tiles, codes, strict=True)):
         function = cl.Kernel(program, f"k{number}")
-        offsets = np.arange(len(code.buffers), dtype=np.uint32) * np.uint32(_BUFFER_BYTES // ALIGNMENT)
-        for position, value in enumerate([arena, arena, arena, np.int32(0), *offsets]):
+        offsets = np.arange(len(code.buffers + code.arguments), dtype=np.uint32) * np.uint32(_BUFFER_BYTES // ALIGNMENT)
+        inner, outer = np.split(offsets, [len(code.buffers)])
+        for position, value in enumerate([arena, arena, arena, np.int32(0), *inner, *[arena] * len(outer), *outer]):
             function.set_arg(position, value)
         with _turn:
             sizes = (code.groups * code.items,), (code.items,)

@@ -46,12 +46,12 @@ def general_programs_fail_loudly():
 
 @pytest.fixture(autouse=True, scope="session")
 def opencl_under_test():
-    """Device arenas start full of garbage, long serial kernels run on the device, and a test that lacks one skips."""
-    from nnkiln.backends.opencl import backend, driver, obstacles, session
+    """Device buffers start full of garbage, long serial kernels run on the device, and a test that lacks one skips."""
+    from nnkiln.backends.opencl import backend, driver, obstacles, queues
     from nnkiln.backends.opencl.devices import choose_device
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(session, "new_arena", opencl.arena_of_garbage)
+        patch.setattr(queues.Queue, "allocate", opencl.full_of_garbage)
         patch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", math.inf)
         patch.setattr(driver, "build", opencl.quick_build)
         patch.setattr(backend, "choose_device", lambda wanted: opencl.require() or choose_device(wanted))

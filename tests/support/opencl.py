@@ -12,7 +12,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from nnkiln.backends.opencl import backend, driver, session
+from nnkiln.backends.opencl import backend, driver, exchange, queues
 from nnkiln.compiler.ir import Buffer, Map, Program, Role, View
 from nnkiln.graph import BackendError, DType
 from support import needs, pocl
@@ -24,7 +24,7 @@ _HAS_TOOLS = bool(find_spec("pyopencl") and (shutil.which("ld") or not find_spec
 IS_COMPARED = MODE != "off" and _HAS_TOOLS
 OPTIMIZES = MODE in ("optimized", "gpu")
 
-_new_arena, _build = session.new_arena, driver.build
+_allocate, _build = queues.Queue.allocate, driver.build
 
 
 def works():
@@ -64,10 +64,59 @@ def only_with(extension):
     return lambda device: replace(device, extensions=(extension,))
 
 
-def arena_of_garbage(queue, nbytes):
-    arena = _new_arena(queue, nbytes)
-    driver.pyopencl().enqueue_fill_buffer(queue, arena, np.uint8(0xFF), 0, nbytes)
-    return arena
+def with_own_memory(device):
+    return replace(device, shares_memory=False)
+
+
+def with_shared_memory(device):
+    return replace(device, shares_memory=True)
+
+
+def full_of_garbage(queue, nbytes, is_mappable=False):
+    buffer = _allocate(queue, nbytes, is_mappable)
+    driver.pyopencl().enqueue_fill_buffer(queue.raw, buffer, np.uint8(0xFF), 0, nbytes).wait()
+    return buffer
+
+
+class Traffic:
+    """Counts from now on the bytes that the driver copies to and from a device, and that are copied for it.
+
+    A mapping copies nothing. `staged` has the bytes that the host moved between a caller's arrays and an exchange.
+    """
+
+    def __init__(self, monkeypatch):
+        self.clear()
+        for name in ("write", "read", "map", "allocate"):
+            monkeypatch.setattr(queues.Queue, name, self._counting(name, getattr(queues.Queue, name)))
+        fill, fetch = exchange.Exchange.fill, exchange.Exchange.fetch
+        monkeypatch.setattr(exchange.Exchange, "fill", lambda e, arrays: self._stage(e._sent) or fill(e, arrays))
+        monkeypatch.setattr(exchange.Exchange, "fetch", lambda e, arrays: self._stage(e._fetched) or fetch(e, arrays))
+
+    def clear(self):
+        self.writes, self.reads, self.allocations, self.waits, self.staged = [], [], [], 0, 0
+
+    @property
+    def copied(self):
+        return sum(self.writes) + sum(self.reads)
+
+    @property
+    def crossed(self):
+        """What went between a caller's arrays and the device, whether its memory is the host's or not."""
+        return max(self.copied, self.staged)
+
+    def _stage(self, spans):
+        self.staged += sum(stop - start for _, start, stop in spans)
+
+    def _counting(self, name, method):
+        def counted(queue, *arguments, **options):
+            self.waits += name == "map" or options.get("waits", False)
+            if name == "allocate":
+                self.allocations.append(arguments[0])
+            elif name != "map":
+                (self.writes if name == "write" else self.reads).append(arguments[2].nbytes)
+            return method(queue, *arguments, **options)
+
+        return counted
 
 
 def pretend(monkeypatch, change):

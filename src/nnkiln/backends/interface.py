@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from nnkiln.ops import Node
     from nnkiln.ops.state import Home
 
-# An array for each input and output, then each state: an array too, or one that the executable's `home` holds.
+# An array for each input, output and state. The executable's `home`, if any, holds the states, and may hold the others.
 Arguments: TypeAlias = tuple[Any, ...]
 Call: TypeAlias = Callable[[Arguments], None]
 Timer: TypeAlias = Callable[[Arguments], Array]

@@ -8,6 +8,10 @@ _ROOT = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def folders_of(controller: str) -> Iterator[Path]:
     """Those of this process's groups, in version 1 or 2, and of all groups above them."""
     for line in filter(None, read(_MEMBERSHIP).split("\n")):

@@ -6,6 +6,7 @@ arrays. A device keeps them in its own memory, and they cross only when the othe
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -45,11 +46,22 @@ class Held(Protocol):
 
     def copy(self) -> "Self": ...
 
+    def read(self, into: Array, offset: int = 0) -> None:
+        """Into a dense array, from so many bytes on."""
+
+    def write(self, source: "Array | Self", offset: int = 0) -> None: ...
+
+    def __setitem__(self, everything: EllipsisType, source: "Array | Self") -> None: ...
+
 
 class Home(Protocol):
     """A device's memory."""
 
     def hold(self, array: Array) -> Held: ...
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Held: ...
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Held: ...
 
 
 @dataclass(eq=False)

@@ -21,6 +21,18 @@ def built(monkeypatch):
 
 
 @pytest.fixture
+def traffic(monkeypatch):
+    return opencl.Traffic(monkeypatch)
+
+
+@pytest.fixture(params=["pinned", "mapped"])
+def way(request, monkeypatch):
+    """The device has memory of its own, or shares the host's."""
+    opencl.pretend(monkeypatch, opencl.with_own_memory if request.param == "pinned" else opencl.with_shared_memory)
+    return request.param
+
+
+@pytest.fixture
 def disk_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("NNKILN_CACHE_MB", "100")
     monkeypatch.setenv("NNKILN_CACHE_DIR", str(tmp_path))

@@ -8,12 +8,11 @@ from support import assert_matches, boolean, f32, i32, model_of, opencl
 from support.flow import accumulator, assign, call_once, floats, graph, ints, loop, read
 
 import nnkiln
-from nnkiln.backends.opencl import driver
 
 CACHE, ONES = f32(512, 64), np.ones(2, np.float32)
 
 
-def test_a_cache_does_not_cross(monkeypatch):
+def test_a_cache_does_not_cross(way, traffic):
     def main(b, row, at):
         call_once(b, 1)
         cache = b.apply("DYNAMIC_UPDATE_SLICE", read(b, "cache", CACHE), row, at)
@@ -22,18 +21,12 @@ def test_a_cache_does_not_cross(monkeypatch):
 
     start = graph([], lambda b: assign(b, "cache", floats(b, np.zeros(CACHE.shape))))
     net = nnkiln.compile(model_of(graph([f32(1, 64), i32(2)], main), start), "opencl", strict=True)
-    cl, sizes = driver.pyopencl(), []
-    copy = cl.enqueue_copy
-
-    def measured(queue, *ends, **options):
-        sizes.append(sum(end.nbytes for end in ends if isinstance(end, np.ndarray)))
-        return copy(queue, *ends, **options)
-
-    monkeypatch.setattr(cl, "enqueue_copy", measured)
+    net.run(np.zeros((1, 64), np.float32), np.int32([0, 0]))
+    traffic.clear()
     for step in (1, 2, 3):
         assert (net.run(np.ones((1, 64), np.float32), np.int32([step, 0]))[0] == step).all()
         net = net.clone() if step == 2 else net
-    assert 0 < max(sizes) <= 1024
+    assert 0 < traffic.crossed <= 3 * 2048
 
 
 def test_clones_take_turns_in_one_session_and_a_pickle_has_the_state():

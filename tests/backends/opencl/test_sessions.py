@@ -1,4 +1,4 @@
-"""Running on a device: copies and waits, threads, errors, loops, the disk cache and profiles."""
+"""Running on a device: waits, threads, errors, loops, the disk cache and profiles."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +10,7 @@ from support.flow import counted_loop, graph, loop
 from support.layers import window
 
 import nnkiln
-from nnkiln.backends.opencl import OpenClBackend, driver, session
+from nnkiln.backends.opencl import OpenClBackend, driver, queues
 from nnkiln.compiler.ir import Buffer, Map, Program, Role, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType
@@ -33,38 +33,17 @@ def network():
     return nnkiln.compile(two_layers(), "opencl", strict=True)
 
 
-@pytest.fixture
-def copies(monkeypatch):
-    """For each copy to or from the device, whether the host waited for it."""
-    cl, waits = driver.pyopencl(), []
-    copy = cl.enqueue_copy
-    monkeypatch.setattr(cl, "enqueue_copy", lambda *a, **k: waits.append(k.get("is_blocking", True)) or copy(*a, **k))
-    return waits
-
-
-def test_a_run_is_one_copy_each_way_and_one_wait(network, copies):
-    network.run(IMAGE)
-    assert copies == [False, True]
-
-
-def test_a_large_input_goes_in_pieces(monkeypatch, copies):
-    monkeypatch.setattr(session, "_CHUNK_BYTES", 1000)
-    a, b = np.random.default_rng(0).uniform(-1, 1, (2, 700)).astype(np.float32)
-    [total] = nnkiln.compile(single_op("ADD", [f32(700), f32(700)], f32()), "opencl").run(a, b)
-    np.testing.assert_array_equal(total, a + b)
-    assert copies == [False] * 5 + [True]
-
-
-def test_a_counted_loop_does_not_wait_between_rounds(copies):
+def test_a_counted_loop_does_not_wait_between_rounds(way, traffic):
     emitter, total = Emitter(), View.dense(Buffer(DType.INT32, 1, Role.STATE), ())
     emitter.repeat(5, lambda round: emitter.map(total, lambda: total[()] + round))
     compiler = OpenClBackend()
     executable = compiler.load(compiler.compile(Program(tuple(emitter.steps), (), (), (total.buffer,))))
     state = executable.home.hold(np.array(100, np.int32))
-    copies.clear()
     executable((state,))
-    assert copies == [False, True]
-    assert state.fetch() == 110
+    traffic.clear()
+    executable((state,))
+    assert traffic.waits == 1
+    assert state.fetch() == 120
 
 
 def test_the_suites_arenas_start_full_of_garbage():
@@ -81,31 +60,31 @@ def test_threads_share_a_network(network):
         np.testing.assert_array_equal(list(pool.map(network.run, images)), list(map(network.run, images)))
 
 
-def test_launching_through_pyopencl_gives_the_same(network, monkeypatch):
-    monkeypatch.setattr(driver, "_enqueue_without_event", lambda: None)
+def test_launching_through_pyopencl_gives_the_same(network, way, monkeypatch):
+    monkeypatch.setattr(queues, "_library", lambda: None)
     np.testing.assert_array_equal(nnkiln.compile(two_layers(), "opencl").run(IMAGE), network.run(IMAGE))
 
 
 def test_a_refused_launch_is_an_error(monkeypatch):
-    launcher = driver.launcher
-    monkeypatch.setattr(driver, "launcher", lambda queue, kernel, *_: launcher(queue, kernel, (7,), (7,)))
+    launcher = queues.Queue.launcher
+    monkeypatch.setattr(queues.Queue, "launcher", lambda queue, kernel, *_: launcher(queue, kernel, 1, 7))
     with pytest.raises(nnkiln.BackendError, match="INVALID_WORK_GROUP_SIZE"):
         nnkiln.compile(single_op("NEG", [f32(3)], f32()), "opencl").run(np.ones(3, np.float32))
 
 
-def test_a_bad_index_fails_that_run_alone():
+def test_a_bad_index_fails_that_run_alone(way):
     network, table = nnkiln.compile(single_op("GATHER", [i32(3), i32(2)], i32()), "opencl"), np.int32([7, 8, 9])
     with pytest.raises(nnkiln.ExecutionError, match=r"GATHER \(operator 0\).*out of range"):
         network.run(table, np.int32([0, 3]))
     assert network.run(table, np.int32([2, 0]))[0].tolist() == [9, 7]
 
 
-def test_data_decides_how_often_a_loop_runs():
+def test_data_decides_how_often_a_loop_runs(way):
     network = nnkiln.compile(counted_loop([i32()], lambda b, i, x: [b.apply("ADD", x, i)]), "opencl", strict=True)
     assert [network.run(np.int32(count), np.int32(1))[0] for count in (0, 1, 5)] == [1, 1, 11]
 
 
-def test_an_endless_loop_can_be_timed_out():
+def test_an_endless_loop_can_be_timed_out(way):
     same = graph([boolean()], lambda b, x: b.apply("LOGICAL_OR", x, x))
     network = nnkiln.compile(model_of(graph([boolean()], lambda b, x: loop(b, [x])), same, same), "opencl", strict=True)
     with pytest.raises(nnkiln.ExecutionError, match="timeout of"):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nnkiln.backends.cpu.host.cores import allowed_cores, cache_bytes, default_threads
+from nnkiln.backends.cpu.host.cores import cache_bytes, default_threads
 from nnkiln.backends.cpu.host.executable import CpuExecutable
 from nnkiln.backends.cpu.host.processor import host_cpu, host_identity
 from nnkiln.backends.cpu.image import Description, General, Image
@@ -11,6 +11,7 @@ from nnkiln.backends.cpu.isa.choice import chosen_isa
 from nnkiln.backends.elf import Linked
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.cache import DiskCache
+from nnkiln.graph.cgroups import allowed_cores
 
 if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program

@@ -70,7 +70,7 @@ class OpenClBackend:
 
     def load(self, image: Image) -> OpenClExecutable:
         self._check_memory(image)
-        last, built = self._last_built
+        (last, built), self._last_built = self._last_built, (None, None)
         return OpenClExecutable(image, self.device, built if image is last else self._rebuilt(image))
 
     def _rebuilt(self, image: Image) -> Any:
@@ -92,10 +92,11 @@ class OpenClBackend:
         return bool(launch.items > kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle))
 
     def _check_memory(self, image: Image) -> None:
-        device, sizes = self.device, (image.weights.nbytes, image.arena_bytes)
+        device = self.device
+        sizes = image.weights.nbytes, image.arena_bytes, sum(argument.nbytes for argument in image.arguments)
         if max(sizes) > device.buffer_bytes or sum(sizes) > device.memory_bytes:
             raise driver.out_of_memory(
-                f"for {sizes[0]:,} bytes of weights and {sizes[1]:,} of activations: {device} has "
+                f"for {sizes[0]:,} bytes of weights and {sum(sizes[1:]):,} of activations: {device} has "
                 f"{device.memory_bytes:,}, and gives at most {device.buffer_bytes:,} at a time"
             )
 

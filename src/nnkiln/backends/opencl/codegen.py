@@ -7,7 +7,7 @@ import numpy as np
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
-from nnkiln.backends.opencl.image import ALIGNMENT, LONG_WORK, Argument, Image, Launch
+from nnkiln.backends.opencl.image import ALIGNMENT, LONG_WORK, STATUS_ARGUMENT, Argument, Image, Launch, Place
 from nnkiln.backends.opencl.kernels import depthwise, operands
 from nnkiln.backends.opencl.kernels.contraction import generate_contraction
 from nnkiln.backends.opencl.kernels.elementwise import generate_map, with_short_reductions_unrolled
@@ -43,11 +43,11 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
     }
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
     weight_offsets, weight_bytes = _side_by_side(constants)
-    sent = [buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()]
-    sent += [program.outputs[at] for at in sorted(program.updates)]
-    offsets, shared_bytes = _side_by_side(dict.fromkeys([*sent, STATUS, *program.outputs]))
+    sent = {buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()}
+    sent |= {program.outputs[at] for at in program.updates}
+    positions = {STATUS: STATUS_ARGUMENT} | {buffer: at for at, buffer in enumerate(program.arguments)}
     plan = plan_arena(program.steps, ALIGNMENT)
-    offsets |= weight_offsets | {buffer: shared_bytes + offset for buffer, offset in plan.offsets.items()}
+    offsets = {**weight_offsets, **plan.offsets}
 
     names: dict[tuple[int, str], str] = {}  # of each distinct function
     functions: dict[str, KernelCode] = {}
@@ -63,22 +63,24 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
         function = names.setdefault((code.items, code.definition), f"k{number}_{code.name.partition('_')[0]}")
         functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
-        states = tuple(map(program.states.index, code.states))
-        launches[kernel] = Launch(number, function, code.groups, code.items, places, code.numbers, states, work)
+        arguments = tuple(positions[buffer] for buffer in code.arguments)
+        launches[kernel] = Launch(number, function, code.groups, code.items, places, code.numbers, arguments, work)
 
     def argument(buffer: Buffer) -> Argument:
-        return Argument(offsets.get(buffer, 0), buffer.nbytes, buffer in sent, bool(usage.writers[buffer]))
+        return Argument(buffer.nbytes, buffer in sent, bool(usage.writers[buffer]))
+
+    def place_of(buffer: Buffer) -> Place:
+        return Place(positions.get(buffer), offsets.get(buffer, 0))
 
     return Image(
         source=program_source(functions, dialect) if functions else "",
         binary=b"",
         weights=_packed(weight_offsets, weight_bytes),
         arguments=tuple(map(argument, program.inputs + program.outputs)),
-        status=offsets[STATUS],
-        arena_bytes=shared_bytes + plan.arena_bytes,
-        commands=schedule(program.steps, launches, offsets, usage),
+        arena_bytes=plan.arena_bytes,
+        commands=schedule(program.steps, launches, place_of, usage),
         kernels=tuple(KernelRecord.of(kernel, code.name, code.problems) for kernel, code in codes.items()),
-        allocations=allocations_of(codes, {b: at for b, at in offsets.items() if b.role is not Role.CONSTANT}),
+        allocations=allocations_of(codes, plan.offsets),
     ).in_words()
 
 

@@ -24,6 +24,7 @@ class Device:
     group_items: int
     local_bytes: int
     has_local_memory: bool  # of its own, rather than a part of global memory
+    shares_memory: bool  # with the host
     memory_bytes: int
     buffer_bytes: int  # the largest single allocation
     divides_exactly: bool
@@ -110,9 +111,17 @@ def _described(index: int, handle: Any) -> Device:
         group_items=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
         local_bytes=handle.local_mem_size,
         has_local_memory=handle.local_mem_type == cl.device_local_mem_type.LOCAL,
+        shares_memory=_shares_memory(handle),
         memory_bytes=handle.global_mem_size,
         buffer_bytes=handle.max_mem_alloc_size,
         divides_exactly=bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
         has_fma=bool(handle.single_fp_config & cl.device_fp_config.FMA),
         extensions=tuple(extensions),
     )
+
+
+def _shares_memory(handle: Any) -> bool:
+    try:
+        return bool(handle.host_unified_memory)
+    except driver.pyopencl().Error:  # OpenCL 2.0 deprecated the question
+        return driver.kind_of(handle) == "cpu"

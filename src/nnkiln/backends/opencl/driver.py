@@ -1,11 +1,10 @@
-"""All that reaches the OpenCL driver itself: finding devices, building programs and launching, with plain errors."""
+"""All that reaches the OpenCL driver itself: finding devices and building programs, with plain errors."""
 
-import ctypes
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from nnkiln.graph import BackendError
@@ -47,7 +46,9 @@ def reporting(action: str) -> Iterator[None]:
         raise failure(action, error) from None
 
 
-def failure(action: str, error: Exception | str) -> BackendError:
+def failure(action: str, error: Exception | int) -> BackendError:
+    """`error` is pyopencl's, or the driver's own status."""
+    error = pyopencl().status_code.to_string(error, "error %d") if isinstance(error, int) else error
     if any(sign in str(error) for sign in ("ALLOCATION_FAILURE", "OUT_OF_HOST_MEMORY", "INVALID_BUFFER_SIZE")):
         return out_of_memory(f"to {action} ({error})")
     return BackendError(f'the OpenCL driver failed to {action}: {error}. Try another `device`, or backend="cpu".')
@@ -110,28 +111,3 @@ def build(index: int, code: str | bytes, options: str) -> Any:
             f"the OpenCL driver of {where.devices[0].name.strip()} could not build this model's kernels. Update the "
             f'driver, or use another `device` or backend="cpu". It said:{log}'
         ) from None
-
-
-def launcher(queue: Any, kernel: Any, global_size: tuple[int], local_size: tuple[int]) -> Callable[[], object]:
-    """Enqueues `kernel`. pyopencl makes an event for every launch, which is a fifth of a small model's run."""
-    enqueue = _enqueue_without_event()
-    if enqueue is None:
-        return partial(pyopencl().enqueue_nd_range_kernel, queue, kernel, global_size, local_size)
-    sizes = ((ctypes.c_size_t * 1)(*size) for size in (global_size, local_size))
-    arguments = ctypes.c_void_p(queue.int_ptr), ctypes.c_void_p(kernel.int_ptr), 1, None, *sizes, 0, None, None
-
-    def launch() -> None:
-        if status := enqueue(*arguments):
-            reason = pyopencl().status_code.to_string(status, "error %d")
-            raise failure(f"launch {kernel.function_name}", reason)  # this also keeps the kernel alive
-
-    return launch
-
-
-@cache
-def _enqueue_without_event() -> Any:
-    """The function of the very library that pyopencl uses, where the system can find it that way."""
-    try:
-        return ctypes.CDLL(pyopencl()._cl.__file__).clEnqueueNDRangeKernel
-    except (OSError, AttributeError):
-        return None

@@ -1,6 +1,12 @@
 """Runs an image on a device. Each call in progress has a session of its own; all share the program and the weights."""
 
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, TypeVar
+
+import numpy as np
 
 from nnkiln.backends.interface import Arguments, Timer
 from nnkiln.backends.opencl import driver
@@ -8,28 +14,39 @@ from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.image import Image
 from nnkiln.backends.opencl.memory import DeviceMemory
 from nnkiln.backends.opencl.session import Session, TimedSession, waits_for_each
-from nnkiln.graph import memory
+from nnkiln.graph import mapping
 
 _S = TypeVar("_S", bound=Session)
+_MOST_SIZES = 64  # whose commands are kept
 
 
 class OpenClExecutable:
     backend_name = "opencl"
 
     def __init__(self, image: Image, device: Device, program: Any) -> None:
-        cl = driver.pyopencl()
-        self.image, self._context, self._program = image, driver.context(device.index), program
-        self.home = DeviceMemory.of(device)
-        memory.require(image.weights.nbytes * self.home.is_the_hosts, "the device's copy of the weights")
-        with driver.reporting("take the weights"):
-            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-            self._weights = cl.Buffer(self._context, flags, hostbuf=image.weights)
+        self.home, self._kernel_named = DeviceMemory.of(device), partial(driver.pyopencl().Kernel, program)
+        self._weights = self.home.empty(image.weights.shape, image.weights.dtype, "weights")
+        self._weights.write(image.weights)
+        mapping.release(image.weights)
+        self._image = replace(image, weights=np.empty(0, np.uint8))  # the device's copy is the only one
+        self._symbols: tuple[int, ...] = ()
+        self._to_run = lru_cache(_MOST_SIZES)(partial(_to_run, self._image))
         self._kind = TimedSession if waits_for_each() else Session
-        self._idle = [self._new_session(self._kind)]
+        self._idle = [] if image.formulas else [self._new_session(self._kind)]
+
+    def at(self, symbols: Sequence[int]) -> "OpenClExecutable":
+        """It shares this one's sessions too."""
+        bound = copy.copy(self)
+        bound._symbols = tuple(symbols) if self._image.formulas else ()
+        return bound
+
+    @property
+    def image(self) -> Image:
+        return self._image.at(self._symbols)
 
     @property
     def arena_bytes(self) -> int:
-        return self.image.arena_bytes
+        return self._to_run(self._symbols).arena_bytes
 
     def __call__(self, arguments: Arguments, /) -> None:
         driver.refuse_after_fork()
@@ -37,6 +54,8 @@ class OpenClExecutable:
             session = self._idle.pop()
         except IndexError:
             session = self._new_session(self._kind)
+        if session.image is not (image := self._to_run(self._symbols)):
+            session.fit(image)
         session.run(arguments)
         self._idle.append(session)
 
@@ -45,6 +64,9 @@ class OpenClExecutable:
         return self._new_session(TimedSession).timed
 
     def _new_session(self, kind: type[_S]) -> _S:
-        pinned = sum(argument.nbytes for argument in self.image.arguments)
-        memory.require(pinned + self.arena_bytes * self.home.is_the_hosts, "the arena of a run")
-        return kind(self.image, self._context, self._program, self._weights)
+        return kind(self._to_run(self._symbols), self._kernel_named, self._weights)
+
+
+def _to_run(image: Image, symbols: tuple[int, ...]) -> Image:
+    """A run reads none of the sizes in the records."""
+    return replace(replace(image, kernels=(), allocations=()).at(symbols), kernels=image.kernels)

@@ -1,7 +1,7 @@
 """A compiled program as plain data: the source, the driver's binary, the weights, and what to launch.
 
-The arena holds the inputs, the outputs that update one, a status word, the other outputs and the temporaries, in that
-order. So one copy takes all that a run needs to the device, and one brings back all that it gives. State stays there.
+The arena holds the temporaries. A kernel takes each input, output and state as a buffer and an offset, so that it may
+lie wherever a call has it.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,6 +14,7 @@ from nnkiln.graph.formulas import Formulas, Word, filled
 from nnkiln.graph.frozen import frozen
 
 ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
+STATUS_ARGUMENT = -1  # in place of a position, for the word that tells which kernel failed
 LONG_WORK = 1 << 28  # operations that the slowest device does in well under a second
 
 
@@ -25,7 +26,7 @@ class Launch:
     items: int  # in each group
     offsets: tuple[int, ...]
     numbers: tuple[int, ...]  # that it takes after the offsets, as signed 32-bit integers
-    states: tuple[int, ...]  # the positions among the program's of those that it takes after the numbers
+    arguments: tuple[int, ...]  # the positions among the program's of those that it takes after the numbers
     work: int  # roughly, in operations
 
     @property
@@ -43,15 +44,21 @@ class Repeat:
 
 
 @frozen
+class Place:
+    argument: int | None  # None for the arena
+    offset: int = 0
+
+
+@frozen
 class Branch:
-    condition: int  # where its byte is in the arena
+    condition: Place  # of its byte
     then: tuple["Command", ...]
     otherwise: tuple["Command", ...]
 
 
 @frozen
 class Loop:
-    condition: int
+    condition: Place
     test: tuple["Command", ...]
     body: tuple["Command", ...]
 
@@ -61,7 +68,6 @@ Command: TypeAlias = Launch | Repeat | Branch | Loop
 
 @frozen
 class Argument:
-    offset: int
     nbytes: int
     is_sent: bool
     is_fetched: bool
@@ -73,7 +79,6 @@ class Image:
     binary: bytes
     weights: Array
     arguments: tuple[Argument, ...]  # but for the states
-    status: int  # where it is in the arena
     arena_bytes: int
     commands: tuple[Command, ...]
     kernels: tuple[KernelRecord, ...]
@@ -90,7 +95,7 @@ class Image:
         return filled(replace(self, formulas=None), self.formulas.at(symbols)) if self.formulas else self
 
 
-KINDS = (Image, Argument, Launch, Repeat, Branch, Loop, KernelRecord, Allocation, Formulas, Word)
+KINDS = (Image, Argument, Launch, Repeat, Place, Branch, Loop, KernelRecord, Allocation, Formulas, Word)
 
 
 def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:

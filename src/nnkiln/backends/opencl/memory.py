@@ -1,6 +1,12 @@
-"""State in a device's memory. Each array is a buffer of its own, which all programs and sessions there can use."""
+"""Arrays in a device's memory. Each is a buffer of its own, which all programs and sessions there can use."""
 
+import math
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from itertools import count
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -8,8 +14,12 @@ import numpy as np
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.image import ALIGNMENT
+from nnkiln.backends.opencl.queues import Queue
 from nnkiln.graph import Array, Shape, memory
 from nnkiln.graph.frozen import frozen
+
+FEWEST_BORROWED_BYTES = 1 << 18  # a smaller array is quicker to copy than to show to the driver
+_serials = count(1)
 
 
 @frozen
@@ -19,51 +29,104 @@ class DeviceMemory:
 
     @staticmethod
     def of(device: Device) -> "DeviceMemory":
-        return DeviceMemory(device.index, device.kind == "cpu")
+        return DeviceMemory(device.index, device.shares_memory)
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any], subject: str = "state") -> "DeviceArray":
+        driver.refuse_after_fork()
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory.require(nbytes * self.is_the_hosts, f"the device's {subject}")
+        with driver.reporting(f"make room for the {subject}"):
+            buffer = _queue(self.index).allocate(max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT), self.is_the_hosts)
+        return DeviceArray(self, shape, dtype, buffer)
+
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> "DeviceArray":
+        held = self.empty(shape, dtype)
+        with held.settled() as queue:
+            driver.pyopencl().enqueue_fill_buffer(queue.raw, held.buffer, np.uint32(0), 0, held.buffer.size).wait()
+        return held
 
     def hold(self, array: Array) -> "DeviceArray":
-        held = DeviceArray(self, array.shape, array.dtype, array.nbytes)
-        held.transfer(held.buffer, np.ascontiguousarray(array))
+        held = self.empty(array.shape, array.dtype)
+        held.write(array)
         return held
+
+    def borrowed(self, array: Array, is_written: bool) -> "DeviceArray | None":
+        """The very memory of a large array that starts a page, which is what drivers ask in order not to copy it."""
+        if array.nbytes % ALIGNMENT or array.ctypes.data % mmap.PAGESIZE:
+            return None
+        cl = driver.pyopencl()
+        flags = cl.mem_flags.USE_HOST_PTR | (cl.mem_flags.READ_WRITE if is_written else cl.mem_flags.READ_ONLY)
+        return DeviceArray(self, array.shape, array.dtype, cl.Buffer(driver.context(self.index), flags, hostbuf=array))
 
 
 class DeviceArray:
-    def __init__(self, home: DeviceMemory, shape: Shape, dtype: np.dtype[Any], nbytes: int) -> None:
-        driver.refuse_after_fork()
-        memory.require(nbytes * home.is_the_hosts, "the device's state")
-        self.home, self.shape, self.dtype, self.nbytes = home, shape, dtype, nbytes
-        self.abandoned: Any = None  # the queue of a run that was given up, which may still be writing
-        with driver.reporting("make room for the state"):
-            cl, room = driver.pyopencl(), max(nbytes + -nbytes % ALIGNMENT, ALIGNMENT)
-            self.buffer = cl.Buffer(driver.context(home.index), cl.mem_flags.READ_WRITE, room)
+    """Offsets are in bytes. Each copy has ended when its method returns."""
+
+    def __init__(self, home: DeviceMemory, shape: Shape, dtype: np.dtype[Any], buffer: Any) -> None:
+        self.home, self.shape, self.dtype, self.buffer = home, shape, dtype, buffer
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.serial = next(_serials)  # by which a session knows it without keeping it alive
+        self.abandoned: list[Queue] = []  # of runs that were given up, and may still be using it
+
+    def read(self, into: Array, offset: int = 0) -> None:
+        """`into` is dense."""
+        self._check_span(offset, into.nbytes)
+        with self.settled() as queue:
+            if into.nbytes:
+                queue.read(self.buffer, offset, into, waits=True)
+
+    def write(self, source: "Array | DeviceArray", offset: int = 0) -> None:
+        self._check_span(offset, source.nbytes)
+        if isinstance(source, DeviceArray) and source.home.index != self.home.index:
+            source = source.fetch()
+        with self.settled() as queue:
+            if isinstance(source, np.ndarray) and source.nbytes:
+                queue.write(self.buffer, offset, np.ascontiguousarray(source), waits=True)
+            elif isinstance(source, DeviceArray) and source.nbytes and source is not self:
+                source.settle()
+                copy = driver.pyopencl().enqueue_copy
+                copy(queue.raw, self.buffer, source.buffer, byte_count=source.nbytes, dst_offset=offset).wait()
+
+    def __setitem__(self, everything: EllipsisType, source: "Array | DeviceArray") -> None:
+        if source is not self:
+            self.write(source)
 
     def fetch(self) -> Array:
         memory.require(self.nbytes, "the host's copy of the state")
         array = np.empty(self.shape, self.dtype)
-        self.transfer(array, self.buffer)
+        self.read(array)
         return array
 
     def copy(self) -> "DeviceArray":
-        twin = DeviceArray(self.home, self.shape, self.dtype, self.nbytes)
-        self.transfer(twin.buffer, self.buffer)
+        twin = self.home.empty(self.shape, self.dtype)
+        twin.write(self)
         return twin
 
     def settle(self) -> None:
-        if self.abandoned:
-            self.abandoned.finish()
-            self.abandoned = None
+        for queue in self.abandoned:
+            queue.finish()
+        self.abandoned = []
 
-    def transfer(self, target: Any, source: Any) -> None:
+    @contextmanager
+    def settled(self) -> Iterator[Queue]:
         driver.refuse_after_fork()
-        with driver.reporting("copy the state"):
+        with driver.reporting("copy the data"):
             self.settle()
-            if self.nbytes:
-                driver.pyopencl().enqueue_copy(_queue(self.home.index), target, source).wait()
+            yield _queue(self.home.index)
+
+    def _check_span(self, offset: int, nbytes: int) -> None:
+        if not 0 <= offset <= self.nbytes - nbytes:
+            raise ValueError(f"{nbytes} bytes at {offset} do not lie within a device array of {self.nbytes}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self.fetch(),)
 
 
+def grown(nbytes: int, needed: int) -> int:
+    """The size of the buffer that replaces one. Sizes that creep up then replace few, but a large one gains little."""
+    return max(needed, min(nbytes + nbytes // 2, needed + (16 << 20)) // ALIGNMENT * ALIGNMENT)
+
+
 @cache
-def _queue(index: int) -> Any:
-    return driver.pyopencl().CommandQueue(driver.context(index))
+def _queue(index: int) -> Queue:
+    return Queue(index)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 from nnkiln.backends.opencl import driver
+from nnkiln.backends.opencl.bound import BoundKernel
 from nnkiln.backends.opencl.image import LONG_WORK, Branch, Command, Launch, Loop, Repeat
+from nnkiln.backends.opencl.queues import Queue
 from nnkiln.graph.deadlines import check_time
 
 _LEAST_WORK = LONG_WORK >> 10  # that a launch counts for
@@ -14,14 +15,16 @@ _LONGEST_NAP = 0.02  # seconds
 
 
 class Pacer:
-    def __init__(self, queue: Any, kernels: Mapping[int, Any], launchers: Mapping[int, Callable[[], object]]) -> None:
-        self._queue, self._kernels, self._launchers = queue, kernels, launchers
+    def __init__(
+        self, queue: Queue, kernels: Mapping[int, BoundKernel], launch_whole: Callable[[Launch], None]
+    ) -> None:
+        self._queue, self._kernels, self._launch_whole = queue, kernels, launch_whole
         self._unawaited_work = 0
         self._groups: dict[int, int] = {}  # in a slice of each long launch
 
     def launch(self, launch: Launch) -> None:
         if launch.work < LONG_WORK:
-            self._launchers[launch.number]()
+            self._launch_whole(launch)
             self._unawaited_work += max(launch.work, _LEAST_WORK)
             if self._unawaited_work > LONG_WORK:
                 self.wait()
@@ -30,7 +33,7 @@ class Pacer:
         while done < launch.groups:
             count = min(groups, launch.groups - done)
             sizes = (count * launch.items,), (launch.items,), (done * launch.items,)
-            driver.pyopencl().enqueue_nd_range_kernel(self._queue, self._kernels[launch.number], *sizes)
+            driver.pyopencl().enqueue_nd_range_kernel(self._queue.raw, self._kernels[launch.number].raw, *sizes)
             done, seconds = done + count, self.wait()
             if count == groups:
                 # A slice too small to fill the device is no quicker than a larger one, so none shrinks.
@@ -40,8 +43,7 @@ class Pacer:
     def wait(self) -> float:
         """For all that was enqueued. Returns how many seconds that took."""
         cl, started = driver.pyopencl(), time.perf_counter()
-        marker = cl.enqueue_marker(self._queue)
-        self._queue.flush()
+        marker = self._queue.mark()
         while True:
             check_time()
             is_done = marker.command_execution_status <= cl.command_execution_status.COMPLETE  # or has failed

@@ -1,15 +1,15 @@
 """Turns a program's steps into commands. The host runs branches and loops, and waits only where it must decide."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from nnkiln.backends.opencl.image import Branch, Command, Launch, Loop, Repeat
+from nnkiln.backends.opencl.image import Branch, Command, Launch, Loop, Place, Repeat
 from nnkiln.compiler.ir import Buffer, If, Kernel, Map, Op, Step, While, const
 from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.passes.usage import Usage
 
 
 def schedule(
-    steps: Sequence[Step], launches: Mapping[Kernel, Launch], offsets: Mapping[Buffer, int], usage: Usage
+    steps: Sequence[Step], launches: Mapping[Kernel, Launch], place_of: Callable[[Buffer], Place], usage: Usage
 ) -> tuple[Command, ...]:
     rounds: dict[Step, int] = {}
 
@@ -22,12 +22,12 @@ def schedule(
             return launches[kernel]
 
         def branch(self, step: If, then: Block[Command], otherwise: Block[Command]) -> Command:
-            return Branch(offsets[step.condition], tuple(then()), tuple(otherwise()))
+            return Branch(place_of(step.condition), tuple(then()), tuple(otherwise()))
 
         def loop(self, step: While, test: Block[Command], body: Block[Command]) -> Command:
             if rounds[step]:
                 return Repeat(rounds[step], tuple(body()))
-            return Loop(offsets[step.condition], tuple(test()), tuple(body()))
+            return Loop(place_of(step.condition), tuple(test()), tuple(body()))
 
     return tuple(Commands().block(steps))
 

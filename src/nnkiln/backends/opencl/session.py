@@ -1,8 +1,11 @@
-"""What one run at a time needs: a queue, an arena, pinned memory to copy through, and kernels with arguments set."""
+"""What one run at a time needs: a queue, an arena, an exchange with the host, and kernels with their arguments set.
+
+A session serves every size of its program. It keeps the largest arena that it has needed.
+"""
 
 import os
 import time
-import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,166 +14,218 @@ import numpy as np
 
 from nnkiln.backends.interface import Arguments
 from nnkiln.backends.opencl import driver
-from nnkiln.backends.opencl.image import LONG_WORK, Branch, Command, Image, Launch, Loop, Repeat, launches_in
-from nnkiln.backends.opencl.memory import DeviceArray
+from nnkiln.backends.opencl.bound import BoundKernel
+from nnkiln.backends.opencl.exchange import Exchange
+from nnkiln.backends.opencl.image import (
+    ALIGNMENT,
+    LONG_WORK,
+    STATUS_ARGUMENT,
+    Branch,
+    Command,
+    Image,
+    Launch,
+    Loop,
+    Place,
+    Repeat,
+    launches_in,
+)
+from nnkiln.backends.opencl.memory import FEWEST_BORROWED_BYTES, DeviceArray, grown
 from nnkiln.backends.opencl.pacing import Pacer, work_of
-from nnkiln.graph import Array
+from nnkiln.backends.opencl.queues import Launcher, Queue
+from nnkiln.graph import Array, memory
 from nnkiln.graph.deadlines import check_time
 
-_STATUS_BYTES = 4
-_FIXED_PARAMETERS = 4  # of a kernel, before its offsets
 _SHORT_RUN_SECONDS = 0.5
-_CHUNK_BYTES = 2 << 20  # a large input goes in pieces, each on its way while the next is copied
 
 
 def waits_for_each() -> bool:
     return os.environ.get("NNKILN_OPENCL_WAIT", "") not in ("", "0")
 
 
-def new_arena(queue: Any, nbytes: int) -> Any:
-    cl = driver.pyopencl()
-    return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, nbytes)
-
-
 class Session:
     is_timed = False
 
-    def __init__(self, image: Image, context: Any, program: Any, weights: Any) -> None:
-        cl = self._cl = driver.pyopencl()
-        self.image = image
-        sent = image.status + _STATUS_BYTES
-        fetched = [(a.offset, a.offset + a.nbytes) for a in image.arguments if a.is_fetched]
-        self._fetch_from = min([image.status, *(start for start, _ in fetched)])
-        shared_bytes = max([sent, *(end for _, end in fetched)])
+    def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: DeviceArray) -> None:
+        self._cl, self._home = driver.pyopencl(), weights.home
+        self._weights = weights  # a kernel does not keep its buffers alive
+        launches = list(launches_in(image.commands))
+        with driver.reporting("make the kernels"):
+            self.queue = Queue(self._home.index, self.is_timed)
+            self._kernels = {x.number: BoundKernel(kernel_named(x.function), x, weights.buffer) for x in launches}
+        self._users: defaultdict[int, list[tuple[BoundKernel, int]]] = defaultdict(list)  # of each argument
+        for launch in launches:
+            for slot, position in enumerate(launch.arguments):
+                self._users[position].append((self._kernels[launch.number], slot))
+        self._exchange = Exchange.on(self._home, self.queue)
+        self._arena: Any = None
+        self._launchers: dict[int, Launcher] = {}
+        self._groups: dict[int, int] = {}  # that each launcher has
+        self._serials: list[int] | None = None  # of the arguments that the kernels have now; 0 for the host's
+        self._places: dict[int, tuple[object, int]] = {}  # the same by position: a serial or a buffer, and an offset
+        self._short_work = LONG_WORK  # a run that may be long is paced until one with as much work has proved short
+        self.fit(image)
+
+    def fit(self, image: Image) -> None:
+        """To the sizes of `image`."""
+        self.image, self._serials = image, None
+        launches = [launch for launch in launches_in(image.commands) if launch.groups]
         with driver.reporting("make room for the activations"):
-            properties = cl.command_queue_properties.PROFILING_ENABLE if self.is_timed else 0
-            self.queue = cl.CommandQueue(context, properties=properties)
-            self._arena = new_arena(self.queue, image.arena_bytes)
-            pinned = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, shared_bytes)
-            both_ways = cl.map_flags.READ | cl.map_flags.WRITE
-            self._host: Array = cl.enqueue_map_buffer(self.queue, pinned, both_ways, 0, shared_bytes, np.uint8)[0]
-            launches = list(launches_in(image.commands))
-            kernels = {launch.number: self._kernel(launch, program, weights) for launch in launches}
-            self._launches = {launch.number: self._launcher(launch, kernels[launch.number]) for launch in launches}
-        # A run that may be long is paced until one that launched every kernel has proved short.
-        is_long = work_of(image.commands) > LONG_WORK and not self.is_timed
-        self._pacer = Pacer(self.queue, kernels, self._launches) if is_long else None
-        self._unlaunched = set(kernels) if is_long else set()
-        self._status = self._host[image.status : sent].view(np.int32)
-        self._places = [self._host[a.offset : a.offset + a.nbytes] for a in image.arguments]
-        self._state_parameters = [
-            (kernels[launch.number], position, state)
-            for launch in launches
-            for position, state in enumerate(launch.states, _FIXED_PARAMETERS + len(launch.offsets + launch.numbers))
-        ]
-        self._states: list[weakref.ref[DeviceArray]] = []  # that the kernels have now
-        self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
+            self._grow_arena(max(image.arena_bytes, ALIGNMENT))
+            for launch in launches:
+                self._kernels[launch.number].set_numbers(launch)
+                if self._groups.get(launch.number) != launch.groups:
+                    self._launchers[launch.number], self._groups[launch.number] = self._launcher(launch), launch.groups
+        is_straight = all(type(command) is Launch for command in image.commands)
+        self._straight = [self._launchers[launch.number] for launch in launches] if is_straight else None
+        self._work = work_of(image.commands)
+        is_long = self._work > self._short_work and not self.is_timed
+        self._pacer = Pacer(self.queue, self._kernels, self._launch) if is_long else None
+        self._unlaunched = {launch.number for launch in launches} if is_long else set()
+        large = (at for at, argument in enumerate(image.arguments) if argument.nbytes >= FEWEST_BORROWED_BYTES)
+        self._borrowable = list(large) if self._home.is_the_hosts else []
 
-    def _kernel(self, launch: Launch, program: Any, weights: Any) -> Any:
-        kernel = self._cl.Kernel(program, launch.function)
-        numbers = np.array([launch.number, *launch.offsets, *launch.numbers], np.int64).astype(np.uint32)
-        for position, value in enumerate([weights, self._arena, self._arena, *numbers]):
-            kernel.set_arg(position, value)
-        return kernel
+    def _grow_arena(self, needed: int) -> None:
+        nbytes = 0 if self._arena is None else self._arena.size
+        if needed > nbytes:
+            self._arena, nbytes = None, grown(nbytes, needed)
+            memory.require(nbytes * self._home.is_the_hosts, "the arena of a run")
+            self._arena = self.queue.allocate(nbytes)
+            for kernel in self._kernels.values():
+                kernel.set_arena(self._arena)
 
-    def _launcher(self, launch: Launch, kernel: Any) -> Callable[[], object]:
-        return driver.launcher(self.queue, kernel, *launch.sizes)
+    def _launcher(self, launch: Launch) -> Launcher:
+        return self.queue.launcher(self._kernels[launch.number].raw, launch.groups, launch.items)
 
     def run(self, arguments: Arguments) -> None:
-        flat = [array.reshape(-1).view(np.uint8) for array in arguments[: len(self._places)]]
-        states: Sequence[DeviceArray] = arguments[len(flat) :]
+        """After an exception, the session is of no more use."""
+        exchange, borrowed = self._exchange, {}
         try:
-            if states:
-                self._take(states)
-            self._send(flat)
+            if self._borrowable and (borrowed := self._borrow(arguments)):
+                arguments = tuple(borrowed.get(at, argument) for at, argument in enumerate(arguments))
+            self._take(arguments)
+            exchange.fill(arguments)
+            exchange.send()
             if self._pacer:
-                self._perform_paced(self._pacer)
+                self._perform_paced(self._pacer, arguments)
+            elif self._straight is None:
+                self._perform(self.image.commands, arguments)
             else:
-                self._perform(self.image.commands)
-            self._fetch(self._fetch_from, self._host.size, is_blocking=True)
-            for state in states:
-                state.abandoned = None
-        except self._cl.Error as error:
-            raise driver.failure("run the model", error) from None
-        finally:
-            self._copies.clear()
-        self._check_status()
-        for argument, place, array in zip(self.image.arguments, self._places, flat, strict=True):
-            if argument.is_fetched:
-                array[:] = place
+                for launcher in self._straight:
+                    if status := launcher():
+                        raise driver.failure("launch a kernel", status)
+            if borrowed:
+                self._give_back(borrowed)
+            self._check(exchange.fetch(arguments))
+        except BaseException as error:
+            self._abandon(arguments, bool(borrowed))
+            if isinstance(error, self._cl.Error):
+                raise driver.failure("run the model", error) from None
+            raise
 
-    def _take(self, states: Sequence[DeviceArray]) -> None:
-        for state in states:
-            state.settle()
-            state.abandoned = self.queue  # unless the run comes to its end
-        if [reference() for reference in self._states] != list(states):
-            self._states = []
-            for kernel, position, number in self._state_parameters:
-                kernel.set_arg(position, states[number].buffer)
-            self._states = list(map(weakref.ref, states))
+    def _borrow(self, arguments: Arguments) -> dict[int, DeviceArray]:
+        found: dict[int, DeviceArray] = {}
+        for at in self._borrowable:
+            array, argument = arguments[at], self.image.arguments[at]
+            if type(array) is DeviceArray or not (argument.is_sent or argument.is_fetched):
+                continue
+            is_alone = not any(np.may_share_memory(array, arguments[other]) for other in found)  # as OpenCL demands
+            if is_alone and (held := self._home.borrowed(array, argument.is_fetched)):
+                found[at] = held
+        return found
 
-    def _send(self, arrays: Sequence[Array]) -> None:
-        sent = 0
-        for argument, place, array in zip(self.image.arguments, self._places, arrays, strict=True):
-            for start in range(0, argument.nbytes if argument.is_sent else 0, _CHUNK_BYTES):
-                if start:
-                    self._write(sent, sent := argument.offset + start)
-                    self.queue.flush()
-                place[start : start + _CHUNK_BYTES] = array[start : start + _CHUNK_BYTES]
-        self._status[0] = 0
-        self._write(sent, self.image.status + _STATUS_BYTES)
+    def _give_back(self, borrowed: dict[int, DeviceArray]) -> None:
+        """Only a mapping promises that the host sees what the kernels wrote."""
+        for at, held in borrowed.items():
+            if self.image.arguments[at].is_fetched:
+                self.queue.unmap(self.queue.map(held.buffer, held.nbytes))
 
-    def _write(self, start: int, stop: int) -> None:
-        source = self._host[start:stop]
-        self._copies.append(self._cl.enqueue_copy(self.queue, self._arena, source, dst_offset=start, is_blocking=False))
+    def _take(self, arguments: Arguments) -> None:
+        serials = []
+        for argument in arguments:
+            if type(argument) is DeviceArray:
+                serials.append(argument.serial)
+                if argument.abandoned:
+                    argument.settle()
+            else:
+                serials.append(0)
+        if serials == self._serials:
+            return
+        exchange = self._exchange
+        exchange.lay_out({at: each for at, each in enumerate(self.image.arguments) if not serials[at]})
+        for at, offset in exchange.offsets.items():
+            self._bind(at, exchange.buffer, exchange.buffer, offset)
+        for at, serial in enumerate(serials):
+            if serial:
+                self._bind(at, serial, arguments[at].buffer, 0)
+        self._serials = serials
 
-    def _fetch(self, start: int, stop: int, is_blocking: bool) -> None:
-        target = self._host[start:stop]
-        self._copies.append(
-            self._cl.enqueue_copy(self.queue, target, self._arena, src_offset=start, is_blocking=is_blocking)
-        )
+    def _bind(self, position: int, identity: object, buffer: Any, offset: int) -> None:
+        if self._places.get(position) != (identity, offset):
+            for kernel, slot in self._users[position]:
+                kernel.set_argument(slot, buffer, offset)
+            self._places[position] = identity, offset
 
-    def _perform_paced(self, pacer: Pacer) -> None:
+    def _abandon(self, arguments: Arguments, has_borrowed: bool) -> None:
+        self._exchange.abandon()
+        for argument in arguments:
+            if type(argument) is DeviceArray:
+                argument.abandoned.append(self.queue)
+        if has_borrowed:  # the caller may free that memory, or count on it to stay as it is
+            with driver.reporting("run the model"):
+                self.queue.finish()
+
+    def _perform_paced(self, pacer: Pacer, arguments: Arguments) -> None:
         started = time.perf_counter()
-        self._perform(self.image.commands)
+        self._perform(self.image.commands, arguments)
         pacer.wait()
         if time.perf_counter() - started < _SHORT_RUN_SECONDS and not self._unlaunched:
-            self._pacer = None
+            self._pacer, self._short_work = None, self._work
 
-    def _perform(self, commands: Sequence[Command]) -> None:
+    def _perform(self, commands: Sequence[Command], arguments: Arguments) -> None:
         for command in commands:
             if type(command) is Launch:
-                if self._pacer:
+                if command.groups and self._pacer:
                     self._unlaunched.discard(command.number)
                     self._pacer.launch(command)
-                else:
-                    self._launches[command.number]()
+                elif command.groups:
+                    self._launch(command)
             elif isinstance(command, Repeat):
                 for _ in range(command.count):
-                    self._perform(command.body)
+                    self._perform(command.body, arguments)
             elif isinstance(command, Branch):
-                self._perform(command.then if self._is_set(command.condition) else command.otherwise)
+                is_set = self._is_set(command.condition, arguments)
+                self._perform(command.then if is_set else command.otherwise, arguments)
             elif isinstance(command, Loop):
-                while self._goes_on(command):
-                    self._perform(command.body)
+                while self._goes_on(command, arguments):
+                    self._perform(command.body, arguments)
 
-    def _goes_on(self, loop: Loop) -> bool:
+    def _launch(self, launch: Launch) -> None:
+        if status := self._launchers[launch.number]():
+            raise driver.failure(f"launch {launch.function}", status)
+
+    def _goes_on(self, loop: Loop, arguments: Arguments) -> bool:
         check_time()
-        self._perform(loop.test)
-        return self._is_set(loop.condition)
+        self._perform(loop.test, arguments)
+        return self._is_set(loop.condition, arguments)
 
-    def _is_set(self, offset: int) -> bool:
+    def _is_set(self, place: Place, arguments: Arguments) -> bool:
         if self._pacer:
             self._pacer.wait()
-        flag = np.zeros(1, np.uint8)
-        self._fetch(self.image.status, self.image.status + _STATUS_BYTES, is_blocking=False)
-        self._cl.enqueue_copy(self.queue, flag, self._arena, src_offset=offset)
-        self._copies.clear()
-        self._check_status()
-        return bool(flag[0])
+        exchange, words = self._exchange, np.zeros(2, np.int32)
+        if place.argument is None:
+            buffer, offset = self._arena, place.offset
+        elif place.argument in exchange.offsets:
+            buffer, offset = exchange.buffer, exchange.offsets[place.argument]
+        else:
+            buffer, offset = arguments[place.argument].buffer, 0
+        self._words = words  # the first read may outlast a call that is interrupted
+        self.queue.read(exchange.buffer, exchange.offsets[STATUS_ARGUMENT], words[:1])
+        self.queue.read(buffer, offset, words[1:].view(np.uint8)[:1], waits=True)
+        self._check(words[0])
+        return bool(words[1])
 
-    def _check_status(self) -> None:
-        if status := self._status[0]:
+    def _check(self, status: int) -> None:
+        if status:
             raise self.image.kernels[status - 1].error()
 
 
@@ -179,8 +234,8 @@ class TimedSession(Session):
 
     is_timed = True
 
-    def __init__(self, image: Image, context: Any, program: Any, weights: Any) -> None:
-        super().__init__(image, context, program, weights)
+    def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: DeviceArray) -> None:
+        super().__init__(image, kernel_named, weights)
         self._waits = waits_for_each()
         self._totals = np.zeros((len(image.kernels), 2), np.int64)
         self._events: list[tuple[int, Any]] = []
@@ -194,8 +249,9 @@ class TimedSession(Session):
                 self._totals[number] += event.profile.end - event.profile.start, 1
         return self._totals
 
-    def _launcher(self, launch: Launch, kernel: Any) -> Callable[[], None]:
-        enqueue = partial(self._cl.enqueue_nd_range_kernel, self.queue, kernel, *launch.sizes)
+    def _launcher(self, launch: Launch) -> Launcher:
+        kernel = self._kernels[launch.number].raw
+        enqueue = partial(self._cl.enqueue_nd_range_kernel, self.queue.raw, kernel, *launch.sizes)
         operators = ", ".join(f"{name} (operator {n})" for _, n, name in self.image.kernels[launch.number].operators)
 
         def launch_and_wait() -> None:

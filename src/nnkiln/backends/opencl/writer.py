@@ -20,13 +20,13 @@ STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the numb
 
 @frozen
 class KernelCode:
-    """It takes the weights, the arena to read, the arena to write, its number, offsets, `numbers` and `states`."""
+    """It takes the weights, the arena to read, the arena to write, its number, offsets, numbers and arguments."""
 
     name: str
     definition: str  # from the parameters on
     buffers: tuple[Buffer, ...]
     numbers: tuple[int, ...]
-    states: tuple[Buffer, ...]
+    arguments: tuple[Buffer, ...]  # the program's: a buffer for each, then an offset for each
     groups: int
     items: int  # in each group
     problems: tuple[str, ...]
@@ -137,7 +137,7 @@ class KernelWriter(GeneralPrinter):
     def finish(self, name: str, groups: int, items: int) -> KernelCode:
         declarations = []
         buffers: list[Buffer] = []
-        states: dict[Buffer, str] = {}
+        outer: dict[Buffer, int] = {}
         for buffer, pointer in self._pointers.items():
             kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
             if buffer in self._locals:
@@ -145,8 +145,9 @@ class KernelWriter(GeneralPrinter):
                 continue
             base = "weights" if stored.role is Role.CONSTANT else "target" if stored in self._written else "source"
             kind = f"{'' if base == 'target' else 'const '}__global {kind} *"
-            if stored.role is Role.STATE:
-                address = states.setdefault(stored, f"state{len(states)}")
+            if stored.role in (Role.INPUT, Role.OUTPUT, Role.STATE):
+                slot = outer.setdefault(stored, len(outer))
+                address = f"(own{slot} + (size_t)from{slot} * {ALIGNMENT})"
             else:
                 address = f"({base} + (size_t)at{len(buffers)} * {ALIGNMENT})"
                 buffers.append(stored)
@@ -156,9 +157,11 @@ class KernelWriter(GeneralPrinter):
         parameters += "__global uchar *restrict target, int number"
         parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
         parameters += "".join(f", int {size}" for size in self.numbers.values())
-        parameters += "".join(f", __global uchar *restrict {state}" for state in states.values())
+        for buffer, slot in outer.items():
+            parameters += f", {'const ' * (buffer not in self._written)}__global uchar *restrict own{slot}"
+        parameters += "".join(f", uint from{slot}" for slot in outer.values())
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
-        arguments = tuple(buffers), tuple(self.numbers), tuple(states)
+        arguments = tuple(buffers), tuple(self.numbers), tuple(outer)
         return KernelCode(name, definition, *arguments, groups, items, tuple(self._problems), self._loop_rounds)
 
     def _space(self, buffer: Buffer) -> str:

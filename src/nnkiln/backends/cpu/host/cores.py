@@ -8,7 +8,7 @@ import sys
 from itertools import takewhile
 from pathlib import Path
 
-from nnkiln.graph.cgroups import folders_of, read
+from nnkiln.graph.cgroups import allowed_cores, folders_of, read
 
 USUAL_CACHE_BYTES = 512 << 10
 _DEVICES = Path("/sys/devices")
@@ -25,10 +25,6 @@ def cache_bytes() -> int:
         return (int(size.strip().removesuffix("K")) << 10) * threads // int(sharers, 16).bit_count()
     except (ValueError, ZeroDivisionError):  # not Linux, or it does not say
         return USUAL_CACHE_BYTES
-
-
-def allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def usable_cores() -> int:

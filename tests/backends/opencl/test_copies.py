@@ -1,0 +1,184 @@
+"""What crosses between the host and a device, to the byte."""
+
+import gc
+import mmap
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from support import boolean, f32, model_of, opencl
+from support.flow import graph, loop
+
+import nnkiln
+from nnkiln.backends.opencl import OpenClBackend, copying, memory, queues, session
+from nnkiln.compiler.ir import Buffer, If, Map, Program, Role, View
+from nnkiln.graph import DType
+
+FLOAT = np.dtype(np.float32)
+STATUS_BYTES = 4
+
+
+def view(size, role, dtype=DType.FLOAT32):
+    return View.dense(Buffer(dtype, size, role), (size,))
+
+
+def loaded(program):
+    backend = OpenClBackend()
+    return backend.load(backend.compile(program))
+
+
+def adder(size):
+    a, b, total = view(size, Role.INPUT), view(size, Role.INPUT), view(size, Role.OUTPUT)
+    return loaded(Program((Map.of(total, lambda at: a[at] + b[at]),), (a.buffer, b.buffer), (total.buffer,)))
+
+
+def randoms(*shape):
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+
+
+def on_pages(array):
+    placed = np.frombuffer(mmap.mmap(-1, array.nbytes), array.dtype)
+    placed[:] = array
+    return placed
+
+
+def test_a_small_run_is_one_wait_and_at_most_one_copy_each_way(way, traffic):
+    add, (a, b), total = adder(64), randoms(2, 64), np.empty(64, np.float32)
+    add((b, b, total))
+    traffic.clear()
+    add((a, b, total))
+    np.testing.assert_array_equal(total, a + b)
+    copies = ([512 + STATUS_BYTES], [256 + 256]) if way == "pinned" else ([], [])
+    assert (traffic.writes, traffic.reads, traffic.waits, traffic.allocations) == (*copies, 1, [])
+    assert traffic.staged == 3 * 256
+
+
+@pytest.mark.parametrize("helpers", [0, 3])
+def test_large_arrays_go_in_parts(helpers, way, traffic, monkeypatch):
+    monkeypatch.setattr(copying, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(copying, "allowed_cores", lambda: helpers + 1)
+    waiting = copying._helpers.__wrapped__()
+    monkeypatch.setattr(copying, "_helpers", lambda: waiting)
+    add, (a, b), total = adder(1600), randoms(2, 1600), np.empty(1600, np.float32)
+    traffic.clear()
+    add((a, b, total))
+    np.testing.assert_array_equal(total, a + b)
+    if way == "pinned":
+        assert (sum(traffic.writes), sum(traffic.reads)) == (2 * 6400 + STATUS_BYTES, 256 + 6400)
+        assert max(traffic.writes + traffic.reads) < 3000
+    else:
+        assert traffic.copied == 0
+
+
+def test_a_cancelled_copy_touches_nothing(monkeypatch):
+    monkeypatch.setattr(copying, "_helpers", lambda: None)
+    target = np.zeros(1 << 20, np.uint8)
+    copy = copying.Copy(target, np.ones_like(target))
+    copy.cancel()
+    copy.finish()
+    assert not target.any()
+
+
+def test_copies_need_no_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(copying, "allowed_cores", lambda: 4)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert copying._helpers.__wrapped__() is None
+
+
+def test_large_arrays_that_start_a_page_are_used_where_they_lie(way, traffic):
+    size = memory.FEWEST_BORROWED_BYTES // 4
+    add, (a, b, total) = adder(size), map(on_pages, randoms(3, size))
+    a.flags.writeable = False
+    astray = on_pages(randoms(size + 1))[1:]
+    for second, staged in ((b, 0), (astray, b.nbytes), (a, a.nbytes), (b, 0)):
+        traffic.clear()
+        add((a, second, total))
+        np.testing.assert_array_equal(total, a + second)
+        assert traffic.staged == (staged if way == "mapped" else 3 * a.nbytes)
+        assert (traffic.copied == 0) == (way == "mapped")
+
+
+def test_a_run_that_is_given_up_leaves_the_callers_memory_alone(monkeypatch):
+    opencl.pretend(monkeypatch, opencl.with_shared_memory)
+    monkeypatch.setattr(session, "FEWEST_BORROWED_BYTES", 256)
+    finish, finished = queues.Queue.finish, []
+    monkeypatch.setattr(queues.Queue, "finish", lambda queue: finished.append(finish(queue)))
+    same = graph([boolean(), f32(64)], lambda b, x, y: [b.apply("LOGICAL_OR", x, x), b.apply("NEG", y)])
+    test = graph([boolean(), f32(64)], lambda b, x, y: x)
+    network = nnkiln.compile(model_of(graph([boolean(), f32(64)], lambda b, *xs: loop(b, xs)), test, same), "opencl")
+    with pytest.raises(TimeoutError):
+        network.run(np.array(True), on_pages(randoms(64)), timeout=0.05)
+    assert len(finished) == 1
+
+
+def test_the_device_has_the_only_copy_of_the_weights(way, traffic):
+    table, result = View.dense(Buffer.constant(randoms(4096)), (4096,)), view(4096, Role.OUTPUT)
+    backend = OpenClBackend()
+    image = backend.compile(Program((Map.of(result, lambda at: table[at] * 2.0),), (), (result.buffer,)))
+    executable, packed, doubled = backend.load(image), weakref.ref(image.weights), np.empty(4096, np.float32)
+    del image
+    gc.collect()
+    assert packed() is None
+    assert traffic.writes == [4 * 4096]
+    executable((doubled,))
+    np.testing.assert_array_equal(doubled, randoms(4096) * 2)
+
+
+def test_any_argument_may_be_on_the_device(way, traffic):
+    add, (a, b), total = adder(4096), randoms(2, 4096), np.empty(4096, np.float32)
+    first, second, third = add.home.hold(a), add.home.zeros((4096,), FLOAT), add.home.empty((4096,), FLOAT)
+    traffic.clear()
+    add((first, second, third))
+    add((third, first, second))
+    assert (traffic.staged, traffic.copied) == (0, 4 * STATUS_BYTES * (way == "pinned"))
+    assert max(traffic.allocations) <= 256
+    add((second, b, total))
+    np.testing.assert_array_equal(total, a + a + b)
+    add((a, b, first))
+    np.testing.assert_array_equal(first.fetch(), a + b)
+
+
+def test_an_output_updates_an_array_on_the_device_in_place(way, traffic):
+    old, row, new = view(4096, Role.INPUT), view(4, Role.INPUT), view(4096, Role.OUTPUT)
+    write = Map.of(new.sliced(0, 8, 4), lambda at: row[at])
+    update = loaded(Program((write,), (old.buffer, row.buffer), (new.buffer,), updates={0: 0}))
+    cache, expected = update.home.hold(randoms(4096)), randoms(4096)
+    traffic.clear()
+    update((cache, np.ones(4, np.float32), cache))
+    assert traffic.staged == 16
+    assert traffic.copied < 512
+    expected[8:12] = 1
+    np.testing.assert_array_equal(cache.fetch(), expected)
+
+
+def test_a_condition_may_be_an_argument_anywhere(way):
+    flag, result = view(1, Role.INPUT, DType.BOOL), view(1, Role.OUTPUT)
+    sides = ((Map.of(result, lambda _, value=value: value),) for value in (1.0, 2.0))
+    choose, chosen = loaded(Program((If(flag.buffer, *sides),), (flag.buffer,), (result.buffer,))), randoms(1)
+    for place in (np.asarray, choose.home.hold):
+        for is_set in (True, False):
+            choose((place(np.array([is_set])), chosen))
+            assert chosen == 2 - is_set
+
+
+def test_a_session_keeps_no_array_alive(way):
+    add = adder(64)
+    arrays = [add.home.hold(each) for each in randoms(3, 64)]
+    add(tuple(arrays))
+    first = weakref.ref(arrays.pop(0))
+    assert first() is None
+
+
+def test_parts_of_an_array_on_the_device(way):
+    home = adder(64).home
+    held, part = home.zeros((6,), FLOAT), np.empty(3, np.float32)
+    held.write(np.float32([1, 9, 2])[::2], offset=4)
+    held.write(home.hold(np.float32([3])), offset=20)
+    held.read(part, offset=8)
+    assert (held.copy().fetch().tolist(), part.tolist()) == ([0, 1, 2, 0, 0, 3], [2, 0, 0])
+    with pytest.raises(ValueError, match="do not lie within"):
+        held.read(part, offset=16)
