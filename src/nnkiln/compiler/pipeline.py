@@ -19,6 +19,7 @@ from nnkiln.compiler.passes.usage import drop_dead_kernels
 from nnkiln.compiler.schedule.attention import fuse_attention
 from nnkiln.compiler.schedule.heads import fuse_heads
 from nnkiln.compiler.schedule.images import loop_over_images
+from nnkiln.compiler.schedule.pieces import in_pieces
 from nnkiln.compiler.schedule.rows import fuse_rows
 from nnkiln.compiler.target import Pass, Target
 
@@ -36,6 +37,7 @@ def prepare(program: Program, target: Target) -> Program:
         Pass.INTEGER_RESCALES: without_double_rescales,
         Pass.HALF_STORAGE: with_half_storage,
         Pass.IMAGES: partial(loop_over_images, threads=target.threads, cache_bytes=target.cache_bytes),
+        Pass.PIECES: in_pieces,
         Pass.STORAGE: partial(choose_storage, target=target),
         Pass.ROWS: partial(fuse_rows, threads=target.threads, cache_bytes=target.cache_bytes),
         Pass.HEADS: partial(fuse_heads, threads=target.threads),

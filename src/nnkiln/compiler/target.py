@@ -28,6 +28,7 @@ class Pass(Flag):
     INTEGER_RESCALES = auto()  # a float64 rescale is emulated
     HALF_STORAGE = auto()
     IMAGES = auto()  # a batch goes through large layers a few images at a time
+    PIECES = auto()  # a large batch goes through its first layers in pieces, beside the copies to a device
     STORAGE = auto()  # each filter's input is stored as `input_format` asks
     ROWS = auto()  # filters are chained through rings of rows
     HEADS = auto()  # other attention is chained head by head

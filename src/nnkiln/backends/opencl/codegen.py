@@ -19,6 +19,7 @@ from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler import pipeline
 from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir.kernels import Pieces
 from nnkiln.compiler.memory.planner import plan_arena
 from nnkiln.compiler.passes.loops import merge_loops
 from nnkiln.compiler.passes.usage import Usage
@@ -29,9 +30,9 @@ from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.sizes import at_most, map_sizes, typical
 
 
-def prepare(program: Program, half: bool) -> Program:
+def prepare(program: Program, half: bool, in_pieces: bool = False) -> Program:
     passes = Pass.INTEGER_RESCALES | Pass.HALF_STORAGE if half else Pass.INTEGER_RESCALES
-    return pipeline.prepare(program, Target(passes))
+    return pipeline.prepare(program, Target(passes | Pass.PIECES if in_pieces else passes))
 
 
 def generate_program(program: Program, device: Device, half: bool) -> Image:
@@ -45,6 +46,7 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
     weight_offsets, weight_bytes = _side_by_side(constants)
     sent = {buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()}
     sent |= {program.outputs[at] for at in program.updates}
+    sent -= {buffer for step in program.steps if isinstance(step, Pieces) for buffer in step.taken}
     positions = {STATUS: STATUS_ARGUMENT} | {buffer: at for at, buffer in enumerate(program.arguments)}
     plan = plan_arena(program.steps, ALIGNMENT)
     offsets = {**weight_offsets, **plan.offsets}

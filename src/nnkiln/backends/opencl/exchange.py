@@ -63,7 +63,7 @@ class Exchange:
         host[self._status : self._status + _STATUS.nbytes] = 0
         if self._is_small:
             for at, start, stop in self._sent:
-                host[start:stop] = _bytes_of(arrays[at])
+                host[start:stop] = bytes_of(arrays[at])
         else:
             for start, part in _chunks(self._sent, arrays):
                 self._copies.append((start + part.size, Copy(host[start : start + part.size], part)))
@@ -80,7 +80,7 @@ class Exchange:
             return status
         if self._is_small:
             for at, start, stop in self._fetched:
-                _bytes_of(arrays[at])[:] = host[start:stop]
+                bytes_of(arrays[at])[:] = host[start:stop]
         else:
             for start, part in self._arriving(arrays):
                 self._copies.append((0, Copy(part, host[start : start + part.size])))
@@ -138,13 +138,13 @@ class PinnedExchange(Exchange):
             yield start, part
 
 
-def _bytes_of(array: Array) -> Array:
+def bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
 def _chunks(spans: Sequence[_Span], arrays: Sequence[Array]) -> Iterator[tuple[int, Array]]:
     """The arrays' bytes in parts, each with its place in the buffer."""
     for at, start, stop in spans:
-        flat = _bytes_of(arrays[at])
+        flat = bytes_of(arrays[at])
         for first in range(0, stop - start, copying.CHUNK_BYTES):
             yield start + first, flat[first : first + copying.CHUNK_BYTES]

@@ -63,13 +63,35 @@ class Loop:
     body: tuple["Command", ...]
 
 
-Command: TypeAlias = Launch | Repeat | Branch | Loop
+@frozen
+class Link:
+    whole: Place
+    piece: int  # where it is in the arena
+    image_bytes: int
+
+
+@frozen
+class Pieces:
+    """`body` takes so many `images` of a `batch` at a time. The last piece may overlap the one before it."""
+
+    batch: int
+    images: int
+    taken: tuple[Link, ...]
+    given: tuple[Link, ...]
+    body: tuple["Command", ...]
+
+    @property
+    def starts(self) -> list[int]:
+        return [min(start, self.batch - self.images) for start in range(0, self.batch, self.images)]
+
+
+Command: TypeAlias = Launch | Repeat | Branch | Loop | Pieces
 
 
 @frozen
 class Argument:
     nbytes: int
-    is_sent: bool
+    is_sent: bool  # whole, that is, and not by `Pieces`
     is_fetched: bool
 
 
@@ -95,7 +117,7 @@ class Image:
         return filled(replace(self, formulas=None), self.formulas.at(symbols)) if self.formulas else self
 
 
-KINDS = (Image, Argument, Launch, Repeat, Place, Branch, Loop, KernelRecord, Allocation, Formulas, Word)
+KINDS = (Image, Argument, Launch, Repeat, Place, Branch, Loop, Link, Pieces, KernelRecord, Allocation, Formulas, Word)
 
 
 def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:
@@ -103,7 +125,7 @@ def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:
         match command:
             case Launch():
                 yield command
-            case Repeat(_, body):
+            case Repeat(body=body) | Pieces(body=body):
                 yield from launches_in(body)
             case Branch(_, first, second) | Loop(_, first, second):
                 yield from launches_in(first + second)

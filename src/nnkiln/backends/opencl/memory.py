@@ -84,8 +84,8 @@ class DeviceArray:
                 queue.write(self.buffer, offset, np.ascontiguousarray(source), waits=True)
             elif isinstance(source, DeviceArray) and source.nbytes and source is not self:
                 source.settle()
-                copy = driver.pyopencl().enqueue_copy
-                copy(queue.raw, self.buffer, source.buffer, byte_count=source.nbytes, dst_offset=offset).wait()
+                queue.move(self.buffer, offset, source.buffer, 0, source.nbytes)
+                queue.finish()
 
     def __setitem__(self, everything: EllipsisType, source: "Array | DeviceArray") -> None:
         if source is not self:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.bound import BoundKernel
-from nnkiln.backends.opencl.image import LONG_WORK, Branch, Command, Launch, Loop, Repeat
+from nnkiln.backends.opencl.image import LONG_WORK, Branch, Command, Launch, Loop, Pieces, Repeat
 from nnkiln.backends.opencl.queues import Queue
 from nnkiln.graph.deadlines import check_time
 
@@ -61,6 +61,8 @@ def work_of(commands: Iterable[Command]) -> int:
         match command:
             case Repeat(count, body):
                 return count * work_of(body)
+            case Pieces():
+                return len(command.starts) * work_of(command.body)
             case Branch(_, first, second) | Loop(_, first, second):
                 return work_of(first + second)
         return max(command.work, _LEAST_WORK)

@@ -51,6 +51,11 @@ class Queue:
         else:
             self._copy(self._library.clEnqueueReadBuffer, buffer, offset, target, waits)
 
+    def move(self, target: Any, to: int, source: Any, start: int, nbytes: int) -> None:
+        """Within the device."""
+        if nbytes:
+            self._cl.enqueue_copy(self.raw, target, source, byte_count=nbytes, src_offset=start, dst_offset=to)
+
     def map(self, buffer: Any, nbytes: int) -> Array:
         """Its first bytes in the host's memory, once all that was enqueued is done."""
         both_ways = self._cl.map_flags.READ | self._cl.map_flags.WRITE
@@ -65,6 +70,10 @@ class Queue:
         marker = self._cl.enqueue_marker(self.raw)
         self.flush()
         return marker
+
+    def wait_for(self, event: Any) -> None:
+        """The queue waits, and not the host."""
+        self._cl.enqueue_barrier(self.raw, wait_for=[event])
 
     def finish(self) -> None:
         self.raw.finish()

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nnkiln.backends.opencl.image import Branch, Command, Launch, Loop, Place, Repeat
-from nnkiln.compiler.ir import Buffer, If, Kernel, Map, Op, Step, While, const
+from nnkiln.backends.opencl.image import Branch, Command, Launch, Link, Loop, Pieces, Place, Repeat
+from nnkiln.compiler.ir import Buffer, If, Kernel, Map, Op, Step, While, const, kernels
 from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.passes.usage import Usage
 
@@ -12,6 +12,9 @@ def schedule(
     steps: Sequence[Step], launches: Mapping[Kernel, Launch], place_of: Callable[[Buffer], Place], usage: Usage
 ) -> tuple[Command, ...]:
     rounds: dict[Step, int] = {}
+
+    def links(pairs: Mapping[Buffer, Buffer], batch: int) -> tuple[Link, ...]:
+        return tuple(Link(place_of(whole), place_of(own).offset, whole.nbytes // batch) for whole, own in pairs.items())
 
     class Commands(Flow[Command]):
         def block(self, steps: Sequence[Step]) -> list[Command]:
@@ -25,6 +28,9 @@ def schedule(
             return Branch(place_of(step.condition), tuple(then()), tuple(otherwise()))
 
         def loop(self, step: While, test: Block[Command], body: Block[Command]) -> Command:
+            if isinstance(step, kernels.Pieces):
+                taken, given = (links(pairs, step.batch) for pairs in (step.taken, step.given))
+                return Pieces(step.batch, step.images, taken, given, tuple(body()))
             if rounds[step]:
                 return Repeat(rounds[step], tuple(body()))
             return Loop(place_of(step.condition), tuple(test()), tuple(body()))

@@ -25,6 +25,7 @@ from nnkiln.backends.opencl.image import (
     Image,
     Launch,
     Loop,
+    Pieces,
     Place,
     Repeat,
     launches_in,
@@ -32,6 +33,7 @@ from nnkiln.backends.opencl.image import (
 from nnkiln.backends.opencl.memory import FEWEST_BORROWED_BYTES, DeviceArray, grown
 from nnkiln.backends.opencl.pacing import Pacer, work_of
 from nnkiln.backends.opencl.queues import Launcher, Queue
+from nnkiln.backends.opencl.streaming import Stream
 from nnkiln.graph import Array, memory
 from nnkiln.graph.deadlines import check_time
 
@@ -52,6 +54,7 @@ class Session:
         with driver.reporting("make the kernels"):
             self.queue = Queue(self._home.index, self.is_timed)
             self._kernels = {x.number: BoundKernel(kernel_named(x.function), x, weights.buffer) for x in launches}
+            self._stream = Stream(self._home.index, self.queue) if Pieces in map(type, image.commands) else None
         self._users: defaultdict[int, list[tuple[BoundKernel, int]]] = defaultdict(list)  # of each argument
         for launch in launches:
             for slot, position in enumerate(launch.arguments):
@@ -113,6 +116,8 @@ class Session:
                 for launcher in self._straight:
                     if status := launcher():
                         raise driver.failure("launch a kernel", status)
+            if self._stream:
+                self._stream.collect()
             if borrowed:
                 self._give_back(borrowed)
             self._check(exchange.fetch(arguments))
@@ -167,6 +172,8 @@ class Session:
 
     def _abandon(self, arguments: Arguments, has_borrowed: bool) -> None:
         self._exchange.abandon()
+        if self._stream:
+            self._stream.abandon()
         for argument in arguments:
             if type(argument) is DeviceArray:
                 argument.abandoned.append(self.queue)
@@ -192,6 +199,8 @@ class Session:
             elif isinstance(command, Repeat):
                 for _ in range(command.count):
                     self._perform(command.body, arguments)
+            elif isinstance(command, Pieces) and self._stream:
+                self._stream.perform(command, arguments, self._arena, partial(self._perform, command.body, arguments))
             elif isinstance(command, Branch):
                 is_set = self._is_set(command.condition, arguments)
                 self._perform(command.then if is_set else command.otherwise, arguments)

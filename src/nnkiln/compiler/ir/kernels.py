@@ -308,6 +308,24 @@ class While:
     body: tuple["Step", ...]
 
 
+@frozen(eq=False)
+class Pieces(While):
+    """A loop that the host steers, with no test: `body` runs for so many `images` of a `batch` at a time.
+
+    Before each round the host copies their part of each buffer that is `taken` to the body's, and afterwards that of
+    each that is `given` back. The last round ends with the batch, so it may repeat some images.
+    """
+
+    batch: int
+    images: int
+    taken: Mapping[Buffer, Buffer]
+    given: Mapping[Buffer, Buffer]
+
+    @property
+    def copied(self) -> list[Buffer]:
+        return [buffer for pairs in (self.taken, self.given) for pair in pairs.items() for buffer in pair]
+
+
 Step: TypeAlias = Kernel | If | While
 
 
@@ -344,9 +362,10 @@ def kernels_in(steps: Iterable[Step]) -> Iterator[Kernel]:
 
 
 def conditions_in(steps: Iterable[Step]) -> Iterator[Buffer]:
+    """With all else that the host touches between kernels."""
     for step in steps:
         if isinstance(step, If | While):
-            yield step.condition
+            yield from step.copied if isinstance(step, Pieces) else [step.condition]
             for block in blocks_of(step):
                 yield from conditions_in(block)
 
@@ -370,7 +389,7 @@ def transform_blocks(steps: Sequence[Step], change: Callable[[list[Step]], Seque
     for step in steps:
         if isinstance(step, If | While):
             first, second = (transform_blocks(block, change) for block in blocks_of(step))
-            step = type(step)(step.condition, first, second)
+            step = If(step.condition, first, second) if isinstance(step, If) else replace(step, test=first, body=second)
         rebuilt.append(step)
     return tuple(change(rebuilt))
 

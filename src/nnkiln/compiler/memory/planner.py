@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from nnkiln.compiler.ir import Buffer, If, Role, Step, While
-from nnkiln.compiler.ir.kernels import blocks_of
+from nnkiln.compiler.ir.kernels import Pieces, blocks_of
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic, larger, largest, typical
 
@@ -90,7 +90,8 @@ def lifetimes(
             if isinstance(step, If):
                 touched |= touch([step.condition]) | visit(first) | visit(second)
                 continue
-            inside = visit(first) | touch([step.condition]) | visit(second)
+            inside = visit(first) | touch(step.copied if isinstance(step, Pieces) else [step.condition]) | visit(second)
+            inside |= touch(step.copied) if isinstance(step, Pieces) else set()
             # What a loop takes from outside is needed again by its next round.
             touched |= inside | touch(buffer for buffer in inside if spans[buffer][0] <= start)
             # What is used after a loop may have been filled a part in each round.

@@ -14,7 +14,7 @@ from nnkiln.compiler.ir.rewrite import rewrite, stride_along, substitute
 from nnkiln.compiler.ir.statements import RoutineBuilder
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.graph import DType
-from nnkiln.graph.sizes import exact_quotient, is_one, is_symbolic, same, typical
+from nnkiln.graph.sizes import exact_quotient, is_long, is_one, is_symbolic, same, typical
 
 _CACHED = 0.5  # of L2, for what one kernel reads and writes
 _LEAST_BYTES_FOR_A_THREAD = 128 << 10  # of a group, in the largest kernel
@@ -27,7 +27,7 @@ def loop_over_images(program: Program, threads: int, cache_bytes: int) -> Progra
     """For a program whose storage is not chosen yet."""
     usage, steps, position = Usage(program), list(program.steps), 0
     while position < len(steps):
-        run = _run_from(steps[position:], usage)
+        run = run_by_image(steps[position:], usage)
         loop = _Run(run, usage).best_loop(threads, int(_CACHED * cache_bytes)) if len(run) > 1 else None
         if loop:
             looped = loop.steps()
@@ -38,7 +38,7 @@ def loop_over_images(program: Program, threads: int, cache_bytes: int) -> Progra
     return replace(program, steps=tuple(steps))
 
 
-def _run_from(steps: Sequence[Step], usage: Usage) -> list[Map]:
+def run_by_image(steps: Sequence[Step], usage: Usage) -> list[Map]:
     """The kernels from the first on in which each image depends on itself alone."""
     run: list[Map] = []
     inner: set[Buffer] = set()
@@ -53,7 +53,7 @@ def _run_from(steps: Sequence[Step], usage: Usage) -> list[Map]:
             break
         if isinstance(step, Filter) and not _filters_by_image(step, batch, inner):
             break
-        if _within_an_image(step, inner, batch) is None:
+        if within_an_image(step, inner, batch) is None:
             break
         run.append(step)
         outer.update(buffer for buffer in step.reads() if buffer not in inner)
@@ -72,7 +72,7 @@ def _filters_by_image(kernel: Filter, batch: int, inner: set[Buffer]) -> bool:
     return kernel.weights.buffer not in inner and _is_by_image(kernel.input, batch)
 
 
-def _within_an_image(kernel: Map, inner: set[Buffer], batch: int) -> Expr | None:
+def within_an_image(kernel: Map, inner: set[Buffer], batch: int) -> Expr | None:
     """Its value with the first image of each inner buffer; None unless it reads only its own image there."""
     image, strays = kernel.indices[0], []
 
@@ -106,30 +106,31 @@ class _Run:
         saved, best, length = 0.0, 0.0, 0
         for count, kernel in enumerate(self.kernels, 1):
             saved += moved[count - 1] * leaves_cache[count - 1] - _weight_bytes(kernel) / group
-            if saved > best and (results := self._results(count)) is not None:
-                gain = saved - _COST_OF_A_COPY * sum(map(self._image_bytes, results))
+            if saved > best and (results := results_of(self.kernels[:count], self.usage)) is not None:
+                gain = saved - _COST_OF_A_COPY * sum(image_bytes(buffer, self.batch) for buffer in results)
                 best, length = (gain, count) if gain > best else (best, length)
         is_worthwhile = length >= _FEWEST_MAPS or (
             length > 1 and any(isinstance(k, Filter) for k in self.kernels[:length])
         )
-        results = self._results(length) if is_worthwhile else None
+        results = results_of(self.kernels[:length], self.usage) if is_worthwhile else None
         return None if results is None else _Loop(self.kernels[:length], results, self.batch, group)
 
-    def _image_bytes(self, buffer: Buffer) -> int:
-        return typical(exact_quotient(buffer.nbytes, self.batch) or 0) * (buffer.source is None)
-
     def _moved(self, kernel: Map) -> int:
-        return sum(map(self._image_bytes, (*kernel.reads(), kernel.output.buffer)))
+        return sum(image_bytes(buffer, self.batch) for buffer in (*kernel.reads(), kernel.output.buffer))
 
-    def _results(self, count: int) -> list[Buffer] | None:
-        """What the first kernels write for others; None if others write parts of it."""
-        own, usage = set(self.kernels[:count]), self.usage
-        written = dict.fromkeys(kernel.output.buffer for kernel in self.kernels[:count])
-        if not all(own.issuperset(usage.writers[buffer]) for buffer in written):
-            return None
-        results = [b for b in written if not usage.is_private(b) or not own.issuperset(usage.readers[b])]
-        is_whole = all(same(sum(w.output.size for w in own if w.output.buffer is b), b.size) for b in results)
-        return results if is_whole else None
+
+def image_bytes(buffer: Buffer, batch: int) -> int:
+    return typical(exact_quotient(buffer.nbytes, batch) or 0) * (buffer.source is None)
+
+
+def results_of(kernels: Sequence[Map], usage: Usage) -> list[Buffer] | None:
+    """What the kernels write for others; None if others write parts of it."""
+    own, written = set(kernels), dict.fromkeys(kernel.output.buffer for kernel in kernels)
+    if not all(own.issuperset(usage.writers[buffer]) for buffer in written):
+        return None
+    results = [b for b in written if not usage.is_private(b) or not own.issuperset(usage.readers[b])]
+    is_whole = all(same(sum(w.output.size for w in own if w.output.buffer is b), b.size) for b in results)
+    return results if is_whole else None
 
 
 def _weight_bytes(kernel: Map) -> int:
@@ -139,19 +140,60 @@ def _weight_bytes(kernel: Map) -> int:
     return typical(kernel.weights.size) * kernel.input.buffer.element_bytes * (_COST_OF_WIDE_WEIGHTS if is_wide else 1)
 
 
-class _Loop:
+class Group:
+    """Kernels for `size` images of a batch. What they write shrinks to those images, and so do the `inputs`."""
+
+    def __init__(self, kernels: Sequence[Map], batch: int, size: int, inputs: Sequence[Buffer] = ()) -> None:
+        self.batch, self.size = batch, size
+        self.first = ir.const(0)  # the number of its first image in the batch
+        written = (kernel.output.buffer for kernel in kernels)
+        self.shrunk = {buffer: self._shrunk(buffer) for buffer in (*inputs, *written)}
+
+    def _shrunk(self, buffer: Buffer) -> Buffer:
+        each = exact_quotient(buffer.size, self.batch)
+        assert each is not None
+        return replace(buffer, size=each * self.size, role=Role.TEMPORARY)
+
+    def _of_a_group(self, view: View, buffer: Buffer) -> View:
+        return replace(view, buffer=buffer, shape=(self.size, *view.shape[1:]))
+
+    def kernels_for(self, kernel: Map) -> list[Map]:
+        own = ir.loop_index(self.size)
+        member = own if is_long(self.size) else ir.const(0)
+
+        def in_the_group(node: Expr) -> Expr | None:
+            if node.op is not Op.LOAD or (buffer := self.shrunk.get(node.attr)) is None:
+                return None
+            return ir.load(buffer, node.args[0] + member * (node.attr.size // self.batch), *node.args[1:])
+
+        value = within_an_image(kernel, set(self.shrunk), self.batch)
+        assert value is not None
+        value = substitute(rewrite(value, in_the_group), {kernel.indices[0]: self.first + member})
+        output = self._of_a_group(kernel.output, self.shrunk[kernel.output.buffer])
+        kernel = replace(kernel, output=output, indices=(own, *kernel.indices[1:]), value=value)
+        if not isinstance(kernel, Filter):
+            return [kernel]
+        source = kernel.input
+        if source.buffer in self.shrunk:
+            return [replace(kernel, input=self._of_a_group(source, self.shrunk[source.buffer]))]
+        shape, bounds = (self.size, *source.shape[1:]), source.buffer.promised_bounds
+        copied = View.dense(Buffer(source.dtype, math.prod(shape), promised_bounds=bounds), shape)
+        copy = Map.of(copied, lambda image, *at: source[(self.first + image, *at)], kernel.origins)
+        return [copy, replace(kernel, input=copied)]
+
+
+class _Loop(Group):
     def __init__(self, kernels: Sequence[Map], results: Sequence[Buffer], batch: int, group: int) -> None:
-        self.kernels, self.results, self.batch, self.group = kernels, results, batch, group
-        self.rounds = batch // group
+        super().__init__(kernels, batch, group)
+        self.kernels, self.results, self.rounds = kernels, results, batch // group
         self.counter = View.dense(Buffer(DType.INT32, 1), (1,))
         self.round = ir.clamp(self.counter[0], 0, self.rounds - 1)
-        written = (kernel.output.buffer for kernel in kernels)
-        self.shrunk = {buffer: self._shrunk(buffer) for buffer in written}
+        self.first = self.round * group
 
     def steps(self) -> list[Step]:
         counter, goes_on = self.counter, View.dense(Buffer(DType.BOOL, 1), (1,))
         first, last = self.kernels[0].origins, self.kernels[-1].origins
-        body = [each for kernel in self.kernels for each in self._for_a_group(kernel)]
+        body = [each for kernel in self.kernels for each in self.kernels_for(kernel)]
         ending = RoutineBuilder()
         for buffer in self.results:
             part = View.dense(self.shrunk[buffer], (self.shrunk[buffer].size,))
@@ -161,35 +203,3 @@ class _Loop:
         test = Map.of(goes_on, lambda _: counter[0] < self.rounds, first)
         loop = While(goes_on.buffer, (test,), (*body, Routine(body=tuple(ending.body), origins=last)))
         return [Map.of(counter, lambda _: ir.const(0), first), loop]
-
-    def _shrunk(self, buffer: Buffer) -> Buffer:
-        each = exact_quotient(buffer.size, self.batch)
-        assert each is not None
-        return replace(buffer, size=each * self.group, role=Role.TEMPORARY)
-
-    def _of_a_group(self, view: View, buffer: Buffer) -> View:
-        return replace(view, buffer=buffer, shape=(self.group, *view.shape[1:]))
-
-    def _for_a_group(self, kernel: Map) -> list[Map]:
-        own = ir.loop_index(self.group)
-        member = own if self.group > 1 else ir.const(0)
-
-        def in_the_group(node: Expr) -> Expr | None:
-            if node.op is not Op.LOAD or (buffer := self.shrunk.get(node.attr)) is None:
-                return None
-            return ir.load(buffer, node.args[0] + member * (buffer.size // self.group), *node.args[1:])
-
-        value = _within_an_image(kernel, set(self.shrunk), self.batch)
-        assert value is not None
-        value = substitute(rewrite(value, in_the_group), {kernel.indices[0]: self.round * self.group + member})
-        output = self._of_a_group(kernel.output, self.shrunk[kernel.output.buffer])
-        kernel = replace(kernel, output=output, indices=(own, *kernel.indices[1:]), value=value)
-        if not isinstance(kernel, Filter):
-            return [kernel]
-        source = kernel.input
-        if source.buffer in self.shrunk:
-            return [replace(kernel, input=self._of_a_group(source, self.shrunk[source.buffer]))]
-        shape, bounds = (self.group, *source.shape[1:]), source.buffer.promised_bounds
-        copied = View.dense(Buffer(source.dtype, math.prod(shape), promised_bounds=bounds), shape)
-        copy = Map.of(copied, lambda image, *at: source[(self.round * self.group + image, *at)], kernel.origins)
-        return [copy, replace(kernel, input=copied)]
