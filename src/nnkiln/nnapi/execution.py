@@ -4,7 +4,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -32,6 +32,7 @@ from nnkiln.nnapi.event import Event
 from nnkiln.nnapi.memory import Memory, Role
 from nnkiln.nnapi.operands import Operand, OperandType, allows, as_truths, bytes_of, merged, typed
 from nnkiln.runtime.arguments import shared_array
+from nnkiln.runtime.mirrors import Mirror
 from nnkiln.runtime.profile import Profile
 
 _TOO_LATE = "the computation did not end within its timeout"
@@ -59,6 +60,11 @@ class _Argument:
     type: OperandType  # the operand's, with the dimensions that the client has added
     array: Array | None  # an input's elements, or an output's bytes; None if it is omitted
     memory: Memory | None = None
+
+    @property
+    def mirror(self) -> Mirror | None:
+        """If it has one, `array` is up to date only once that is fetched."""
+        return self.memory._mirror if self.memory else None
 
 
 def _completed(operand: Operand, type: OperandType | None) -> OperandType:
@@ -215,6 +221,7 @@ class Execution:
         self._require_written_inputs()
         inputs, loop_seconds = [_elements(argument) for argument in arguments if argument], self._loop_seconds(math.inf)
         with with_result_codes():
+            _fetch(argument.mirror for argument in arguments if argument)
             return self._plan.variant_for(inputs, loop_seconds).runner.profile(inputs, runs, loop_seconds)
 
     def _require_preparing(self) -> None:
@@ -315,23 +322,34 @@ class Execution:
         """Fill the outputs that have room, and note all their shapes. Returns the time that the network took."""
         inputs = [_elements(argument) for argument in self._arguments["input"] if argument]
         outputs = [argument for argument in self._arguments["output"] if argument]
-        variant = self._plan.variant_for(inputs, self._loop_seconds(deadline))
+        sources = [argument.mirror for argument in self._arguments["input"] if argument]
+        targets = [output.mirror for output in outputs]
+        variant = self._plan.variant_for(inputs, self._loop_seconds(deadline), sources)
         variant.runner.compile()
-        out = _in_place(outputs, variant.output_shapes)
+        is_mirrored = variant.runner.uses_mirrors and any(sources + targets)
+        out = None if is_mirrored else _in_place(outputs, variant.output_shapes)
+
+        def run() -> tuple[list[Array], set[int]]:
+            if is_mirrored:
+                return variant.runner.run_mirrored(inputs, sources, targets, self._loop_seconds(deadline))
+            _fetch(sources)
+            return variant.runner.run(inputs, out, self._loop_seconds(deadline)), set()
+
         before = time.monotonic_ns()
-        if deadline == math.inf:
-            results = variant.runner.run(inputs, out, self._loop_seconds(deadline))
-        else:  # the compile above is waited for: a C program may exit under one that was left running
-            seconds = (deadline - before) / 1e9
-            results = within(seconds, _TOO_LATE, lambda: variant.runner.run(inputs, out, self._loop_seconds(deadline)))
+        # The compile above is waited for: a C program may exit under one that was left running.
+        results, resident = run() if deadline == math.inf else within((deadline - before) / 1e9, _TOO_LATE, run)
         busy = time.monotonic_ns() - before
         self._loop_seconds(deadline)
         if variant.runner.recording:
             variant.runner.recording.write_if_due()
         self._shapes = []
-        for result, output, operand in zip(results, outputs, self._plan.model.outputs, strict=True):
+        for at, (result, output, operand) in enumerate(zip(results, outputs, self._plan.model.outputs, strict=True)):
             result = with_dimensions(result, operand, output.type.dimensions)
             self._shapes.append(result.shape)
+            if at in resident:
+                continue
+            if target := targets[at]:
+                target.written()
             if out is None and output.array is not None and result.nbytes <= output.array.size:
                 typed(output.array, output.type, result.shape)[...] = result
         return busy
@@ -357,7 +375,14 @@ def _await(dependency: Event) -> None:
         raise Error(ResultCode.OP_FAILED, f"a dependency failed with {error}") from None
 
 
+def _fetch(mirrors: Iterable[Mirror | None]) -> None:
+    for mirror in filter(None, mirrors):
+        mirror.fetch()
+
+
 def _elements(input: _Argument) -> Array | None:
+    if (mirror := input.mirror) and not mirror.is_on_host:  # a device wrote it, so its truths are NumPy's
+        return input.array
     return as_truths(input.array) if input.array is not None and input.array.dtype == bool else input.array
 
 

@@ -23,6 +23,7 @@ from nnkiln.nnapi.errors import (
     with_result_codes,
 )
 from nnkiln.nnapi.operands import Operand, OperandType, merged, same_elements
+from nnkiln.runtime.mirrors import Mirror
 
 
 class HasRoles(ABC):
@@ -104,6 +105,7 @@ class Memory:
         self._operand = operand  # what memory from a descriptor holds
         self._roles = roles
         self._initialized = operand is None
+        self._mirror = Mirror(raw) if operand else None  # only such memory may leave the host
 
     @classmethod
     def from_fd(cls, size: int, protect: int, fd: int, offset: int = 0) -> "Memory":
@@ -124,7 +126,10 @@ class Memory:
 
     @classmethod
     def from_desc(cls, desc: MemoryDesc) -> "Memory":
-        """Memory for the descriptor's roles alone. An execution or `copy_to` must fill it before it is read."""
+        """Memory for the descriptor's roles alone. An execution or `copy_to` must fill it before it is read.
+
+        Its contents stay on the device that wrote or read them, until the host or another device needs them.
+        """
         require_object(desc, MemoryDesc)
         require_state(desc._finished, "the descriptor is not finished")
         assert desc._operand is not None
@@ -148,7 +153,13 @@ class Memory:
             raise bad_data(f"the source holds {ours.type} and the destination {theirs.type}, or their scales differ")
         size, room = self._raw.size, destination._raw.size
         require_data(size == room, f"the source has {size} bytes and the destination {room}")
-        destination._raw[:] = self._raw
+        with with_result_codes():
+            if self._mirror and destination._mirror:
+                self._mirror.copy_to(destination._mirror)
+            else:
+                (self._mirror or Mirror(self._raw)).copy_into(destination._raw)
+                if destination._mirror:
+                    destination._mirror.written()
         destination._mark(written=True)
 
     def _mark(self, written: bool) -> None:

@@ -7,12 +7,12 @@ sizes of unspecified dimensions share one, unless its translation must know them
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from nnkiln.nnapi.operands import Definition, Operand, Operation, allows, as_tru
 from nnkiln.nnapi.profiling import Recording, in_terms_of_nnapi
 from nnkiln.nnapi.translation import Answers, Question, Translation, translate
 from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.mirrors import Mirror, run_mirrored
 from nnkiln.runtime.profile import Profile
 from nnkiln.runtime.profiler import profile
 from nnkiln.runtime.settings import Settings
@@ -33,7 +34,9 @@ from nnkiln.transform.values import is_static
 DEFAULT_LOOP_TIMEOUT = DEFAULT_LOOP_TIMEOUT_NS / 1e9
 _MOST_KEPT = 64
 Inputs: TypeAlias = Sequence[Array | None]  # None where one is omitted
+Mirrors: TypeAlias = Sequence[Mirror | None]  # of each input or output that may lie on a device
 _Shapes: TypeAlias = tuple[Shape | None, ...]
+_T = TypeVar("_T")
 
 
 def _threads() -> int | None:
@@ -73,10 +76,25 @@ class Runner:
     def run(
         self, inputs: Inputs, out: list[Array] | None = None, loop_timeout: float = DEFAULT_LOOP_TIMEOUT
     ) -> list[Array]:
+        arrays, timeout = [x for x in inputs if x is not None], loop_timeout if self._loops else None
+        return self._with_engine(self.recording.run if self.recording else Engine.run, arrays, out, timeout)
+
+    @property
+    def uses_mirrors(self) -> bool:
+        return self._backend == "opencl" and not self.recording
+
+    def run_mirrored(
+        self, inputs: Inputs, sources: Mirrors, targets: Mirrors, loop_timeout: float
+    ) -> tuple[list[Array], set[int]]:
+        """The outputs, and the positions of those that are on the device instead, in their targets."""
+        arrays, timeout = [x for x in inputs if x is not None], loop_timeout if self._loops else None
+        given = [source for x, source in zip(inputs, sources, strict=True) if x is not None]
+        return self._with_engine(run_mirrored, arrays, timeout, given, targets)
+
+    def _with_engine(self, run: Callable[..., _T], *arguments: object) -> _T:
         engine = self.compile().clone() if self._draws else self.compile()  # each execution starts from the seeds
-        arguments = [x for x in inputs if x is not None], out, loop_timeout if self._loops else None
         try:
-            return self.recording.run(engine, *arguments) if self.recording else engine.run(*arguments)
+            return run(engine, *arguments)
         except (ExecutionError, InputError) as error:
             raise type(error)(self._in_terms_of_nnapi(error)) from None
 
@@ -138,8 +156,8 @@ class Plan:
             runners = [entry.runner for entry in self._entries.values() if isinstance(entry, Variant)]
         return list(dict.fromkeys(operation for runner in runners for operation in runner.fallbacks()))
 
-    def variant_for(self, inputs: Inputs, loop_timeout: float = DEFAULT_LOOP_TIMEOUT) -> Variant:
-        return self._dumped(*self._resolve(inputs, loop_timeout))
+    def variant_for(self, inputs: Inputs, loop_timeout: float = DEFAULT_LOOP_TIMEOUT, mirrors: Mirrors = ()) -> Variant:
+        return self._dumped(*self._resolve(inputs, loop_timeout, mirrors))
 
     def graph_for(self, inputs: Inputs) -> Model:
         """What the variant for `inputs` runs, made to stand alone."""
@@ -149,17 +167,24 @@ class Plan:
     def _standalone(self, shapes: _Shapes, answers: Answers) -> Model:
         return translate(self.model, shapes, answers, is_guarded=True).graph
 
-    def _resolve(self, inputs: Inputs, loop_timeout: float) -> tuple[Variant, _Shapes, Answers]:
+    def _resolve(self, inputs: Inputs, loop_timeout: float, mirrors: Mirrors = ()) -> tuple[Variant, _Shapes, Answers]:
+        def fetch(operands: Sequence[Operand]) -> None:
+            for operand, mirror in zip(self.model.inputs, mirrors, strict=False):
+                if mirror and operand in operands:
+                    mirror.fetch()
+
         shapes = tuple([None if x is None else x.shape for x in inputs])
         answers: dict[Any, Any] = {}
         while isinstance(entry := self._entry(shapes, answers), _Fork):
             question = entry.question
+            fetch(self.model.inputs if entry.probe else [question.operand])
             if entry.probe:
                 array = entry.probe.run(inputs, None, loop_timeout)[0]
             else:
                 array = np.asarray(inputs[self.model.inputs.index(question.operand)])
             answers[question.operand, question.topic] = question.answer(array)
         for check in entry.checks:
+            fetch(check.operands)
             if problem := check.problem_with(dict(zip(self.model.inputs, inputs, strict=True))):
                 raise InputError(f"{check.operation}: {problem}")
         return entry, shapes, answers
