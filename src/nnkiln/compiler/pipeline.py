@@ -17,6 +17,7 @@ from nnkiln.compiler.passes.rescale_rules import without_doubles
 from nnkiln.compiler.passes.storage import choose_storage
 from nnkiln.compiler.passes.usage import drop_dead_kernels
 from nnkiln.compiler.schedule.attention import fuse_attention
+from nnkiln.compiler.schedule.feeding import feed_projections
 from nnkiln.compiler.schedule.heads import fuse_heads
 from nnkiln.compiler.schedule.images import loop_over_images
 from nnkiln.compiler.schedule.pieces import in_pieces
@@ -36,6 +37,7 @@ def prepare(program: Program, target: Target) -> Program:
         Pass.RESCALE_RULES: each(lambda kernel: [kernel.rewritten(without_doubles)]),
         Pass.INTEGER_RESCALES: without_double_rescales,
         Pass.HALF_STORAGE: with_half_storage,
+        Pass.FEEDING: feed_projections,
         Pass.IMAGES: partial(loop_over_images, threads=target.threads, cache_bytes=target.cache_bytes),
         Pass.PIECES: in_pieces,
         Pass.STORAGE: partial(choose_storage, target=target),

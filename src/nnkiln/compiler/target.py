@@ -27,6 +27,7 @@ class Pass(Flag):
     RESCALE_RULES = auto()  # a float64 rescale becomes a multiply and a shift, wherever that is proved right
     INTEGER_RESCALES = auto()  # a float64 rescale is emulated
     HALF_STORAGE = auto()
+    FEEDING = auto()  # a depthwise filter is computed where its projection needs it
     IMAGES = auto()  # a batch goes through large layers a few images at a time
     PIECES = auto()  # a large batch goes through its first layers in pieces, beside the copies to a device
     STORAGE = auto()  # each filter's input is stored as `input_format` asks

@@ -8,12 +8,18 @@ from support import boolean, check, const, f16, f32, given, i8, i16, i32, model_
 from support.flow import counted_loop, graph
 from support.layers import conv, depthwise, fully_connected, pool, window
 
-from nnkiln.backends.opencl import OpenClBackend, codegen
-from nnkiln.backends.opencl.kernels.tiling import Tile
+from nnkiln.backends.opencl import OpenClBackend, tiled
+from nnkiln.backends.opencl.kernels.tiling import BOTH, PIXELS, Tile
 
 pytestmark = pytest.mark.slow
 
-TILES = [Tile(2, 4, 4, 2), Tile(2, 8, 2, 3, slices=4), Tile(4, 4, 2, 2, staged=2), Tile(2, 4, 3, 2, slices=2, staged=2)]
+TILES = [
+    Tile(2, 4, 4, 2, ahead=2),
+    Tile(2, 8, 2, 3, slices=4),
+    Tile(2, 4, 3, 4, slices=2, staged=PIXELS),
+    Tile(4, 4, 2, 2, ahead=2, staged=BOTH),
+    Tile(2, 8, 3, 2, slices=2, ahead=2, staged=BOTH),
+]
 # No size is a multiple of a tile's.
 CONTRACTIONS = {
     "float": conv("float", (1, 5, 3, 20), (12, 3, 3, 20)),
@@ -62,7 +68,7 @@ def names(monkeypatch):
 @pytest.mark.parametrize("tile", TILES, ids=str)
 @pytest.mark.parametrize("case", CONTRACTIONS)
 def test_kernel_of_a_contraction(case, tile, names, monkeypatch):
-    monkeypatch.setattr(codegen, "best_tile", lambda *_: tile)
+    monkeypatch.setattr(tiled, "choose_tiles", lambda problems, _: dict.fromkeys(problems, tile))
     check(CONTRACTIONS[case])
     assert f"contraction_{tile}" in names
 

@@ -49,7 +49,7 @@ class OpenClBackend:
     def _compiled(self, program: "Program") -> Image:
         from nnkiln.backends.opencl.codegen import generate_program, prepare
 
-        program, device = prepare(program, self.half, in_pieces=not self.device.shares_memory), self.device
+        program, device = prepare(program, self.device, self.half), self.device
         while True:
             image = generate_program(program, device, self.half)
             self._check_memory(image)

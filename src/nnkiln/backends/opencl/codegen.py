@@ -8,13 +8,14 @@ import numpy as np
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.image import ALIGNMENT, LONG_WORK, STATUS_ARGUMENT, Argument, Image, Launch, Place
-from nnkiln.backends.opencl.kernels import depthwise, operands
-from nnkiln.backends.opencl.kernels.contraction import generate_contraction
+from nnkiln.backends.opencl.kernels import depthwise
 from nnkiln.backends.opencl.kernels.elementwise import generate_map, with_short_reductions_unrolled
 from nnkiln.backends.opencl.kernels.routine import generate_routine, serial_statements
 from nnkiln.backends.opencl.kernels.rows import Rows
-from nnkiln.backends.opencl.kernels.tiling import best_tile
+from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
 from nnkiln.backends.opencl.schedule import schedule
+from nnkiln.backends.opencl.sharing import shared
+from nnkiln.backends.opencl.tiled import Tiled, tiled_alone, tiling_of, with_tiles
 from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with_plain_rescales
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler import pipeline
@@ -27,21 +28,30 @@ from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.compiler.target import Pass, Target
 from nnkiln.graph import Array, BackendError
 from nnkiln.graph.deadlines import check_time
-from nnkiln.graph.sizes import at_most, map_sizes, typical
+from nnkiln.graph.sizes import at_most
 
 
-def prepare(program: Program, half: bool, in_pieces: bool = False) -> Program:
+def prepare(program: Program, device: Device, half: bool) -> Program:
     passes = Pass.INTEGER_RESCALES | Pass.HALF_STORAGE if half else Pass.INTEGER_RESCALES
-    return pipeline.prepare(program, Target(passes | Pass.PIECES if in_pieces else passes))
+    if device.most_loop_rounds == math.inf:
+        passes |= Pass.FEEDING
+    if not device.shares_memory:
+        passes |= Pass.PIECES
+    return pipeline.prepare(program, Target(passes))
 
 
-def generate_program(program: Program, device: Device, half: bool) -> Image:
+def generate_program(
+    program: Program, device: Device, half: bool, tiles: Mapping[Problem, Tile] | None = None
+) -> Image:
+    """`tiles` overrule those that would be chosen."""
+    program = with_tiles(program, device, half, tiles or {})
     dialect, usage = OpenClC(device), Usage(program)
     works = {k: serial_statements(k) if isinstance(k, Routine) else operations(k) for k in program.kernels()}
     codes = {
         k: generate_kernel(k, KernelWriter(dialect, not at_most(work, LONG_WORK - 1)), half)
         for k, work in works.items()
     }
+    codes = dict(zip(codes, shared(list(codes.values())), strict=True))
     constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
     weight_offsets, weight_bytes = _side_by_side(constants)
     sent = {buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()}
@@ -66,7 +76,8 @@ def generate_program(program: Program, device: Device, half: bool) -> Image:
         functions[function] = code
         places = tuple(offsets[buffer] // ALIGNMENT for buffer in code.buffers)
         arguments = tuple(positions[buffer] for buffer in code.arguments)
-        launches[kernel] = Launch(number, function, code.groups, code.items, places, code.numbers, arguments, work)
+        given = places, code.numbers, arguments
+        launches[kernel] = Launch(number, function, code.groups, code.items, *given, work, tiling_of(kernel))
 
     def argument(buffer: Buffer) -> Argument:
         return Argument(buffer.nbytes, buffer in sent, bool(usage.writers[buffer]))
@@ -97,10 +108,11 @@ def program_source(functions: Mapping[str, KernelCode], dialect: OpenClC) -> str
 def generate_kernel(kernel: Kernel, writer: KernelWriter, half: bool) -> KernelCode:
     if isinstance(kernel, Routine):
         return generate_routine(kernel, writer)
+    if isinstance(kernel, Contraction) and not kernel.schedule:
+        kernel = tiled_alone(kernel, writer.device, half)
+    if isinstance(kernel.schedule, Tiled):
+        return kernel.schedule.generate(writer)
     kernel = kernel.rewritten(with_plain_rescales)
-    if isinstance(kernel, Contraction) and operands.suits(kernel):
-        sides = operands.operands_of(kernel, writer, half)
-        return generate_contraction(sides, best_tile(map_sizes(typical, sides.problem), writer.device))
     if isinstance(kernel, Depthwise) and math.prod(kernel.taps) <= depthwise.MOST_TAPS:
         return depthwise.generate_depthwise(kernel, writer)
     plain = merge_loops(with_short_reductions_unrolled(kernel.as_map() if isinstance(kernel, Filter) else kernel))

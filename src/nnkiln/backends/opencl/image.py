@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 from nnkiln.graph.formulas import Formulas, Word, filled
@@ -28,6 +29,7 @@ class Launch:
     numbers: tuple[int, ...]  # that it takes after the offsets, as signed 32-bit integers
     arguments: tuple[int, ...]  # the positions among the program's of those that it takes after the numbers
     work: int  # roughly, in operations
+    tiled: tuple[Problem, Tile] | None = None  # of a contraction
 
     @property
     def sizes(self) -> tuple[tuple[int], tuple[int]]:
@@ -117,7 +119,10 @@ class Image:
         return filled(replace(self, formulas=None), self.formulas.at(symbols)) if self.formulas else self
 
 
-KINDS = (Image, Argument, Launch, Repeat, Place, Branch, Loop, Link, Pieces, KernelRecord, Allocation, Formulas, Word)
+KINDS = (
+    Image, Argument, Launch, Repeat, Place, Branch, Loop, Link, Pieces, KernelRecord, Allocation, Formulas, Word,
+    Problem, Tile,
+)  # fmt: skip
 
 
 def launches_in(commands: Iterable[Command]) -> Iterator[Launch]:

@@ -44,6 +44,7 @@ class KernelWriter(GeneralPrinter):
         self._pointers: dict[Buffer, str] = {}
         self._aliases: dict[Buffer, Buffer] = {}
         self._locals: set[Buffer] = set()
+        self._privates: set[Buffer] = set()
         self._written: set[Buffer] = set()
         self._problems: dict[str, None] = {}
         self._vectors: dict[Expr, Sequence[Expr]] = {}
@@ -60,11 +61,22 @@ class KernelWriter(GeneralPrinter):
 
     @contextmanager
     def loop(self, index: Expr | int) -> Iterator[Expr]:
-        with super().loop(index) as counter:
-            outer, self._repeats = self._repeats, self._repeats * counter.extent
-            self._loop_rounds += self._repeats if is_long(counter.extent) else 0
+        with super().loop(index) as counter, self.repeated(counter.extent):
             yield counter
-            self._repeats = outer
+
+    @contextmanager
+    def repeated(self, count: int) -> Iterator[None]:
+        """Around a loop's body, to count its rounds."""
+        outer, self._repeats = self._repeats, self._repeats * count
+        self._loop_rounds += self._repeats if is_long(count) else 0
+        yield
+        self._repeats = outer
+
+    def private_array(self, type: Type, shape: Shape) -> View:
+        """It stays in registers as long as only unrolled loops index it."""
+        view = View.dense(Buffer(DType.of(type.numpy), math.prod(shape)), shape)
+        self._privates.add(view.buffer)
+        return view
 
     def local_array(self, type: Type, shape: Shape) -> View:
         """Memory that the work-group shares."""
@@ -95,7 +107,8 @@ class KernelWriter(GeneralPrinter):
     def values(self, nodes: Iterable[Expr]) -> list[str]:
         """Compute several nodes, with vector loads where they read aligned runs of elements."""
         roots = list(nodes)
-        reads = [read for read in loads(*roots) if read not in self.known and self.can_compute(read)]
+        reads = [read for read in loads(*roots) if read not in self.known and read.attr not in self._privates]
+        reads = list(filter(self.can_compute, reads))
         runs = _runs((read.attr, read.args[1:], read.args[0]) for read in reads)
         self._vectors = {reads[at]: [reads[other] for other in run] for run in runs if len(run) > 1 for at in run}
         names = [self.value(root) for root in roots]
@@ -122,7 +135,8 @@ class KernelWriter(GeneralPrinter):
     def store_all(self, buffer: Buffer, elements: Sequence[tuple[Expr, Expr]]) -> None:
         """Write each (offset, value), with vector stores where they fit. Every load comes before the first store."""
         names = self.values(value for _, value in elements)
-        for run in _runs((buffer, (), offset) for offset, _ in elements):
+        is_private = buffer in self._privates
+        for run in _runs((buffer, at * is_private, offset) for at, (offset, _) in enumerate(elements)):
             if len(run) == 1:
                 self.store(buffer, *elements[run[0]])
                 continue
@@ -140,6 +154,9 @@ class KernelWriter(GeneralPrinter):
         outer: dict[Buffer, int] = {}
         for buffer, pointer in self._pointers.items():
             kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
+            if buffer in self._privates:
+                declarations.append(f"  {kind} {pointer}[{buffer.size}];")
+                continue
             if buffer in self._locals:
                 declarations.append(f"  __local {kind} {pointer}[{buffer.size}] __attribute__((aligned(32)));")
                 continue

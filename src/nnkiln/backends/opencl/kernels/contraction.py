@@ -5,180 +5,223 @@ also splits the depth into slices, whose sums meet in local memory: one launch, 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from nnkiln.backends.opencl.kernels.operands import Depth, Operands
-from nnkiln.backends.opencl.kernels.tiling import Tile
+from nnkiln.backends.opencl.kernels.indices import Indices
+from nnkiln.backends.opencl.kernels.operands import Operands
+from nnkiln.backends.opencl.kernels.tiling import BOTH, STEP, Tile
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Expr, View, const, minimum, unravel
-from nnkiln.compiler.ir.rewrite import substitute
-from nnkiln.graph.sizes import is_long, typical
+from nnkiln.compiler.ir.rewrite import loads, substitute
+from nnkiln.compiler.ir.views import dense_strides
 
-_UNROLLED_PRODUCTS = 256
+_LANES = range(STEP)
 
 
-def generate_contraction(operands: Operands, tile: Tile) -> KernelCode:
-    return _Generator(operands, tile).generate()
+def generate_contraction(operands: Operands, tile: Tile, writer: KernelWriter) -> KernelCode:
+    return _Generator(operands, tile, writer).generate()
 
 
 class _Generator:
-    def __init__(self, operands: Operands, tile: Tile) -> None:
-        self.operands, self.tile, self.problem = operands, tile, operands.problem
-        self.writer: KernelWriter = operands.writer
-        writer, problem = self.writer, self.problem
-        self.width = min(problem.width, tile.columns)
-        self.grid = problem.layers, -(-problem.rows // tile.height), -(-problem.columns // tile.width)
-        self.layer, down, across = unravel(writer.group(tile.groups(problem), tile.items), self.grid)
-        self.top, self.left = down * tile.height, across * tile.width
+    """Columns go in vectors of four. Rows and vectors count from the corner of the group's tile."""
+
+    def __init__(self, operands: Operands, tile: Tile, writer: KernelWriter) -> None:
+        self.operands, self.tile, self.writer, self.at = operands, tile, writer, Indices(writer)
+        grid = operands.layers, _covering(operands.rows, tile.height), _covering(operands.columns, tile.width)
+        self.groups, self.chunks = math.prod(grid), _covering(operands.steps, tile.steps)
+        self.layer, self.down, self.across = self.at.unravel(writer.group(self.groups, tile.items), grid)
         self.item = writer.work_item("get_local_id", tile.items)
-        if tile.staged:
-            self.slice, y, x = unravel(self.item, (tile.slices, tile.down, tile.across))
-        else:  # neighbours then read neighbouring steps of one pixel
-            y, self.slice, x = unravel(self.item, (tile.down, tile.slices, tile.across))
-        # Within the group's tile. Neighbouring work-items take neighbouring vectors of columns.
-        self.rows = [y + row * tile.down for row in range(tile.rows)]
-        self.columns = [(x + n // self.width * tile.across) * self.width + n % self.width for n in range(tile.columns)]
-        zero = writer.value(const(0, operands.sum_type))
-        self.sums = [[writer.variable(operands.sum_type, zero) for _ in self.columns] for _ in self.rows]
-        self.row_sums = [writer.variable(operands.sum_type, zero) for _ in self.rows]
+        if tile.staged == BOTH:  # NVIDIA's local memory serves a vector to two work-items at once if they are near
+            pair = math.gcd(tile.down, 2)
+            self.slice, y, self.x, odd = unravel(self.item, (tile.slices, tile.down // pair, tile.across, pair))
+            self.y = y * pair + odd
+        else:  # neighbours read neighbouring steps of one pixel
+            self.y, self.slice, self.x = self.at.unravel(self.item, (tile.down, tile.slices, tile.across))
+        self.sums = writer.private_array(operands.sum_type, (tile.rows, tile.columns + bool(operands.ones)))
+        with self.at.unrolled(self.sums.size) as n:
+            writer.store(self.sums.buffer, n, const(0, operands.sum_type))
+        # The slices' sums take the place of what was staged.
+        self.shares_local = operands.type is operands.sum_type
+        words = max(tile.staged_words, tile.partial_sums * self.shares_local)
+        self.local = writer.local_array(operands.type, (words,)).buffer
 
     def generate(self) -> KernelCode:
-        tile, operands = self.tile, self.operands
-        (self._sum_staged if tile.staged else self._sum_directly)()
-        channels = [operands.position(self.layer, const(0), self._column(column))[3] for column in self.columns]
-        totals = [
-            [operands.with_row_sum(total, row_sum, channel) for total, channel in zip(sums, channels, strict=True)]
-            for sums, row_sum in zip(self.sums, self.row_sums, strict=True)
-        ]
-        if tile.slices > 1:
-            self._finish_slices(totals)
+        (self._sum_staged if self.tile.staged else self._sum_directly)()
+        if self.tile.slices > 1:
+            self._finish_slices()
         else:
-            for row, sums in zip(self.rows, totals, strict=True):
-                for at in range(0, tile.columns, self.width):
-                    self._store(row, self.columns[at], sums[at : at + self.width])
-        return self.writer.finish(f"contraction_{tile}", tile.groups(self.problem), tile.items)
+            with self._totals() as (row, vector, totals):
+                self._store(row, vector, lambda: totals)
+        name = f"{'depthwise_' * bool(self.operands.feeder)}contraction_{self.tile}"
+        return self.writer.finish(name, self.groups, self.tile.items)
+
+    def _own_row(self, number: Expr) -> Expr:
+        return self.at.sum(self.y, (number, self.tile.down))
+
+    def _own_vector(self, number: Expr) -> Expr:
+        return self.at.sum(self.x, (number, self.tile.across))
 
     def _row(self, row: Expr) -> Expr:
         """Of the layer. Those past the edge repeat the last, so that only stores need a test."""
-        return minimum(self.top + row, self.problem.rows - 1)
+        return self.at.clamped(self.at.sum(row, (self.down, self.tile.height)), self.operands.rows - 1)
 
-    def _column(self, column: Expr) -> Expr:
-        last = self.problem.columns // self.width - 1
-        return minimum((self.left + column) // self.width, last) * self.width + column % self.width
+    def _columns(self, vector: Expr) -> list[Expr]:
+        width, first = self.operands.width, self.at.sum(vector, (self.across, self.tile.width // STEP))
+        runs = [first * (STEP // width) + n for n in range(STEP // width)]
+        kept = [self.at.clamped(run, self.operands.columns // width - 1) for run in runs]
+        return [run * width + n for run in kept for n in range(width)]
 
-    def _multiply(self, pixel: Callable[[Expr, int], Expr], weight: Callable[[Expr, int], Expr]) -> None:
-        """One step of every sum."""
-        writer, lanes = self.writer, range(self.problem.step)
-        pixels = [[pixel(row, lane) for lane in lanes] for row in self.rows]
-        weights = [[weight(column, lane) for lane in lanes] for column in self.columns]
-        writer.values(element for elements in (*pixels, *weights) for element in elements)
-        weight_names = [writer.values(elements) for elements in weights]
-        for elements, sums, row_sum in zip(pixels, self.sums, self.row_sums, strict=True):
-            names = writer.values(elements)
-            for total, factors in zip(map(writer.value, sums), weight_names, strict=True):
-                writer.line(f"{total} = {self.operands.added(total, names, factors)};")
-            if text := self.operands.row_sum_added(writer.value(row_sum), names):
-                writer.line(f"{writer.value(row_sum)} = {text};")
+    def _step(self, chunk: Expr, within: Expr) -> Expr:
+        return self.at.sum(within, (chunk, self.tile.steps), may_reach=self.tile.steps)
 
-    def _unroll(self, rounds: int) -> None:
-        """The next loop, so that its loads overlap."""
-        times = min(typical(rounds), _UNROLLED_PRODUCTS // (self.tile.rows * self.tile.columns * self.problem.step), 8)
-        if times > 1 and self.writer.device.is_gpu:
-            self.writer.line(f"#pragma unroll {times}")
+    def _weights(self, vector: Expr, chunk: Expr, within: Expr, lane: Expr) -> list[Expr]:
+        return self.operands.weights(self.at, self.layer, self._columns(vector), self._step(chunk, within), lane)
+
+    def _multiply(self, chunk: Expr, pixels: View | None = None, weights: View | None = None) -> None:
+        """This work-item's steps of a chunk. A side that is not staged comes from global memory."""
+        writer, at, tile, operands = self.writer, self.at, self.tile, self.operands
+        left = writer.private_array(operands.type, (tile.rows, STEP))
+        right = writer.private_array(operands.type, (STEP, STEP))
+        with at.unrolled(tile.ahead) as round:
+            within = at.sum(self.slice, (round, tile.slices))
+            with at.unrolled(tile.rows) as r:
+                row = self._own_row(r)
+                if pixels:
+                    self._put(left, r, [pixels[chunk & 1, within, row, lane] for lane in _LANES])
+                else:
+                    step = self._step(chunk, within)
+                    operands.fetch_pixels(at, self.layer, self._row(row), step, left.buffer, r * STEP)
+                if operands.ones:
+                    self._add(r, const(tile.columns), left, operands.ones)
+            with at.unrolled(tile.columns // STEP) as v:
+                vector = self._own_vector(v)
+                with at.unrolled(STEP) as lane:
+                    staged = weights and [weights[chunk & 1, within, lane, vector, n] for n in _LANES]
+                    self._put(right, lane, staged or self._weights(vector, chunk, within, lane))
+                with at.unrolled(tile.rows) as r, at.unrolled(STEP) as n:
+                    self._add(r, v * STEP + n, left, writer.values(right[lane, n] for lane in _LANES))
+
+    def _put(self, array: View, number: Expr, values: Sequence[Expr]) -> None:
+        self.writer.store_all(array.buffer, [(array.offset_of((number, n)), v) for n, v in enumerate(values)])
+
+    def _add(self, row: Expr, column: Expr, pixels: View, weights: Sequence[str]) -> None:
+        writer = self.writer
+        total, *names = writer.values([self.sums[row, column], *(pixels[row, lane] for lane in _LANES)])
+        added = writer.variable(self.operands.sum_type, self.operands.added(writer, total, names, weights))
+        writer.store(self.sums.buffer, self.sums.offset_of((row, column)), added)
 
     def _sum_directly(self) -> None:
-        writer, operands, (height, width) = self.writer, self.operands, self.operands.kernel.taps
-        rounds = -(-self.problem.steps // self.tile.slices)
-        with writer.loop(height) as tap_y, writer.loop(width) as tap_x:
-            self._unroll(rounds)
-            with writer.loop(rounds) as round:
-                depth = Depth(tap_y, tap_x, round * self.tile.slices + self.slice)
-                self._multiply(
-                    lambda row, lane: operands.pixel(self.layer, self._row(row), depth, lane),
-                    lambda column, lane: operands.weight(self.layer, self._column(column), depth, const(lane)),
-                )
+        with self.at.loop(self.chunks) as chunk:
+            self._multiply(chunk)
 
     def _sum_staged(self) -> None:
-        """The group copies a chunk of both sides to local memory, and fetches the next while it multiplies."""
-        writer, tile, step = self.writer, self.tile, self.problem.step
-        steps = tile.slices * tile.staged
-        chunks = (*self.operands.kernel.taps, -(-self.problem.steps // steps))
-        # A step of padding puts neighbouring rows in different banks.
-        pixels = writer.local_array(self.operands.type, (tile.height, steps + 1, step))
-        weights = writer.local_array(self.operands.type, (steps, step, tile.width))
-        with writer.scope():
-            first = self._fetch(unravel(const(0), chunks), pixels, weights)
-            fetched = writer.values(value for _, _, elements in first for _, value in elements)
-        held = [writer.variable(self.operands.type, name) for name in fetched]
-        count = self.problem.taps * chunks[2]
-        with writer.loop(count) as chunk:
-            remaining = iter(held)
-            for view, is_needed, elements in first:
-                with writer.when(is_needed):
-                    writer.store_all(view.buffer, [(offset, next(remaining)) for offset, _ in elements])
-            writer.barrier()
-            if is_long(count):
-                following = self._fetch(unravel(minimum(chunk + 1, count - 1), chunks), pixels, weights)
-                names = writer.values(value for _, _, elements in following for _, value in elements)
-                for register, name in zip(held, names, strict=True):
-                    writer.line(f"{writer.value(register)} = {name};")
-            self._unroll(tile.staged)
-            with writer.loop(tile.staged) as round:
-                at = round * tile.slices + self.slice
-                self._multiply(lambda row, lane: pixels[row, at, lane], lambda column, lane: weights[at, lane, column])
+        """Each round fetches a chunk, multiplies the one before, and fills the other half of local memory."""
+        writer, at, tile, operands = self.writer, self.at, self.tile, self.operands
+        pixels, weights = self._staging()
+        pixel_grid, weight_grid = (tile.height, tile.steps), (tile.steps, STEP, tile.width // STEP)
+        held_pixels = writer.private_array(operands.type, (tile.pixel_shares, STEP))
+        held_weights = writer.private_array(operands.type, (tile.weight_shares, STEP))
+
+        with at.loop(self.chunks + 1) as chunk:
+            is_left = at.below(chunk, self.chunks)
+            with writer.when(is_left):
+                with self._shares(pixel_grid) as (share, (row, within)):
+                    step = self._step(chunk, within)
+                    operands.fetch_pixels(at, self.layer, self._row(row), step, held_pixels.buffer, share * STEP)
+                if weights:
+                    with self._shares(weight_grid) as (share, (within, lane, vector)):
+                        self._put(held_weights, share, self._weights(vector, chunk, within, lane))
+            with writer.when(chunk > 0):
+                before = writer.variable(chunk.type, writer.value(chunk - 1), (0, self.chunks))
+                self._multiply(before, pixels, weights)
+            with writer.when(is_left):
+                with self._shares(pixel_grid) as (share, (row, within)):
+                    self._stage(pixels, (chunk & 1, within, row), held_pixels, share)
+                if weights:
+                    with self._shares(weight_grid) as (share, place):
+                        self._stage(weights, (chunk & 1, *place), held_weights, share)
             writer.barrier()
 
-    def _fetch(
-        self, chunk: Sequence[Expr], pixels: View, weights: View
-    ) -> list[tuple[View, Expr, list[tuple[Expr, Expr]]]]:
-        """This work-item's vectors of a chunk: where each goes, whether it exists, and its offsets and values."""
-        operands, (steps, lanes, columns) = self.operands, weights.shape
+    def _staging(self) -> tuple[View, View | None]:
+        """[half, step, row, lane] and [half, step, lane, vector, column]."""
+        tile, pitch = self.tile, self.tile.staged_words // 2
+        shape = 2, tile.steps, tile.height, STEP
+        if tile.staged != BOTH:
+            return View(self.local, shape, (pitch, *dense_strides(shape)[1:])), None
+        row = (tile.steps | 1) * STEP  # an odd number of steps puts neighbouring rows in different banks
+        weights = 2, tile.steps, STEP, tile.width // STEP, STEP
+        return (
+            View(self.local, shape, (pitch, STEP, row, 1)),
+            View(self.local, weights, (pitch, *dense_strides(weights)[1:]), tile.height * row),
+        )
 
-        def depth(step: Expr) -> Depth:
-            return Depth(chunk[0], chunk[1], chunk[2] * steps + step)
+    def _stage(self, target: View, place: Sequence[Expr], held: View, share: Expr) -> None:
+        self.writer.store_all(target.buffer, [(target.offset_of((*place, n)), held[share, n]) for n in _LANES])
 
-        vectors = []
-        for is_needed, (row, step) in self._shares((self.tile.height, steps)):
-            values = [operands.pixel(self.layer, self._row(row), depth(step), lane) for lane in range(lanes)]
-            vectors.append((pixels, is_needed, [(pixels.offset_of((row, step, n)), v) for n, v in enumerate(values)]))
-        for is_needed, (step, lane, vector) in self._shares((steps, lanes, columns // self.width)):
-            run = [vector * self.width + n for n in range(self.width)]
-            values = [operands.weight(self.layer, self._column(column), depth(step), lane) for column in run]
-            offsets = [weights.offset_of((step, lane, column)) for column in run]
-            vectors.append((weights, is_needed, list(zip(offsets, values, strict=True))))
-        return vectors
+    @contextmanager
+    def _shares(self, grid: tuple[int, ...]) -> Iterator[tuple[Expr, Sequence[Expr]]]:
+        """The points of a grid that fall to this work-item."""
+        count, items = math.prod(grid), self.tile.items
+        with self.at.unrolled(_covering(count, items)) as share:
+            place = share * items + self.item
+            with self.writer.when(place < count):
+                place = minimum(place, count - 1)
+                yield share, unravel(place, grid) if self.tile.staged == BOTH else self.at.unravel(place, grid)
 
-    def _shares(self, shape: tuple[int, ...]) -> list[tuple[Expr, tuple[Expr, ...]]]:
-        """The points of a grid that fall to this work-item, each with whether it is on the grid at all."""
-        count = math.prod(shape)
-        places = [self.item + start for start in range(0, count, self.tile.items)]
-        return [(place < count, unravel(minimum(place, count - 1), shape)) for place in places]
+    @contextmanager
+    def _totals(self) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
+        """Each of this work-item's vectors of sums, with its row and its place in that."""
+        tile, operands = self.tile, self.operands
+        with self.at.unrolled(tile.rows) as r, self.at.unrolled(tile.columns // STEP) as v:
+            vector, totals = self._own_vector(v), [self.sums[r, v * STEP + n] for n in _LANES]
+            if operands.ones:
+                channels = [operands.position(self.layer, const(0), column)[3] for column in self._columns(vector)]
+                row_sum = self.sums[r, tile.columns]
+                totals = [operands.with_row_sum(t, row_sum, c) for t, c in zip(totals, channels, strict=True)]
+            yield self._own_row(r), vector, totals
 
-    def _finish_slices(self, totals: Sequence[Sequence[Expr]]) -> None:
-        writer, tile = self.writer, self.tile
-        parts = writer.local_array(self.operands.sum_type, (tile.slices, tile.height, tile.width))
-        places = [parts.offset_of((self.slice, row, column)) for row in self.rows for column in self.columns]
-        writer.store_all(parts.buffer, list(zip(places, (total for sums in totals for total in sums), strict=True)))
+    def _finish_slices(self) -> None:
+        writer, at, tile, type = self.writer, self.at, self.tile, self.operands.sum_type
+        grid = tile.height, tile.width // STEP
+        buffer = self.local if self.shares_local else writer.local_array(type, (tile.partial_sums,)).buffer
+        parts = View(buffer, (tile.slices, *grid, STEP), dense_strides((tile.slices, *grid, STEP)))
+        with self._totals() as (row, vector, totals):
+            writer.store_all(buffer, [(parts.offset_of((self.slice, row, vector, n)), totals[n]) for n in _LANES])
         writer.barrier()
-        width = math.gcd(self.width, 1 << max(tile.height * tile.width // tile.items, 1).bit_length() - 1)
-        for is_needed, (row, vector) in self._shares((tile.height, tile.width // width)):
-            with writer.when(is_needed):
-                run = [vector * width + n for n in range(width)]
-                sums = [[parts[part, row, column] for part in range(tile.slices)] for column in run]
-                self._store(row, run[0], [sum(terms[1:], start=terms[0]) for terms in sums])
 
-    def _store(self, row: Expr, column: Expr, totals: Sequence[Expr]) -> None:
-        """Finish the elements from `column` on, in one row of the group's tile."""
-        writer, kernel, elements = self.writer, self.operands.kernel, []
-        with writer.when((self.top + row < self.problem.rows) & (self.left + column < self.problem.columns)):
-            places = [
-                self.operands.position(self.layer, self._row(row), self._column(column + n)) for n in range(len(totals))
-            ]
-            finished = [self.operands.finished(total, at[3]) for total, at in zip(totals, places, strict=True)]
-            for name, at in zip(writer.values(finished), places, strict=True):
+        def summed() -> list[Expr]:
+            sums = [writer.variable(type, "0") for _ in _LANES]
+            with at.loop(tile.slices, unrolled=min(tile.slices, 8) if tile.staged == BOTH else 4) as part:
+                names = writer.values(total + parts[part, row, vector, n] for n, total in enumerate(sums))
+                for total, name in zip(sums, names, strict=True):
+                    writer.line(f"{writer.value(total)} = {name};")
+            return sums
+
+        with at.loop(_covering(math.prod(grid), tile.items)) as share:
+            place = at.sum(self.item, (share, tile.items))
+            with writer.when(at.below(place, math.prod(grid))):
+                row, vector = at.unravel(place, grid)
+                self._store(row, vector, summed)
+
+    def _store(self, row: Expr, vector: Expr, totals: Callable[[], Sequence[Expr]]) -> None:
+        writer, at, operands, kernel = self.writer, self.at, self.operands, self.operands.kernel
+        own_row = at.sum(row, (self.down, self.tile.height))
+        own_vector = at.sum(vector, (self.across, self.tile.width // STEP))
+        with writer.when(at.below(own_row, operands.rows) & at.below(own_vector * STEP, operands.columns)):
+            kept = writer.variable(own_row.type, writer.value(own_row), (0, operands.rows - 1))
+            places = [operands.position(self.layer, kept, column) for column in self._columns(vector)]
+            values = [substitute(kernel.value, dict(zip(kernel.indices, place, strict=True))) for place in places]
+            writer.values(filter(writer.can_compute, loads(*values)))  # they arrive while the slices are summed
+            finished = [operands.finished(total, place[3]) for total, place in zip(totals(), places, strict=True)]
+            elements = []
+            for name, place, value in zip(writer.values(finished), places, values, strict=True):
                 total = writer.variable(kernel.accumulator.type, name, kernel.accumulator.bounds)
-                value = substitute(
-                    kernel.value, {kernel.accumulator: total, **dict(zip(kernel.indices, at, strict=True))}
-                )
-                elements.append((kernel.output.offset_of(at), value))
-            writer.store_all(kernel.output.buffer, elements)
+                elements.append((kernel.output.offset_of(place), substitute(value, {kernel.accumulator: total})))
+            for start in range(0, STEP, operands.width):
+                with writer.when(at.below(own_vector * STEP + start, operands.columns) if start else const(True)):
+                    writer.store_all(kernel.output.buffer, elements[start : start + operands.width])
+
+
+def _covering(count: int, size: int) -> int:
+    return (count + size - 1) // size

@@ -1,27 +1,51 @@
-"""Chooses a contraction's tile: of all that the device can hold, the one that a simple model expects to be fastest."""
+"""Chooses the tiles of a program's contractions, by what a simple model expects of each on the device."""
 
-import itertools
-import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
 
 from nnkiln.backends.opencl.devices import Device
-from nnkiln.backends.opencl.kernels.operands import Problem
+from nnkiln.graph import Array
 from nnkiln.graph.frozen import frozen
 
-_REGISTERS, _RESIDENT_ITEMS = 65536, 2048  # of a compute unit
+STEP = 4  # elements of the depth, and columns, that go together
+DIRECT, PIXELS, BOTH = range(3)  # what is staged in local memory
+
+_REGISTERS, _RESIDENT_ITEMS, _RESIDENT_BYTES = 65536, 2048, 200_000  # of a compute unit
 _FEWEST_ITEMS, _MOST_ITEMS, _MOST_SUMS = 64, 512, 16384  # in a group
-_MOST_FETCHED = 8
+_MOST_PRODUCTS, _MOST_HELD = 1024, 8  # that are unrolled; and vectors on their way to local memory
+_LAUNCH_CYCLES = 3000
+_WORTH_A_FUNCTION = 0.006  # of a run's time: each is a thirtieth of a second or more of the start
+
+
+@frozen
+class Problem:
+    layers: int
+    rows: int
+    columns: int
+    steps: int
+    loads: int  # for a step of a pixel
+    has_window: bool
+    fed: int  # vectors of products that a step of a pixel is computed from; 0 if it is loaded
+    sum_bytes: int
+    likeness: str  # layers that differ in this cannot share a function
 
 
 @frozen
 class Tile:
+    """The model takes all candidates at once, as one Tile of arrays."""
+
     rows: int  # of one work-item
     columns: int
     down: int  # work-items of a group
     across: int
     slices: int = 1
-    staged: int = 0  # steps of each slice that local memory holds at once; 0 to read from global memory
+    ahead: int = 1  # steps of each slice in a chunk
+    staged: int = DIRECT
 
     @property
     def height(self) -> int:
@@ -32,79 +56,141 @@ class Tile:
         return self.columns * self.across
 
     @property
+    def steps(self) -> int:
+        return self.slices * self.ahead
+
+    @property
     def items(self) -> int:
         return self.down * self.across * self.slices
 
-    def groups(self, problem: Problem) -> int:
-        return problem.layers * -(-problem.rows // self.height) * -(-problem.columns // self.width)
+    @property
+    def pixel_shares(self) -> int:
+        """Vectors that each work-item stages of a chunk."""
+        return -(-self.height * self.steps // self.items) * (self.staged != DIRECT)
 
-    def local_bytes(self, problem: Problem) -> int:
-        steps = self.slices * self.staged
-        staged = 4 * problem.step * (self.height * (steps + 1) + self.width * steps) if steps else 0
-        return staged + (self.slices > 1) * self.slices * self.height * self.width * problem.sum_bytes
+    @property
+    def weight_shares(self) -> int:
+        return -(-self.width * self.steps // self.items) * (self.staged == BOTH)
+
+    @property
+    def staged_words(self) -> int:
+        both = self.height * (self.steps | 1) + self.width * self.steps
+        return 2 * STEP * (both * (self.staged == BOTH) + self.pixel_shares * self.items * (self.staged == PIXELS))
+
+    @property
+    def partial_sums(self) -> int:
+        return (self.slices > 1) * self.items * self.rows * self.columns
+
+    def local_bytes(self, problem: Problem) -> Any:
+        staged, sums = 4 * self.staged_words, problem.sum_bytes * self.partial_sums
+        return np.maximum(staged, sums) if problem.sum_bytes == 4 else staged + sums
 
     def __str__(self) -> str:
-        split, staged = f"_split{self.slices}" * (self.slices > 1), f"_staged{self.staged}" * (self.staged > 0)
-        return f"{self.rows}x{self.columns}_by_{self.down}x{self.across}{split}{staged}"
+        split, staged = f"_split{self.slices}" * (self.slices > 1), ("ahead", "pixels", "staged")[self.staged]
+        return f"{self.rows}x{self.columns}_by_{self.down}x{self.across}{split}_{staged}{self.ahead}"
 
 
-@lru_cache(1024)
-def best_tile(problem: Problem, device: Device) -> Tile:
+def ranked(problem: Problem, device: Device) -> list[Tile]:
+    """All that the device can hold, the likeliest first."""
+    times = _expected(problem, device)
+    return [_tile(device, at) for at in np.argsort(times, kind="stable")[: np.isfinite(times).sum()]]
+
+
+def least_cycles(problem: Problem, device: Device) -> float:
+    return float(_expected(problem, device).min())
+
+
+def choose_tiles(problems: Sequence[Problem], device: Device) -> dict[Problem, Tile]:
+    """For a program's layers, with their repeats. A layer makes do with another's function if little time is lost."""
+    alike: defaultdict[object, list[Problem]] = defaultdict(list)
+    for problem in problems:
+        alike[problem.likeness, problem.loads, problem.has_window, problem.fed].append(problem)
+    worth = _WORTH_A_FUNCTION * sum(least_cycles(problem, device) for problem in problems)
+    functions, chosen = _candidates(device)[1], {}
+    starts = np.flatnonzero(np.diff(functions, prepend=-1))
+    for members in alike.values():
+        times = np.array([_expected(problem, device) for problem in members])
+        is_allowed = np.isin(functions, _fewest(np.minimum.reduceat(times, starts, axis=1), worth))
+        best = np.where(is_allowed, times, np.inf).argmin(axis=1)
+        chosen |= {problem: _tile(device, at) for problem, at in zip(members, best, strict=True)}
+    return chosen
+
+
+def _fewest(times: Array, worth: float) -> list[int]:
+    """Of the columns of [layer, function]: each in turn the one that saves most, and then each once more."""
+    times = np.minimum(times, 1e6 * times.min(axis=1).max())
+
+    def totals(others: Sequence[int]) -> Array:
+        return np.asarray(np.minimum(times, times[:, others].min(axis=1, keepdims=True, initial=np.inf)).sum(axis=0))
+
+    kept = [int(totals([]).argmin())]
+    while (with_one_more := totals(kept)).min() < with_one_more[kept[0]] - worth:
+        kept.append(int(with_one_more.argmin()))
+        for at in range(len(kept)):
+            kept[at] = int(totals(kept[:at] + kept[at + 1 :]).argmin())
+    return kept
+
+
+def _tile(device: Device, at: Any) -> Tile:
+    return Tile(*(int(getattr(_candidates(device)[0], field.name)[at]) for field in fields(Tile)))
+
+
+@cache
+def _candidates(device: Device) -> tuple[Tile, Array]:
+    """And a number for each, in order, that is the same where they can share a function."""
+    powers = [1 << n for n in range(8)]
+    options = powers[:4], (4, 8), powers, (1, 2, 3, 4, 6, 8, 12, 16, 32), powers, powers[:3], (DIRECT, PIXELS, BOTH)
     if not device.is_gpu:  # barriers and large tiles gain nothing there, and take long to compile
-        across = min(-(-problem.columns // problem.width), 8, device.group_items)
-        rows = min(problem.rows, 2)
-        return Tile(rows, problem.width, min(-(-problem.rows // rows), 8, device.group_items // across), across)
-    return min(candidates(problem, device), key=lambda tile: cycles(tile, problem, device))
+        options = powers[:3], (4, 8), powers[:7], powers[:5], (1,), powers[:3], (DIRECT, PIXELS)
+    table = np.array(np.meshgrid(*options, indexing="ij")).reshape(len(options), -1)
+    t: Any = Tile(*table)
+    most = min(device.group_items, _MOST_ITEMS if device.is_gpu else _FEWEST_ITEMS)
+    fits = (t.items <= most) & (t.items >= min(_FEWEST_ITEMS, 1 << most.bit_length() - 1))
+    fits &= (t.items * t.rows * t.columns <= _MOST_SUMS) & (t.rows * t.columns * STEP * t.ahead <= _MOST_PRODUCTS)
+    fits &= (t.pixel_shares + t.weight_shares <= _MOST_HELD) & ((t.staged != BOTH) | device.has_local_memory)
+    table = table[:, fits]
+    t = Tile(*table)
+    # But for what is staged, a group's shape is among the numbers that a function takes.
+    shape = t.across * (t.staged != DIRECT), t.down * (t.staged == BOTH)
+    keys = np.array([t.rows, t.columns, t.ahead, t.staged, t.items, t.slices > 1, *shape])
+    functions = np.unique(np.ravel_multi_index(tuple(keys), keys.max(axis=1) + 1), return_inverse=True)[1]
+    order = np.argsort(functions, kind="stable")
+    return Tile(*table[:, order]), functions[order]
 
 
-def candidates(problem: Problem, device: Device) -> Iterator[Tile]:
-    def sizes(options: tuple[int, ...], needed: int) -> list[int]:
-        """Up to the first that covers `needed`."""
-        return [size for size, before in zip(options, (0, *options), strict=False) if before < needed]
-
-    stagings = (0, 1, 2, 4) if device.has_local_memory else (0,)
-    for rows, columns in itertools.product(sizes((1, 2, 4, 8), problem.rows), sizes((1, 2, 4, 8), problem.columns)):
-        if columns < problem.width and rows > 1:
-            continue
-        for down, across, slices, staged in itertools.product(
-            sizes((1, 2, 4, 8, 16, 32, 64), -(-problem.rows // rows)),
-            sizes((1, 2, 3, 4, 6, 8, 16, 32), -(-problem.columns // columns)),
-            sizes((1, 2, 4, 8, 16, 32, 64), problem.steps),
-            stagings,
-        ):
-            items = down * across * slices
-            if items > min(device.group_items, _MOST_ITEMS) or (
-                items < min(_FEWEST_ITEMS, device.group_items) and rows * columns > 1
-            ):
-                continue
-            tile = Tile(rows, columns, down, across, slices, staged)
-            if staged and (slices * (staged // 2) >= problem.steps or _fetched_vectors(tile, problem) > _MOST_FETCHED):
-                continue
-            if tile.local_bytes(problem) <= device.local_bytes and items * rows * columns <= _MOST_SUMS:
-                yield tile
+@lru_cache(256)
+def _expected(problem: Problem, device: Device) -> Array:
+    """The cycles of each candidate, which are infinite where it cannot serve."""
+    tile: Any = _candidates(device)[0]
+    serves = tile.local_bytes(problem) <= device.local_bytes
+    if problem.fed:
+        serves &= (tile.staged != DIRECT) & (tile.pixel_shares * problem.fed <= max(40, 4 * problem.fed))
+    elif not device.has_local_memory:
+        serves &= tile.staged == DIRECT
+    return np.where(serves, cycles(tile, problem, device), np.inf)
 
 
-def _fetched_vectors(tile: Tile, problem: Problem) -> int:
-    """That each work-item holds on their way to local memory."""
-    steps, width = tile.slices * tile.staged, min(problem.width, tile.columns)
-    return -(-tile.height * steps // tile.items) + -(-steps * problem.step * tile.width // width // tile.items)
-
-
-def cycles(tile: Tile, problem: Problem, device: Device) -> float:
-    """Of the busiest compute unit: whichever of issuing, fetching and waiting takes longest decides.
+def cycles(tile: Any, problem: Problem, device: Device) -> Any:
+    """Of the busiest compute unit: whichever of issuing, loading, fetching and waiting takes longest decides.
 
     The constants are those of an NVIDIA multiprocessor. `benchmarks/gpu_tiles.py` checks the ranking on a device.
     """
-    groups, ahead = -(-tile.groups(problem) // device.compute_units), max(tile.staged, 1)
-    rounds = problem.taps * -(-problem.steps // (tile.slices * ahead)) * ahead
-    sums = tile.rows * tile.columns
-    products = sums * problem.step
-    loads = tile.rows + problem.step * tile.columns // min(problem.width, tile.columns)
-
-    each_round = products / 4 + loads * (1.5 if tile.staged else 3) + 4
-    ends = 30 + sums * (3 if tile.slices > 1 else 1.5)
-    issuing = groups * -(-tile.items // 32) * (rounds * each_round + ends)
-    fetching = groups * (tile.height + tile.width) * rounds * tile.slices * problem.step / 10
-    resident = max(1, min(_REGISTERS // (tile.items * (40 + 2 * sums)), _RESIDENT_ITEMS // tile.items))
-    waiting = -(-groups // resident) * (1000 + rounds * (products * 1.2 + 300 / ahead) + tile.slices * 10)
-    return math.hypot(issuing, fetching, waiting)
+    tiles = problem.layers * -(-problem.rows // tile.height) * -(-problem.columns // tile.width)
+    groups, chunks = -(-tiles // device.compute_units), -(-problem.steps // tile.steps)
+    warps, sums = groups * -(-tile.items // 32), tile.rows * tile.columns
+    own_pixels = tile.ahead * tile.rows * (tile.staged == DIRECT) + tile.pixel_shares
+    own_weights = tile.ahead * tile.columns * (tile.staged != BOTH) + tile.weight_shares
+    staged_loads = tile.ahead * (tile.rows * (tile.staged != DIRECT) + tile.columns * (tile.staged == BOTH))
+    pixel_cost = 16 * problem.fed + 30 if problem.fed else problem.loads * (18 if problem.has_window else 4)
+    each_chunk = STEP * sums * tile.ahead + own_pixels * pixel_cost + 3 * own_weights + staged_loads + 12
+    ends = 80 + sums * (5 + 2 * (tile.slices > 1))
+    issuing = warps * (chunks * each_chunk + ends) / 4
+    pixel_loads = own_pixels * (2 * problem.fed or problem.loads)
+    loading = warps * (chunks * (4 * (pixel_loads + own_weights) + 2 * staged_loads) + sums * 2)
+    fetching = groups * (tile.height * (2 if problem.fed else 1) + tile.width) * problem.steps * 16 / 40
+    registers = np.minimum(40 + 1.5 * sums + 4 * (pixel_loads + own_weights), 255)
+    resident = np.minimum(_REGISTERS / registers, _RESIDENT_ITEMS) // tile.items
+    resident = np.clip(resident, 1, np.maximum(_RESIDENT_BYTES // (tile.local_bytes(problem) + 1024), 1))
+    trips = 1 + (tile.staged == PIXELS)
+    waiting = -(-groups // resident) * (1200 + chunks * (450 * trips + 1.3 * each_chunk) + ends * 2 + 12 * tile.slices)
+    return _LAUNCH_CYCLES + (issuing**2 + loading**2 + fetching**2 + waiting**2) ** 0.5
