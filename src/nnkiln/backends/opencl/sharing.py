@@ -39,7 +39,7 @@ def shared(codes: Sequence[KernelCode]) -> list[KernelCode]:
 
 def _taken_apart(definition: str) -> tuple[tuple[str, ...], list[str]]:
     """The literals that may become arguments, and the texts around them."""
-    texts, literals = [""], []
+    texts, literals = [""], list[str]()
     for line in definition.splitlines(keepends=True):
         first, *rest = [line] if _KEPT.match(line) else _LITERAL.split(line)
         texts[-1] += first

@@ -105,8 +105,9 @@ class Operands:
         taps = math.prod(feeder.taps) * self.channels_in_element if feeder else 0
         epilogues = [stage.value for stage in (kernel, feeder) if stage]
         likeness = type(self).__name__, self.width, sum(n.op in (Op.LOAD, Op.MIN, Op.MAX) for n in walk(*epilogues))
+        layers, rows, columns, steps = map(typical, (self.layers, self.rows, self.columns, self.steps))
         return Problem(
-            *map(typical, (self.layers, self.rows, self.columns, self.steps)), STEP // self._run,
+            layers, rows, columns, steps, STEP // self._run,
             self._matrix is None, taps, self.sum_type.bits // 8, "_".join(map(str, likeness)),
         )  # fmt: skip
 

@@ -106,7 +106,8 @@ def choose_tiles(problems: Sequence[Problem], device: Device) -> dict[Problem, T
     for problem in problems:
         alike[problem.likeness, problem.loads, problem.has_window, problem.fed].append(problem)
     worth = _WORTH_A_FUNCTION * sum(least_cycles(problem, device) for problem in problems)
-    functions, chosen = _candidates(device)[1], {}
+    functions = _candidates(device)[1]
+    chosen: dict[Problem, Tile] = {}
     starts = np.flatnonzero(np.diff(functions, prepend=-1))
     for members in alike.values():
         times = np.array([_expected(problem, device) for problem in members])
@@ -139,6 +140,7 @@ def _tile(device: Device, at: Any) -> Tile:
 def _candidates(device: Device) -> tuple[Tile, Array]:
     """And a number for each, in order, that is the same where they can share a function."""
     powers = [1 << n for n in range(8)]
+    options: Sequence[Sequence[int]]
     options = powers[:4], (4, 8), powers, (1, 2, 3, 4, 6, 8, 12, 16, 32), powers, powers[:3], (DIRECT, PIXELS, BOTH)
     if not device.is_gpu:  # barriers and large tiles gain nothing there, and take long to compile
         options = powers[:3], (4, 8), powers[:7], powers[:5], (1,), powers[:3], (DIRECT, PIXELS)
