@@ -56,6 +56,15 @@ def test_the_last_piece_ends_with_the_batch(scheme, batch, expected, loaded):
     assert starts(loaded[0]) == [expected]
 
 
+def test_a_depthwise_filter_feeds_its_projection_within_the_pieces(loaded):
+    def build(b, x):
+        return filtered(b, filtered(b, x, "float", size=(3, 3), activation="RELU6"), "float", 16)
+
+    check(model_of(graph([f32(8, 8, 7, 16)], build)))
+    [step] = loaded[0].image.commands
+    assert (len(step.starts), len(step.body)) == (4, 1)
+
+
 def test_a_small_batch_and_shared_memory_need_no_pieces(monkeypatch, loaded):
     with monkeypatch.context() as patch:
         patch.setattr(pieces, "LEAST_PIECE_BYTES", 10 * IMAGE_BYTES)
