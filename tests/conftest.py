@@ -1,4 +1,3 @@
-import math
 import os
 import signal
 import sys
@@ -52,7 +51,7 @@ def opencl_under_test():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(queues.Queue, "allocate", opencl.full_of_garbage)
-        patch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", math.inf)
+        patch.setattr(obstacles, "MOST_SERIAL_STATEMENTS", 1 << 200)
         patch.setattr(driver, "build", opencl.quick_build)
         patch.setattr(backend, "choose_device", lambda wanted: opencl.require() or choose_device(wanted))
         patch.setattr(backend, "_miscompiled_operator", lambda index: "")  # tests count builds, and spoil drivers

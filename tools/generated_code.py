@@ -52,10 +52,12 @@ def files_for(model: nnkiln.Model, program: Program, kind: str) -> Iterator[tupl
             yield f"{kind}.{threads}.ll", (source + digests(image.places, *image.constants)).encode()
     elif kind == "opencl":
         for half in (False, True):
-            kernels = opencl.generate_program(opencl.prepare(program, choose_device(None), half), choose_device(None), half)
+            kernels = opencl.generate_program(
+                opencl.prepare(program, choose_device(None), half), choose_device(None), half
+            )
             yield (
                 f"{'half' if half else 'single'}.cl",
-                f"{kernels.source}\n{kernels.commands}{digests(kernels.weights)}".encode(),
+                f"{kernels.source}\n{kernels.commands}{digests(*kernels.weights.values())}".encode(),
             )
     else:
         yield from ((f"{kind}.{name}", contents) for name, contents in export_model(model, kind).files.items())

@@ -39,7 +39,7 @@ def pytest_configure(config):
     oracle.invoke = answer
     if name := config.getoption("compiled"):
         oracle.COMPILED[:], oracle.BACKENDS[:] = [name], ["reference", name]
-        sizes.is_sampled = lambda _: False  # only the CPU's back end has general programs
+        sizes.is_sampled = lambda *_: False  # it has no general programs
     if not is_recording:
         oracle.litert_interpreter = lambda *_: "recorded"
 

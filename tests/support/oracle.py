@@ -108,16 +108,17 @@ def check(
             results = network.run(*copies, out=[guarded_garbage(output) for output in outputs])
             _assert_all_match(results, outputs, f"{name} against reference, seed {seed}, run {run}", tolerance)
             _assert_all_match(copies, arrays, f"{name} changed an input", {"atol": 0, "ulps": 0})
-    if sizes.is_sampled(contents):
-        check_other_sizes(contents, arrays, rng, **tolerance)
+    for name in ("cpu", "opencl") if "opencl" in COMPILED else ("cpu",):
+        if sizes.is_sampled(contents, name):
+            check_other_sizes(contents, arrays, rng, name, **tolerance)
     return outputs
 
 
-def check_other_sizes(contents, arrays, rng, **tolerance):
+def check_other_sizes(contents, arrays, rng, backend="cpu", **tolerance):
     """A general program gives what the reference does at each size, or refuses it as that does."""
-    reference, network = nnkiln.compile(contents, "reference"), sizes.general_network(contents)
+    reference, network = nnkiln.compile(contents, "reference"), sizes.general_network(contents, backend=backend)
     for resized in sizes.variations(arrays, rng):
-        what = f"a general program at {[array.shape for array in resized]}"
+        what = f"a general program on {backend} at {[array.shape for array in resized]}"
         try:
             outputs = reference.clone().run(*resized)
         except nnkiln.Error as error:

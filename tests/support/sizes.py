@@ -1,6 +1,6 @@
 """Runs a test's model on general programs, at its own sizes and at others.
 
-One model in `ONE_IN` is, by its contents. `NNKILN_TEST_SIZES=1` takes all.
+One model in `ONE_IN` is, by its contents, and an eighth of those on OpenCL too. `NNKILN_TEST_SIZES=1` takes all.
 """
 
 import os
@@ -29,14 +29,14 @@ def give_up_loudly(error):
         raise error
 
 
-def is_sampled(contents):
-    return zlib.crc32(contents) % ONE_IN == 0
+def is_sampled(contents, backend="cpu"):
+    return zlib.crc32(contents) % (8 * ONE_IN if backend == "opencl" and ONE_IN > 1 else ONE_IN) == 0
 
 
-def general_network(model, threads=1):
+def general_network(model, threads=1, backend="cpu"):
     """One that has exact code for no shapes, the file's included."""
     with filtered_warnings("ignore", nnkiln.FallbackWarning):
-        return nnkiln.Network(_GeneralEngine(SharedCode(nnkiln.load(model), Settings("cpu", threads))))
+        return nnkiln.Network(_GeneralEngine(SharedCode(nnkiln.load(model), Settings(backend, threads))))
 
 
 def resized(array, shape):

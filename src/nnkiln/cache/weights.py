@@ -56,6 +56,12 @@ def shared(array: Array) -> Array | None:
     return packed(array.shape, array.dtype, lambda copy: np.copyto(copy, array), array)
 
 
+def name_of(array: Array) -> str:
+    """Within one model, arrays of the same name are equal."""
+    session = _SESSION.get(None)
+    return session.name_of(array) if session else codec.digest(array)
+
+
 class WeightStore:
     """An array stays in memory for as long as any code uses it."""
 
@@ -136,7 +142,7 @@ class _Session:
     def packed(
         self, shape: Shape, dtype: np.dtype[Any], fill: Callable[[Array], object], source: Array, recipe: object
     ) -> Array:
-        key = f"{self._name_of(source)} {' '.join(map(str, shape))} {codec.digest((dtype, recipe))[:_DIGITS]}"
+        key = f"{self.name_of(source)} {' '.join(map(str, shape))} {codec.digest((dtype, recipe))[:_DIGITS]}"
         flat = self._find(key)
         if flat is None:
             fill((flat := _zeros(shape, dtype)).reshape(shape))
@@ -151,7 +157,7 @@ class _Session:
             self._shapes = {}
             for name, *shape, _ in map(str.split, {*list(self.store.arrays), *self._index}):
                 self._shapes.setdefault(name, []).append(tuple(map(int, shape)))
-        return self._shapes.get(self._name_of(source), []) if self._shapes else []
+        return self._shapes.get(self.name_of(source), []) if self._shapes else []
 
     def fetch(self, place: _Place, nbytes: int) -> Array:
         if isinstance(place, str):
@@ -190,7 +196,7 @@ class _Session:
             store.arrays.pop(key, None)  # so that the pack's take their place
         return saved_bytes
 
-    def _name_of(self, source: Array) -> str:
+    def name_of(self, source: Array) -> str:
         """Where it lies says as much as its contents, which take long to hash."""
         return codec.digest(source, lambda _: (place := self.store.place_of(source)) and [place, source.strides])[
             :_DIGITS

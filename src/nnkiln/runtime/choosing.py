@@ -17,7 +17,7 @@ from nnkiln.graph import Array, DType, Model, Shape, Tensor
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.formulas import Formulas, Word
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import Scope
+from nnkiln.graph.sizes import Scope, is_symbolic
 from nnkiln.ops import Node
 from nnkiln.ops.families.control_flow import BRANCHES, LOOPS, callees
 from nnkiln.ops.state import Layout
@@ -150,7 +150,7 @@ class Stages:
         def make(scope: Scope) -> Stage:
             tensors = map(with_inner_shape, stated, _grouped(scope.arguments, shapes))
             arguments = [constant or tensor for constant, tensor in zip(known, tensors, strict=True)]
-            return self._advanced(self.specializer.walk(index, arguments, layout), scope)
+            return self._advanced(self.specializer.walk(index, arguments, layout), scope, [scope.arguments])
 
         symbols = [
             inner_symbols_of(constant or t, shape) for constant, t, shape in zip(known, stated, shapes, strict=True)
@@ -185,9 +185,9 @@ class Stages:
             earlier, *new = _grouped(scope.arguments, groups)
             walk = plan.walk_at(earlier)
             if pause:
-                return self._advanced(pause.resumed(walk, new, layout), scope)
+                return self._advanced(pause.resumed(walk, new, layout), scope, new)
             shapes = [(n, with_inner_shape(tensors[n], shape).shape) for n, shape in zip(outputs, new, strict=True)]
-            return self._advanced(walk.resumed(shapes, layout), scope)
+            return self._advanced(walk.resumed(shapes, layout), scope, new)
 
         return self._stage(
             (stage, found, layout), self._request((plan, layout), groups, [plan.symbols, *symbols], make)
@@ -204,8 +204,9 @@ class Stages:
         with self._turns.lock:
             return [plan for plan, (own, *_) in reversed(self._plans.items()) if own == key]
 
-    def _advanced(self, walk: Walk, scope: Scope) -> Stage:
-        return self._cutter.cut(walk, *walk.advance(), scope, {})
+    def _advanced(self, walk: Walk, scope: Scope, found: Sequence[Sequence[int]]) -> Stage:
+        """`found` has the numbers that only the run could tell."""
+        return self._cutter.cut(walk, *walk.advance(), scope, {}, is_symbolic(*itertools.chain(*found)))
 
     def _request(
         self,
@@ -216,7 +217,7 @@ class Stages:
         saved_index: int | None = None,
     ) -> _Request:
         numbers, flat = tuple(itertools.chain(*groups)), tuple(itertools.chain(*symbols))
-        if not (self._is_general or (any(s.typical for s in flat) and self._cutter.has_general_host)):
+        if not self._is_general:
             flat = (FIXED,) * len(flat)
         constants = tuple(number for number, symbol in zip(numbers, flat, strict=True) if not symbol.typical)
         return _Request(

@@ -210,7 +210,7 @@ class Engine:
         """It copies the outputs, which for large ones takes longer than to look up an input's values in Python."""
         by_value = self.code.stages.by_value(self.index)
         is_worthwhile = stage.pause or stage.grows or (by_value and stage.transient_bytes[0] < _QUICKLY_COPIED_BYTES)
-        if not (is_worthwhile and self.code.backend and self.code.backend.takes_run_time_sizes):
+        if not (is_worthwhile and self.code.backend and self.code.backend.name == "cpu"):
             return None
         from nnkiln.runtime.routes import Route, is_native  # few models need it
 

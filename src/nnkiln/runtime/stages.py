@@ -13,7 +13,7 @@ from nnkiln.backends import reference
 from nnkiln.backends.interface import Accelerator, Backend
 from nnkiln.graph import Model, Tensor, TooLargeToCompile
 from nnkiln.graph.formulas import Formulas
-from nnkiln.graph.sizes import Scope, is_symbolic, make_constant, typical
+from nnkiln.graph.sizes import Scope, is_symbolic, typical
 from nnkiln.graph.text import spelled_out
 from nnkiln.ops import Node
 from nnkiln.runtime import footprint
@@ -24,7 +24,7 @@ from nnkiln.runtime.saved import ModelCache, SavedRegion, beyond_the_model, entr
 from nnkiln.runtime.steps import Region, Stage
 from nnkiln.transform.specialize import Call, Unresolved, Walk, is_known
 
-_WORTH_EXACT_CODE = 10_000_000  # multiply-adds, for which a device gets a program for each size that data gives
+_WORTH_A_TRIP = 10_000_000  # multiply-adds, for which a device is waited for again once data has given the sizes
 
 
 class Cutter:
@@ -46,17 +46,18 @@ class Cutter:
         """If not, a region may be the host's."""
         return {reference.NAME, self.backend and self.backend.name}.issuperset(self.fallbacks.backends.values())
 
-    @property
-    def has_general_host(self) -> bool:
-        """Whether a device, whose programs are all exact, may leave the sizes that data decides to the CPU."""
-        return isinstance(self.backend, Accelerator) and not self.fallbacks.strict and bool(self._host and self._host())
-
     def restored(self, name: str, inputs: Mapping[int, Tensor], outputs: Mapping[int, Tensor]) -> Region | None:
         saved = self.backend and self._disk.read(name, region_kinds(self.backend))
         return _loaded(self.backend, saved, inputs, outputs, name) if self.backend and saved else None
 
     def cut(
-        self, walk: Walk, nodes: list[Node], unresolved: Unresolved | None, scope: Scope, excluded: dict[Node, str]
+        self,
+        walk: Walk,
+        nodes: list[Node],
+        unresolved: Unresolved | None,
+        scope: Scope,
+        excluded: dict[Node, str],
+        follows_data: bool = False,
     ) -> Stage:
         """`excluded` has the reason for each node that must not be compiled, although it could be."""
         given, pause, grows = (walk, nodes, unresolved), None, False
@@ -74,9 +75,9 @@ class Cutter:
             self.fallbacks.add({(n.subgraph, n.index): reason_for(n, why) for n, why in reasons.items() if why})
 
         groups: list[tuple[Backend | None, list[Node]]] = []
-        places = self._places([node for node in nodes if not reasons.get(node)], scope)
+        places = self._places([node for node in nodes if not reasons.get(node)], follows_data)
         if unresolved and pause and pause.counted and not places[nodes[-1]]:
-            return self.cut(*given, scope, excluded | {unresolved.node: unresolved.reason})
+            return self.cut(*given, scope, excluded | {unresolved.node: unresolved.reason}, follows_data)
         is_shared = len(set(places.values())) > 1  # between a device and the host
         ordered = with_fewer_crossings(nodes, places, walk.graph.subgraph) if is_shared else nodes
         for backend, run in groupby(ordered + last, places.get):
@@ -93,7 +94,7 @@ class Cutter:
                 steps.append(self._region(backend, walk, group, list(read), read_later, scope) if backend else group[0])
             except TooLargeToCompile as error:
                 too_large = [node if node in given[1] or not unresolved else unresolved.node for node in group]
-                return self.cut(*given, scope, excluded | dict.fromkeys(too_large, str(error)))
+                return self.cut(*given, scope, excluded | dict.fromkeys(too_large, str(error)), follows_data)
             releases.append([number for number in read if number not in read_later])
             read_later.update(read)
         return Stage(steps[::-1], releases[::-1], walk, unresolved.node if unresolved else None, pause, grows)
@@ -108,15 +109,14 @@ class Cutter:
                 lines.append(spelled_out(line))
         return "\n".join(lines)
 
-    def _places(self, nodes: list[Node], scope: Scope) -> dict[Node, Backend | None]:
+    def _places(self, nodes: list[Node], follows_data: bool) -> dict[Node, Backend | None]:
         """The back end of each node that can be compiled."""
         places: dict[Node, Backend | None] = dict.fromkeys(nodes, self.backend)
         if self._host and isinstance(self.backend, Accelerator):
-            is_general = is_symbolic(*scope.arguments)
-            if is_general and sum(typical(multiply_adds(node)) for node in nodes) > _WORTH_EXACT_CODE:
-                make_constant(scope.arguments)
+            is_light = follows_data and sum(typical(multiply_adds(node)) for node in nodes) <= _WORTH_A_TRIP
+            is_left = is_light and not self.fallbacks.strict and self._host() is not None
             for node in nodes:
-                if reason := "its shapes depend on data" if is_general else self.backend.obstacle(node):
+                if reason := "its shapes depend on data" if is_left else self.backend.obstacle(node):
                     host = places[node] = self._host()
                     self.fallbacks.add({(node.subgraph, node.index): reason}, host.name if host else reference.NAME)
         return places

@@ -27,7 +27,7 @@ def only_c(monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(oracle, "COMPILED", ["c"])
     monkeypatch.setattr(oracle, "BACKENDS", ["c"])
-    monkeypatch.setattr(oracle.sizes, "is_sampled", lambda _: False)
+    monkeypatch.setattr(oracle.sizes, "is_sampled", lambda *_: False)
 
 
 @pytest.fixture

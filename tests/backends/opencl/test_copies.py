@@ -119,7 +119,11 @@ def test_the_device_has_the_only_copy_of_the_weights(way, traffic):
     table, result = View.dense(Buffer.constant(randoms(4096)), (4096,)), view(4096, Role.OUTPUT)
     backend = OpenClBackend()
     image = backend.compile(Program((Map.of(result, lambda at: table[at] * 2.0),), (), (result.buffer,)))
-    executable, packed, doubled = backend.load(image), weakref.ref(image.weights), np.empty(4096, np.float32)
+    executable, packed, doubled = (
+        backend.load(image),
+        weakref.ref([*image.weights.values()][1]),
+        np.empty(4096, np.float32),
+    )
     del image
     gc.collect()
     assert packed() is None

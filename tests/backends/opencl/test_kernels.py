@@ -4,12 +4,30 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import boolean, check, const, f16, f32, given, i8, i16, i32, model_of, opencl, single_op
+from support import (
+    assert_matches,
+    boolean,
+    check,
+    const,
+    f16,
+    f32,
+    given,
+    i8,
+    i16,
+    i32,
+    model_of,
+    opencl,
+    random_inputs,
+    single_op,
+)
 from support.flow import counted_loop, graph
 from support.layers import conv, depthwise, fully_connected, pool, window
+from support.sizes import general_network, resized
 
+import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, tiled
 from nnkiln.backends.opencl.kernels.tiling import BOTH, PIXELS, Tile
+from nnkiln.formats import serialize
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +96,30 @@ def test_kernel_of_another_kind(case, names):
     kind, model = OTHERS[case]
     check(model)
     assert kind in names
+
+
+@pytest.mark.parametrize(
+    ("case", "shapes"),
+    [
+        ("float", [(3, 1, 7, 20), (1, 5, 5, 20)]),
+        ("int8", [(3, 7, 1, 48), (1, 2, 2, 48)]),
+        ("depthwise", [(3, 5, 7, 8), (1, 1, 1, 8)]),
+        ("vectors", [(1, 1, 4), (7, 19, 4)]),
+        ("pooling", [(3, 1, 5, 16), (1, 7, 2, 16)]),
+        ("softmax", [(1, 7), (13, 257)]),
+        ("mean", [(3, 7, 5, 9), (1, 1, 2, 33)]),
+        ("sorting", [(1, 5), (3, 11)]),
+    ],
+)
+def test_kernel_of_a_general_program(case, shapes, built):
+    model = CONTRACTIONS.get(case) or OTHERS[case][1]
+    network, reference = general_network(serialize(model), backend="opencl"), nnkiln.compile(model, "reference")
+    first, *others = random_inputs(model, np.random.default_rng(0))
+    built.clear()  # for the file's sizes, of which the short ones are constants
+    for inputs in ([resized(first, shape), *others] for shape in shapes):
+        for ours, theirs in zip(network.run(*inputs), reference.run(*inputs), strict=True):
+            assert_matches(ours, theirs)
+    assert len(built) <= 1
 
 
 def test_kernel_with_a_residual_in_its_epilogue(names):

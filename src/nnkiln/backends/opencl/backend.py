@@ -4,12 +4,14 @@ from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from nnkiln import debug
 from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import KHRONOS_DOT, choose_device
-from nnkiln.backends.opencl.executable import OpenClExecutable
+from nnkiln.backends.opencl.executable import OpenClExecutable, check_room
 from nnkiln.backends.opencl.image import KINDS, Image, Launch, launches_in
+from nnkiln.backends.opencl.memory import DeviceArray
 from nnkiln.cache import DiskCache
 from nnkiln.graph import BackendError
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 class OpenClBackend:
     name = "opencl"
-    takes_run_time_sizes = False
+    takes_run_time_sizes = True
     bits_by_bytes = None
     image_kinds = KINDS
 
@@ -32,6 +34,7 @@ class OpenClBackend:
             )
         self.identity = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
         self._last_built: tuple[Image | None, Any] = None, None  # spares the driver a second build, from the binary
+        self._resident: WeakValueDictionary[str, DeviceArray] = WeakValueDictionary()  # of the one model that it serves
 
     def obstacle(self, node: "Node") -> str:
         from nnkiln.backends.opencl.obstacles import obstacle  # a run from the cache does without the compiler
@@ -71,7 +74,9 @@ class OpenClBackend:
     def load(self, image: Image) -> OpenClExecutable:
         self._check_memory(image)
         (last, built), self._last_built = self._last_built, (None, None)
-        return OpenClExecutable(image, self.device, built if image is last else self._rebuilt(image))
+        return OpenClExecutable(
+            image, self.device, built if last and image.source == last.source else self._rebuilt(image), self._resident
+        )
 
     def _rebuilt(self, image: Image) -> Any:
         """A driver may refuse its own binary: after an update that kept its version, or in another machine."""
@@ -92,13 +97,7 @@ class OpenClBackend:
         return bool(launch.items > kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, handle))
 
     def _check_memory(self, image: Image) -> None:
-        device = self.device
-        sizes = image.weights.nbytes, image.arena_bytes, sum(argument.nbytes for argument in image.arguments)
-        if max(sizes) > device.buffer_bytes or sum(sizes) > device.memory_bytes:
-            raise driver.out_of_memory(
-                f"for {sizes[0]:,} bytes of weights and {sum(sizes[1:]):,} of activations: {device} has "
-                f"{device.memory_bytes:,}, and gives at most {device.buffer_bytes:,} at a time"
-            )
+        check_room(self.device, [array.nbytes for array in image.weights.values()], image)
 
 
 @cache

@@ -1,9 +1,7 @@
 """From a lowered program to an image that lacks only the driver's binary."""
 
 import math
-from collections.abc import Iterable, Mapping
-
-import numpy as np
+from collections.abc import Mapping
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
@@ -16,17 +14,18 @@ from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
 from nnkiln.backends.opencl.schedule import schedule
 from nnkiln.backends.opencl.sharing import shared
 from nnkiln.backends.opencl.tiled import Tiled, tiled_alone, tiling_of, with_tiles
+from nnkiln.backends.opencl.weights import place_weights
 from nnkiln.backends.opencl.writer import STATUS, KernelCode, KernelWriter, with_plain_rescales
 from nnkiln.backends.records import KernelRecord, allocations_of
 from nnkiln.compiler import pipeline
-from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Role, Routine
+from nnkiln.compiler.ir import Buffer, Contraction, Depthwise, Filter, Kernel, Program, Routine
 from nnkiln.compiler.ir.kernels import Pieces
 from nnkiln.compiler.memory.planner import plan_arena
 from nnkiln.compiler.passes.loops import merge_loops
 from nnkiln.compiler.passes.usage import Usage
 from nnkiln.compiler.schedule.traffic import operations
 from nnkiln.compiler.target import Pass, Target
-from nnkiln.graph import Array, BackendError
+from nnkiln.graph import BackendError
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.sizes import at_most
 
@@ -52,12 +51,12 @@ def generate_program(
         for k, work in works.items()
     }
     codes = dict(zip(codes, shared(list(codes.values())), strict=True))
-    constants = dict.fromkeys(b for code in codes.values() for b in code.buffers if b.role is Role.CONSTANT)
-    weight_offsets, weight_bytes = _side_by_side(constants)
+    weights, weight_offsets, weight_positions = place_weights(list(codes.values()))
     sent = {buffer for at, buffer in enumerate(program.inputs) if at not in program.updates.values()}
     sent |= {program.outputs[at] for at in program.updates}
     sent -= {buffer for step in program.steps if isinstance(step, Pieces) for buffer in step.taken}
     positions = {STATUS: STATUS_ARGUMENT} | {buffer: at for at, buffer in enumerate(program.arguments)}
+    positions |= weight_positions
     plan = plan_arena(program.steps, ALIGNMENT)
     offsets = {**weight_offsets, **plan.offsets}
 
@@ -88,7 +87,7 @@ def generate_program(
     return Image(
         source=program_source(functions, dialect) if functions else "",
         binary=b"",
-        weights=_packed(weight_offsets, weight_bytes),
+        weights=weights,
         arguments=tuple(map(argument, program.inputs + program.outputs)),
         arena_bytes=plan.arena_bytes,
         commands=schedule(program.steps, launches, place_of, usage),
@@ -118,19 +117,3 @@ def generate_kernel(kernel: Kernel, writer: KernelWriter, half: bool) -> KernelC
     plain = merge_loops(with_short_reductions_unrolled(kernel.as_map() if isinstance(kernel, Filter) else kernel))
     rows = Rows(plain, writer.device)
     return rows.generate(writer) if rows.is_worthwhile else generate_map(plain, writer)
-
-
-def _side_by_side(buffers: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
-    offsets, end = {}, 0
-    for buffer in buffers:
-        offsets[buffer] = end
-        end += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-    return offsets, end
-
-
-def _packed(offsets: Mapping[Buffer, int], nbytes: int) -> Array:
-    weights = np.zeros(max(nbytes, ALIGNMENT), np.uint8)  # OpenCL has no empty buffers
-    for buffer, offset in offsets.items():
-        assert buffer.data is not None
-        weights[offset : offset + buffer.nbytes] = buffer.data.view(np.uint8)
-    return weights

@@ -1,10 +1,10 @@
 """A compiled program as plain data: the source, the driver's binary, the weights, and what to launch.
 
 The arena holds the temporaries. A kernel takes each input, output and state as a buffer and an offset, so that it may
-lie wherever a call has it.
+lie wherever a call has it. It takes its large constants in the same way, so that programs can share each of them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -16,6 +16,7 @@ from nnkiln.graph.frozen import frozen
 
 ALIGNMENT = 256  # of every buffer, and the unit of the offsets that kernels take
 STATUS_ARGUMENT = -1  # in place of a position, for the word that tells which kernel failed
+WEIGHTS_ARGUMENT = -2  # likewise for the first of an image's weights; the others count down from it
 LONG_WORK = 1 << 28  # operations that the slowest device does in well under a second
 
 
@@ -101,7 +102,7 @@ class Argument:
 class Image:
     source: str  # empty if there is nothing to launch
     binary: bytes
-    weights: Array
+    weights: Mapping[str, Array]  # by `cache.weights.name_of`; the first has the small constants side by side
     arguments: tuple[Argument, ...]  # but for the states
     arena_bytes: int
     commands: tuple[Command, ...]

@@ -6,6 +6,7 @@ from nnkiln.backends.opencl.image import Branch, Command, Launch, Link, Loop, Pi
 from nnkiln.compiler.ir import Buffer, If, Kernel, Map, Op, Step, While, const, kernels
 from nnkiln.compiler.ir.flow import Block, Flow
 from nnkiln.compiler.passes.usage import Usage
+from nnkiln.graph.sizes import is_one, whole
 
 
 def schedule(
@@ -41,11 +42,13 @@ def schedule(
 def _rounds(loop: While, earlier: Sequence[Step], usage: Usage) -> int:
     """Of a loop that counts from zero to a constant, as a recurrent layer's does; else 0."""
     match loop.test:
-        case [Map(value=test)] if test.op is Op.LT and [arg.op for arg in test.args] == [Op.LOAD, Op.CONST]:
+        case [Map(value=test)] if test.op is Op.LT and test.args[0].op is Op.LOAD and test.args[1].is_number:
             counter, limit = test.args
         case _:
             return 0
     match usage.writers[counter.attr]:
-        case [Map() as start, Map() as advance] if start in earlier and advance in loop.body and counter.attr.size == 1:
-            return max(int(limit.attr), 0) if start.value is const(0) and advance.value is counter + 1 else 0
+        case [Map() as start, Map() as advance] if (
+            start in earlier and advance in loop.body and is_one(counter.attr.size)
+        ):
+            return max(whole(limit.attr), 0) if start.value is const(0) and advance.value is counter + 1 else 0
     return 0

@@ -20,6 +20,7 @@ from nnkiln.backends.opencl.image import (
     ALIGNMENT,
     LONG_WORK,
     STATUS_ARGUMENT,
+    WEIGHTS_ARGUMENT,
     Branch,
     Command,
     Image,
@@ -47,14 +48,14 @@ def waits_for_each() -> bool:
 class Session:
     is_timed = False
 
-    def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: DeviceArray) -> None:
-        self._cl, self._home = driver.pyopencl(), weights.home
+    def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: Sequence[DeviceArray]) -> None:
+        self._cl, self._home = driver.pyopencl(), weights[0].home
         self._weights = weights  # a kernel does not keep its buffers alive
         launches = list(launches_in(image.commands))
         with driver.reporting("make the kernels"):
             self.queue = Queue(self._home.index, self.is_timed)
-            self._kernels = {x.number: BoundKernel(kernel_named(x.function), x, weights.buffer) for x in launches}
             self._stream = Stream(self._home.index, self.queue) if Pieces in map(type, image.commands) else None
+            self._kernels = {x.number: BoundKernel(kernel_named(x.function), x, weights[0].buffer) for x in launches}
         self._users: defaultdict[int, list[tuple[BoundKernel, int]]] = defaultdict(list)  # of each argument
         for launch in launches:
             for slot, position in enumerate(launch.arguments):
@@ -66,6 +67,8 @@ class Session:
         self._serials: list[int] | None = None  # of the arguments that the kernels have now; 0 for the host's
         self._places: dict[int, tuple[object, int]] = {}  # the same by position: a serial or a buffer, and an offset
         self._short_work = LONG_WORK  # a run that may be long is paced until one with as much work has proved short
+        for number, held in enumerate(weights):
+            self._bind(WEIGHTS_ARGUMENT - number, held.serial, held.buffer, 0)
         self.fit(image)
 
     def fit(self, image: Image) -> None:
@@ -243,7 +246,7 @@ class TimedSession(Session):
 
     is_timed = True
 
-    def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: DeviceArray) -> None:
+    def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: Sequence[DeviceArray]) -> None:
         super().__init__(image, kernel_named, weights)
         self._waits = waits_for_each()
         self._totals = np.zeros((len(image.kernels), 2), np.int64)

@@ -16,6 +16,7 @@ from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import common_factor, constant_term, is_long, is_one
 
 STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the number of the first kernel that failed
+_LARGE_BYTES = 16 << 10  # of a constant; biases stay below it
 
 
 @frozen
@@ -152,6 +153,7 @@ class KernelWriter(GeneralPrinter):
         declarations = []
         buffers: list[Buffer] = []
         outer: dict[Buffer, int] = {}
+        large = _large_constants(self._aliases.get(buffer, buffer) for buffer in self._pointers)
         for buffer, pointer in self._pointers.items():
             kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
             if buffer in self._privates:
@@ -162,7 +164,7 @@ class KernelWriter(GeneralPrinter):
                 continue
             base = "weights" if stored.role is Role.CONSTANT else "target" if stored in self._written else "source"
             kind = f"{'' if base == 'target' else 'const '}__global {kind} *"
-            if stored.role in (Role.INPUT, Role.OUTPUT, Role.STATE):
+            if stored.role in (Role.INPUT, Role.OUTPUT, Role.STATE) or stored in large:
                 slot = outer.setdefault(stored, len(outer))
                 address = f"(own{slot} + (size_t)from{slot} * {ALIGNMENT})"
             else:
@@ -188,6 +190,12 @@ class KernelWriter(GeneralPrinter):
 def with_plain_rescales(value: Expr) -> Expr:
     """Spelled out before a kernel is unrolled, so that its copies share the tables, and load them as vectors."""
     return rewrite(value, lambda node: expand_rescale(node) if node.op is Op.RESCALE else None)
+
+
+def _large_constants(buffers: Iterable[Buffer]) -> list[Buffer]:
+    """The largest always counts, so that small layers and large ones have the same source."""
+    constants = sorted((b for b in buffers if b.role is Role.CONSTANT), key=lambda buffer: -buffer.nbytes)
+    return [buffer for at, buffer in enumerate(constants) if not at or buffer.nbytes > _LARGE_BYTES]
 
 
 def _runs(accesses: Iterable[tuple[Buffer, Hashable, Expr]]) -> Iterator[list[int]]:
