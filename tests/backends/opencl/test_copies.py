@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from support import boolean, f32, model_of, opencl
-from support.flow import graph, loop
+from support.flow import graph, ints, loop
 
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, copying, memory, queues, session
@@ -119,11 +119,8 @@ def test_the_device_has_the_only_copy_of_the_weights(way, traffic):
     table, result = View.dense(Buffer.constant(randoms(4096)), (4096,)), view(4096, Role.OUTPUT)
     backend = OpenClBackend()
     image = backend.compile(Program((Map.of(result, lambda at: table[at] * 2.0),), (), (result.buffer,)))
-    executable, packed, doubled = (
-        backend.load(image),
-        weakref.ref([*image.weights.values()][1]),
-        np.empty(4096, np.float32),
-    )
+    executable, doubled = backend.load(image), np.empty(4096, np.float32)
+    packed = weakref.ref([*image.weights.values()][1])
     del image
     gc.collect()
     assert packed() is None
@@ -167,6 +164,21 @@ def test_a_condition_may_be_an_argument_anywhere(way):
         for is_set in (True, False):
             choose((place(np.array([is_set])), chosen))
             assert chosen == 2 - is_set
+
+
+def test_many_sizes_share_one_session_that_seldom_grows(way, traffic, monkeypatch):
+    def build(b, x):
+        return b.apply("SUB", x, b.apply("MEAN", x, ints(b, [0]), keep_dims=True))
+
+    network = nnkiln.compile(model_of(graph([f32(1, 64, shape_signature=(-1, 64))], build)), "opencl", strict=True)
+    network.run(randoms(2, 64))
+    monkeypatch.setattr(session.Session, "__init__", lambda *_: pytest.fail("a second session"))
+    traffic.clear()
+    for rows in [*range(2, 1000, 7), 3, 500]:
+        x = randoms(rows, 64)
+        np.testing.assert_allclose(network.run(x)[0], x - x.mean(0), atol=1e-6)
+    assert len(traffic.allocations) < 30
+    assert max(traffic.allocations) < 1.5 * 2 * 1000 * 256
 
 
 def test_a_session_keeps_no_array_alive(way):

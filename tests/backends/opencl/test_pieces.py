@@ -152,6 +152,37 @@ def test_arrays_on_the_device_are_cut_there(loaded, traffic):
     np.testing.assert_array_equal(result.fetch(), expected)
 
 
+@pytest.mark.parametrize("after", [lambda b, x, y: y, over_the_batch])
+def test_one_general_program_cuts_any_batch(after, built, traffic, monkeypatch):
+    monkeypatch.setattr(pieces, "LEAST_PIECE_BYTES", 1 << 18)  # a usual picture of this model is a few kilobytes
+    monkeypatch.setattr(pieces, "_LAUNCHES_TO_A_PIECE", 1 << 18)
+    monkeypatch.setattr(pieces, "_MOST_IMAGES_TO_A_PIECE", 100)
+    model, counts = two_layers(1, after=after), []
+    network, reference = nnkiln.compile(model, "opencl", strict=True), nnkiln.compile(model, "reference")
+    for shape in ((3, 8, 7), (301, 8, 7), (1, 5, 9), (151, 3, 3), (1000, 2, 1)):
+        x = np.random.default_rng(0).uniform(-1, 1, (*shape, 16)).astype(np.float32)
+        traffic.clear()
+        assert_matches(network.run(x)[0], reference.run(x)[0])
+        counts.append(sum(nbytes > 4 and nbytes % 64 == 4 for nbytes in traffic.writes))
+    assert (counts[:3], counts[4], len(built)) == ([1, 4, 1], 4, 2)
+
+
+def test_a_batch_can_be_given_up_between_its_pieces(monkeypatch):
+    model, waits = two_layers(8), []
+    network, [x] = nnkiln.compile(model, "opencl"), inputs_of(model)
+    [expected], wait_for = network.run(x), queues.Queue.wait_for
+
+    def interrupted(queue, event):
+        waits.append(wait_for(queue, event))
+        if len(waits) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(queues.Queue, "wait_for", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        network.run(-x)
+    np.testing.assert_array_equal(network.run(x)[0], expected)
+
+
 def test_a_profile_counts_the_work_of_all_pieces():
     model = two_layers(8)
     rows = nnkiln.compile(model, "opencl").profile(*inputs_of(model), runs=1).rows

@@ -65,6 +65,6 @@ def work_of(commands: Iterable[Command]) -> int:
                 return len(command.starts) * work_of(command.body)
             case Branch(_, first, second) | Loop(_, first, second):
                 return work_of(first + second)
-        return max(command.work, _LEAST_WORK)
+        return max(command.work, _LEAST_WORK) if command.groups else 0
 
     return sum(map(work, commands))
