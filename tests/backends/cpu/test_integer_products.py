@@ -13,7 +13,7 @@ from nnkiln.backends.cpu import backend
 from nnkiln.backends.cpu.isa.avx2 import Avx2
 from nnkiln.backends.cpu.isa.choice import runnable_isas
 from nnkiln.backends.cpu.kernels import packing
-from nnkiln.backends.cpu.kernels.winograd_math import WHOLE_TRANSFORMS
+from nnkiln.compiler.schedule.winograd import WHOLE_TRANSFORMS
 from nnkiln.graph import DType
 
 

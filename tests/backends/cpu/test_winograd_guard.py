@@ -8,7 +8,7 @@ from support.programs import full_kernel_names
 
 import nnkiln
 from nnkiln.backends.cpu.kernels import winograd, winograd_guard
-from nnkiln.backends.cpu.kernels.winograd_math import FLOAT_TRANSFORMS
+from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS
 
 
 @pytest.fixture(params=FLOAT_TRANSFORMS, ids=["2x2", "4x4"])

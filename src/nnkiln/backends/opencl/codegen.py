@@ -11,6 +11,7 @@ from nnkiln.backends.opencl.kernels.elementwise import generate_map, with_short_
 from nnkiln.backends.opencl.kernels.routine import generate_routine, serial_statements
 from nnkiln.backends.opencl.kernels.rows import Rows
 from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
+from nnkiln.backends.opencl.kernels.winograd import Transforming, generate_transform
 from nnkiln.backends.opencl.schedule import schedule
 from nnkiln.backends.opencl.sharing import shared
 from nnkiln.backends.opencl.tiled import Tiled, tiled_alone, tiling_of, with_tiles
@@ -112,6 +113,8 @@ def generate_kernel(kernel: Kernel, writer: KernelWriter, half: bool) -> KernelC
     if isinstance(kernel.schedule, Tiled):
         return kernel.schedule.generate(writer)
     kernel = kernel.rewritten(with_plain_rescales)
+    if isinstance(kernel, Contraction) and isinstance(kernel.schedule, Transforming):
+        return generate_transform(kernel, kernel.schedule, writer)
     if isinstance(kernel, Depthwise) and math.prod(kernel.taps) <= depthwise.MOST_TAPS:
         return depthwise.generate_depthwise(kernel, writer)
     plain = merge_loops(with_short_reductions_unrolled(kernel.as_map() if isinstance(kernel, Filter) else kernel))

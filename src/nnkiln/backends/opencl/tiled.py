@@ -1,4 +1,4 @@
-"""Gives each contraction of a program its tile.
+"""Gives each contraction of a program its tile, after Winograd's transform where that pays.
 
 In a general program, few rows and many want different tiles. A contraction then has a kernel for each, of which all
 but one have no work-groups at any size.
@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from nnkiln.backends.opencl.devices import Device
+from nnkiln.backends.opencl.kernels import winograd
 from nnkiln.backends.opencl.kernels.contraction import generate_contraction
 from nnkiln.backends.opencl.kernels.operands import Operands, operands_of
 from nnkiln.backends.opencl.kernels.tiling import Problem, Tile, choose_tiles
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Buffer, Contraction, Kernel, Map, Program
 from nnkiln.compiler.ir.kernels import Schedule, transform_kernels
-from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import is_symbolic, smaller, typical
 
@@ -43,10 +43,17 @@ class Tiled(Schedule):
 def with_tiles(program: Program, device: Device, half: bool, given: Mapping[Problem, Tile]) -> Program:
     """`given` has tiles that were measured, or are to be."""
     found: dict[Kernel, Operands] = {}
-    for kernel in program.kernels():
-        check_time()
-        if isinstance(kernel, Contraction) and not kernel.stored and (operands := operands_of(kernel, half)):
+
+    def as_products(kernel: Kernel) -> list[Kernel]:
+        if not isinstance(kernel, Contraction) or kernel.stored or not (operands := operands_of(kernel, half)):
+            return [kernel]
+        if not winograd.pays(kernel, operands.problem, device):
             found[kernel] = operands
+            return [kernel]
+        first, multiply, last = winograd.in_steps(kernel)
+        return [first, *as_products(multiply), last]
+
+    program = transform_kernels(program, as_products)
     usual = {kernel: operands.problem for kernel, operands in found.items()}
     large = {
         k: replace(usual[k], rows=usual[k].rows * _LARGER)

@@ -14,7 +14,6 @@ from nnkiln.backends.cpu.kernels.operands import dot_for, suits_winograd
 from nnkiln.backends.cpu.kernels.packing import pack
 from nnkiln.backends.cpu.kernels.tiling import Costs, choose_tiling
 from nnkiln.backends.cpu.kernels.winograd_guard import MIDDLE_PIXELS, Guard
-from nnkiln.backends.cpu.kernels.winograd_math import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
 from nnkiln.backends.cpu.memory import ALIGNMENT
 from nnkiln.cache.weights import packed
 from nnkiln.codegen.llvm.isa import Isa
@@ -32,6 +31,7 @@ from nnkiln.compiler.ir import (
 )
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.compiler.schedule.chains import Chain, Span, is_balanced
+from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
 from nnkiln.compiler.zero_points import centred_weights, split_bias, weight_bounds
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.graph.frozen import frozen

@@ -7,6 +7,7 @@ and its columns output channels. Its depth runs over the taps and then the chann
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def operands_of(kernel: Contraction, half: bool) -> "Operands | None":
     depth = math.prod(kernel.taps) * kernel.depth
     if not (x.type.bits == kernel.weights.type.bits == 32 and kernel.accumulator.type is not Type.F64):
         return None
-    if weights is None and kernel.weights.reshaped((*kernel.weights.shape[:2], depth)) is None:
+    if weights is None and not _by_depth(kernel):
         return None
     is_aligned = is_one(x.strides[3]) and all(
         common_factor(4, n) == 4 for n in (*x.strides[:3], x.offset, kernel.depth)
@@ -55,6 +56,10 @@ def operands_of(kernel: Contraction, half: bool) -> "Operands | None":
     if weights is not None and is_one(kernel.weights.shape[0]) and is_aligned and is_bytes and is_short:
         return ByteOperands(kernel, weights)
     return (HalfOperands if half and kernel.weights.dtype is DType.FLOAT16 else Operands)(kernel, weights)
+
+
+def _by_depth(kernel: Contraction) -> View | None:
+    return kernel.weights.reshaped((*kernel.weights.shape[:2], math.prod(kernel.taps) * kernel.depth))
 
 
 def _by_column(weights: Array) -> View:
@@ -91,12 +96,19 @@ class Operands:
         self._run = 1 if self.feeder and self.channels_in_element > 1 else common_factor(STEP, self._depth)
         self.width = common_factor(STEP, self.columns)
         self._points, self._feeder_points = (_by_channel(k.weight_zero_points) for k in (kernel, self.feeder or kernel))
-        self._has_zeros_after = weights is not None
-        self._weights = kernel.weights.reshaped((own, channels, depth)) if weights is None else _by_column(weights)
+        self._constants = weights
         is_pointwise = same((*kernel.taps, *kernel.window.padding), (1, 1, 0, 0)) and not self.feeder
         is_pointwise = is_pointwise and same(kernel.input.shape[:3], kernel.output.shape[:3])
         is_pointwise = is_pointwise and kernel.window.stride == (1, 1)
         self._matrix = kernel.input.reshaped((own, self.rows, kernel.input.shape[3])) if is_pointwise else None
+
+    @cached_property
+    def _weights(self) -> View:
+        if self._constants is not None:
+            return _by_column(self._constants)
+        by_depth = _by_depth(self.kernel)
+        assert by_depth
+        return by_depth
 
     @property
     def problem(self) -> Problem:
@@ -132,8 +144,7 @@ class Operands:
             at.writer.store_all(into, [(start + part * self._run + n, value) for n, value in enumerate(elements)])
 
     def weights(self, at: Indices, layer: Expr, columns: Sequence[Expr], step: Expr, lane: Expr) -> list[Expr]:
-        assert self._weights
-        depth = (at.clamped(step, self.steps) if self._has_zeros_after else step) * STEP + lane
+        depth = (step if self._constants is None else at.clamped(step, self.steps)) * STEP + lane
         channels = [self.position(layer, const(0), column)[3] for column in columns]
         return [self._weight(self._weights.get((layer // self.kernel.groups, c, depth)), c) for c in channels]
 

@@ -18,7 +18,7 @@ DIRECT, PIXELS, BOTH = range(3)  # what is staged in local memory
 _REGISTERS, _RESIDENT_ITEMS, _RESIDENT_BYTES = 65536, 2048, 200_000  # of a compute unit
 _FEWEST_ITEMS, _MOST_ITEMS, _MOST_SUMS = 64, 512, 16384  # in a group
 _MOST_PRODUCTS, _MOST_HELD = 1024, 8  # that are unrolled; and vectors on their way to local memory
-_LAUNCH_CYCLES = 3000
+_LAUNCH_CYCLES, _BYTES_PER_CYCLE = 3000, 14
 _WORTH_A_FUNCTION = 0.006  # of a run's time: each is a thirtieth of a second or more of the start
 
 
@@ -98,6 +98,11 @@ def ranked(problem: Problem, device: Device) -> list[Tile]:
 
 def least_cycles(problem: Problem, device: Device) -> float:
     return float(_expected(problem, device).min())
+
+
+def copy_cycles(nbytes: int, device: Device) -> float:
+    """Of a launch that does little but read and write so much."""
+    return _LAUNCH_CYCLES + nbytes / (_BYTES_PER_CYCLE * device.compute_units)
 
 
 def choose_tiles(problems: Sequence[Problem], device: Device) -> dict[Problem, Tile]:
