@@ -7,13 +7,14 @@ import weakref
 
 import numpy as np
 import pytest
-from support import boolean, f32, model_of, opencl
+from support import boolean, f32, model_of, opencl, single_op
 from support.flow import graph, ints, loop
 
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, copying, memory, queues, session
 from nnkiln.compiler.ir import Buffer, If, Map, Program, Role, View
 from nnkiln.graph import DType
+from nnkiln.graph import memory as graph_memory
 
 FLOAT = np.dtype(np.float32)
 STATUS_BYTES = 4
@@ -179,6 +180,16 @@ def test_many_sizes_share_one_session_that_seldom_grows(way, traffic, monkeypatc
         np.testing.assert_allclose(network.run(x)[0], x - x.mean(0), atol=1e-6)
     assert len(traffic.allocations) < 30
     assert max(traffic.allocations) < 1.5 * 2 * 1000 * 256
+
+
+def test_what_the_host_cannot_hold_is_refused_and_smaller_runs_go_on(way, monkeypatch):
+    network = nnkiln.compile(single_op("NEG", [f32(1, shape_signature=(-1,))], f32()), "opencl")
+    network.run(randoms(2))
+    monkeypatch.setattr(graph_memory, "UNCHECKED_BYTES", 0)
+    monkeypatch.setattr(graph_memory, "room", lambda: [(60_000, "a test")])
+    with pytest.raises(MemoryError, match="the arguments of a run"):
+        network.run(randoms(10_000))
+    np.testing.assert_array_equal(network.run(randoms(3))[0], -randoms(3))
 
 
 def test_a_session_keeps_no_array_alive(way):
