@@ -72,7 +72,10 @@ class Backend(Protocol):
 
     @property
     def identity(self) -> object:
-        """Plain data that differs wherever an image would: the device, and the versions of its compiler."""
+        """Plain data that differs wherever an image would: the device, and the versions of its compiler.
+
+        None keeps its images out of the disk cache.
+        """
 
     @property
     def image_kinds(self) -> tuple[type, ...]:

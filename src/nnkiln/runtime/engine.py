@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nnkiln.backends import reference
+from nnkiln.backends.interface import Backend
 from nnkiln.backends.locks import before_any_fork, prepared
 from nnkiln.formats import Source, load
 from nnkiln.graph import (
@@ -60,8 +61,10 @@ _QUICKLY_COPIED_BYTES = 1 << 19
 class SharedCode:
     """A model on one back end, with all that is compiled for it. The engines of its clones and signatures share it."""
 
-    def __init__(self, model: Model | Source, settings: Settings, cache_dir: Path | None = None) -> None:
-        """`cache_dir` takes the place of the user's disk cache."""
+    def __init__(
+        self, model: Model | Source, settings: Settings, cache_dir: Path | None = None, backend: Backend | None = None
+    ) -> None:
+        """`cache_dir` takes the place of the user's disk cache, and `backend` of the one that `settings` would give."""
         with before_any_fork():
             if not isinstance(model, Model):
                 model = load(model)
@@ -73,7 +76,7 @@ class SharedCode:
                 model = with_floats_for_mx(model)
         self.model, self.settings = model, settings
         chosen, host = partial(settings.chosen_backend, cache_dir), partial(settings.cpu_backend, cache_dir)
-        self.backend, why_another = (None, "") if settings.backend == reference.NAME else prepared(chosen)
+        self.backend, why_another = (backend, "") if backend or settings.backend == reference.NAME else prepared(chosen)
         self.fallbacks = Fallbacks(model, settings.backend, settings.strict and settings.backend != reference.NAME)
         if why_another:
             places = ((index, at) for index, graph in enumerate(model.subgraphs) for at in range(len(graph.operators)))

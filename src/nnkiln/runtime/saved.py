@@ -52,7 +52,7 @@ class ModelCache:
     """The disk cache for one model on one back end, with the model's weight store. That works without a disk too."""
 
     def __init__(self, model: Model, backend: Backend | None = None, folder: Path | None = None) -> None:
-        is_off = backend is None or debug.level()  # what is not compiled cannot be shown
+        is_off = backend is None or backend.identity is None or debug.level()  # what is not compiled cannot be shown
         self._disk = DiskCache()
         if not is_off:
             self._disk = DiskCache(

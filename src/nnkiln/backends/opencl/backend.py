@@ -1,5 +1,7 @@
 """Joins code generation, the driver's compiler and the half that runs their result."""
 
+import copy
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import cache
@@ -11,8 +13,10 @@ from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import KHRONOS_DOT, choose_device
 from nnkiln.backends.opencl.executable import OpenClExecutable, check_room
 from nnkiln.backends.opencl.image import KINDS, Image, Launch, launches_in
+from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
 from nnkiln.backends.opencl.memory import DeviceArray
-from nnkiln.cache import DiskCache
+from nnkiln.backends.opencl.tuning import KeptTiles
+from nnkiln.cache import DiskCache, codec
 from nnkiln.graph import BackendError
 
 if TYPE_CHECKING:
@@ -32,9 +36,18 @@ class OpenClBackend:
             raise BackendError(
                 f"{self.device} has no half-precision arithmetic (cl_khr_fp16); use float32 or another `device`"
             )
-        self.identity = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
+        self._untuned = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
+        self.kept_tiles = KeptTiles(self._untuned)
+        self.tiles = self.kept_tiles.read()
+        self.identity: object = self._untuned, codec.digest(self.tiles)
         self._last_built: tuple[Image | None, Any] = None, None  # spares the driver a second build, from the binary
         self._resident: WeakValueDictionary[str, DeviceArray] = WeakValueDictionary()  # of the one model that it serves
+
+    def trying(self, tiles: Mapping[Problem, Tile]) -> "OpenClBackend":
+        """For the same model, with these tiles before any others. Its images stay out of the cache."""
+        trial = copy.copy(self)
+        trial.tiles, trial.identity = {**self.tiles, **tiles}, None
+        return trial
 
     def obstacle(self, node: "Node") -> str:
         from nnkiln.backends.opencl.obstacles import obstacle  # a run from the cache does without the compiler
@@ -52,9 +65,9 @@ class OpenClBackend:
     def _compiled(self, program: "Program") -> Image:
         from nnkiln.backends.opencl.codegen import generate_program, prepare
 
-        program, device = prepare(program, self.device, self.half), self.device
+        program, device, tiles = prepare(program, self.device, self.half), self.device, dict(self.tiles)
         while True:
-            image = generate_program(program, device, self.half)
+            image = generate_program(program, device, self.half, tiles)
             self._check_memory(image)
             if not image.source:
                 return image
@@ -62,11 +75,12 @@ class OpenClBackend:
             built = self._build(image, image.source)
             with driver.reporting("describe the kernels"):
                 # A kernel that takes many registers may allow smaller groups than the device does.
-                refused = [launch.items for launch in launches_in(image.commands) if self._too_large(built, launch)]
+                refused = [launch for launch in launches_in(image.commands) if self._too_large(built, launch)]
                 if not refused:
                     image = replace(image, binary=built.binaries[0])
                     break
-            device = replace(device, group_items=min(refused) // 2)
+            if not [tiles.pop(launch.tiled[0]) for launch in refused if launch.tiled and launch.tiled[0] in tiles]:
+                device = replace(device, group_items=min(launch.items for launch in refused) // 2)
         debug.show(debug.Level.ASSEMBLY, lambda: _assembly(image.binary))
         self._last_built = image, built
         return image
@@ -111,7 +125,7 @@ def _miscompiled_operator(index: int) -> str:
         with debug.silenced():
             return first_wrong_operator(lambda program: plain.load(plain._compiled(program)))
 
-    verdicts = DiskCache(plain.name, plain.identity)
+    verdicts = DiskCache(plain.name, plain._untuned)
     return verdicts.remember(verdicts.name("known answers"), check)
 
 

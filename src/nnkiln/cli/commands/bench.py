@@ -1,5 +1,6 @@
 """`nnkiln bench`: how long one inference takes, alone or in turns with LiteRT."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -12,8 +13,10 @@ from nnkiln.cli import display, options
 
 if TYPE_CHECKING:
     from nnkiln.formats.bundles import Bundle
+    from nnkiln.graph import Array, Model
 
 _OURS = "nnkiln"
+_TUNE_SECONDS, _NOTE_SECONDS = 120, 5
 
 
 @options.with_compiling()
@@ -29,6 +32,12 @@ def bench(
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="About how long to time each runtime.")] = 1.0,
     rounds: Annotated[
         int | None, typer.Option(min=1, help="How many turns each runtime takes: 15, or 5 of a language model.")
+    ] = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="For opencl: first find faster tiles on this device, and keep them.")
+    ] = False,
+    tune_seconds: Annotated[
+        float | None, typer.Option(min=0, max=86400, help=f"How long --tune may search; {_TUNE_SECONDS} by default.")
     ] = None,
     prompt_tokens: Annotated[int | None, typer.Option(min=1, help="For a language model: 128 by default.")] = None,
     answer_tokens: Annotated[int | None, typer.Option(min=1, help="For a language model: 64 by default.")] = None,
@@ -50,8 +59,14 @@ def bench(
 
     if not seconds >= 0:  # NaN passes the range check
         raise typer.BadParameter("it must be a number", param_hint="--seconds")
+    if tune_seconds is not None and not (tune and tune_seconds >= 0):
+        raise typer.BadParameter("it is a number, for --tune", param_hint="--tune-seconds")
+    if tune and compiling.backend != "opencl":
+        raise typer.BadParameter(
+            f"the {compiling.backend} back end has nothing to tune; add --backend opencl", param_hint="--tune"
+        )
     if suite:
-        if model_path or compiling.signature or prompt_tokens or answer_tokens or mean or std or rate:
+        if model_path or tune or compiling.signature or prompt_tokens or answer_tokens or mean or std or rate:
             raise typer.BadParameter("it takes no model, nor any option about one", param_hint="--suite")
         _run_suite(compiling, seconds, rounds or 15, against is not None, as_json)
         return
@@ -60,6 +75,8 @@ def bench(
     with loading(model_path):
         found, part = find(model_path)
     if not (isinstance(found, tuple) or part or compiling.signature) and found.main == DECODER:
+        if tune:
+            raise typer.BadParameter("of a language model, pick a --signature", param_hint="--tune")
         if input_files or against or compiling != options.Compiling(threads=compiling.threads):
             raise typer.BadParameter(
                 "with inputs, --against, --backend or --strict, pick one", param_hint="--signature"
@@ -72,6 +89,8 @@ def bench(
     with loading(model_path):
         model, rounds = model_in(found, part), rounds or 15
     inputs, notes = options.inputs_to_time(input_files, ports_of(model, compiling.signature, rate), mean, std)
+    allowed = _TUNE_SECONDS if tune_seconds is None else tune_seconds
+    tuning = _tuned(model, compiling, inputs, allowed, seconds) if tune else None
     start = time.perf_counter()
     network = compiling.compile(model)
     network.run(*inputs)
@@ -96,9 +115,53 @@ def bench(
             for name, timing in timings.items()
         ],
         "speedup": asdict(speedups[0]) if speedups else None,
+        **({"tuning": tuning} if tuning else {}),
         "notes": notes + display.fallback_notes(network, compiling.backend),
     }
     (display.as_json if as_json else _show)(result)
+
+
+def _tuned(
+    model: "Model", compiling: options.Compiling, inputs: "list[Array]", allowed: float, seconds: float
+) -> dict[str, Any]:
+    from nnkiln.runtime.settings import Settings
+    from nnkiln.tools.bench.tuning import Tuner
+
+    settings = Settings(**{name: value for name, value in asdict(compiling).items() if name != "signature"})
+    tuner, start, shown = Tuner(model, settings, compiling.signature, inputs), time.monotonic(), -math.inf
+    outcome = tuner.outcome
+    display.notes([f"tuning for up to {allowed:g} s; Ctrl-C keeps what has been found"])
+    try:
+        for _ in tuner.rounds(allowed):
+            if (taken := time.monotonic() - start) > shown + _NOTE_SECONDS:
+                found, shown = f"faster ones for {len(outcome.winners)} of {outcome.layers} layers", taken
+                display.notes([f"{taken:.0f} s: {outcome.tried} tiles tried, {found}"])
+        tuner.compare(seconds)
+    except KeyboardInterrupt:
+        display.notes([f"tuning stopped; faster tiles for {len(outcome.winners)} layers are kept"])
+        raise
+    assert outcome.before and outcome.after
+    return {
+        "layers": outcome.layers,
+        "faster_layers": len(outcome.winners),
+        "tiles_tried": outcome.tried,
+        "tiles_refused": outcome.refused,
+        "seconds_before": asdict(outcome.before),
+        "seconds_after": asdict(outcome.after),
+    }
+
+
+def _show_tuning(tuning: dict[str, Any]) -> None:
+    if not tuning["layers"]:
+        display.line("nothing was tuned: the model has no convolution or matrix product with tiles on the device")
+        return
+    before, after = (1000 * tuning[key]["median"] for key in ("seconds_before", "seconds_after"))
+    refused = f", of which the driver failed on {tuning['tiles_refused']}" * bool(tuning["tiles_refused"])
+    display.line(f"tuning tried {tuning['tiles_tried']} tiles{refused}")
+    display.line(
+        f"it kept faster ones for {tuning['faster_layers']} of {tuning['layers']} layers: "
+        f"{before:#.4g} ms before, {after:#.4g} ms after"
+    )
 
 
 def _run_suite(compiling: options.Compiling, seconds: float, rounds: int, has_peer: bool, as_json: bool) -> None:
@@ -183,6 +246,8 @@ def _show(result: dict[str, Any]) -> None:
     display.notes(result["notes"])
     processor = result["device"] or result["cpu"]
     display.line(f"{processor}; {result['backend']} back end, {result['threads']} thread(s), {result['rounds']} rounds")
+    if "tuning" in result:
+        _show_tuning(result["tuning"])
     display.line(f"compiling and the first run took {result['first_result_seconds']:.2f} s")
     display.line()
     rows = []
