@@ -92,6 +92,14 @@ def test_bad_usage(command, bundle, words):
     command(*words.split(), bundle, status=2)
 
 
+@pytest.mark.parametrize("words", ["chat --prompt a --max-tokens 1", "bench --rounds 1"])
+def test_the_back_end_and_the_device_reach_the_model(words, command, bundle, code, monkeypatch):
+    asked = []
+    monkeypatch.setattr(decoder, "SharedCode", lambda _, settings: asked.append(settings) or code)
+    command(*words.split(), bundle, "--backend", "opencl", "--device", "gpu")
+    assert asked == [decoder.Settings("opencl", device="gpu")]
+
+
 def test_bench_times_a_prompt_and_an_answer(command, bundle):
     result = command("bench", bundle, "--rounds=1", "--prompt-tokens=20", "--json").json
     assert (result["prompt_tokens"], result["answer_tokens"]) == (20, 48)

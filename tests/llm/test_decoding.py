@@ -17,7 +17,8 @@ from nnkiln import InputError, ModelError, UnsupportedError
 from nnkiln.formats.language import LanguageSettings
 from nnkiln.graph import DType, Model, Tensor
 from nnkiln.graph.model import sources_of
-from nnkiln.llm.decoder import _Step, _untouched
+from nnkiln.llm.caches import _untouched
+from nnkiln.llm.decoder import _Step
 from nnkiln.llm.signatures import entries_of
 
 IDS = np.random.default_rng(0).integers(384, size=96).tolist()

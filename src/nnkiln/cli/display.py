@@ -20,6 +20,7 @@ from nnkiln.graph.text import spelled_out
 from nnkiln.tools.outputs.plain import finite
 
 if TYPE_CHECKING:
+    from nnkiln.llm.decoder import Decoder
     from nnkiln.runtime import Network
     from nnkiln.runtime.engine import Engine
 
@@ -155,6 +156,11 @@ def fallback_notes(network: "Network | Engine", backend: str) -> list[str]:
     if notes and (cause := why_no_llvm()):
         notes += {entry.reason for entry in network.placement if entry.reason.startswith(cause)}
     return notes
+
+
+def language_notes(decoder: "Decoder") -> list[str]:
+    """Its embedders run on the CPU whatever was asked for."""
+    return [note for engine in decoder.engines for note in fallback_notes(engine, engine.code.settings.backend)]
 
 
 def _write(stream: TextIO, text: str) -> None:

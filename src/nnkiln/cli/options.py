@@ -33,6 +33,10 @@ InputFiles = Annotated[
     ),
 ]
 Signature = Annotated[str | None, typer.Option(metavar="KEY", help="Which of the model's signatures to use.")]
+Backend = Annotated[BackendName, typer.Option(help="What runs the model.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="For opencl: a device's number, or a part of its name.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
 Labels = Annotated[
     Path | None,
@@ -56,10 +60,8 @@ Rate = Annotated[int | None, typer.Option(min=1, max=10**6, metavar="HZ", help="
 class Compiling:
     """The arguments of `nnkiln.compile`, as options."""
 
-    backend: Annotated[BackendName, typer.Option(help="What runs the model.")] = "cpu"
-    device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For opencl: a device's number, or a part of its name.")
-    ] = None
+    backend: Backend = "cpu"
+    device: Device = None
     precision: Annotated[Precision, typer.Option(help="For opencl: float16 allows half precision.")] = "float32"
     threads: Annotated[
         int | None, typer.Option(min=1, help="Threads for one inference; by default one a core, but in `batch` 1.")

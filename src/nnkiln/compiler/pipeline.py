@@ -47,7 +47,7 @@ def prepare(program: Program, target: Target) -> Program:
     }
     program = fuse(drop_dead_kernels(program))
     if Pass.ATTENTION in target.passes:
-        program = fuse_attention(program, target.lanes, target.threads)
+        program = fuse_attention(program, target)
     program = transform_kernels(program, with_short_sums)
     for name, run in passes.items():
         program = run(program) if name in target.passes else program

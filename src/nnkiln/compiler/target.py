@@ -1,5 +1,6 @@
 """What a back end tells the compiler. The compiler itself names no instruction set."""
 
+import math
 from collections.abc import Callable, Sequence
 from enum import Flag, auto
 
@@ -46,3 +47,4 @@ class Target:
     # Comes last: gives a kernel the target's own schedule, and any kernels that must run before it for that.
     schedule: Callable[[Kernel], Sequence[Kernel]] | None = None
     cache_bytes: int = 0  # of one core's L2
+    widest_head: float = math.inf  # that its attention kernel takes

@@ -4,24 +4,27 @@ Each cache is both an input and the `out` of its update, so a step writes only i
 with just the rows that there are tokens for, where its graph can follow; else the others are padding.
 """
 
-import mmap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from nnkiln.formats.bundles import DECODER, EMBEDDER, PER_LAYER_EMBEDDER, Bundle
 from nnkiln.formats.language import LanguageSettings
 from nnkiln.formats.loading import model_in
-from nnkiln.graph import Array, InputError, Model, ModelError, Operator, Tensor, UnsupportedError, memory
+from nnkiln.graph import Array, InputError, Model, ModelError, Operator, Subgraph, UnsupportedError
 from nnkiln.graph.deadlines import Holding
 from nnkiln.graph.model import note_sources, sources_of, usable_signatures
+from nnkiln.llm.caches import Caches
 from nnkiln.llm.masks import CausalMask, WindowMask
 from nnkiln.llm.signatures import FLOATS, INTEGERS, LOGITS, ROLES, Entry, Role, entries_of
+from nnkiln.ops.state import Held
 from nnkiln.runtime.engine import Engine, SharedCode
 from nnkiln.runtime.locks import Turns
 from nnkiln.runtime.settings import Settings
+from nnkiln.runtime.steps import Region, Stage
 
 _EMBEDDERS = {Role.EMBEDDINGS: EMBEDDER, Role.PER_LAYER_EMBEDDINGS: PER_LAYER_EMBEDDER}
 _BY_ROW = (Role.TOKENS, Role.POSITIONS, *_EMBEDDERS)
@@ -38,7 +41,7 @@ class Context:
 
     def __init__(self) -> None:
         self.ids: list[int] = []
-        self.caches: dict[str, Array] = {}
+        self.caches: Caches | None = None
         self.repeaters: dict[_Step, Callable[[], object]] = {}  # for those caches
         self.is_torn = False  # the caches hold more than those, as after a step that did not end
 
@@ -49,7 +52,7 @@ class Context:
 class Decoder:
     """A bundle's model and embedders. A signature is compiled when it is first needed. Threads take turns."""
 
-    def __init__(self, bundle: Bundle, language: LanguageSettings, threads: int | None) -> None:
+    def __init__(self, bundle: Bundle, language: LanguageSettings, settings: Settings) -> None:
         model = model_in(bundle, DECODER)
         self.entries, self.language = entries_of(model, language), language
         decode = self.entries.decode
@@ -59,7 +62,7 @@ class Decoder:
         self.unused = [
             f"the part {n!r} is left out: {why}" for n, p in bundle.parts.items() if (why := bundle.unused(p))
         ]
-        self.code = SharedCode(_with_asymmetric_inputs(model), Settings(threads=threads))
+        self.code = SharedCode(_with_asymmetric_inputs(model), settings)
         self.embedders = {
             role: _Embedder(bundle, name, decode.given[role].size)
             for role, name in _EMBEDDERS.items()
@@ -114,13 +117,8 @@ class Decoder:
             shared = next(at for at in range(shared) if held[at] != ids[at])
         if context.caches and (self.entries.can_rewind or (shared == len(held) and not context.is_torn)):
             return shared
-        tensors, fill = self.entries.decode.caches, self.language.cache_fill
-        context.caches, context.repeaters = {}, {}
-        memory.require(sum(tensor.nbytes for tensor in tensors.values()), "the language model's caches")
-        caches = {name: _untouched(tensor) for name, tensor in tensors.items()}
-        for cache in caches.values() if fill else ():
-            cache[...] = np.int64(fill).astype(cache.dtype)
-        context.ids, context.caches = [], caches
+        context.ids, context.repeaters = [], {}
+        context.caches = Caches(self.entries.decode.caches, self.language.cache_fill)
         return 0
 
     def _choose(self, start: int, count: int) -> "_Step":
@@ -169,7 +167,7 @@ class _Step:
         )
         forms = entry.with_rows(rows)
         shapes = [(forms[ROLES[name]] if name in ROLES else entry.caches[name]).shape for name in self._inputs]
-        engine.prepare(shapes)
+        self._region = _only_region(engine.prepare(shapes), engine.subgraph)
         self._given = given = {role: np.zeros(tensor.shape, tensor.dtype.numpy) for role, tensor in forms.items()}
         self.results = {
             name: np.empty(tensor.shape, tensor.dtype.numpy)
@@ -197,16 +195,44 @@ class _Step:
             mask.show(start, count)
         if Role.SPAN in self._given:
             self._given[Role.SPAN].flat[:3] = start, end, end
-        if self.rows > 1:
-            self._engine.run(*self._arrays(context))
-            return
-        if self not in context.repeaters:
-            context.repeaters[self] = self._engine.repeater(*self._arrays(context))
-        context.repeaters[self]()
+        assert context.caches
+        if self._region and self._region.executable.home:
+            context.repeaters.clear()  # they hold the caches that the host had
+            self._run_on_device(self._region, context.caches, context.caches.held(self._region.executable.home))
+        elif self.rows > 1:
+            self._engine.run(*self._arrays(context.caches))
+        else:
+            if self not in context.repeaters:
+                context.repeaters[self] = self._engine.repeater(*self._arrays(context.caches))
+            context.repeaters[self]()
 
-    def _arrays(self, context: Context) -> tuple[list[Array], list[Array]]:
-        inputs, outputs = self._named | context.caches, self.results | context.caches
+    def _arrays(self, caches: Caches) -> tuple[list[Array], list[Array]]:
+        inputs, outputs = self._named | caches.on_the_host(), self.results | caches.on_the_host()
         return [inputs[name] for name in self._inputs], [outputs[name] for name in self._outputs]
+
+    def _run_on_device(self, region: Region, caches: Caches, held: dict[str, Held]) -> None:
+        """Only the tokens, the masks and the results cross."""
+        subgraph, given = self._engine.subgraph, self._named | held
+        inputs = dict(zip(subgraph.inputs, map(given.__getitem__, self._inputs), strict=True))
+        arguments: list[Any] = [inputs[number] for number in region.inputs]
+        names = dict(zip(subgraph.outputs, self._outputs, strict=True))
+        for position, name in enumerate(map(names.__getitem__, region.outputs)):
+            updated = arguments[region.updates[position]] if position in region.updates else None
+            if name in held and updated is held[name]:
+                arguments.append(updated)
+                continue
+            arguments.append(caches.exchanged(name) if name in held else self.results[name])
+            if updated is not None:
+                arguments[-1][...] = updated if name in held or isinstance(updated, np.ndarray) else updated.fetch()
+        region.executable(tuple(arguments))
+
+
+def _only_region(stage: Stage | None, subgraph: Subgraph) -> Region | None:
+    """If one call gives all the outputs."""
+    match stage and not stage.unresolved and stage.steps:
+        case [Region() as region] if not region.states and sorted(region.outputs) == sorted(subgraph.outputs):
+            return region
+    return None
 
 
 class _Embedder:
@@ -228,14 +254,6 @@ class _Embedder:
         for row, token in enumerate(ids):
             self._tokens.flat[0] = token
             rows[row] = self.engine.run([self._tokens], [self._found])[0].reshape(-1)[: self.size]
-
-
-def _untouched(tensor: Tensor) -> Array:
-    """Zeros that cost a page only once it is used. NumPy asks for huge pages, and one token would touch them all."""
-    pages = mmap.mmap(-1, max(tensor.nbytes, 1), access=mmap.ACCESS_COPY)  # which a fork does not share
-    with suppress(AttributeError, OSError):  # only Linux has them
-        pages.madvise(mmap.MADV_NOHUGEPAGE)
-    return np.frombuffer(pages, tensor.dtype.numpy, tensor.size).reshape(tensor.shape)
 
 
 def _with_asymmetric_inputs(model: Model) -> Model:

@@ -14,6 +14,7 @@ from nnkiln.llm.decoder import Context, Decoder
 from nnkiln.llm.sampling import Sampler
 from nnkiln.llm.tokenizers import checked_text, coming_tokenizer
 from nnkiln.llm.writing import Answer, Writer
+from nnkiln.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from nnkiln.llm.chat import Chat
@@ -25,8 +26,11 @@ _USUAL_PROMPT = 32  # tokens, with the template's own
 class LanguageModel:
     """The language model in a .litertlm or .task bundle. Several threads may use one, and take turns."""
 
-    def __init__(self, bundle: Source, threads: int | None = None) -> None:
-        """`bundle` is a path or bytes. `threads` defaults to the cores that this process may use."""
+    def __init__(
+        self, bundle: Source, threads: int | None = None, *, backend: str = "cpu", device: int | str | None = None
+    ) -> None:
+        """`bundle` is a path or bytes. The other arguments are those of `nnkiln.compile`."""
+        settings = Settings(backend, threads, device=device)
         with loading(bundle):
             found, part = find(bundle)
             if not isinstance(found, Bundle) or part:
@@ -35,7 +39,7 @@ class LanguageModel:
             require_language_model(found)
             language = language_settings(found)
             tokenizer = coming_tokenizer(found, language)
-            self._decoder = Decoder(found, language, threads)
+            self._decoder = Decoder(found, language, settings)
             self._decoder.prepare(1)
             self._tokenizer = tokenizer()
             self._writer = Writer(self._decoder, self._tokenizer)

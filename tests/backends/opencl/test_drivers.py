@@ -44,6 +44,10 @@ def test_oclgrind_finds_no_race_and_no_stray_access(selection, tmp_path):
     assert under_oclgrind(tmp_path, "-m", "pytest", "-q", HERE / "test_kernels.py", "-k", selection) == ""
 
 
+def test_oclgrind_finds_nothing_in_a_language_model_s_kernels(tmp_path):
+    assert under_oclgrind(tmp_path, "-m", "pytest", "-q", HERE / "test_language_kernels.py", "-k", "checked") == ""
+
+
 @pytest.mark.parametrize(
     ("spoiled", "finding"),
     [("barrier = lambda self: None", "data race"), ("offset = lambda self, node: '1 << 20'", "Invalid read")],

@@ -1,7 +1,7 @@
 """Joins code generation, the driver's compiler and the half that runs their result."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import cache
@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from nnkiln.compiler.ir import Program
     from nnkiln.ops import Node
 
+_MOST_KINDS = 256
+
 
 class OpenClBackend:
     name = "opencl"
     takes_run_time_sizes = True
-    bits_by_bytes = None
     image_kinds = KINDS
 
     def __init__(self, device: int | str | None = None, half: bool = False) -> None:
@@ -36,6 +37,8 @@ class OpenClBackend:
             raise BackendError(
                 f"{self.device} has no half-precision arithmetic (cl_khr_fp16); use float32 or another `device`"
             )
+        self.bits_by_bytes = 8 if self.device.has_long_loops else None
+        self._obstacles: dict[Hashable, str] = {}  # a deep model has thousands of nodes, of a few kinds
         self._untuned = astuple(replace(self.device, index=0, memory_bytes=0, buffer_bytes=0)), half
         self.kept_tiles = KeptTiles(self._untuned)
         self.tiles = self.kept_tiles.read()
@@ -51,8 +54,12 @@ class OpenClBackend:
 
     def obstacle(self, node: "Node") -> str:
         from nnkiln.backends.opencl.obstacles import obstacle  # a run from the cache does without the compiler
+        from nnkiln.compiler.lowering.regions import kind_of
 
-        return obstacle(node, self.device)
+        if (found := self._obstacles.get(kind := kind_of(node, self.bits_by_bytes))) is None:
+            found = obstacle(node, self.device, self.bits_by_bytes)
+            self._obstacles = (self._obstacles if len(self._obstacles) < _MOST_KINDS else {}) | {kind: found}
+        return found
 
     def compile(self, program: "Program") -> Image:
         if wrong := _miscompiled_operator(self.device.index):
@@ -65,9 +72,9 @@ class OpenClBackend:
     def _compiled(self, program: "Program") -> Image:
         from nnkiln.backends.opencl.codegen import generate_program, prepare
 
-        program, device, tiles = prepare(program, self.device, self.half), self.device, dict(self.tiles)
+        device, tiles = self.device, dict(self.tiles)
         while True:
-            image = generate_program(program, device, self.half, tiles)
+            image = generate_program(prepare(program, device, self.half), device, self.half, tiles)
             self._check_memory(image)
             if not image.source:
                 return image

@@ -46,6 +46,10 @@ class Device:
         return 65_535 if self.name.startswith("llvmpipe") else math.inf
 
     @property
+    def has_long_loops(self) -> bool:
+        return self.most_loop_rounds == math.inf
+
+    @property
     def has_half(self) -> bool:
         return "cl_khr_fp16" in self.extensions
 

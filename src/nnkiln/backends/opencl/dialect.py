@@ -1,5 +1,7 @@
 """OpenCL C 1.2 as a dialect of C, with float arithmetic held to IEEE 754 where OpenCL would let it stray."""
 
+import numpy as np
+
 from nnkiln.backends.opencl.devices import ARM_DOT, KHRONOS_DOT, NVIDIA_DOT, Device
 from nnkiln.codegen.c import Dialect
 from nnkiln.compiler.ir import Op, Type
@@ -61,7 +63,16 @@ class OpenClC(Dialect):
         return "\n".join(["#pragma OPENCL FP_CONTRACT OFF", *enabled, *self.helpers.values()])
 
     def type_name(self, type: Type) -> str:
-        return _TYPES[type]
+        return _TYPES[Type.I64 if self._is_soft(type) else type]
+
+    def literal(self, value: float, type: Type) -> str:
+        if self._is_soft(type):
+            return super().literal(int(np.float64(value).view(np.int64)), Type.I64)
+        return super().literal(value, type)
+
+    def _is_soft(self, type: Type) -> bool:
+        """See `soft_doubles`."""
+        return type is Type.F64 and not self.device.has_double
 
     def unsigned_name(self, type: Type) -> str:
         return f"u{_TYPES[type]}"

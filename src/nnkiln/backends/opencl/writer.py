@@ -2,9 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from nnkiln.backends.opencl import soft_doubles
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.general import GeneralPrinter
 from nnkiln.backends.opencl.image import ALIGNMENT
@@ -54,6 +55,8 @@ class KernelWriter(GeneralPrinter):
     def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
         if writes:
             self._written.add(buffer)
+        if buffer.role is Role.SCRATCH:
+            self._locals.add(buffer)
         return self._pointers.setdefault(buffer, f"b{len(self._pointers)}")
 
     def failure(self, problem: str) -> str:
@@ -149,20 +152,24 @@ class KernelWriter(GeneralPrinter):
             else:
                 self.line(f"*({self._space(buffer)} {kind}{width} *)({address}) = {vector};")
 
-    def finish(self, name: str, groups: int, items: int) -> KernelCode:
+    def finish(self, name: str, groups: int, items: int, renamed: Mapping[Buffer, Buffer] | None = None) -> KernelCode:
+        """It can be called again, for the same code on other buffers."""
         declarations = []
         buffers: list[Buffer] = []
         outer: dict[Buffer, int] = {}
-        large = _large_constants(self._aliases.get(buffer, buffer) for buffer in self._pointers)
+        renamed = renamed or {}
+        own = {pointed: self._aliases.get(pointed, pointed) for pointed in self._pointers}
+        own = {pointed: renamed.get(buffer, buffer) for pointed, buffer in own.items()}
+        large, written = _large_constants(own.values()), {own[buffer] for buffer in self._written}
         for buffer, pointer in self._pointers.items():
-            kind, stored = self.dialect.element_name(buffer.dtype), self._aliases.get(buffer, buffer)
+            kind, stored = self.dialect.element_name(buffer.dtype), own[buffer]
             if buffer in self._privates:
                 declarations.append(f"  {kind} {pointer}[{buffer.size}];")
                 continue
             if buffer in self._locals:
                 declarations.append(f"  __local {kind} {pointer}[{buffer.size}] __attribute__((aligned(32)));")
                 continue
-            base = "weights" if stored.role is Role.CONSTANT else "target" if stored in self._written else "source"
+            base = "weights" if stored.role is Role.CONSTANT else "target" if stored in written else "source"
             kind = f"{'' if base == 'target' else 'const '}__global {kind} *"
             if stored.role in (Role.INPUT, Role.OUTPUT, Role.STATE) or stored in large:
                 slot = outer.setdefault(stored, len(outer))
@@ -177,11 +184,16 @@ class KernelWriter(GeneralPrinter):
         parameters += "".join(f", uint at{n}" for n in range(len(buffers)))
         parameters += "".join(f", int {size}" for size in self.numbers.values())
         for buffer, slot in outer.items():
-            parameters += f", {'const ' * (buffer not in self._written)}__global uchar *restrict own{slot}"
+            parameters += f", {'const ' * (buffer not in written)}__global uchar *restrict own{slot}"
         parameters += "".join(f", uint from{slot}" for slot in outer.values())
         definition = "\n".join([f"({parameters}) {{", *declarations, *self.lines, "}"])
         arguments = tuple(buffers), tuple(self.numbers), tuple(outer)
         return KernelCode(name, definition, *arguments, groups, items, tuple(self._problems), self._loop_rounds)
+
+    def _compute(self, node: Expr) -> str:
+        if self.device.has_double or not soft_doubles.has_doubles(node):
+            return super()._compute(node)
+        return self.declare(node.type, soft_doubles.emulated(self.dialect, node, list(map(self.value, node.args))))
 
     def _space(self, buffer: Buffer) -> str:
         return "__local" if buffer in self._locals else "__global"

@@ -77,11 +77,11 @@ def bench(
     if not (isinstance(found, tuple) or part or compiling.signature) and found.main == DECODER:
         if tune:
             raise typer.BadParameter("of a language model, pick a --signature", param_hint="--tune")
-        if input_files or against or compiling != options.Compiling(threads=compiling.threads):
+        if input_files or against or compiling.strict or compiling.precision != "float32":
             raise typer.BadParameter(
-                "with inputs, --against, --backend or --strict, pick one", param_hint="--signature"
+                "with inputs, --against, --precision or --strict, pick one", param_hint="--signature"
             )
-        result = _of_language(model_path, found, compiling.threads, rounds or 5, prompt_tokens, answer_tokens)
+        result = _of_language(model_path, found, compiling, rounds or 5, prompt_tokens, answer_tokens)
         (display.as_json if as_json else _show_language)(result)
         return
     if prompt_tokens or answer_tokens:
@@ -194,18 +194,26 @@ def _run_suite(compiling: options.Compiling, seconds: float, rounds: int, has_pe
 
 
 def _of_language(
-    path: Path, bundle: "Bundle", threads: int | None, rounds: int, prompt_tokens: int | None, answer_tokens: int | None
+    path: Path,
+    bundle: "Bundle",
+    compiling: options.Compiling,
+    rounds: int,
+    prompt_tokens: int | None,
+    answer_tokens: int | None,
 ) -> dict[str, Any]:
     from nnkiln.formats.language import language_settings
     from nnkiln.formats.loading import loading
     from nnkiln.llm.decoder import Decoder
     from nnkiln.llm.timing import Stopwatch
+    from nnkiln.runtime.settings import Settings
     from nnkiln.tools.bench.machine import cpu_name
     from nnkiln.tools.bench.timing import Spread
 
     start = time.perf_counter()
     with loading(path):
-        decoder = Decoder(bundle, language_settings(bundle), threads)
+        decoder = Decoder(
+            bundle, language_settings(bundle), Settings(compiling.backend, compiling.threads, device=compiling.device)
+        )
     answer_tokens = answer_tokens or max(min(64, decoder.length // 2), 1)
     prompt_tokens = prompt_tokens or max(min(128, decoder.length - answer_tokens), 1)
     stopwatch = Stopwatch(decoder, prompt_tokens, answer_tokens)
@@ -213,7 +221,8 @@ def _of_language(
     first_tokens, later_tokens = zip(*(stopwatch() for _ in range(rounds)), strict=True)
     return {
         "cpu": cpu_name(),
-        "backend": "cpu",
+        "device": decoder.engines[0].device or None,
+        "backend": compiling.backend,
         "threads": decoder.engines[0].threads or 1,
         "rounds": rounds,
         "prompt_tokens": prompt_tokens,
@@ -222,13 +231,14 @@ def _of_language(
         "prefill_tokens_per_second": asdict(Spread.of([prompt_tokens / seconds for seconds in first_tokens])),
         "decode_tokens_per_second": asdict(Spread.of([1 / seconds for seconds in later_tokens])),
         "first_token_seconds": asdict(Spread.of(first_tokens)),
-        "notes": [note for engine in decoder.engines for note in display.fallback_notes(engine, "cpu")],
+        "notes": display.language_notes(decoder),
     }
 
 
 def _show_language(result: dict[str, Any]) -> None:
+    where = result["device"] or f"{result['cpu']}; {result['threads']} thread(s)"
     display.notes(result["notes"])
-    display.line(f"{result['cpu']}; {result['threads']} thread(s), {result['rounds']} rounds")
+    display.line(f"{where}, {result['rounds']} rounds")
     display.line(f"loading, compiling and the first token took {result['first_result_seconds']:.2f} s")
     display.line()
     rows = []

@@ -30,6 +30,8 @@ def chat(
     top_p: Annotated[float | None, typer.Option(help="Sample among the best that make up this share.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes the sampling repeatable.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="By default one a core.")] = None,
+    backend: options.Backend = "cpu",
+    device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Talk to a language model. Ctrl-C stops an answer, /new starts over, and Ctrl-D ends the chat."""
@@ -44,13 +46,13 @@ def chat(
         Sampler(LanguageSettings(), **sampling)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
-    model = nnkiln.LanguageModel(bundle, threads)
+    model = nnkiln.LanguageModel(bundle, threads, backend=backend, device=device)
 
     def begin() -> Callable[[str], Iterator[str]]:
         return partial(model.generate if raw else model.chat(system).send, max_tokens=max_tokens, **sampling)
 
     send, decoder = begin(), decoder_of(model)
-    notes = decoder.unused + [note for each in decoder.engines for note in display.fallback_notes(each, "cpu")]
+    notes = decoder.unused + display.language_notes(decoder)
     display.notes([] if as_json else notes)
     turns: list[dict[str, Any]] = []
     for text in _lines() if prompt is None else [prompt]:

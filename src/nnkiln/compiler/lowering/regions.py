@@ -12,6 +12,7 @@ from nnkiln.compiler.lowering.repeats import (
     Repeats,
     find_repeats,
     is_open,
+    lowered_alike,
     with_inner_nodes,
     with_open_inputs,
 )
@@ -42,6 +43,11 @@ def lower_region(
             template.emit(nodes[start:done], views)
     views = lowering.lower(nodes[done:], views, subgraph)
     return _program(lowering, given, [views[number] for number in outputs]), lowering.initial_states
+
+
+def kind_of(node: Node, bits_by_bytes: int | None) -> Hashable:
+    """Equal for nodes that lower to the same kernels, on whatever weights."""
+    return lowered_alike(node, partial(_matrix_of, Lowering(bits_by_bytes=bits_by_bytes)), is_outermost=True)
 
 
 def _as_inputs(tensors: Mapping[int, Tensor]) -> dict[int, View]:

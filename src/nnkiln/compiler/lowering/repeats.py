@@ -75,7 +75,7 @@ def find_repeats(nodes: Sequence[Node], outputs: Collection[int], matrix_of: Mat
     if sum(matrix_of(node) is not None for node in nodes) < _FEWEST_LAYERS:
         return None
     numbers: dict[Hashable, int] = {}
-    kinds = [numbers.setdefault(_kind(node, matrix_of, is_outermost=True), len(numbers)) for node in nodes]
+    kinds = [numbers.setdefault(lowered_alike(node, matrix_of, is_outermost=True), len(numbers)) for node in nodes]
     if not (run := _longest_run(kinds)):
         return None
     last_reads = {number: at for at, node in enumerate(nodes) for number in node.operator.inputs}
@@ -133,7 +133,7 @@ def _wiring(layer: Sequence[Node], matrix_of: MatrixOf) -> list[int]:
     return wiring
 
 
-def _kind(node: Node, matrix_of: MatrixOf, *, is_outermost: bool, opened: Collection[int] = ()) -> Hashable:
+def lowered_alike(node: Node, matrix_of: MatrixOf, *, is_outermost: bool, opened: Collection[int] = ()) -> Hashable:
     """Equal for nodes that lower alike. `opened` has the tensors of a body that its caller leaves open."""
     is_straight = node.name == COMPOSITE if isinstance(node, Call) else definition_of(node.name).pure
     if not is_straight or any(tensor and tensor.is_variable for tensor in node.inputs):
@@ -154,7 +154,7 @@ def _kind(node: Node, matrix_of: MatrixOf, *, is_outermost: bool, opened: Collec
     (body,) = node.bodies
     inner = {own for own, is_own in zip(body.inputs, opens, strict=True) if is_own}
     steps = tuple(
-        (_kind(each, matrix_of, is_outermost=False, opened=inner), each.operator.inputs, each.operator.outputs)
+        (lowered_alike(each, matrix_of, is_outermost=False, opened=inner), each.operator.inputs, each.operator.outputs)
         for each in body.nodes
     )
     return ends, steps, body.inputs, body.outputs, tuple(_form(body.tensors[number]) for number in body.outputs)

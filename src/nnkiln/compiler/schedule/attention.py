@@ -16,6 +16,7 @@ from nnkiln.compiler.ir.kernels import Schedule, is_plain_map, kernels_in, origi
 from nnkiln.compiler.ir.rewrite import loads, rebuild, substitute, walk
 from nnkiln.compiler.lowering.numerics.transcendental import fast_exp
 from nnkiln.compiler.passes.usage import Usage
+from nnkiln.compiler.target import Target
 from nnkiln.graph import DType, Shape
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import at_most, exact_quotient, is_long, is_one, is_symbolic, same, typical
@@ -25,6 +26,7 @@ ORDINARY_SCORE = 1000
 _MOST_MAPS = 4  # between the first product and the softmax
 _SHORTEST_HEAD = 4
 _ROWS_FOR_A_COPY = 256  # of the keys and values, which every few rows read again
+_PLACES_WORTH_LAUNCHES = 128  # to find those that are shown
 _SLACK_BYTES = 512  # a tile's rows
 
 
@@ -52,16 +54,15 @@ class Attention(Schedule):
         return self.queries.shape[1] * (self.keys.size + self.values.size)
 
 
-def fuse_attention(program: Program, lanes: int, threads: int) -> Program:
+def fuse_attention(program: Program, target: Target) -> Program:
     usage = Usage(program)
-    return replace(program, steps=transform_blocks(program.steps, lambda b: _Block(usage, lanes, threads).fused(b)))
+    return replace(program, steps=transform_blocks(program.steps, lambda b: _Block(usage, target).fused(b)))
 
 
 @dataclass
 class _Block:
     usage: Usage
-    lanes: int
-    threads: int
+    target: Target
     steps: dict[Step, int] = field(default_factory=dict)  # so far, with their positions
     last_writes: dict[Buffer, int] = field(default_factory=dict)
     position: int = 0
@@ -126,7 +127,8 @@ class _Block:
             return None
         if any(node.op in (Op.REDUCE, Op.REQUIRE) for node in walk(score)):
             return None  # each would be computed again for every tile, or not at all
-        if any(is_symbolic(size) or size < _SHORTEST_HEAD for size in (first.depth, last.output.shape[3])):
+        sizes = first.depth, last.output.shape[3]
+        if is_symbolic(*sizes) or min(sizes) < _SHORTEST_HEAD or max(sizes) > self.target.widest_head:
             return None
         for stage in dict.fromkeys(stages[1:]):
             del self.steps[stage]
@@ -156,18 +158,19 @@ class _Block:
         heads, rows, places = (index.extent for index in at)
         keys, values = (k.weights.at(2, 0).at(2, 0) for k in (first, last))
         keys, values = (view.broadcast_to((heads, *view.shape[1:])) for view in (keys, values))
-        fills_lanes = all(exact_quotient(n, self.lanes) is not None for n in (*keys.shape[1:], values.shape[1]))
+        fills_lanes = all(exact_quotient(n, self.target.lanes) is not None for n in (*keys.shape[1:], values.shape[1]))
         is_dense = all(any(map(is_one, view.strides[1:])) for view in (keys, values))
-        is_narrow = fills_lanes and is_dense and not is_symbolic(rows) and at_most(rows, self.lanes)
-        shown = self._shown(_mask(score, first.accumulator), at, beta, origins)
-        groups = 1
-        if not is_narrow:
+        is_narrow = fills_lanes and is_dense and not is_symbolic(rows) and at_most(rows, self.target.lanes)
+        is_scalar, groups = self.target.lanes == 1, 1  # a GPU reads operands where they lie, and pays for each launch
+        is_short = is_scalar and at_most(places, _PLACES_WORTH_LAUNCHES)
+        shown = None if is_short else self._shown(_mask(score, first.accumulator), at, beta, origins)
+        if not (is_narrow or is_scalar):
             score = substitute(score, {part: self._kept(part, at, origins) for part in _by_row(score, first, at[1])})
             if typical(rows) >= max(typical(places), _ROWS_FOR_A_COPY):
                 keys = self._by_head(keys, origins)
                 values = self._by_head(values.transposed((0, 2, 1)), origins).transposed((0, 2, 1))
-        elif not is_symbolic(heads):
-            groups = next((n for n in range(1, rows) if rows % n == 0 and heads * n % self.threads == 0), rows)
+        elif is_narrow and not is_symbolic(heads):
+            groups = next((n for n in range(1, rows) if rows % n == 0 and heads * n % self.target.threads == 0), rows)
         attention = Attention(
             queries=first.input.at(1, 0),
             keys=keys,
@@ -178,7 +181,7 @@ class _Block:
             beta=beta,
             mixed=last.accumulator,
             shown=shown or (const(0), const(places)),
-            has_rows_in_lanes=not is_narrow,
+            has_rows_in_lanes=not (is_narrow or is_scalar),
             row_groups=groups,
         )
         return Map(output=last.output, indices=last.indices, value=last.value, origins=origins, schedule=attention)

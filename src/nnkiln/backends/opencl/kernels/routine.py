@@ -13,7 +13,7 @@ _ROUNDS_OF_A_WHILE = 8  # a guess: most are the depth of a heap
 
 
 def generate_routine(kernel: Routine, writer: KernelWriter) -> KernelCode:
-    indices, body = _independent_loops(kernel)
+    indices, body = independent_loops(kernel)
     values, groups, items = spread([index.extent for index in indices], writer)
     for index, value in zip(indices, values, strict=True):
         writer.known[index] = writer.value(value)
@@ -31,10 +31,10 @@ def serial_statements(kernel: Routine) -> int:
             return 1 + (_ROUNDS_OF_A_WHILE if statement.repeats else 1) * sum(map(count, statement.body))
         return 1
 
-    return sum(map(count, _independent_loops(kernel)[1]))
+    return sum(map(count, independent_loops(kernel)[1]))
 
 
-def _independent_loops(kernel: Routine) -> tuple[list[Expr], Sequence[Statement]]:
+def independent_loops(kernel: Routine) -> tuple[list[Expr], Sequence[Statement]]:
     """The loops around a lone write that never hits an element twice, and what is inside them."""
     indices, body = [], kernel.body
     while len(body) == 1 and isinstance(body[0], For):
