@@ -31,7 +31,7 @@ SMOL = Decoder(30, 576, 9, 3, 64, 1536, vocabulary=49152, cache=1024, prefills=(
 SHAPES = {
     "int4": SMOL,
     "int8": replace(SMOL, weights=DType.INT8, block=0),
-    "tiny": Decoder(layers=1, cache=96, weights=DType.INT4, block=32),
+    "tiny": Decoder(layers=1, cache=16, prefills=(), weights=DType.INT4, block=32),
 }
 TOLERANCE = (
     0.25  # of the logits' spread. Each layer rounds its inputs to 8 bits, and a last bit can move one by a step.

@@ -102,6 +102,18 @@ def test_language_runs_without_its_peers(script, tmp_path, monkeypatch):
     assert script("language").bytes_per_token(path, 100) == 4 * (matrices + caches)
 
 
+@pytest.mark.slow
+def test_the_gpu_s_language_benchmark_times_both_back_ends(script, tmp_path, monkeypatch):
+    gpu_language, words = script("gpu_language"), "gpu_language.py --weights tiny --rounds 1 --json f.json"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", words.split())
+    monkeypatch.setattr(gpu_language, "ATTENTIONS", {"small": (1, 2, 8, 4, 3)})
+    gpu_language.main()
+    figures = json.loads(Path("f.json").read_text())
+    assert [row["backend"] for row in figures["language"]["tiny"] if row["decode"] > 0] == ["opencl", "cpu"]
+    assert min(figures["attention"]["small"].values()) > 0
+
+
 def test_litert_is_driven_rightly_for_the_divergence(script, tmp_path):
     quality, shape, ids = script("language_quality"), Decoder(), list(range(9))
     (path := tmp_path / "m.litertlm").write_bytes(bundles.language_bundle(shape))

@@ -1,5 +1,6 @@
 """Attention, stored matrices and joined launches as a GPU gets them. test_drivers.py runs some under Oclgrind too."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -9,9 +10,12 @@ from support import attention as attending
 from support import f32, opencl, stored
 from support.attention import arrays_for, attention, window
 from support.decoders import Decoder
+from support.sizes import general_network
 
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, codegen
+from nnkiln.backends.opencl.image import launches_in
+from nnkiln.formats import serialize
 from nnkiln.graph import DType, Model
 from nnkiln.ops.builder import GraphBuilder
 
@@ -19,6 +23,14 @@ pytestmark = pytest.mark.slow
 
 SMALLEST = {"group_items": 64, "local_bytes": 16384, "compute_units": 1}
 LARGE = {"local_bytes": 49152, "compute_units": 64}
+
+
+def assert_within_limits(image, device):
+    for function in image.source.split("__kernel")[1:]:
+        arrays = re.findall(r"__local (\w+) \w+\[(\d+)\]", function)
+        sizes = [int(count) * {"char": 1, "uchar": 1, "long": 8, "double": 8}.get(kind, 4) for kind, count in arrays]
+        assert sum(size + -size % 32 for size in sizes) <= device.local_bytes
+    assert all(launch.items <= device.group_items for launch in launches_in(image.commands))
 
 
 @pytest.fixture
@@ -29,7 +41,9 @@ def on_gpu(monkeypatch):
 
     def on_gpu(model, limits, **options):
         opencl.pretend(monkeypatch, partial(opencl.as_gpu, **limits))
-        return nnkiln.compile(model, "opencl", strict=True, **options)
+        network, device = nnkiln.compile(model, "opencl", strict=True, **options), OpenClBackend().device
+        assert_within_limits(images[-1], device)
+        return network
 
     on_gpu.images, on_gpu.names = images, lambda: [kernel.name for kernel in images[-1].kernels]
     return on_gpu
@@ -129,6 +143,9 @@ TINY = Decoder(
 )
 
 
+WIDE = replace(TINY, width=1024, head=256, inner=4096, cache=2048, layers=2, qwen=True)
+
+
 @pytest.mark.parametrize(("key", "ids"), [("decode", [5]), ("prefill_3", [5, 6, 7])])
 def test_checked_decoder(key, ids, on_gpu):
     assert_as_on_the_cpu(TINY, key, ids, on_gpu(TINY.model(), SMALLEST | {"compute_units": 4}, signature=key))
@@ -154,3 +171,23 @@ def test_a_layer_takes_few_launches_and_no_source_of_its_own(key, launches, on_g
     fewer, more = on_gpu.images[-1], only_generated(replace(shape, layers=6).model(), monkeypatch, signature=key)
     assert len(more.kernels) - len(fewer.kernels) == launches
     assert more.source.count("__kernel") == fewer.source.count("__kernel")
+
+
+@pytest.mark.parametrize("key", ["decode", "prefill_3"])
+@pytest.mark.parametrize("limits", [SMALLEST, {}, LARGE])
+def test_a_wide_model_keeps_to_the_device_s_limits(key, limits, monkeypatch):
+    opencl.pretend(monkeypatch, partial(opencl.as_gpu, **limits))
+    assert_within_limits(only_generated(WIDE.model(), monkeypatch, signature=key), OpenClBackend().device)
+
+
+def test_attention_and_products_of_any_size_are_built_once(built, monkeypatch):
+    opencl.pretend(monkeypatch, opencl.as_gpu)
+    network = general_network(serialize(attention(2, 5, 9, 4, 4)), backend="opencl")
+    for rows, places in [(7, 11), (2, 3), (33, 221)]:
+        model = attention(2, rows, places, 4, 4)
+        attending.assert_as_reference(model, network, arrays_for(model, window(rows, places, places - rows, 50)))
+    model = stored.layer(stored.FORMS["Q4_1"][0], 2)
+    network = general_network(serialize(model, "circle"), backend="opencl")
+    for rows in (3, 2, 70):
+        stored.assert_as_reference(model, network, stored.RNG.normal(size=(rows, 96)).astype(np.float32))
+    assert len(built) == 2 and "_attention(" in built[0] and "_stored(" in built[1]

@@ -43,6 +43,8 @@ from nnkiln.graph.sizes import exact_quotient, is_long, is_one, is_symbolic, sam
 
 _MOST_ELEMENTS = 16384  # of a stage or a reduction, in one work-group
 _MOST_SERIAL_TERMS = 32
+_MOST_BUFFERS, _MOST_PRODUCTS = 40, 4  # in a launch, whose arguments must fit in 1,024 bytes
+_PADDING_BYTES = 32  # that aligning a local array may take
 _FARTHEST = 64  # kernels that are looked through for one launch
 
 
@@ -101,12 +103,13 @@ class _Chain:
     def add(self, kernel: Kernel) -> bool:
         written = {buffer for earlier in self.stages for buffer in earlier.writes()}
         taken = {buffer for earlier in (*self.stages, kernel) for buffer in earlier.reads()}
-        if any(b in taken or (b in written and not self._is_filled_once(b)) for b in kernel.writes()):
+        is_clash = any(b in taken or (b in written and not self._is_filled_once(b)) for b in kernel.writes())
+        if is_clash or len(written | taken) >= _MOST_BUFFERS:
             return False
         for stage in _as_stages(kernel, self.row):
             reads = [read for read in loads(stage.writes[0].offset, stage.writes[0].value) if read.attr in written]
             pitches = {read.attr: self._pitch(read) for read in reads}
-            needed = sum(b.nbytes // self.row.extent for b in pitches if b not in self._pitches)
+            needed = sum(b.nbytes // self.row.extent + _PADDING_BYTES for b in pitches if b not in self._pitches)
             needed += REDUCTION_BYTES * len(stage.shared_reductions)
             if all(map(self._pitch, reads)) and needed <= self._room:
                 self.stages[kernel], self._room = stage, self._room - needed
@@ -199,9 +202,9 @@ class _Joiner:
         self._done.add(kernel)
         return kernel
 
-    def _chain_of(self, kernels: Iterable[Kernel], rows: int, local_bytes: int = 0) -> _Chain:
+    def _chain_of(self, kernels: Iterable[Kernel], rows: int) -> _Chain:
         """Of those before the first that cannot join."""
-        chain = _Chain(self._usage, rows, local_bytes or self._device.local_bytes * 7 // 8)
+        chain = _Chain(self._usage, rows, self._device.local_bytes * 7 // 8)
         all(map(chain.add, kernels))
         return chain
 
@@ -219,7 +222,8 @@ class _Joiner:
             if isinstance(kernel, Contraction) and are_siblings(first, kernel) and self._after[kernel] <= self._done:
                 touched = {buffer for product in products for buffer in (*product.reads(), product.output.buffer)}
                 outputs = {product.output.buffer for product in products}
-                if kernel.output.buffer in touched or outputs.intersection(kernel.factors):
+                is_clash = kernel.output.buffer in touched or outputs.intersection(kernel.factors)
+                if is_clash or len(products) == _MOST_PRODUCTS:
                     continue
                 is_split = not outputs.isdisjoint(kernel.loaded)
                 products.append(self._split(kernel, outputs) if is_split else kernel)
@@ -228,14 +232,10 @@ class _Joiner:
 
     def _split(self, kernel: Contraction, unready: set[Buffer]) -> Contraction:
         """It keeps as much of its epilogue as it can without those buffers."""
-        own = [
-            n
-            for n in walk(kernel.accumulator, kernel.value)
-            if kernel.accumulator in n.variables and n.type is Type.F32
-        ]
-        bound = {kernel.accumulator, *kernel.indices}
+        total, bound = kernel.accumulator, {kernel.accumulator, *kernel.indices}
+        own = [node for node in walk(total, kernel.value) if total in node.variables and node.type is Type.F32]
         own = [n for n in own if n.variables <= bound and unready.isdisjoint(read.attr for read in loads(n))]
-        *_, kept = (n for n in own if kernel.accumulator not in substitute(kernel.value, {n: const(0.0)}).variables)
+        *_, kept = (n for n in own if total not in substitute(kernel.value, {n: const(0.0)}).variables)
         sums = View.dense(Buffer(DType.FLOAT32, kernel.output.size), kernel.output.shape)
         product = replace(kernel, output=sums, value=kept)
         value = substitute(kernel.value, {kept: sums[kernel.indices]})
@@ -260,7 +260,7 @@ class _Joiner:
         moved = members[len(products) :][::-1]
         prologue = self._chain_of(moved, 1)
         kept = self._chain_of([kernel for kernel in chain.stages if kernel not in moved], chain.row.extent)
-        nbytes = sum(buffer.nbytes for kernel in prologue.stages for buffer in kernel.writes())
+        nbytes = sum(buffer.nbytes + _PADDING_BYTES for kernel in prologue.stages for buffer in kernel.writes())
         nbytes += REDUCTION_BYTES * sum(len(stage.shared_reductions) for stage in prologue.stages.values())
         is_complete = len(prologue.stages) + len(kept.stages) == len(chain.stages)
         fits = is_complete and nbytes <= self._device.local_bytes // 3
@@ -281,13 +281,17 @@ def _as_stages(kernel: Kernel, row: Expr) -> Iterable[Stage]:
         values = {index: row if index is own else const(0) for index in indices if index is own or index not in long}
         moved = Write(write.buffer, substitute(write.offset, values), substitute(write.value, values))
         stage = Stage(tuple(index for index in long if index is not own), (moved,))
-        shared, reductions = stage.shared_reductions, [node for node in walk(moved.value) if node.op is Op.REDUCE]
-        limits = [(_elements(n.attr[1]), _MOST_ELEMENTS if n in shared else _MOST_SERIAL_TERMS) for n in reductions]
-        limits.append((_elements(stage.indices), _MOST_ELEMENTS))
-        if all(not is_symbolic(count) and count <= most for count, most in limits) and all(
-            n.type.bits == 32 for n in shared
-        ):
+        if _is_small(stage):
             yield stage
+
+
+def _is_small(stage: Stage) -> bool:
+    shared, elements = stage.shared_reductions, _elements(stage.indices)
+    terms = {node: _elements(node.attr[1]) for node in walk(stage.writes[0].value) if node.op is Op.REDUCE}
+    if is_symbolic(elements, *terms.values()) or any(node.type.bits != 32 for node in shared):
+        return False
+    serial = max((count for node, count in terms.items() if node not in shared), default=1)
+    return serial <= _MOST_SERIAL_TERMS and max([elements * serial, *terms.values()]) <= _MOST_ELEMENTS
 
 
 def _predecessors(kernels: Sequence[Kernel]) -> dict[Kernel, set[Kernel]]:

@@ -19,16 +19,18 @@ from nnkiln.compiler.lowering.numerics.transcendental import fast_exp
 from nnkiln.compiler.schedule.attention import ORDINARY_SCORE, Attention
 from nnkiln.graph import DType
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import at_most, is_one, is_symbolic, typical
+from nnkiln.graph.sizes import is_one, is_symbolic, typical
 
 _LOWEST, _GREATEST = DType.FLOAT32.finite_limits  # as the first greatest score, −∞ would make NaN of a chunk of −∞
 _FEW_ROWS, _MOST_PARTS = 8, 16
+_USUAL_SIZES = 1, 32, 128  # the fewest heads, rows and places to expect, where a run decides
+_PADDING_BYTES = 256  # that aligning the local arrays may take
 _MOST_SUMS = 32  # of a work-item
 
 
 def widest_head(device: Device) -> int:
     """A few keys and a few queries must fit in local memory."""
-    return device.local_bytes // 64 if device.group_items >= 16 else 0
+    return device.local_bytes // 64 if device.group_items >= 16 and device.local_bytes >= 4096 else 0
 
 
 @frozen
@@ -65,18 +67,19 @@ class TiledAttention(Attention):
 
 
 def best_tile(attention: Attention, device: Device) -> Tile:
-    heads, rows, places = (typical(index.extent) for index in attention.at)
+    sizes = zip((index.extent for index in attention.at), _USUAL_SIZES, strict=True)
+    heads, rows, places = (max(typical(size), usual) if is_symbolic(size) else size for size, usual in sizes)
     depth, columns, most = attention.keys.shape[2], attention.values.shape[1], min(GROUP_ITEMS, device.group_items)
-    is_few = at_most(attention.at[1].extent, _FEW_ROWS) and not is_symbolic(attention.at[1].extent)
+    is_few = rows <= _FEW_ROWS
     if is_few:
-        shapes = [(1, 1, down, across) for across in (64, 32, 16, 8, 4) for down in dict.fromkeys((rows, 1))]
+        shapes = [(1, 1, down, across) for down in (rows, -(-rows // 2), 1) for across in (64, 32, 16)]
+        shapes += [(1, 1, 1, 8), (1, 1, 1, 4)]
         tiles = [Tile(*shape, has_both) for shape in shapes for has_both in (True, False)]
     else:
         shapes = [(4, 4, 8, 16), (2, 4, 8, 16), (2, 2, 8, 16), (1, 4, 8, 16), (1, 2, 8, 16), (1, 2, 4, 16)]
         tiles = [Tile(*shape, False) for shape in (*shapes, (1, 1, 4, 16), (1, 1, 4, 8), (1, 1, 2, 4))]
-    *tiles, smallest = (
-        t for t in tiles if t.down * t.across <= most and 4 * t.local_floats(depth, columns) <= device.local_bytes
-    )
+    room = device.local_bytes - _PADDING_BYTES
+    *tiles, smallest = (t for t in tiles if t.down * t.across <= most and 4 * t.local_floats(depth, columns) <= room)
 
     def suits(tile: Tile) -> bool:
         is_busy = tile.rows == 1 or heads * -(-rows // tile.height) >= 2 * device.compute_units

@@ -12,7 +12,7 @@ from nnkiln.graph.frozen import frozen
 
 GROUP_ITEMS = 256
 _GATHERERS = 16  # that combine the other work-items' shares of a reduction
-REDUCTION_BYTES = 4 * (GROUP_ITEMS + _GATHERERS)
+REDUCTION_BYTES = 4 * (GROUP_ITEMS + _GATHERERS) + 32
 
 
 @frozen(eq=False)
