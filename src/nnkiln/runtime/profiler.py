@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from time import perf_counter_ns
 from typing import Any
 
@@ -131,7 +132,7 @@ class Profiler:
                 continue
             owners: Sequence[int] = range(len(total))
             if isinstance(key, Region):
-                owners = _owners(key.executable.image.kernels)
+                owners = _owners(key.executable.image.kernels, total[:, 1])
                 numbers = (len(rows) + np.unique(owners, return_inverse=True)[1]).tolist()
                 allocations += (entry.moved(arena_bytes, numbers) for entry in key.executable.image.allocations)
                 arena_bytes += key.executable.arena_bytes
@@ -181,8 +182,11 @@ class Profiler:
         return next((subgraph.tensors[number].name for number in subgraph.operators[operator.number].outputs), "")
 
 
-def _owners(kernels: Sequence[KernelRecord]) -> list[int]:
-    """For each kernel, the one in whose row it counts. A fill joins the neighbour that works for its operators."""
+def _owners(kernels: Sequence[KernelRecord], calls: Array) -> list[int]:
+    """For each kernel, the one in whose row it counts. A fill joins the neighbour that works for its operators.
+
+    So does a kernel that is for other sizes, where its neighbour has run in its place.
+    """
     owners = list(range(len(kernels)))
     for order in (owners[::-1], owners[:]):  # the kernel before it has the last word
         nearest = None
@@ -191,6 +195,10 @@ def _owners(kernels: Sequence[KernelRecord]) -> list[int]:
                 nearest = number
             elif nearest is not None and set(kernels[number].operators) <= set(kernels[nearest].operators):
                 owners[number] = nearest
+    for pair in pairwise(range(len(kernels))):
+        idle, busy = sorted(pair, key=calls.__getitem__)
+        if calls[busy] and not calls[idle] and kernels[idle].operators == kernels[busy].operators:
+            owners = [owners[busy] if owner == idle else owner for owner in owners]
     return owners
 
 

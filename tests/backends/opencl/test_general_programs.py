@@ -6,14 +6,18 @@ import numpy as np
 import pytest
 from support import assert_matches, boolean, const, f32, i32, i64, model_of, open_operators, opencl, single_op, weights
 from support.flow import counted_loop, floats, graph, ints
+from support.layers import fully_connected
 from support.open_networks import PICTURES, SENTENCES, attention, check_sizes, mobile
 from support.open_operators import CASES, H, in_a_file
 from support.recurrent import Cell, lstm
+from support.sizes import general_network
 
 import nnkiln
-from nnkiln.backends.opencl import OpenClBackend, obstacles
+from nnkiln.backends.opencl import OpenClBackend, obstacles, tiled
+from nnkiln.backends.opencl.kernels.tiling import Tile
 from nnkiln.backends.opencl.memory import DeviceArray
 from nnkiln.compiler import ir
+from nnkiln.formats import serialize
 from nnkiln.graph import DType
 from nnkiln.graph.sizes import Scope
 
@@ -75,6 +79,17 @@ def test_a_batch_that_the_device_cannot_hold_is_refused_and_others_go_on(monkeyp
     with pytest.raises(nnkiln.BackendError, match=r"too little memory .* 800,000 of activations"):
         net.run(np.ones((1000, 100), np.float32))
     assert net.run(np.ones((3, 100), np.float32))[0].sum() == -300
+
+
+def test_a_profile_has_only_the_tile_that_ran(monkeypatch, small_gpu):
+    def by_rows(problems, device):
+        return {problem: Tile(1 if problem.rows < 100 else 2, 4, 4, 2) for problem in problems}
+
+    monkeypatch.setattr(tiled, "choose_tiles", by_rows)
+    net = general_network(serialize(fully_connected("float", (1, 9, 8), (12, 8))), backend="opencl")
+    for batch, rows in ((2, 1), (100, 2), (3, 1)):
+        kernel, _ = net.profile(np.ones((batch, 9, 8), np.float32), runs=1).rows
+        assert (kernel.kernel, kernel.multiply_adds) == (f"contraction_{Tile(rows, 4, 4, 2)}", batch * 9 * 8 * 12)
 
 
 def test_a_warm_start_has_the_general_program_too(built, disk_cache):
