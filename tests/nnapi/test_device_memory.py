@@ -140,7 +140,7 @@ def test_threads_read_one_memory_at_once(gpu):
 
 @pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
 def test_an_operation_on_the_cpu_gets_what_it_reads(gpu, monkeypatch):
-    monkeypatch.setattr(obstacles, "obstacle", lambda node, device: "a test says so" * (node.name == "NEG"))
+    monkeypatch.setattr(obstacles, "obstacle", lambda node, *_: "a test says so" * (node.name == "NEG"))
     net, vector = Net(), OperandType(F32, [SIZE])
     x = net.input(F32, SIZE)
     twice = net.op("ADD", [x, x, 0], vector)
