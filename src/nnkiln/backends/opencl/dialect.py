@@ -1,5 +1,7 @@
 """OpenCL C 1.2 as a dialect of C, with float arithmetic held to IEEE 754 where OpenCL would let it stray."""
 
+import math
+
 import numpy as np
 
 from nnkiln.backends.opencl.devices import ARM_DOT, KHRONOS_DOT, NVIDIA_DOT, Device
@@ -66,6 +68,9 @@ class OpenClC(Dialect):
         return _TYPES[Type.I64 if self._is_soft(type) else type]
 
     def literal(self, value: float, type: Type) -> str:
+        if type is Type.F32 and math.isfinite(value):
+            text = f"{np.float32(value)!s}f"  # the fewest digits that read back exactly
+            return text if text[0].isdigit() else f"({text})"
         if self._is_soft(type):
             return super().literal(int(np.float64(value).view(np.int64)), Type.I64)
         return super().literal(value, type)

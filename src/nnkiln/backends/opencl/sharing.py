@@ -12,7 +12,7 @@ from dataclasses import replace
 from nnkiln.backends.opencl.writer import KernelCode
 
 _MOST_NUMBERS = 48  # that a function takes: every device allows 256 bytes of arguments beside a few buffers
-_LITERAL = re.compile(r"(?<![\w.])(?<!\d[eE][+-])(\d{1,9}|\d{1,10}u|\d\.\d{8}e[+-]\d+f)(?![\w.])")
+_LITERAL = re.compile(r"(?<![\w.])(?<!\d[eE][+-])(\d{1,9}|\d{1,10}u|\d[\d.]*(?:e[+-]\d+)?f)(?![\w.])")
 # What a compiler needs to know, or is much quicker for knowing: arrays' sizes, loops' counts and divisors.
 _KEPT = re.compile(r"\s*(#|for \(|(__local )?\w+ \w+\[)|.*( [/%] \S*\d|floor_(div|mod))")
 _AFTER_NUMBERS = re.compile(r"(?=, (const )?__global uchar \*restrict own|\) \{$)")

@@ -9,7 +9,8 @@ from nnkiln.backends.opencl import soft_doubles
 from nnkiln.backends.opencl.dialect import OpenClC
 from nnkiln.backends.opencl.general import GeneralPrinter
 from nnkiln.backends.opencl.image import ALIGNMENT
-from nnkiln.compiler.ir import Buffer, Expr, Op, Role, Type, View, const
+from nnkiln.compiler.ir import Buffer, Expr, Op, Role, Type, View, const, variable
+from nnkiln.compiler.ir.expr import Bounds
 from nnkiln.compiler.ir.rescaling import expand_rescale
 from nnkiln.compiler.ir.rewrite import loads, rewrite
 from nnkiln.graph import DType, Shape
@@ -17,7 +18,7 @@ from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import common_factor, constant_term, is_long, is_one
 
 STATUS = Buffer(DType.INT32, 1, Role.OUTPUT, "status")  # one more than the number of the first kernel that failed
-_LARGE_BYTES = 16 << 10  # of a constant; biases stay below it
+_LARGE_BYTES = 128 << 10  # of a constant; biases and depthwise filters stay below it
 
 
 @frozen
@@ -89,6 +90,16 @@ class KernelWriter(GeneralPrinter):
         self._locals.add(view.buffer)
         return view
 
+    def in_place(self, array: View, indices: Sequence[Expr]) -> str:
+        """An element of a private array, to read or to assign."""
+        return f"{self.pointer(array.buffer)}[{self.offset(array.offset_of(indices))}]"
+
+    def named(self, type: Type, name: str, bounds: Bounds | None = None) -> Expr:
+        """What is known by that name, with other bounds. It must not be assigned again."""
+        result = variable(type, bounds)
+        self.known[result] = name
+        return result
+
     def as_words(self, buffer: Buffer) -> Buffer:
         """The bytes of a buffer that this kernel only reads, four at a time."""
         words = Buffer(DType.INT32, buffer.nbytes // 4)
@@ -133,7 +144,8 @@ class KernelWriter(GeneralPrinter):
         guarded = f"{self.value(node.args[1])} ? {text} : ({kind})0" if len(node.args) > 1 else text
         self.line(f"{kind} {name} = {guarded};")
         for lane, read in enumerate(run):
-            self.known[read] = self.declare(read.type, f"{name}.s{lane}")
+            text = f"{name}.s{lane}"
+            self.known[read] = text if kind[:-1] == self.dialect.type_name(read.type) else self.declare(read.type, text)
         return self.known[node]
 
     def store_all(self, buffer: Buffer, elements: Sequence[tuple[Expr, Expr]]) -> None:
@@ -146,7 +158,8 @@ class KernelWriter(GeneralPrinter):
                 continue
             address, width = f"{self.pointer(buffer, writes=True)} + ({self.offset(elements[run[0]][0])})", len(run)
             kind = "float" if buffer.dtype is DType.FLOAT16 else self.dialect.element_name(buffer.dtype)
-            vector = f"({kind}{width})({', '.join(f'({kind}){names[at]}' for at in run)})"
+            cast = "" if kind == self.dialect.type_name(elements[0][1].type) else f"({kind})"
+            vector = f"({kind}{width})({', '.join(cast + names[at] for at in run)})"
             if buffer.dtype is DType.FLOAT16:
                 self.line(f"vstorea_half{width}_rte({vector}, 0, {address});")
             else:

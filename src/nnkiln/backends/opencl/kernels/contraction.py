@@ -7,6 +7,7 @@ also splits the depth into slices, whose sums meet in local memory: one launch, 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from nnkiln.backends.opencl.kernels.indices import Indices
 from nnkiln.backends.opencl.kernels.operands import Operands
@@ -17,6 +18,7 @@ from nnkiln.compiler.ir.rewrite import loads, substitute
 from nnkiln.compiler.ir.views import dense_strides
 
 _LANES = range(STEP)
+_Step: TypeAlias = Callable[[Expr, Expr], list[Expr]]  # the elements of a round's step, for a row or a vector
 
 
 def generate_contraction(operands: Operands, tile: Tile, writer: KernelWriter) -> KernelCode:
@@ -47,7 +49,7 @@ class _Generator:
         self.local = writer.local_array(operands.type, (words,)).buffer
 
     def generate(self) -> KernelCode:
-        (self._sum_staged if self.tile.staged else self._sum_directly)()
+        self._sum()
         if self.tile.slices > 1:
             self._finish_slices()
         else:
@@ -62,6 +64,9 @@ class _Generator:
     def _own_vector(self, number: Expr) -> Expr:
         return self.at.sum(self.x, (number, self.tile.across))
 
+    def _own_step(self, number: Expr) -> Expr:
+        return self.at.sum(self.slice, (number, self.tile.slices))
+
     def _row(self, row: Expr) -> Expr:
         """Of the layer. Those past the edge repeat the last, so that only stores need a test."""
         return self.at.clamped(self.at.sum(row, (self.down, self.tile.height)), self.operands.rows - 1)
@@ -75,85 +80,100 @@ class _Generator:
     def _step(self, chunk: Expr, within: Expr) -> Expr:
         return self.at.sum(within, (chunk, self.tile.steps), may_reach=self.tile.steps)
 
-    def _weights(self, vector: Expr, chunk: Expr, within: Expr, lane: Expr) -> list[Expr]:
-        return self.operands.weights(self.at, self.layer, self._columns(vector), self._step(chunk, within), lane)
-
-    def _multiply(self, chunk: Expr, pixels: View | None = None, weights: View | None = None) -> None:
-        """This work-item's steps of a chunk. A side that is not staged comes from global memory."""
-        writer, at, tile, operands = self.writer, self.at, self.tile, self.operands
-        left = writer.private_array(operands.type, (tile.rows, STEP))
-        right = writer.private_array(operands.type, (STEP, STEP))
+    def _multiply(self, pixel: _Step, weight: _Step) -> None:
+        """This work-item's steps of a chunk."""
+        writer, at, tile = self.writer, self.at, self.tile
         with at.unrolled(tile.ahead) as round:
-            within = at.sum(self.slice, (round, tile.slices))
-            with at.unrolled(tile.rows) as r:
-                row = self._own_row(r)
-                if pixels:
-                    self._put(left, r, [pixels[chunk & 1, within, row, lane] for lane in _LANES])
-                else:
-                    step = self._step(chunk, within)
-                    operands.fetch_pixels(at, self.layer, self._row(row), step, left.buffer, r * STEP)
-                if operands.ones:
-                    self._add(r, const(tile.columns), left, operands.ones)
+            if self.operands.ones:
+                with at.unrolled(tile.rows) as r:
+                    self._add(r, const(tile.columns), writer.values(pixel(round, r)), self.operands.ones)
             with at.unrolled(tile.columns // STEP) as v:
-                vector = self._own_vector(v)
-                with at.unrolled(STEP) as lane:
-                    staged = weights and [weights[chunk & 1, within, lane, vector, n] for n in _LANES]
-                    self._put(right, lane, staged or self._weights(vector, chunk, within, lane))
-                with at.unrolled(tile.rows) as r, at.unrolled(STEP) as n:
-                    self._add(r, v * STEP + n, left, writer.values(right[lane, n] for lane in _LANES))
+                weights = writer.values(weight(round, v))
+                with at.unrolled(tile.rows) as r:
+                    pixels = writer.values(pixel(round, r))
+                    for n in _LANES:
+                        self._add(r, v * STEP + n, pixels, weights[n::STEP])
 
-    def _put(self, array: View, number: Expr, values: Sequence[Expr]) -> None:
-        self.writer.store_all(array.buffer, [(array.offset_of((number, n)), v) for n, v in enumerate(values)])
+    def _add(self, row: Expr, column: Expr, pixels: Sequence[str], weights: Sequence[str]) -> None:
+        total = self.writer.in_place(self.sums, (row, column))
+        self.writer.line(f"{total} = {self.operands.added(self.writer, total, pixels, weights)};")
 
-    def _add(self, row: Expr, column: Expr, pixels: View, weights: Sequence[str]) -> None:
-        writer = self.writer
-        total, *names = writer.values([self.sums[row, column], *(pixels[row, lane] for lane in _LANES)])
-        added = writer.variable(self.operands.sum_type, self.operands.added(writer, total, names, weights))
-        writer.store(self.sums.buffer, self.sums.offset_of((row, column)), added)
-
-    def _sum_directly(self) -> None:
-        with self.at.loop(self.chunks) as chunk:
-            self._multiply(chunk)
-
-    def _sum_staged(self) -> None:
-        """Each round fetches a chunk, multiplies the one before, and fills the other half of local memory."""
-        writer, at, tile, operands = self.writer, self.at, self.tile, self.operands
+    def _sum(self) -> None:
+        """Each round multiplies the chunk that the one before fetched, so a chunk's loads are all under way at once."""
+        writer, at, tile = self.writer, self.at, self.tile
         pixels, weights = self._staging()
-        pixel_grid, weight_grid = (tile.height, tile.steps), (tile.steps, STEP, tile.width // STEP)
-        held_pixels = writer.private_array(operands.type, (tile.pixel_shares, STEP))
-        held_weights = writer.private_array(operands.type, (tile.weight_shares, STEP))
+        held_pixels = writer.private_array(self.operands.type, (tile.held_pixels, STEP))
+        held_weights = writer.private_array(self.operands.type, (tile.held_weights, STEP))
+
+        def pixel(round: Expr, r: Expr) -> list[Expr]:
+            if tile.staged:
+                place = ~chunk & 1, self._own_step(round), self._own_row(r)
+                return [pixels[(*place, lane)] for lane in _LANES]
+            return [held_pixels[round * tile.rows + r, lane] for lane in _LANES]
+
+        def weight(round: Expr, v: Expr) -> list[Expr]:
+            if tile.staged == BOTH:
+                step, vector = self._own_step(round), self._own_vector(v)
+                return [weights[~chunk & 1, step, lane, vector, n] for lane in _LANES for n in _LANES]
+            return [held_weights[round * tile.columns + v * STEP + lane, n] for lane in _LANES for n in _LANES]
+
+        def fetch() -> None:
+            with writer.when(is_left):
+                with self._weights_to_fetch() as (number, (step, lane, vector)):
+                    values = self.operands.weights(at, self.layer, self._columns(vector), self._step(chunk, step), lane)
+                    writer.store_all(held_weights.buffer, [(number * STEP + n, values[n]) for n in _LANES])
+                with self._pixels_to_fetch() as (number, (row, step)):
+                    place = self.layer, self._row(row), self._step(chunk, step)
+                    self.operands.fetch_pixels(at, *place, held_pixels.buffer, number * STEP)
 
         with at.loop(self.chunks + 1) as chunk:
             is_left = at.below(chunk, self.chunks)
-            with writer.when(is_left):
-                with self._shares(pixel_grid) as (share, (row, within)):
-                    step = self._step(chunk, within)
-                    operands.fetch_pixels(at, self.layer, self._row(row), step, held_pixels.buffer, share * STEP)
-                if weights:
-                    with self._shares(weight_grid) as (share, (within, lane, vector)):
-                        self._put(held_weights, share, self._weights(vector, chunk, within, lane))
+            if tile.staged == BOTH:  # all that is multiplied is in local memory, so the registers are free already
+                fetch()
             with writer.when(chunk > 0):
-                before = writer.variable(chunk.type, writer.value(chunk - 1), (0, self.chunks))
-                self._multiply(before, pixels, weights)
-            with writer.when(is_left):
-                with self._shares(pixel_grid) as (share, (row, within)):
-                    self._stage(pixels, (chunk & 1, within, row), held_pixels, share)
-                if weights:
-                    with self._shares(weight_grid) as (share, place):
-                        self._stage(weights, (chunk & 1, *place), held_weights, share)
-            writer.barrier()
+                self._multiply(pixel, weight)
+            if tile.staged != BOTH:
+                fetch()
+            if tile.staged:
+                with writer.when(is_left):
+                    with self._pixels_to_fetch() as (number, (row, step)):
+                        self._stage(pixels, (chunk & 1, step, row), held_pixels, number)
+                    if tile.staged == BOTH:
+                        with self._weights_to_fetch() as (number, place):
+                            self._stage(weights, (chunk & 1, *place), held_weights, number)
+                writer.barrier()
 
-    def _staging(self) -> tuple[View, View | None]:
-        """[half, step, row, lane] and [half, step, lane, vector, column]."""
-        tile, pitch = self.tile, self.tile.staged_words // 2
-        shape = 2, tile.steps, tile.height, STEP
-        if tile.staged != BOTH:
-            return View(self.local, shape, (pitch, *dense_strides(shape)[1:])), None
+    @contextmanager
+    def _pixels_to_fetch(self) -> Iterator[tuple[Expr, Sequence[Expr]]]:
+        """The number of each vector among those held, with its row and its step."""
+        tile = self.tile
+        if tile.staged:
+            with self._shares((tile.height, tile.steps)) as share:
+                yield share
+        else:
+            with self.at.unrolled(tile.ahead) as round, self.at.unrolled(tile.rows) as r:
+                yield round * tile.rows + r, (self._own_row(r), self._own_step(round))
+
+    @contextmanager
+    def _weights_to_fetch(self) -> Iterator[tuple[Expr, Sequence[Expr]]]:
+        """The same, with the step, the lane of that, and the vector of columns."""
+        tile, at = self.tile, self.at
+        if tile.staged == BOTH:
+            with self._shares((tile.steps, STEP, tile.width // STEP)) as share:
+                yield share
+        else:
+            with at.unrolled(tile.ahead) as round, at.unrolled(tile.columns // STEP) as v, at.unrolled(STEP) as lane:
+                yield round * tile.columns + v * STEP + lane, (self._own_step(round), lane, self._own_vector(v))
+
+    def _staging(self) -> tuple[View, View]:
+        """[half, step, row, lane] and [half, step, lane, vector, column]. Chunks take the halves in turn."""
+        tile, half = self.tile, self.tile.staged_words // 2
         row = (tile.steps | 1) * STEP  # an odd number of steps puts neighbouring rows in different banks
+        strides = (STEP, row) if tile.staged == BOTH else (tile.height * STEP, STEP)
         weights = 2, tile.steps, STEP, tile.width // STEP, STEP
         return (
-            View(self.local, shape, (pitch, STEP, row, 1)),
-            View(self.local, weights, (pitch, *dense_strides(weights)[1:]), tile.height * row),
+            View(self.local, (2, tile.steps, tile.height, STEP), (half, *strides, 1)),
+            View(self.local, weights, (half, *dense_strides(weights)[1:]), tile.height * row),
         )
 
     def _stage(self, target: View, place: Sequence[Expr], held: View, share: Expr) -> None:
@@ -209,14 +229,14 @@ class _Generator:
         own_row = at.sum(row, (self.down, self.tile.height))
         own_vector = at.sum(vector, (self.across, self.tile.width // STEP))
         with writer.when(at.below(own_row, operands.rows) & at.below(own_vector * STEP, operands.columns)):
-            kept = writer.variable(own_row.type, writer.value(own_row), (0, operands.rows - 1))
+            kept = writer.named(own_row.type, writer.value(own_row), (0, operands.rows - 1))
             places = [operands.position(self.layer, kept, column) for column in self._columns(vector)]
             values = [substitute(kernel.value, dict(zip(kernel.indices, place, strict=True))) for place in places]
             writer.values(filter(writer.can_compute, loads(*values)))  # they arrive while the slices are summed
             finished = [operands.finished(total, place[3]) for total, place in zip(totals(), places, strict=True)]
             elements = []
             for name, place, value in zip(writer.values(finished), places, values, strict=True):
-                total = writer.variable(kernel.accumulator.type, name, kernel.accumulator.bounds)
+                total = writer.named(kernel.accumulator.type, name, kernel.accumulator.bounds)
                 elements.append((kernel.output.offset_of(place), substitute(value, {kernel.accumulator: total})))
             for start in range(0, STEP, operands.width):
                 with writer.when(at.below(own_vector * STEP + start, operands.columns) if start else const(True)):

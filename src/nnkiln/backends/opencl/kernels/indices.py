@@ -19,9 +19,11 @@ class Indices:
 
     def sum(self, first: Expr, *terms: tuple[Expr, int], may_reach: int = 0) -> Expr:
         """`first` plus multiples. With `may_reach`, a test against that or less is never left out."""
+        terms = tuple(term for term in terms if self.writer.value(term[0]) != "0")
         text = "".join(f" + {self.writer.value(index)} * {self._number(factor)}" for index, factor in terms)
         greatest = first.span[1] + sum(index.span[1] * factor for index, factor in terms)
-        return self._index(self.writer.value(first) + text, 0, greatest + may_reach)
+        name = self.writer.value(first)
+        return self._index(name + text, 0, greatest + may_reach) if text or may_reach else first
 
     def clamped(self, index: Expr, last: int) -> Expr:
         return self._index(f"min({self.writer.value(index)}, {self._number(last)})", 0, last)
@@ -46,15 +48,18 @@ class Indices:
         for extent in reversed(shape[1:]):
             index, rest = self.divided(index, extent)
             parts.append(rest)
-        return [self._index(self.writer.value(index), 0, shape[0] - 1), *reversed(parts)]
+        return [self.writer.named(Type.I32, self.writer.value(index), (0, shape[0] - 1)), *reversed(parts)]
 
     def window(self, kernel: Filter, axis: int, output: Expr, tap: Expr) -> Expr:
         """The row or the column of the input that a tap reads, which may be off the image on either side."""
         window = kernel.window
-        at = self.sum(const(0), (output, window.stride[axis]), (tap, window.dilation[axis]))
+        stride, dilation = window.stride[axis], window.dilation[axis]
         padding, extent = window.padding[axis], kernel.input.shape[1 + axis]
-        text = f"{self.writer.value(at)} - {self._number(padding)}"
-        return self._index(text, smaller(-padding, -1), at.span[1] - padding + extent)
+        text = (
+            f"{self.writer.value(output)} * {stride} + {self.writer.value(tap)} * {dilation} - {self._number(padding)}"
+        )
+        reach = output.span[1] * stride + tap.span[1] * dilation
+        return self._index(text, smaller(-padding, -1), reach - padding + extent)
 
     @contextmanager
     def loop(self, count: int, unrolled: int = 1) -> Iterator[Expr]:

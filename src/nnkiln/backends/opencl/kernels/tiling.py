@@ -16,10 +16,11 @@ STEP = 4  # elements of the depth, and columns, that go together
 DIRECT, PIXELS, BOTH = range(3)  # what is staged in local memory
 
 _REGISTERS, _RESIDENT_ITEMS, _RESIDENT_BYTES = 65536, 2048, 200_000  # of a compute unit
-_FEWEST_ITEMS, _MOST_ITEMS, _MOST_SUMS = 64, 512, 16384  # in a group
-_MOST_PRODUCTS, _MOST_HELD = 1024, 8  # that are unrolled; and vectors on their way to local memory
+_FEWEST_ITEMS, _MOST_ITEMS, _MOST_SUMS = 64, 256, 16384  # in a group
+_MOST_PRODUCTS = 1024  # that are unrolled
+_MOST_HELD, _MOST_WAITING = 8, 20  # vectors on their way to local memory, or to be multiplied
 _LAUNCH_CYCLES, _BYTES_PER_CYCLE = 3000, 14
-_WORTH_A_FUNCTION = 0.006  # of a run's time: each is a thirtieth of a second or more of the start
+_WORTH_A_FUNCTION = 0.015  # of a run's time: each is a thirtieth of a second or more of the start
 
 
 @frozen
@@ -71,6 +72,15 @@ class Tile:
     @property
     def weight_shares(self) -> int:
         return -(-self.width * self.steps // self.items) * (self.staged == BOTH)
+
+    @property
+    def held_pixels(self) -> int:
+        """Vectors that wait in a work-item's registers, to be staged or multiplied."""
+        return self.pixel_shares + self.ahead * self.rows * (self.staged == DIRECT)
+
+    @property
+    def held_weights(self) -> int:
+        return self.weight_shares + self.ahead * self.columns * (self.staged != BOTH)
 
     @property
     def staged_words(self) -> int:
@@ -154,7 +164,9 @@ def _candidates(device: Device) -> tuple[Tile, Array]:
     most = min(device.group_items, _MOST_ITEMS if device.is_gpu else _FEWEST_ITEMS)
     fits = (t.items <= most) & (t.items >= min(_FEWEST_ITEMS, 1 << most.bit_length() - 1))
     fits &= (t.items * t.rows * t.columns <= _MOST_SUMS) & (t.rows * t.columns * STEP * t.ahead <= _MOST_PRODUCTS)
-    fits &= (t.pixel_shares + t.weight_shares <= _MOST_HELD) & ((t.staged != BOTH) | device.has_local_memory)
+    fits &= (t.held_pixels + t.held_weights <= np.where(t.staged == BOTH, _MOST_HELD, _MOST_WAITING)) & (
+        (t.staged != BOTH) | device.has_local_memory
+    )
     table = table[:, fits]
     t = Tile(*table)
     # But for what is staged, a group's shape is among the numbers that a function takes.
@@ -182,11 +194,10 @@ def cycles(tile: Any, problem: Problem, device: Device) -> Any:
 
     The constants are those of an NVIDIA multiprocessor. `benchmarks/gpu_tiles.py` checks the ranking on a device.
     """
-    tiles = problem.layers * -(-problem.rows // tile.height) * -(-problem.columns // tile.width)
+    tiles = float(problem.layers) * -(-problem.rows // tile.height) * -(-problem.columns // tile.width)
     groups, chunks = -(-tiles // device.compute_units), -(-problem.steps // tile.steps)
     warps, sums = groups * -(-tile.items // 32), tile.rows * tile.columns
-    own_pixels = tile.ahead * tile.rows * (tile.staged == DIRECT) + tile.pixel_shares
-    own_weights = tile.ahead * tile.columns * (tile.staged != BOTH) + tile.weight_shares
+    own_pixels, own_weights = tile.held_pixels, tile.held_weights
     staged_loads = tile.ahead * (tile.rows * (tile.staged != DIRECT) + tile.columns * (tile.staged == BOTH))
     pixel_cost = 16 * problem.fed + 30 if problem.fed else problem.loads * (18 if problem.has_window else 4)
     each_chunk = STEP * sums * tile.ahead + own_pixels * pixel_cost + 3 * own_weights + staged_loads + 12
@@ -198,6 +209,6 @@ def cycles(tile: Any, problem: Problem, device: Device) -> Any:
     registers = np.minimum(40 + 1.5 * sums + 4 * (pixel_loads + own_weights), 255)
     resident = np.minimum(_REGISTERS / registers, _RESIDENT_ITEMS) // tile.items
     resident = np.clip(resident, 1, np.maximum(_RESIDENT_BYTES // (tile.local_bytes(problem) + 1024), 1))
-    trips = 1 + (tile.staged == PIXELS)
+    trips = 1 + tile.pixel_shares * problem.fed / 6
     waiting = -(-groups // resident) * (1200 + chunks * (450 * trips + 1.3 * each_chunk) + ends * 2 + 12 * tile.slices)
     return _LAUNCH_CYCLES + (issuing**2 + loading**2 + fetching**2 + waiting**2) ** 0.5
