@@ -4,15 +4,18 @@ A driver takes about as long to compile a function as Python takes to prepare a 
 """
 
 import re
-import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from nnkiln.backends.opencl.writer import KernelCode
 
 _MOST_NUMBERS = 48  # that a function takes: every device allows 256 bytes of arguments beside a few buffers
-_LITERAL = re.compile(r"(?<![\w.])(?<!\d[eE][+-])(\d{1,9}|\d{1,10}u|\d[\d.]*(?:e[+-]\d+)?f)(?![\w.])")
+_NUMBER = r"\d[\d.]*(?:e[+-]\d+)?f|\d+u?"
+_LITERAL = re.compile(rf"(\(-(?:{_NUMBER})\)|(?<![\w.])(?<!\d[eE][+-])(?:{_NUMBER})(?![\w.]))")
+_SUBTRACTED = re.compile(r" - ([1-9]\d{0,8})(?![\w.])")
 # What a compiler needs to know, or is much quicker for knowing: arrays' sizes, loops' counts and divisors.
 _KEPT = re.compile(r"\s*(#|for \(|(__local )?\w+ \w+\[)|.*( [/%] \S*\d|floor_(div|mod))")
 _AFTER_NUMBERS = re.compile(r"(?=, (const )?__global uchar \*restrict own|\) \{$)")
@@ -41,7 +44,7 @@ def _taken_apart(definition: str) -> tuple[tuple[str, ...], list[str]]:
     """The literals that may become arguments, and the texts around them."""
     texts, literals = [""], list[str]()
     for line in definition.splitlines(keepends=True):
-        first, *rest = [line] if _KEPT.match(line) else _LITERAL.split(line)
+        first, *rest = [line] if _KEPT.match(line) else _LITERAL.split(_SUBTRACTED.sub(r" + (-\1)", line))
         texts[-1] += first
         literals += rest[::2]
         texts += rest[1::2]
@@ -55,17 +58,22 @@ def _joined(members: dict[str, list[str]], texts: Sequence[str]) -> tuple[str, l
     for at, column in enumerate(zip(*members.values(), strict=True)):
         is_common = len(set(column)) == 1
         name = "" if is_common else f"s{places.setdefault(column, at)}"
-        spelled = {"": name, "u": f"(uint){name}", "f": f"as_float({name})"}[_kind(column[0])]
-        pieces += [column[0] if is_common else spelled, texts[at + 1]]
+        pieces += [column[0] if is_common else _kind(column[0]).format(name), texts[at + 1]]
     parameters, body = "".join(pieces).split("\n", 1)
     added = "".join(f", int s{at}" for at in places.values())
     return f"{_AFTER_NUMBERS.sub(added, parameters, count=1)}\n{body}", list(places.values())
 
 
 def _kind(literal: str) -> str:
-    return literal[-1] if literal[-1] in "uf" else ""
+    """How a 32-bit argument stands for it. One that needs more bits stands for itself."""
+    digits = literal.strip("(-)")
+    if digits[-1] == "f":
+        return "as_float({})"
+    if digits[-1] == "u":
+        return "(uint){}" if digits == literal and int(digits[:-1]) < 1 << 32 else literal
+    return "{}" if digits.isdecimal() and int(digits) < 1 << 31 else literal
 
 
 def _bits(literal: str) -> int:
-    packed = struct.pack("f", float(literal[:-1])) if literal[-1] == "f" else struct.pack("I", int(literal.rstrip("u")))
-    return int(struct.unpack("i", packed)[0])
+    number = literal.strip("(u)")
+    return int((np.float32(number[:-1]) if number[-1] == "f" else np.int64(number).astype(np.int32)).view(np.int32))

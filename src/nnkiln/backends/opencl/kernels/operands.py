@@ -190,6 +190,7 @@ class Operands:
         x = View(x.buffer, (*x.shape[:-1], *shape), (*x.strides[:-1], *strides), x.offset)
         if self._matrix:
             place = [layer // groups, pixel[0]]
+            outside = outside if self.channels_in_element == 1 else 0  # a word past the last is dropped anyway
         else:
             tap, run = at.divided(run, runs)
             y, column = (
@@ -239,7 +240,8 @@ class ByteOperands(Operands):
         self._flip = Type.I32.wrap(0x80 * _EACH_BYTE) if kernel.input.dtype is DType.UINT8 else 0
         points = np.broadcast_to(kernel.weight_zero_points, weights.shape[1])
         centred = centred_weights(kernel)
-        fits = centred.min() >= -128 and centred.max() <= 127
+        # Few unsigned ones would fit, and those do better to share a function with the rest.
+        fits = weights.dtype.kind == "i" and centred.min() >= -128 and centred.max() <= 127
         self._rests = points * 0 if fits else points - (weights.dtype.kind == "u") * 128
         signed = (centred + self._rests.astype(np.int16).reshape(-1, 1, 1, 1)).astype(np.int8, order="C")
         offsets = input_share(kernel, centred, kernel.input_zero_point - (128 if self._flip else 0))
