@@ -9,7 +9,7 @@ from nnkiln.compiler.ir.kernels import is_plain_map, transform_kernels
 from nnkiln.compiler.ir.printing import format_program
 from nnkiln.compiler.passes.deep_filters import with_short_sums
 from nnkiln.compiler.passes.filter_kinds import as_convolution, as_depthwise
-from nnkiln.compiler.passes.fusion import fuse
+from nnkiln.compiler.passes.fusion import fuse, fuse_reductions
 from nnkiln.compiler.passes.half_storage import with_half_storage
 from nnkiln.compiler.passes.integer_rescale import without_double_rescales
 from nnkiln.compiler.passes.loops import lengthen_short_rows
@@ -32,6 +32,7 @@ def prepare(program: Program, target: Target) -> Program:
         return partial(transform_kernels, change=change)
 
     passes: dict[Pass, Callable[[Program], Program]] = {
+        Pass.REDUCTIONS: fuse_reductions,
         Pass.DEPTHWISE: each(as_depthwise),
         Pass.ONE_CHANNEL: each(as_convolution),
         Pass.RESCALE_RULES: each(lambda kernel: [kernel.rewritten(without_doubles)]),

@@ -23,6 +23,7 @@ class Pass(Flag):
     """Those that only some targets want. `pipeline` has their order."""
 
     ATTENTION = auto()  # float attention becomes one kernel
+    REDUCTIONS = auto()  # a row's reductions join their reader, even where that computes the terms again
     DEPTHWISE = auto()  # a filter of one channel per group becomes a Depthwise, with no multiplier
     ONE_CHANNEL = auto()  # a Depthwise of a single channel becomes a Contraction
     RESCALE_RULES = auto()  # a float64 rescale becomes a multiply and a shift, wherever that is proved right

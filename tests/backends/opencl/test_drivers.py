@@ -57,7 +57,7 @@ def test_oclgrind_would_notice(spoiled, finding, tmp_path):
         import numpy, nnkiln
         from support import f32, single_op
         from nnkiln.backends.opencl.writer import KernelWriter
-        nnkiln.compile(single_op("NEG", [f32(1)], f32()), "opencl")  # past the known answers
+        nnkiln.compile(single_op("NEG", [i32(1)], i32()), "opencl")  # past the known answers
         KernelWriter.{spoiled}
         model = single_op("SOFTMAX", [f32(1, 200)], f32(), beta=1.0)
         nnkiln.compile(model, "opencl").run(numpy.ones((1, 200), numpy.float32))
@@ -112,7 +112,7 @@ def test_a_driver_that_miscompiles_is_refused_and_asked_once(tmp_path):
         import nnkiln
         from nnkiln.codegen.c import arithmetic
         from nnkiln.backends.opencl import driver
-        from support import f32, single_op
+        from support import i32, single_op
 
         apply, build, builds = arithmetic.apply, driver.build, []
         arithmetic.apply = lambda dialect, node, args: args[0] if node.op.name == "ABS" else apply(dialect, node, args)
@@ -120,7 +120,7 @@ def test_a_driver_that_miscompiles_is_refused_and_asked_once(tmp_path):
         for _ in range(2):
             builds.clear()
             try:
-                nnkiln.compile(single_op("NEG", [f32(3)], f32()), "opencl")
+                nnkiln.compile(single_op("NEG", [i32(3)], i32()), "opencl")
             except nnkiln.BackendError as error:
                 print("built" if builds else "known", error)
     """

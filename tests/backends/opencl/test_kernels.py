@@ -207,3 +207,9 @@ def test_kernel_with_a_residual_in_its_epilogue(names):
 
     check(model_of(graph([f32(13, 8)], block)))
     assert len(names) == 1
+
+
+@pytest.mark.parametrize("case", ["softmax", "int8 softmax"])
+def test_a_softmax_is_one_launch(case, names):
+    nnkiln.compile(serialize(OTHERS[case][1]), "opencl")
+    assert names == ["rows"]

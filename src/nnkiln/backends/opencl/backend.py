@@ -62,7 +62,9 @@ class OpenClBackend:
         return found
 
     def compile(self, program: "Program") -> Image:
-        if wrong := _miscompiled_operator(self.device.index):
+        buffers = (buffer for kernel in program.kernels() for buffer in (*kernel.reads(), *kernel.writes()))
+        has_integers = not all(buffer.dtype.is_float for buffer in buffers)  # the check is of their arithmetic
+        if wrong := has_integers and _miscompiled_operator(self.device.index):
             raise BackendError(
                 f"the OpenCL driver of {self.device} ({self.device.version}) gave a wrong result for {wrong} in a "
                 'known-answer check. Update the driver, or use another `device` or backend="cpu".'

@@ -47,7 +47,7 @@ def prepare(program: Program, device: Device, half: bool) -> Program:
 
     passes = Pass.INTEGER_RESCALES | Pass.HALF_STORAGE if half else Pass.INTEGER_RESCALES
     if device.has_long_loops:
-        passes |= Pass.FEEDING | Pass.ATTENTION
+        passes |= Pass.FEEDING | Pass.REDUCTIONS | Pass.ATTENTION
     target = Target(passes, schedule=scheduled, widest_head=attention.widest_head(device))
     program = pipeline.prepare(
         program, target if device.shares_memory else replace(target, passes=passes | Pass.PIECES)

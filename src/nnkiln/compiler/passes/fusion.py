@@ -6,11 +6,18 @@ of a concatenation disappear into a convolution.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from nnkiln.compiler.ir import Buffer, Expr, Filter, Map, Op, Program, Role, Step, as_stored, unravel
-from nnkiln.compiler.ir.kernels import copied_buffer, kernels_in, origins_of, transform_blocks, transform_kernels
+from nnkiln.compiler.ir.kernels import (
+    copied_buffer,
+    is_plain_map,
+    kernels_in,
+    origins_of,
+    transform_blocks,
+    transform_kernels,
+)
 from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
 from nnkiln.compiler.ir.views import View
 from nnkiln.compiler.passes.layout import follow_input_layouts
@@ -21,6 +28,7 @@ from nnkiln.graph.sizes import is_long, typical
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
+_MAX_ROW_NODES = 400  # of a kernel with reductions, which is never unrolled
 _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads
 _LONG_CHAIN, _MANY_ROWS = 40, 16  # of operations for each row: in a kernel of their own, they take many rows at once
 _LARGEST_FLOAT = DType.FLOAT32.finite_limits[1]
@@ -29,11 +37,26 @@ _LARGEST_FLOAT = DType.FLOAT32.finite_limits[1]
 def fuse(program: Program) -> Program:
     program = follow_input_layouts(program)
     usage = Usage(program)
-    steps = transform_blocks(program.steps, lambda block: _fuse(block, usage))
+    steps = transform_blocks(program.steps, lambda block: _fuse(block, usage, _joined, _MAX_NODES))
     return _write_outputs_in_place(replace(program, steps=steps))
 
 
-def _fuse(block: list[Step], usage: Usage) -> list[Step]:
+def fuse_reductions(program: Program) -> Program:
+    """For a device on which a launch costs more than a row's terms computed again: a softmax becomes one kernel."""
+
+    def join(writer: Map, reader: Map) -> Map | None:
+        is_wanted = is_plain_map(writer) and is_plain_map(reader) and _reductions(writer.value)
+        return _inline(writer, reader, may_repeat=True) if is_wanted else None
+
+    usage = Usage(program)
+    return replace(program, steps=transform_blocks(program.steps, lambda b: _fuse(b, usage, join, _MAX_ROW_NODES)))
+
+
+def _joined(writer: Map, reader: Map) -> Map | None:
+    return _inline(writer, reader) or _append_epilogue(writer, reader)
+
+
+def _fuse(block: list[Step], usage: Usage, join: Callable[[Map, Map], Map | None], most_nodes: int) -> list[Step]:
     placed: dict[int, Step] = {}
     last_write: dict[Buffer, int] = {}
 
@@ -53,9 +76,9 @@ def _fuse(block: list[Step], usage: Usage) -> list[Step]:
         # The latest writer comes first: the others then need not move.
         for buffer in sorted(reader.reads(), key=lambda buffer: -last_write.get(buffer, -1)):
             writer = movable_writer(buffer, reader)
-            if writer is None or len(_nodes(writer)) + len(_nodes(reader)) > _MAX_NODES:
+            if writer is None or len(_nodes(writer)) + len(_nodes(reader)) > most_nodes:
                 continue
-            fused = _inline(writer, reader) or _append_epilogue(writer, reader)
+            fused = join(writer, reader)
             if fused:
                 del placed[last_write[buffer]]
                 fused = replace(fused, origins=origins_of((writer, reader)))
@@ -88,7 +111,7 @@ def _irregular_loads(value: Expr) -> int:
     return sum(any(term.op in (Op.FLOOR_DIV, Op.MOD) for term in offset.linear()[0]) for offset in offsets)
 
 
-def _inline(writer: Map, reader: Map) -> Map | None:
+def _inline(writer: Map, reader: Map, may_repeat: bool = False) -> Map | None:
     reads = [load for load in loads(reader.value) if load.attr is writer.output.buffer]
     if isinstance(writer, Filter) or (isinstance(reader, Filter) and _reductions(writer.value)):
         return None
@@ -98,9 +121,9 @@ def _inline(writer: Map, reader: Map) -> Map | None:
     work = sum(node.op not in (Op.LOAD, Op.LINEAR) for node in per_element)
     is_copy = writer.value.op in (Op.LOAD, Op.CONST)
     repeats = sum(_evaluations(load, reader) for load in reads) / _elements(writer)
-    if not is_copy and repeats > (_CHEAP_REPEATS if work <= 1 else 1):
+    if not is_copy and repeats > (_CHEAP_REPEATS if work <= 1 or may_repeat else 1):
         return None
-    if work > _LONG_CHAIN and _elements(reader) > _elements(writer) >= _MANY_ROWS:
+    if not may_repeat and work > _LONG_CHAIN and _elements(reader) > _elements(writer) >= _MANY_ROWS:
         return None
     stored = as_stored(writer.value, writer.output.dtype)
     replacements = {
