@@ -57,7 +57,6 @@ def test_oclgrind_would_notice(spoiled, finding, tmp_path):
         import numpy, nnkiln
         from support import f32, single_op
         from nnkiln.backends.opencl.writer import KernelWriter
-        nnkiln.compile(single_op("NEG", [i32(1)], i32()), "opencl")  # past the known answers
         KernelWriter.{spoiled}
         model = single_op("SOFTMAX", [f32(1, 200)], f32(), beta=1.0)
         nnkiln.compile(model, "opencl").run(numpy.ones((1, 200), numpy.float32))
