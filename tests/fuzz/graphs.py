@@ -232,6 +232,8 @@ def target(number):
         run_on("a general program", partial(sizes.general_network, contents), _resized(model, reference, noise, data))
     if number % OPENCL_EVERY == OPENCL_EVERY - 1 and opencl.works():
         run_on("opencl", partial(nnkiln.compile, contents, "opencl", strict=True), cases)
+        on_device = partial(sizes.general_network, contents, backend="opencl")
+        run_on("a general program on opencl", on_device, _resized(model, reference, noise, data))
         return "agreed, also on OpenCL"
     if number % EXPORT_EVERY == EXPORT_EVERY // 2 and _run_exported(model, rng.choice(_EXPORTS), cases):
         return "agreed, also as an export"
