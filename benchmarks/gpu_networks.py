@@ -66,8 +66,8 @@ class Network:
         self._steps.append((y, lambda torch, a, w, b: torch.addmm(b, a.mean((2, 3)), w.t()), (x,), weights))
         return y
 
-    def in_pytorch(self, torch: Any, channels_last: bool) -> Callable[[], Array]:
-        """One eager inference on the GPU, from and to host memory."""
+    def in_pytorch(self, torch: Any, channels_last: bool) -> tuple[Callable[[], Array], Callable[[], Array]]:
+        """One inference on the GPU, from and to host memory: eager, and as a CUDA graph."""
         layout = torch.channels_last if channels_last else torch.contiguous_format
 
         def tensor(array: Array) -> Any:
@@ -78,14 +78,24 @@ class Network:
         steps = [(y, call, inputs, [tensor(w).cuda() for w in weights]) for y, call, inputs, weights in self._steps]
         images = tensor(self.images.transpose(0, 3, 1, 2))
 
-        def run() -> Array:
-            with torch.inference_mode():
-                values = {self._input: images.cuda()}
-                for y, call, inputs, weights in steps:
-                    values[y] = call(torch, *[values[x] for x in inputs], *weights)
-                return values[self._output].cpu().numpy()
+        @torch.inference_mode()
+        def forward(on_device: Any) -> Any:
+            values = {self._input: on_device}
+            for y, call, inputs, weights in steps:
+                values[y] = call(torch, *[values[x] for x in inputs], *weights)
+            return values[self._output]
 
-        return run
+        graph, taken = torch.cuda.CUDAGraph(), images.cuda()
+        forward(taken)  # cuDNN chooses its kernels, which it cannot do during a capture
+        with torch.cuda.graph(graph):
+            given = forward(taken)
+
+        def replay() -> Array:
+            taken.copy_(images)
+            graph.replay()
+            return given.cpu().numpy()
+
+        return lambda: forward(images.cuda()).cpu().numpy(), replay
 
     def _weights(self, shape: tuple[int, ...], activation: str) -> tuple[Array, Array]:
         """Scaled so that activations neither fade nor grow."""

@@ -1,8 +1,9 @@
-"""Times many tiles on each distinct convolution of the GPU benchmark, to check and to fit the model that picks them.
+"""Times many tiles in the networks of the GPU benchmark, and fits the costs of the model that chooses them.
 
-    python benchmarks/gpu_tiles.py --seconds 120 --json tiles.jsonl
+    python benchmarks/gpu_tiles.py tiles.jsonl --seconds 60 [MODEL...]
 
-Processes compile side by side, and take turns on the device.
+Each trial compiles a network with the model's expectations shaken at random, and profiles it. Processes compile side
+by side, and take turns on the device. The file keeps the trials, so `--seconds 0` only fits again.
 """
 
 import argparse
@@ -10,108 +11,133 @@ import itertools
 import json
 import multiprocessing
 import os
-import random
-import statistics
 import time
+import zlib
+from collections import defaultdict
 from dataclasses import astuple
-from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 from gpu_networks import ARCHITECTURES, Network
 
-from nnkiln.backends.opencl import driver
-from nnkiln.backends.opencl.codegen import prepare, program_source
-from nnkiln.backends.opencl.devices import choose_device
-from nnkiln.backends.opencl.dialect import OpenClC
-from nnkiln.backends.opencl.image import ALIGNMENT
-from nnkiln.backends.opencl.kernels import tiling
-from nnkiln.backends.opencl.kernels.contraction import generate_contraction
-from nnkiln.backends.opencl.kernels.operands import operands_of
-from nnkiln.backends.opencl.writer import KernelWriter
-from nnkiln.compiler.ir import Contraction
-from nnkiln.compiler.lowering import lower_region
-from nnkiln.ops.state import State
-from nnkiln.transform.specialize import Specializer
+import nnkiln
+from nnkiln.backends.opencl import OpenClBackend
+from nnkiln.backends.opencl.image import launches_in
+from nnkiln.backends.opencl.kernels import tile_costs, tiling
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
+from nnkiln.runtime import Network as Compiled
+from nnkiln.runtime.engine import Engine, SharedCode
+from nnkiln.runtime.profiler import Profiler
+from nnkiln.runtime.settings import Settings
 
-_TILES_AT_ONCE = 4
-_BUFFER_BYTES = 160 << 20  # holds any tensor of these networks
-_MOST_BUFFERS = 5
-_turn: Any = None
+_RUNS = 3
+_CYCLES_PER_SECOND = 1.75e9
+_NEARNESS = 0.3  # how firmly a cost that the trials say little about stays where it is
 
 
-@cache
-def layers(batches: tuple[int, ...]) -> list[Contraction]:
-    found = {}
-    for name, batch in itertools.product(ARCHITECTURES, batches):
-        model = Network(name, batch).model
-        graph = model.subgraphs[0]
-        inputs = {number: graph.tensors[number] for number in graph.inputs}
-        nodes, _ = Specializer(model).walk(0, list(inputs.values()), State().layout).advance()
-        for kernel in prepare(lower_region(nodes, inputs, graph.outputs)[0], half=False).kernels():
-            if isinstance(kernel, Contraction):
-                found[kernel.output.shape, kernel.weights.shape] = kernel
-    return list(found.values())
+def _shaken(seed: int, spread: float) -> Any:
+    """Layers that are alike are shaken alike, so that they still share functions."""
+
+    def cycles(tile: Any, problem: Problem, device: Any) -> Any:
+        def noise(key: object, *numbers: Any) -> Any:
+            table = np.random.default_rng([seed, zlib.crc32(repr(key).encode())]).normal(0, spread, 4093)
+            return table[sum(number * 521**at for at, number in enumerate(numbers)) % table.size]
+
+        kind = problem.likeness, problem.has_window
+        function = tile.rows * tile.columns, tile.ahead, tile.staged, tile.items, tile.across
+        logarithm = noise(kind, *function) + (noise(kind, tile.staged) + noise(problem, tile.down, *function)) / 2
+        return tile_costs.cycles(tile, problem, device) * np.exp(logarithm)
+
+    return cycles
 
 
-@cache
-def _queue_and_arena() -> tuple[Any, Any]:
-    queue = cl.CommandQueue(driver.context(0), properties=cl.command_queue_properties.PROFILING_ENABLE)
-    arena = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, _BUFFER_BYTES * _MOST_BUFFERS)
-    with _turn:
-        cl.enqueue_fill_buffer(queue, arena, np.float32([0.37, -0.61, 0.013, 0.2]), 0, arena.size).wait()
-    return queue, arena
+def _try_tiles(case: Any, turn: Any, deadline: float, path: Path) -> None:
+    model, rng = Network(*case).model if isinstance(case, tuple) else nnkiln.load(case), np.random.default_rng()
+    backend, problems = OpenClBackend(), []
+    while time.time() < deadline:
+        shaken = _shaken(int(rng.integers(1 << 30)), rng.uniform(0.03, 0.25))
+        trying = backend.trying(tiling.choose_tiles(problems, backend.device, shaken))
+        engine = Engine(SharedCode(model, Settings("opencl", strict=True), backend=trying), None)
+        inputs = [rng.uniform(0, 100, spec.shape).astype(spec.dtype) for spec in Compiled(engine).inputs]
+        profiler = Profiler(_RUNS)
+        engine.stage([array.shape for array in inputs], inputs)
+        with turn:
+            for _ in range(_RUNS + 1):
+                profiler.run(engine, inputs, None, None)
+        region = profiler.samples[0].steps[0][0]
+        nanoseconds, counts = np.median([sample.steps[0][1] for sample in profiler.samples], axis=0).T
+        launches = [launch for launch in launches_in(region.executable.image.commands) if launch.tiled]
+        problems = [launch.tiled[0] for launch in launches]
+        with turn, path.open("a") as stream:
+            for launch in launches:
+                seconds = nanoseconds[launch.number] / counts[launch.number] / 1e9
+                print(json.dumps([*map(astuple, launch.tiled), backend.device.compute_units, seconds]), file=stream)
 
 
-def _time_some(task: tuple[tuple[int, ...], int, int]) -> list[dict[str, Any]]:
-    """The first rounds take the model's favourites in order, and later ones look further and further afield."""
-    batches, layer, round = task
-    kernel, device = layers(batches)[layer], choose_device(None)
-    dialect = OpenClC(device)
-    problem = operands_of(kernel, KernelWriter(dialect), half=False).problem
-    ranked = sorted(tiling.candidates(problem, device), key=lambda tile: tiling.cycles(tile, problem, device))
-    pool = ranked[_TILES_AT_ONCE * round :][: _TILES_AT_ONCE * (1 + round**2)] or ranked
-    tiles = random.Random(round).sample(pool, min(_TILES_AT_ONCE, len(pool)))
-    codes = [generate_contraction(operands_of(kernel, KernelWriter(dialect), half=False), tile) for tile in tiles]
-    program = driver.build(0, program_source({f"k{n}": code for n, code in enumerate(codes)}, dialect), "")
-    (queue, arena), rows = _queue_and_arena(), []
-    for number, (tile, code) in enumerate(zip(tiles, codes, strict=True)):
-        function = cl.Kernel(program, f"k{number}")
-        offsets = np.arange(len(code.buffers + code.arguments), dtype=np.uint32) * np.uint32(_BUFFER_BYTES // ALIGNMENT)
-        inner, outer = np.split(offsets, [len(code.buffers)])
-        for position, value in enumerate([arena, arena, arena, np.int32(0), *inner, *[arena] * len(outer), *outer]):
-            function.set_arg(position, value)
-        with _turn:
-            sizes = (code.groups * code.items,), (code.items,)
-            events = [cl.enqueue_nd_range_kernel(queue, function, *sizes) for _ in range(7)]
-            queue.finish()
-        microseconds = statistics.median(event.profile.end - event.profile.start for event in events[2:]) / 1e3
-        row = {"layer": layer, "problem": astuple(problem), "tile": astuple(tile), "round": round}
-        rows.append(row | {"expected_cycles": tiling.cycles(tile, problem, device), "us": microseconds})
-    return rows
+def fit(trials: list[Any]) -> None:
+    """By Gauss and Newton, on logarithms. Errors count once as they are, and twice against the layer's other tiles."""
+    times: defaultdict[Problem, defaultdict[Tile, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for problem, tile, _, seconds in trials:
+        times[Problem(*problem)][Tile(*tile)].append(seconds * _CYCLES_PER_SECOND)
+    device = SimpleNamespace(compute_units=trials[0][2])
+    pairs = [(problem, tile) for problem, own in times.items() for tile in own]
+    counted = [tile_costs.counts(tile, problem, device) for problem, tile in pairs]
+    counts = [np.array([each[name] for each in counted], float) for name in tile_costs.COSTS]
+    measured = np.log([np.median(times[problem][tile]) for problem, tile in pairs])
+    layers = np.repeat(np.arange(len(times)), list(map(len, times.values())))
+    first = np.log([tile_costs.LAUNCH_CYCLES, *itertools.chain(*tile_costs.COSTS.values())])
 
+    def parted(logarithms: Any) -> list[Any]:
+        return np.split(np.exp(logarithms), np.cumsum([1, *map(len, tile_costs.COSTS.values())])[:-1])
 
-def _share(turn: Any) -> None:
-    global _turn
-    _turn = turn
+    def expected(logarithms: Any) -> Any:
+        launch, *costs = parted(logarithms)
+        return np.log(launch + np.linalg.norm(list(map(np.dot, counts, costs)), axis=0))
+
+    def errors(logarithms: Any) -> Any:
+        own = expected(logarithms) - measured
+        relative = own - (np.bincount(layers, own) / np.bincount(layers))[layers]
+        return np.concatenate([own, 2 * relative, _NEARNESS * (logarithms - first)])
+
+    def report(logarithms: Any) -> str:
+        guesses = expected(logarithms)
+        own = [layers == layer for layer in range(len(times))]
+        lost = np.mean([measured[each][guesses[each].argmin()] - measured[each].min() for each in own])
+        return f"error {np.std(guesses - measured):.0%}, and the favourite is {lost:.1%} slower than the best"
+
+    fitted = first
+    for _ in range(60):
+        now = errors(fitted)
+        slopes = np.array([(errors(fitted + step) - now) / 1e-4 for step in 1e-4 * np.eye(first.size)]).T
+        fitted = fitted - np.clip(np.linalg.lstsq(slopes, now, rcond=None)[0] / 2, -0.3, 0.3)
+    print(f"# {len(pairs):,} tiles of {len(times)} layers. Before: {report(first)}. After: {report(fitted)}.")
+    launch, *costs = ([float(f"{cost:.2g}") for cost in part] for part in parted(fitted))
+    print(f"LAUNCH_CYCLES = {launch[0]:.0f}\nCOSTS = {dict(zip(tile_costs.COSTS, map(tuple, costs), strict=True))}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
-    parser.add_argument("--json", type=Path, required=True, help="gets one line for each tile that was timed")
+    parser.add_argument("trials", type=Path, help="gets one more line for each launch that is timed")
+    parser.add_argument("models", type=Path, nargs="*", help="to try as well")
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
     options = parser.parse_args()
-    deadline, batches = time.monotonic() + options.seconds, tuple(options.batches)
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Pool(os.cpu_count(), _share, [spawn.Lock()]) as pool, options.json.open("w") as stream:
-        tasks = [(batches, layer, round) for round in range(40) for layer in range(len(layers(batches)))]
-        for rows in pool.imap_unordered(_time_some, tasks):
-            stream.writelines(f"{json.dumps(row)}\n" for row in rows)
-            if time.monotonic() > deadline:
-                break
+    os.environ["NNKILN_CACHE_MB"] = "0"
+    spawn, deadline = multiprocessing.get_context("spawn"), time.time() + options.seconds
+    cases = itertools.cycle([*options.models, *((name, n) for n in options.batches for name in ARCHITECTURES)])
+    shared = spawn.Lock(), deadline, options.trials
+    workers = [
+        spawn.Process(target=_try_tiles, args=(next(cases), *shared))
+        for _ in range(options.processes if options.seconds else 0)
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    fit(list(map(json.loads, options.trials.read_text().splitlines())))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from support.sizes import general_network
 
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, obstacles, tiled
-from nnkiln.backends.opencl.kernels.tiling import Tile
+from nnkiln.backends.opencl.kernels.tiles import Tile
 from nnkiln.backends.opencl.memory import DeviceArray
 from nnkiln.compiler import ir
 from nnkiln.formats import serialize

@@ -27,7 +27,7 @@ from support.sizes import general_network, resized
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, tiled
 from nnkiln.backends.opencl.kernels import winograd
-from nnkiln.backends.opencl.kernels.tiling import BOTH, PIXELS, Tile
+from nnkiln.backends.opencl.kernels.tiles import BOTH, PIXELS, Tile
 from nnkiln.formats import serialize
 from nnkiln.graph import DType, Quantization, Tensor
 from nnkiln.ops.builder import GraphBuilder

@@ -7,11 +7,12 @@ from support import check, opencl
 from support.layers import conv
 
 from nnkiln.backends.opencl import OpenClBackend
-from nnkiln.backends.opencl.kernels.tiling import BOTH, Problem, choose_tiles, ranked
+from nnkiln.backends.opencl.kernels.tiles import BOTH, Problem
+from nnkiln.backends.opencl.kernels.tiling import choose_tiles, ranked
 
 
 def layer(rows, columns, steps, fed=0, sum_bytes=4):
-    return Problem(1, rows, columns, steps, 1, True, fed, sum_bytes, "")
+    return Problem(1, rows, columns, steps, 1, True, fed, sum_bytes, 4, "")
 
 
 @pytest.mark.parametrize("limits", [{}, {"group_items": 1}, {"group_items": 48, "local_bytes": 1024}])

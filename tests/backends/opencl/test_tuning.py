@@ -14,7 +14,8 @@ from support.layers import filtered, image
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, driver, tiled
 from nnkiln.backends.opencl.image import launches_in
-from nnkiln.backends.opencl.kernels.tiling import Problem, ranked
+from nnkiln.backends.opencl.kernels.tiles import Problem
+from nnkiln.backends.opencl.kernels.tiling import ranked
 from nnkiln.backends.opencl.tuning import Search
 from nnkiln.cli import main
 from nnkiln.runtime import engine_of

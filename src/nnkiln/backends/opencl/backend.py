@@ -13,7 +13,7 @@ from nnkiln.backends.opencl import driver
 from nnkiln.backends.opencl.devices import KHRONOS_DOT, choose_device
 from nnkiln.backends.opencl.executable import OpenClExecutable, check_room
 from nnkiln.backends.opencl.image import KINDS, Image, Launch, launches_in
-from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
 from nnkiln.backends.opencl.memory import DeviceArray
 from nnkiln.backends.opencl.tuning import KeptTiles
 from nnkiln.cache import DiskCache, codec

@@ -14,7 +14,7 @@ from nnkiln.backends.opencl.kernels.elementwise import generate_map, with_short_
 from nnkiln.backends.opencl.kernels.routine import generate_routine, serial_statements
 from nnkiln.backends.opencl.kernels.rows import Rows
 from nnkiln.backends.opencl.kernels.stored import generate_stored, repacked, stored_schedule
-from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
 from nnkiln.backends.opencl.kernels.winograd import Transforming, generate_transform
 from nnkiln.backends.opencl.schedule import schedule
 from nnkiln.backends.opencl.sharing import shared

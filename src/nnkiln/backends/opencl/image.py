@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array
 from nnkiln.graph.formulas import Formulas, Word, filled

@@ -11,7 +11,8 @@ from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.kernels import winograd
 from nnkiln.backends.opencl.kernels.contraction import generate_contraction
 from nnkiln.backends.opencl.kernels.operands import Operands, operands_of
-from nnkiln.backends.opencl.kernels.tiling import Problem, Tile, choose_tiles
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
+from nnkiln.backends.opencl.kernels.tiling import choose_tiles
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Buffer, Contraction, Kernel, Map, Program
 from nnkiln.compiler.ir.kernels import Schedule, transform_kernels

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from nnkiln.backends.opencl.devices import Device
-from nnkiln.backends.opencl.kernels.tiling import Problem, Tile, ranked
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
+from nnkiln.backends.opencl.kernels.tiling import ranked
 from nnkiln.cache import DiskCache
 
 _NEAR = 2  # doublings or halvings, of all a tile's numbers together

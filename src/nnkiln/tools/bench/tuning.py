@@ -17,7 +17,7 @@ import numpy as np
 from nnkiln.backends.opencl import OpenClBackend
 from nnkiln.backends.opencl.executable import OpenClExecutable
 from nnkiln.backends.opencl.image import Launch, launches_in
-from nnkiln.backends.opencl.kernels.tiling import Problem, Tile
+from nnkiln.backends.opencl.kernels.tiles import Problem, Tile
 from nnkiln.backends.opencl.tuning import Search
 from nnkiln.graph import Array, BackendError, InputError, Model
 from nnkiln.runtime import Network

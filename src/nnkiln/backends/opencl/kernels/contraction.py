@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from nnkiln.backends.opencl.kernels.indices import Indices
 from nnkiln.backends.opencl.kernels.operands import Operands
-from nnkiln.backends.opencl.kernels.tiling import BOTH, STEP, Tile
+from nnkiln.backends.opencl.kernels.tiles import BOTH, STEP, Tile
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Expr, View, const, minimum, unravel
 from nnkiln.compiler.ir.rewrite import loads, substitute

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from nnkiln.backends.opencl.kernels.indices import Indices
-from nnkiln.backends.opencl.kernels.tiling import STEP, Problem
+from nnkiln.backends.opencl.kernels.tiles import STEP, Problem
 from nnkiln.backends.opencl.writer import KernelWriter, with_plain_rescales
 from nnkiln.compiler.ir import (
     Buffer,
@@ -117,10 +117,11 @@ class Operands:
         taps = math.prod(feeder.taps) * self.channels_in_element if feeder else 0
         epilogues = [stage.value for stage in (kernel, feeder) if stage]
         likeness = type(self).__name__, self.width, sum(n.op in (Op.LOAD, Op.MIN, Op.MAX) for n in walk(*epilogues))
+        finishing = sum(kernel.accumulator in node.variables for node in walk(kernel.value))
         layers, rows, columns, steps = map(typical, (self.layers, self.rows, self.columns, self.steps))
         return Problem(
             layers, rows, columns, steps, STEP // self._run,
-            self._matrix is None, taps, self.sum_type.bits // 8, "_".join(map(str, likeness)),
+            self._matrix is None, taps, self.sum_type.bits // 8, finishing, "_".join(map(str, likeness)),
         )  # fmt: skip
 
     def position(self, layer: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:

@@ -13,7 +13,9 @@ import numpy as np
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.kernels.indices import Indices
-from nnkiln.backends.opencl.kernels.tiling import STEP, Problem, copy_cycles, least_cycles
+from nnkiln.backends.opencl.kernels.tile_costs import copy_cycles
+from nnkiln.backends.opencl.kernels.tiles import STEP, Problem
+from nnkiln.backends.opencl.kernels.tiling import least_cycles
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, loop_index, variable
 from nnkiln.compiler.ir.kernels import Schedule
@@ -56,7 +58,7 @@ def pays(kernel: Contraction, direct: Problem, device: Device) -> bool:
     if common_factor(STEP, kernel.depth) != STEP or direct.columns % STEP:
         return False
     tiles = typical(math.prod(_tiles(kernel)))
-    products = replace(direct, layers=_SIDE**2, rows=tiles, steps=kernel.depth // STEP, has_window=False)
+    products = replace(direct, layers=_SIDE**2, rows=tiles, steps=kernel.depth // STEP, has_window=False, epilogue=1)
     transforms = (4 * channels * (direct.rows + _SIDE**2 * tiles) for channels in (kernel.depth, direct.columns))
     cycles = least_cycles(products, device) + sum(copy_cycles(nbytes, device) for nbytes in transforms)
     weights = kernel.weights.value
