@@ -191,3 +191,32 @@ def test_attention_and_products_of_any_size_are_built_once(built, monkeypatch):
     for rows in (3, 2, 70):
         stored.assert_as_reference(model, network, stored.RNG.normal(size=(rows, 96)).astype(np.float32))
     assert len(built) == 2 and "_attention(" in built[0] and "_stored(" in built[1]
+
+
+@pytest.mark.parametrize(("seed", "rows"), [(0, 1), (1, 3), (2, 32)])
+def test_checked_joining_of_random_operators(seed, rows, on_gpu):
+    """With 32 rows, either axis may be taken for the rows. Some operators mix them."""
+    rng, graph = np.random.default_rng(seed), GraphBuilder()
+
+    def apply(name, *inputs, **options):
+        numbers = (graph.constant(np.int32(each)) if isinstance(each, list) else each for each in inputs)
+        return graph.apply(name, *numbers, **options)
+
+    def product(a, _):
+        return apply("FULLY_CONNECTED", a, graph.add(stored.matrix(DType.GGML_Q4_0, 32, 32)))
+
+    operators = [
+        *[product] * 3,
+        lambda a, b: apply("MUL", a, b),
+        lambda a, _: apply("SOFTMAX", a, beta=1.0),
+        lambda a, b: apply("SUB", a, apply("MEAN", b, [rng.integers(2)], keep_dims=True)),
+        lambda a, _: apply("REVERSE_V2", apply("TANH", a), [rng.integers(2)]),
+        lambda *both: apply("CONCATENATION", *(apply("SLICE", each, [0, 8], [rows, 16]) for each in both), axis=1),
+        lambda a, b: apply("DYNAMIC_UPDATE_SLICE", a, apply("SLICE", b, [0, 3], [rows, 5]), [0, 9]),
+    ]
+    values = [graph.input(f32(rows, 32))]
+    for number in [*rng.permutation(len(operators)), *rng.integers(len(operators), size=5)]:
+        values.append(operators[number](values[-1], values[-min(len(values), rng.geometric(0.4))]))
+    model = Model((graph.finish(values[-1], values[6]),))
+    stored.assert_as_reference(model, on_gpu(model, {}), rng.normal(size=(rows, 32)).astype(np.float32))
+    assert "stages" in on_gpu.names()

@@ -103,7 +103,7 @@ class Tile:
 def best_tile(rows: int, channels: int, units: int, unit_bytes: int, device: Device) -> Tile:
     """It keeps to five eighths of the local memory, which leaves the rest to a prologue."""
     most_items, room = min(GROUP_ITEMS, device.group_items), device.local_bytes // 4
-    own_rows, wanted = min(rows, 4), 2 * device.busy_items
+    own_rows, wanted = min(rows, 4), device.busy_items * (2 if rows == 1 else 1)  # one row waits for memory
     row_sets = -(-rows // own_rows)
     own_channels = next((n for n in (4, 2) if row_sets * channels * min(units, 16) >= n * wanted), 1)
     most_items = max(min(most_items if device.is_gpu else 32, room // (4 * own_rows * own_channels)), 1)
