@@ -234,8 +234,8 @@ class _Generator:
             values = [substitute(kernel.value, dict(zip(kernel.indices, place, strict=True))) for place in places]
             writer.values(filter(writer.can_compute, loads(*values)))  # they arrive while the slices are summed
             finished = [operands.finished(total, place[3]) for total, place in zip(totals(), places, strict=True)]
-            elements = []
-            for name, place, value in zip(writer.values(finished), places, values, strict=True):
+            widened, elements = [total.cast(kernel.accumulator.type) for total in finished], []
+            for name, place, value in zip(writer.values(widened), places, values, strict=True):
                 total = writer.named(kernel.accumulator.type, name, kernel.accumulator.bounds)
                 elements.append((kernel.output.offset_of(place), substitute(value, {kernel.accumulator: total})))
             for start in range(0, STEP, operands.width):
