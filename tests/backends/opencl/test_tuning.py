@@ -14,7 +14,6 @@ from support.layers import filtered, image
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend, driver, tiled
 from nnkiln.backends.opencl.image import launches_in
-from nnkiln.backends.opencl.kernels.tiles import Problem
 from nnkiln.backends.opencl.kernels.tiling import ranked
 from nnkiln.backends.opencl.tuning import Search
 from nnkiln.cli import main
@@ -52,17 +51,21 @@ def check_tiles(backend, problem, tiles):
     return given, tiles_of(network)
 
 
+@pytest.fixture
+def problem():
+    [only] = tiles_of(nnkiln.compile(side_by_side(2), "opencl"))
+    return only
+
+
 @pytest.mark.slow
-def test_no_candidate_changes_a_quantised_byte():
+def test_no_candidate_changes_a_quantised_byte(problem):
     """Every one of a CPU device; of a GPU's thousands, a hundred from all over the ranking."""
-    [problem] = tiles_of(nnkiln.compile(side_by_side(2), "opencl"))
     tiles = ranked(problem, OpenClBackend().device)
     given, used = check_tiles(OpenClBackend(), problem, tiles[:: max(len(tiles) // 100, 1)])
     assert len(given) > 50 and used == given
 
 
-def test_the_search_soon_leaves_the_favourites_and_ends_with_the_last_candidate():
-    problem = Problem(1, 3136, 256, 144, 1, True, 0, 4, "")
+def test_the_search_soon_leaves_the_favourites_and_ends_with_the_last_candidate(problem):
     for group_items in (256, 2):
         tiles = ranked(problem, device := opencl.as_gpu(OpenClBackend().device, group_items=group_items))
         search = Search(problem, device, tiles[0])
@@ -72,8 +75,8 @@ def test_the_search_soon_leaves_the_favourites_and_ends_with_the_last_candidate(
     assert Counter(tried) == Counter(tiles[1:])
 
 
-def test_a_kind_that_won_for_another_layer_comes_early():
-    problem, device = Problem(1, 3136, 256, 144, 1, True, 0, 4, ""), opencl.as_gpu(OpenClBackend().device)
+def test_a_kind_that_won_for_another_layer_comes_early(problem):
+    device = opencl.as_gpu(OpenClBackend().device)
     first, *_, worst = ranked(problem, device)
     search = Search(problem, device, first)
     _, second = search.next([worst]), search.next([worst])
