@@ -42,6 +42,7 @@ _ROUND_TO_HALF = """static inline float round_to_half(float x) {
 }"""
 
 _PLAIN_DOT = "int4 p = convert_int4(as_char4(a)) * convert_int4(as_char4(b)); sum += p.x + p.y + p.z + p.w;"
+_CLANGS_DOT = _PLAIN_DOT.replace("convert_int4(", "__builtin_convertvector(").replace("))", "), int4)")
 # The sum of the products of four signed bytes, by each extension that has an instruction for it.
 _DOTS = {
     NVIDIA_DOT: 'asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));',
@@ -59,6 +60,7 @@ class OpenClC(Dialect):
     def __init__(self, device: Device) -> None:
         super().__init__()
         self.device = device
+        self._calls_are_slow = device.platform == "Portable Computing Language"  # it may inline no built-in function
 
     def preamble(self) -> str:
         enabled = [f"#pragma OPENCL EXTENSION {name} : enable" for name in _ENABLED if name in self.device.extensions]
@@ -91,18 +93,21 @@ class OpenClC(Dialect):
     def function(self, op: Op, type: Type, *args: str) -> str:
         if op is Op.SQRT and type is Type.F32 and not self.device.divides_exactly:
             return self.helper("exact_sqrt", EXACT_SQRT, *args)
+        if op is Op.MUL_ADD and type is Type.F32 and self.device.has_fma and self._calls_are_slow:
+            return self.helper("fmaf", "#define fmaf __builtin_fmaf", *args)
         name = "mad" if op is Op.MUL_ADD and not self.device.has_fma else _FUNCTIONS[op]
         return f"{name}({', '.join(args)})"
 
     def select(self, type: Type, condition: str, if_true: str, if_false: str) -> str:
         """Mesa crashes on the `?:` form between a constant and what was a byte, and Oclgrind on one that is `abs`."""
-        if type is Type.I32:
+        if type is Type.I32 and not self._calls_are_slow:
             return f"select({if_false}, {if_true}, (int){condition})"
         return super().select(type, condition, if_true, if_false)
 
     def extremum(self, op: Op, type: Type, a: str, b: str) -> str:
         """Mesa miscompiles the `?:` form for a widened int."""
-        return f"{op.name.lower()}({a}, {b})" if type.is_integer else super().extremum(op, type, a, b)
+        is_call = type.is_integer and not self._calls_are_slow
+        return f"{op.name.lower()}({a}, {b})" if is_call else super().extremum(op, type, a, b)
 
     def divide(self, type: Type, a: str, b: str) -> str:
         if type is Type.F32 and not self.device.divides_exactly:
@@ -126,6 +131,6 @@ class OpenClC(Dialect):
 
     def dot(self, a: str, b: str, total: str) -> str:
         """`total` plus the products of the four signed bytes in the words `a` and `b`."""
-        body = _DOTS.get(self.device.dot_product, _PLAIN_DOT)
+        body = _DOTS.get(self.device.dot_product, _CLANGS_DOT if self._calls_are_slow else _PLAIN_DOT)
         definition = f"static inline int dot4(int a, int b, int sum) {{\n{body}\nreturn sum;\n}}"
         return self.helper("dot4", definition, a, b, total)

@@ -101,7 +101,7 @@ class _Generator:
     def _sum(self) -> None:
         """Each round multiplies the chunk that the one before fetched, so a chunk's loads are all under way at once."""
         writer, at, tile = self.writer, self.at, self.tile
-        pixels, weights = self._staging()
+        (pixels, weights), is_fed = self._staging(), bool(self.operands.feeder)
         held_pixels = writer.private_array(self.operands.type, (tile.held_pixels, STEP))
         held_weights = writer.private_array(self.operands.type, (tile.held_weights, STEP))
 
@@ -124,7 +124,10 @@ class _Generator:
                     writer.store_all(held_weights.buffer, [(number * STEP + n, values[n]) for n in _LANES])
                 with self._pixels_to_fetch() as (number, (row, step)):
                     place = self.layer, self._row(row), self._step(chunk, step)
-                    self.operands.fetch_pixels(at, *place, held_pixels.buffer, number * STEP)
+                    if is_fed:  # nothing is gained by holding what has been waited for
+                        self.operands.fetch_pixels(at, *place, self.local, pixels.offset_of((chunk & 1, step, row, 0)))
+                    else:
+                        self.operands.fetch_pixels(at, *place, held_pixels.buffer, number * STEP)
 
         with at.loop(self.chunks + 1) as chunk:
             is_left = at.below(chunk, self.chunks)
@@ -134,13 +137,13 @@ class _Generator:
                 self._multiply(pixel, weight)
             if tile.staged != BOTH:
                 fetch()
+            if tile.staged and not is_fed:
+                with writer.when(is_left), self._pixels_to_fetch() as (number, (row, step)):
+                    self._stage(pixels, (chunk & 1, step, row), held_pixels, number)
+            if tile.staged == BOTH:
+                with writer.when(is_left), self._weights_to_fetch() as (number, place):
+                    self._stage(weights, (chunk & 1, *place), held_weights, number)
             if tile.staged:
-                with writer.when(is_left):
-                    with self._pixels_to_fetch() as (number, (row, step)):
-                        self._stage(pixels, (chunk & 1, step, row), held_pixels, number)
-                    if tile.staged == BOTH:
-                        with self._weights_to_fetch() as (number, place):
-                            self._stage(weights, (chunk & 1, *place), held_weights, number)
                 writer.barrier()
 
     @contextmanager
@@ -148,7 +151,7 @@ class _Generator:
         """The number of each vector among those held, with its row and its step."""
         tile = self.tile
         if tile.staged:
-            with self._shares((tile.height, tile.steps)) as share:
+            with self._shares((tile.height, tile.steps), is_short=not self.operands.feeder) as share:
                 yield share
         else:
             with self.at.unrolled(tile.ahead) as round, self.at.unrolled(tile.rows) as r:
@@ -180,10 +183,10 @@ class _Generator:
         self.writer.store_all(target.buffer, [(target.offset_of((*place, n)), held[share, n]) for n in _LANES])
 
     @contextmanager
-    def _shares(self, grid: tuple[int, ...]) -> Iterator[tuple[Expr, Sequence[Expr]]]:
+    def _shares(self, grid: tuple[int, ...], is_short: bool = True) -> Iterator[tuple[Expr, Sequence[Expr]]]:
         """The points of a grid that fall to this work-item."""
         count, items = math.prod(grid), self.tile.items
-        with self.at.unrolled(_covering(count, items)) as share:
+        with self.at.repeating(_covering(count, items), is_short) as share:
             place = share * items + self.item
             with self.writer.when(place < count):
                 place = minimum(place, count - 1)

@@ -4,10 +4,10 @@ Plain expressions would drop a test or a factor wherever their intervals allow. 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from nnkiln.backends.opencl.writer import KernelWriter
-from nnkiln.compiler.ir import Expr, Filter, Type, const, loop_index
+from nnkiln.compiler.ir import Expr, Filter, Op, Type, const, loop_index
 from nnkiln.graph.sizes import is_symbolic, smaller
 
 
@@ -26,7 +26,9 @@ class Indices:
         return self._index(name + text, 0, greatest + may_reach) if text or may_reach else first
 
     def clamped(self, index: Expr, last: int) -> Expr:
-        return self._index(f"min({self.writer.value(index)}, {self._number(last)})", 0, last)
+        return self._index(
+            self.writer.dialect.extremum(Op.MIN, Type.I32, self.writer.value(index), self._number(last)), 0, last
+        )
 
     def below(self, index: Expr, extent: int) -> Expr:
         return self.writer.variable(Type.BOOL, f"{self.writer.value(index)} < {self._number(extent)}")
@@ -78,6 +80,10 @@ class Indices:
             self.writer.line("#pragma unroll")
         with self.writer.loop(count) as index:
             yield index
+
+    def repeating(self, count: int, is_short: bool) -> AbstractContextManager[Expr]:
+        """Unrolled only if its body `is_short`."""
+        return self.unrolled(count) if is_short or count == 1 else self.loop(count)
 
     def _number(self, number: int) -> str:
         return self.writer.value(const(number))

@@ -131,10 +131,10 @@ class Operands:
         return image + layer // groups, y, x, layer % groups * self.columns + column
 
     def fetch_pixels(self, at: Indices, layer: Expr, row: Expr, step: Expr, into: Buffer, start: Expr) -> None:
-        """Of a step, which may lie past the last, to a private array."""
+        """Of a step, which may lie past the last, to private or local memory."""
         pixel = [row] if self._matrix else at.unravel(row, self._pixels)
         runs = math.prod(self.kernel.taps) * (self._depth // self._run)
-        with at.unrolled(STEP // self._run) as part:
+        with at.repeating(STEP // self._run, is_short=not self.feeder) as part:
             run = step * (STEP // self._run) + part
             is_there = at.below(run, runs)
             if self.feeder:

@@ -44,7 +44,7 @@ def counts(tile: Any, problem: Problem, device: Device) -> dict[str, list[Any]]:
     windows, scattered = loaded * problem.has_window, loaded * (tile.staged == DIRECT)
     staged = tile.ahead * (tile.rows * (tile.staged != DIRECT) + tile.columns * (tile.staged == BOTH))
 
-    registers = np.minimum(32 + 1.6 * sums + 4 * (tile.held_pixels + weights) + 2 * computed, 255)
+    registers = np.minimum(32 + 1.6 * sums + 4 * (tile.held_pixels * (not fed) + weights) + 24 * bool(fed), 255)
     resident = np.minimum(_REGISTERS / registers, _RESIDENT_ITEMS) // tile.items
     resident = np.clip(resident, 1, np.maximum(_RESIDENT_BYTES // (tile.local_bytes(problem) + 1024), 1))
     warps, waves = groups * -(-tile.items // 32), np.ceil(groups / resident)

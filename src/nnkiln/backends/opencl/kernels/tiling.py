@@ -74,7 +74,7 @@ def _candidates(device: Device) -> tuple[Tile, Array]:
     options: Sequence[Sequence[int]]
     options = powers[:4], (4, 8), powers, (1, 2, 3, 4, 6, 8, 12, 16, 32), powers, powers[:3], (DIRECT, PIXELS, BOTH)
     if not device.is_gpu:  # barriers and large tiles gain nothing there, and take long to compile
-        options = powers[:3], (4, 8), powers[:7], powers[:5], (1,), powers[:3], (DIRECT, PIXELS)
+        options = powers[:3], (4, 8), powers[:7], powers[:5], (1,), (1,), (DIRECT, PIXELS)
     table = np.array(np.meshgrid(*options, indexing="ij")).reshape(len(options), -1)
     t: Any = Tile(*table)
     most = min(device.group_items, _MOST_ITEMS if device.is_gpu else _FEWEST_ITEMS)
@@ -99,7 +99,7 @@ def _expected(problem: Problem, device: Device, cycles: Cycles) -> Array:
     tile: Any = _candidates(device)[0]
     serves = tile.local_bytes(problem) <= device.local_bytes
     if problem.fed:
-        serves &= (tile.staged != DIRECT) & (tile.pixel_shares * problem.fed <= max(40, 4 * problem.fed))
+        serves &= tile.staged != DIRECT
     elif not device.has_local_memory:
         serves &= tile.staged == DIRECT
     return np.where(serves, cycles(tile, problem, device), np.inf)
