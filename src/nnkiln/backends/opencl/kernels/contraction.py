@@ -101,7 +101,7 @@ class _Generator:
     def _sum(self) -> None:
         """Each round multiplies the chunk that the one before fetched, so a chunk's loads are all under way at once."""
         writer, at, tile = self.writer, self.at, self.tile
-        (pixels, weights), is_fed = self._staging(), bool(self.operands.feeder)
+        (pixels, weights), is_fed = self._staging(), bool(self.operands.feeder and tile.staged)
         held_pixels = writer.private_array(self.operands.type, (tile.held_pixels, STEP))
         held_weights = writer.private_array(self.operands.type, (tile.held_weights, STEP))
 
@@ -154,7 +154,7 @@ class _Generator:
             with self._shares((tile.height, tile.steps), is_short=not self.operands.feeder) as share:
                 yield share
         else:
-            with self.at.unrolled(tile.ahead) as round, self.at.unrolled(tile.rows) as r:
+            with self.at.unrolled(tile.ahead) as round, self.at.repeating(tile.rows, not self.operands.feeder) as r:
                 yield round * tile.rows + r, (self._own_row(r), self._own_step(round))
 
     @contextmanager

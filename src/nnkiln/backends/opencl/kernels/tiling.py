@@ -74,15 +74,14 @@ def _candidates(device: Device) -> tuple[Tile, Array]:
     options: Sequence[Sequence[int]]
     options = powers[:4], (4, 8), powers, (1, 2, 3, 4, 6, 8, 12, 16, 32), powers, powers[:3], (DIRECT, PIXELS, BOTH)
     if not device.is_gpu:  # barriers and large tiles gain nothing there, and take long to compile
-        options = powers[:3], (4, 8), powers[:7], powers[:5], (1,), (1,), (DIRECT, PIXELS)
+        options = powers[:3], (4, 8, 16), powers[:7], powers[:5], (1,), (1,), (DIRECT,)
     table = np.array(np.meshgrid(*options, indexing="ij")).reshape(len(options), -1)
     t: Any = Tile(*table)
     most = min(device.group_items, _MOST_ITEMS if device.is_gpu else _FEWEST_ITEMS)
     fits = (t.items <= most) & (t.items >= min(_FEWEST_ITEMS, 1 << most.bit_length() - 1))
     fits &= (t.items * t.rows * t.columns <= _MOST_SUMS) & (t.rows * t.columns * STEP * t.ahead <= _MOST_PRODUCTS)
-    fits &= (t.held_pixels + t.held_weights <= np.where(t.staged == BOTH, _MOST_HELD, _MOST_WAITING)) & (
-        (t.staged != BOTH) | device.has_local_memory
-    )
+    fits &= t.held_pixels + t.held_weights <= np.where(t.staged == BOTH, _MOST_HELD, _MOST_WAITING)
+    fits &= (t.staged != BOTH) | device.has_local_memory
     table = table[:, fits]
     t = Tile(*table)
     # But for what is staged, a group's shape is among the numbers that a function takes.
@@ -98,7 +97,7 @@ def _expected(problem: Problem, device: Device, cycles: Cycles) -> Array:
     """The cycles of each candidate, which are infinite where it cannot serve."""
     tile: Any = _candidates(device)[0]
     serves = tile.local_bytes(problem) <= device.local_bytes
-    if problem.fed:
+    if problem.fed and device.is_gpu:
         serves &= tile.staged != DIRECT
     elif not device.has_local_memory:
         serves &= tile.staged == DIRECT
