@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnkiln.graph import DType
-from support.models import const, single_op, tensor, weights
+from nnkiln.graph import DType, Quantization, Tensor
+from nnkiln.ops.builder import GraphBuilder
+from support.models import const, model_of, single_op, tensor, weights
 from support.oracle import run_litert
 
 
@@ -173,3 +174,54 @@ def filtered(b, x, scheme, channels=None, size=(1, 1), **options):
 def image(scheme, *shape):
     x = layer(scheme, shape, (1, 1, 1, shape[3]))[0]
     return activations(x.dtype, *shape, zero_point=x.zero_point)
+
+
+def separable(arithmetic, shape, taps, multiplier, channels, **options):
+    """A depthwise filter and its projection, with a shortcut where the shapes allow one."""
+    is_float, rng, depth = arithmetic is DType.FLOAT32, np.random.default_rng(0), shape[3] * multiplier
+    middle = 128 * (arithmetic is DType.UINT8)
+
+    def tensor(scale, zero_point):
+        return Tensor("", arithmetic, shape, None if is_float else Quantization.of(scale, middle + zero_point))
+
+    def weights(b, shape, axis):
+        if is_float:
+            return b.constant(rng.uniform(-0.3, 0.3, shape).astype(np.float32))
+        codes = rng.integers(-127, 128, shape) + middle
+        if middle:
+            return b.constant(codes, arithmetic, Quantization.of(0.003, 101))
+        return b.constant(codes, DType.INT8, Quantization.of(rng.uniform(0.001, 0.003, shape[axis]), 0, axis))
+
+    def bias(count):
+        kind = DType.FLOAT32 if is_float else DType.INT64 if arithmetic is DType.INT16 else DType.INT32
+        return b.constant(rng.integers(-2, 3, count), kind, None if is_float else Quantization.of(3e-5 * step, 0))
+
+    b = GraphBuilder()
+    zero_point, step = (0, 1 / 256) if arithmetic is DType.INT16 else (-7, 1)
+    x = b.input(tensor(0.02 * step, zero_point))
+    options = {
+        "stride_h": 1,
+        "stride_w": 1,
+        "depth_multiplier": multiplier,
+        "fused_activation_function": "RELU6",
+    } | options
+    y = b.apply(
+        "DEPTHWISE_CONV_2D",
+        x,
+        weights(b, (1, *taps, depth), 3),
+        bias(depth),
+        like=tensor(0.01 * step, zero_point),
+        **options,
+    )
+    y = b.apply(
+        "CONV_2D",
+        y,
+        weights(b, (channels, 1, 1, depth), 0),
+        bias(channels),
+        stride_h=1,
+        stride_w=1,
+        like=tensor(0.007 * step, -zero_point),
+    )
+    if b.tensors[y].shape == shape:
+        y = b.apply("ADD", x, y, like=tensor(0.025 * step, 0))
+    return model_of(b.finish(y))

@@ -21,7 +21,7 @@ from support import (
     single_op,
 )
 from support.flow import counted_loop, graph
-from support.layers import conv, depthwise, fully_connected, pool, window
+from support.layers import conv, depthwise, fully_connected, pool, separable, window
 from support.sizes import general_network, resized
 
 import nnkiln
@@ -29,8 +29,7 @@ from nnkiln.backends.opencl import OpenClBackend, tiled
 from nnkiln.backends.opencl.kernels import winograd
 from nnkiln.backends.opencl.kernels.tiles import BOTH, PIXELS, Tile
 from nnkiln.formats import serialize
-from nnkiln.graph import DType, Quantization, Tensor
-from nnkiln.ops.builder import GraphBuilder
+from nnkiln.graph import DType
 
 pytestmark = pytest.mark.slow
 
@@ -94,57 +93,6 @@ def test_kernel_of_a_contraction(case, tile, names, monkeypatch):
     assert f"contraction_{tile}" in names
 
 
-def separable(arithmetic, shape, taps, multiplier, channels, **options):
-    """A depthwise filter and its projection, with a shortcut where the shapes allow one."""
-    is_float, rng, depth = arithmetic is DType.FLOAT32, np.random.default_rng(0), shape[3] * multiplier
-    middle = 128 * (arithmetic is DType.UINT8)
-
-    def tensor(scale, zero_point):
-        return Tensor("", arithmetic, shape, None if is_float else Quantization.of(scale, middle + zero_point))
-
-    def weights(b, shape, axis):
-        if is_float:
-            return b.constant(rng.uniform(-0.3, 0.3, shape).astype(np.float32))
-        codes = rng.integers(-127, 128, shape) + middle
-        if middle:
-            return b.constant(codes, arithmetic, Quantization.of(0.003, 101))
-        return b.constant(codes, DType.INT8, Quantization.of(rng.uniform(0.001, 0.003, shape[axis]), 0, axis))
-
-    def bias(count):
-        kind = DType.FLOAT32 if is_float else DType.INT64 if arithmetic is DType.INT16 else DType.INT32
-        return b.constant(rng.integers(-2, 3, count), kind, None if is_float else Quantization.of(3e-5 * step, 0))
-
-    b = GraphBuilder()
-    zero_point, step = (0, 1 / 256) if arithmetic is DType.INT16 else (-7, 1)
-    x = b.input(tensor(0.02 * step, zero_point))
-    options = {
-        "stride_h": 1,
-        "stride_w": 1,
-        "depth_multiplier": multiplier,
-        "fused_activation_function": "RELU6",
-    } | options
-    y = b.apply(
-        "DEPTHWISE_CONV_2D",
-        x,
-        weights(b, (1, *taps, depth), 3),
-        bias(depth),
-        like=tensor(0.01 * step, zero_point),
-        **options,
-    )
-    y = b.apply(
-        "CONV_2D",
-        y,
-        weights(b, (channels, 1, 1, depth), 0),
-        bias(channels),
-        stride_h=1,
-        stride_w=1,
-        like=tensor(0.007 * step, -zero_point),
-    )
-    if b.tensors[y].shape == shape:
-        y = b.apply("ADD", x, y, like=tensor(0.025 * step, 0))
-    return model_of(b.finish(y))
-
-
 SEPARABLE = {
     "float": partial(separable, DType.FLOAT32, (2, 5, 3, 20), (3, 3), 1, 20),
     "odd sizes": partial(separable, DType.FLOAT32, (1, 7, 6, 3), (2, 3), 3, 7, stride_h=2, dilation_w_factor=2),
@@ -154,7 +102,7 @@ SEPARABLE = {
 }
 
 
-@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.staged][:2], ids=str)
+@pytest.mark.parametrize("tile", [TILES[0], TILES[2], TILES[4]], ids=str)
 @pytest.mark.parametrize("case", SEPARABLE)
 def test_kernel_of_a_contraction_that_a_depthwise_filter_feeds(case, tile, names, monkeypatch):
     monkeypatch.setattr(tiled, "choose_tiles", lambda problems, _: dict.fromkeys(problems, tile))
@@ -165,7 +113,9 @@ def test_kernel_of_a_contraction_that_a_depthwise_filter_feeds(case, tile, names
 @pytest.mark.parametrize(("shape", "padding"), [((2, 5, 6, 8), "SAME"), ((1, 3, 9, 20), "VALID")])
 def test_kernel_of_a_contraction_by_winograd(shape, padding, names, monkeypatch):
     monkeypatch.setattr(winograd, "_WORTHWHILE", np.inf)
-    check(conv("float", shape, (12, 3, 3, shape[3]), window(padding)))
+    x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    x[0, 1, 1, 2], x[-1, -1, -1, 0] = np.inf, 1e9  # the other outputs keep their small errors
+    check(conv("float", shape, (12, 3, 3, shape[3]), window(padding, activation="RELU_N1_TO_1")), [x])
     assert names[::2] == ["winograd_input", "winograd_output"]
 
 

@@ -1,13 +1,15 @@
 """A float 3 × 3 convolution as three launches: transform tiles of the input, multiply 16 matrices, transform back.
 
 F(2, 3) takes 2.25 times fewer multiplications. Unlike larger transforms it mixes no pixel into an output whose window
-does not hold it, so it needs no guard against outliers.
+does not hold it, so an outlier does no harm. A tile whose sums are not finite is computed directly, since the
+transforms would turn an infinity into NaN.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +19,7 @@ from nnkiln.backends.opencl.kernels.tile_costs import copy_cycles
 from nnkiln.backends.opencl.kernels.tiles import STEP, Problem
 from nnkiln.backends.opencl.kernels.tiling import least_cycles
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
-from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Type, View, loop_index, variable
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Op, Type, View, loop_index, unravel, variable
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS
@@ -39,7 +41,7 @@ class Transforming(Schedule):
     is_first: bool
 
     def reads(self, kernel: Contraction) -> list[Buffer]:
-        return [kernel.input.buffer] if self.is_first else [self.planes.buffer, *kernel.loaded]
+        return [kernel.input.buffer] if self.is_first else [self.planes.buffer, *kernel.factors, *kernel.loaded]
 
     def writes(self, kernel: Map) -> list[Buffer]:
         return [self.planes.buffer if self.is_first else kernel.output.buffer]
@@ -92,23 +94,13 @@ def in_steps(kernel: Contraction) -> list[Contraction]:
 
 def generate_transform(kernel: Contraction, step: Transforming, writer: KernelWriter) -> KernelCode:
     """A work-item takes four channels of a tile."""
-    at, planes, items = Indices(writer), step.planes, min(_GROUP_ITEMS, writer.device.group_items)
-    grid = planes.shape[2], planes.shape[3] // STEP
+    at, items = Indices(writer), min(_GROUP_ITEMS, writer.device.group_items)
+    grid = step.planes.shape[2], step.planes.shape[3] // STEP
     groups = (math.prod(grid) + items - 1) // items
     place = writer.work_item("get_global_id", groups * items)
     with writer.when(at.below(place, math.prod(grid))):
-        tile, vector = at.unravel(place, grid)
-        channels, corner = [vector * STEP + n for n in range(STEP)], at.unravel(tile, _tiles(kernel))
-        if step.is_first:
-            with _transformed(at, _TRANSFORM.data, lambda y, x: _pixels(at, kernel, corner, y, x, channels)) as results:
-                y, x, values = results
-                offsets = [planes.offset_of((y * _SIDE + x, 0, tile, channel)) for channel in channels]
-                writer.store_all(planes.buffer, list(zip(offsets, values, strict=True)))
-        else:
-            with _transformed(
-                at, _TRANSFORM.result, lambda y, x: [planes[y * _SIDE + x, 0, tile, c] for c in channels]
-            ) as results:
-                _finish(at, kernel, corner, channels, *results)
+        work = _Item(kernel, step.planes, at, *at.unravel(place, grid))
+        (work.transform_input if step.is_first else work.transform_output)()
     return writer.finish(f"winograd_{'input' if step.is_first else 'output'}", groups, items)
 
 
@@ -117,49 +109,79 @@ def _tiles(kernel: Contraction) -> Shape:
     return batch, (height + _OUTPUTS - 1) // _OUTPUTS, (width + _OUTPUTS - 1) // _OUTPUTS
 
 
-def _pixels(
-    at: Indices, kernel: Contraction, corner: Sequence[Expr], y: Expr, x: Expr, channels: Sequence[Expr]
-) -> list[Expr]:
-    row, column = (at.window(kernel, axis, corner[1 + axis] * _OUTPUTS, tap) for axis, tap in enumerate((y, x)))
-    return [kernel.input.get((corner[0], row, column, channel)) for channel in channels]
+class _Item:
+    def __init__(self, kernel: Contraction, planes: View, at: Indices, tile: Expr, vector: Expr) -> None:
+        self.kernel, self.planes, self.at, self.writer = kernel, planes, at, at.writer
+        self.tile, self.channels = tile, [vector * STEP + n for n in range(STEP)]
+        self.image, *self.corner = at.unravel(tile, _tiles(kernel))
+        self.values = self.writer.private_array(Type.F32, (_SIDE, _SIDE, STEP))
 
+    def transform_input(self) -> None:
+        kernel, at = self.kernel, self.at
 
-@contextmanager
-def _transformed(
-    at: Indices, transform: Callable[..., list[Expr]], source: Callable[[Expr, Expr], Sequence[Expr]]
-) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
-    """Each position of a tile whose rows and then columns have been transformed, with its four channels."""
-    writer = at.writer
-    tile = writer.private_array(Type.F32, (_SIDE, _SIDE, STEP))
-    with at.unrolled(_SIDE) as y, at.unrolled(_SIDE) as x:
-        writer.store_all(tile.buffer, [(tile.offset_of((y, x, n)), value) for n, value in enumerate(source(y, x))])
-    for lines in (tile, tile.transposed((1, 0, 2))):
-        with at.unrolled(_SIDE) as line, at.unrolled(STEP) as n:
-            results = transform(_combined, [lines[line, along, n] for along in range(_SIDE)])
-            writer.store_all(tile.buffer, [(lines.offset_of((line, k, n)), value) for k, value in enumerate(results)])
-    with at.unrolled(len(results)) as y, at.unrolled(len(results)) as x:
-        yield y, x, [tile[y, x, n] for n in range(STEP)]
+        def pixel(y: Expr, x: Expr) -> list[Expr]:
+            place = [at.window(kernel, axis, self.corner[axis] * _OUTPUTS, tap) for axis, tap in enumerate((y, x))]
+            return [kernel.input.get((self.image, *place, channel)) for channel in self.channels]
+
+        self._transform(pixel, _TRANSFORM.data)
+        with at.unrolled(_SIDE) as y, at.unrolled(_SIDE) as x:
+            offsets = [self.planes.offset_of((y * _SIDE + x, 0, self.tile, channel)) for channel in self.channels]
+            self.writer.store_all(self.planes.buffer, [(offsets[n], self.values[y, x, n]) for n in range(STEP)])
+
+    def transform_output(self) -> None:
+        kernel, at, writer = self.kernel, self.at, self.writer
+        self._transform(
+            lambda y, x: [self.planes[y * _SIDE + x, 0, self.tile, c] for c in self.channels], _TRANSFORM.result
+        )
+        results = [self.values[place] for place in np.ndindex(_OUTPUTS, _OUTPUTS, STEP)]
+        is_finite = abs(sum(results[1:], start=results[0])) < math.inf
+        with (
+            writer.when(is_finite),
+            at.unrolled(_OUTPUTS) as y,
+            at.unrolled(_OUTPUTS) as x,
+            self._on_image(y, x) as pixel,
+        ):
+            values = [substitute(kernel.value, {kernel.accumulator: self.values[y, x, n]}) for n in range(STEP)]
+            self._store(pixel, self.channels, values)
+        with writer.when(~is_finite), at.loop(_OUTPUTS**2 * STEP) as number:
+            y, x, n = unravel(number, (_OUTPUTS, _OUTPUTS, STEP))
+            with self._on_image(y, x) as pixel:
+                self._store(pixel, [self.channels[0] + n], [self._directly(pixel, self.channels[0] + n)])
+
+    def _transform(self, source: Callable[[Expr, Expr], Sequence[Expr]], transform: Callable[..., list[Expr]]) -> None:
+        """Along the rows, and then the columns."""
+        at, values, store = self.at, self.values, partial(self.writer.store_all, self.values.buffer)
+        with at.unrolled(_SIDE) as y, at.unrolled(_SIDE) as x:
+            store([(values.offset_of((y, x, n)), value) for n, value in enumerate(source(y, x))])
+        for lines in (values, values.transposed((1, 0, 2))):
+            with at.unrolled(_SIDE) as line, at.unrolled(STEP) as n:
+                results = transform(_combined, [lines[line, along, n] for along in range(_SIDE)])
+                store([(lines.offset_of((line, along, n)), value) for along, value in enumerate(results)])
+
+    def _directly(self, pixel: Sequence[Expr], channel: Expr) -> Expr:
+        kernel, at, writer = self.kernel, self.at, self.writer
+        total = writer.variable(Type.F32, "0")
+        with at.loop(3) as tap_y, at.loop(3) as tap_x, at.loop(kernel.depth) as depth:
+            y, x = (at.window(kernel, axis, pixel[1 + axis], tap) for axis, tap in enumerate((tap_y, tap_x)))
+            weight = kernel.weights[0, channel, tap_y, tap_x, depth]
+            writer.accumulate(writer.value(total), Op.ADD, kernel.input.get((self.image, y, x, depth)) * weight)
+        return substitute(kernel.value, {kernel.accumulator: total})
+
+    @contextmanager
+    def _on_image(self, y: Expr, x: Expr) -> Iterator[Sequence[Expr]]:
+        at, (height, width) = self.at, self.kernel.output.shape[1:3]
+        row, column = at.sum(y, (self.corner[0], _OUTPUTS)), at.sum(x, (self.corner[1], _OUTPUTS))
+        with self.writer.when(at.below(row, height) & at.below(column, width)):
+            yield self.image, at.clamped(row, height - 1), at.clamped(column, width - 1)
+
+    def _store(self, pixel: Sequence[Expr], channels: Sequence[Expr], values: Sequence[Expr]) -> None:
+        output, elements = self.kernel.output, []
+        for channel, value in zip(channels, values, strict=True):
+            indices = dict(zip(self.kernel.indices, (*pixel, channel), strict=True))
+            elements.append((output.offset_of((*pixel, channel)), substitute(value, indices)))
+        self.writer.store_all(output.buffer, elements)
 
 
 def _combined(terms: Sequence[tuple[float, Expr]]) -> Expr:
     first, *others = (value * factor for factor, value in terms)
     return sum(others, start=first)
-
-
-def _finish(
-    at: Indices,
-    kernel: Contraction,
-    corner: Sequence[Expr],
-    channels: Sequence[Expr],
-    y: Expr,
-    x: Expr,
-    totals: Sequence[Expr],
-) -> None:
-    (height, width), elements = kernel.output.shape[1:3], []
-    row, column = at.sum(y, (corner[1], _OUTPUTS)), at.sum(x, (corner[2], _OUTPUTS))
-    with at.writer.when(at.below(row, height) & at.below(column, width)):
-        pixel = corner[0], at.clamped(row, height - 1), at.clamped(column, width - 1)
-        for channel, total in zip(channels, totals, strict=True):
-            known = {kernel.accumulator: total, **dict(zip(kernel.indices, (*pixel, channel), strict=True))}
-            elements.append((kernel.output.offset_of((*pixel, channel)), substitute(kernel.value, known)))
-        at.writer.store_all(kernel.output.buffer, elements)
