@@ -30,7 +30,7 @@ def test_a_chat_keeps_its_cache_and_one_copy_of_the_weights_on_a_device_without_
     assert {place.backend for engine in decoder_of(model).engines for place in engine.placement} == {"opencl"}
     assert len(built) == 2 and not any("double" in source for source in built)
     stored = sum(tensor.data.nbytes for tensor in shape.tensors.values() if tensor.dtype is DType.INT4)
-    assert stored < sum(traffic.writes) < 1.5 * stored  # with their scales and the norms
+    assert stored < sum(traffic.writes) < 1.3 * stored  # with their scales and the norms
 
     answer = chat.send("And a longer question", max_tokens=3)
     traffic.clear()

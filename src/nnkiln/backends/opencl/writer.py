@@ -49,6 +49,7 @@ class KernelWriter(GeneralPrinter):
         self._locals: set[Buffer] = set()
         self._privates: set[Buffer] = set()
         self._written: set[Buffer] = set()
+        self.weights: set[Buffer] = set()  # that all programs share, however small
         self._problems: dict[str, None] = {}
         self._vectors: dict[Expr, Sequence[Expr]] = {}
         self._loop_rounds, self._repeats = 0, 1
@@ -173,7 +174,8 @@ class KernelWriter(GeneralPrinter):
         renamed = renamed or {}
         own = {pointed: self._aliases.get(pointed, pointed) for pointed in self._pointers}
         own = {pointed: renamed.get(buffer, buffer) for pointed, buffer in own.items()}
-        large, written = _large_constants(own.values()), {own[buffer] for buffer in self._written}
+        large = {*_large_constants(own.values()), *(own[buffer] for buffer in self.weights)}
+        written = {own[buffer] for buffer in self._written}
         for buffer, pointer in self._pointers.items():
             kind, stored = self.dialect.element_name(buffer.dtype), own[buffer]
             if buffer in self._privates:

@@ -211,6 +211,7 @@ class _Generator:
     def _multiply(self, number: Expr, chunk: Expr, totals: str) -> None:
         writer, tile, matrix = self.writer, self.tile, self.matrix
         schedules = [product.schedule for product in self.products if isinstance(product.schedule, Stored)]
+        writer.weights.update(buffer for each in schedules for buffer in (each.fields, each.factors))
         fields, factors = writer.fresh_name(), writer.fresh_name()
         kind = writer.dialect.element_name(schedules[0].factors.dtype)
         writer.line(
