@@ -293,9 +293,9 @@ def _byte_sum(dialect: OpenClC, *arguments: str) -> str:
 
 
 def _float_sum(dialect: OpenClC, *arguments: str) -> str:
-    total = "(float4)0"
+    total, mul_add = "(float4)0", "fma" if dialect.device.has_fma else "mad"  # the dialect's is for scalars
     for k in range(_CELLS):
-        total = dialect.function(Op.MUL_ADD, Type.F32, f"convert_float4(as_char4(w.s{k}))", f"x[{k} * pitch]", total)
+        total = f"{mul_add}(convert_float4(as_char4(w.s{k})), x[{k} * pitch], {total})"
     head = "static inline float float_sum32(int8 w, const __local float4 *x, int pitch)"
     definition = f"{head} {{\nfloat4 s = {total};\nreturn s.x + s.y + (s.z + s.w);\n}}"
     return dialect.helper("float_sum32", definition, *arguments)
