@@ -106,7 +106,7 @@ def test_compiled_code_agrees_with_the_reference(name, backend):
         assert_within_contract(network.run(*inputs), outputs, tolerance_of(name))
     assert_known_answers(name, network)
     fallen = {place.op for place in network.placement if place.backend != backend}
-    assert fallen == ({"WHILE"} if name in GROWING and backend == "opencl" else set())
+    assert not fallen
     assert name in GROWING or network._engine.prepare().whole
 
 

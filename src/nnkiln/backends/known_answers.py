@@ -24,13 +24,14 @@ def first_wrong_operator(load: Callable[[Program], Callable[[tuple[Array, ...]],
     graph = _model(rng)
     (source,), x = graph.inputs, rng.integers(-128, 128, _INPUT_SHAPE, np.int8)
     nodes = [ops.bind(operator, index, graph.tensors) for index, operator in enumerate(graph.operators)]
-    outputs = [node.operator.outputs[0] for node in nodes]
-    results = [np.zeros(node.output.shape, node.output.dtype.numpy) for node in nodes]
-    load(lower_region(nodes, {source: graph.tensors[source]}, outputs)[0])((x, *results))
-    computed = {source: x, **dict(zip(outputs, results, strict=True))}
-    for node, result in zip(nodes, results, strict=True):
-        values = tuple(map(computed.get, node.operator.inputs, node.values))
-        if not np.array_equal(ops.evaluate(replace(node, values=values))[0], result):
+    outputs = graph.outputs
+    results = {n: np.zeros(graph.tensors[n].shape, graph.tensors[n].dtype.numpy) for n in outputs}
+    load(lower_region(nodes, {source: graph.tensors[source]}, outputs)[0])((x, *results.values()))
+    computed = {source: x}
+    for node in nodes:
+        (output,), values = node.operator.outputs, tuple(map(computed.get, node.operator.inputs, node.values))
+        [computed[output]] = ops.evaluate(replace(node, values=values))
+        if output in results and not np.array_equal(computed[output], results[output]):
             return node.name
     return ""
 
@@ -56,4 +57,8 @@ def _model(rng: np.random.Generator) -> Subgraph:
     real = b.apply("DEQUANTIZE", scores, like=Tensor("", DType.FLOAT32, ()))
     fine = b.apply("QUANTIZE", real, like=codes(0.00017, 0, DType.INT16))
     b.apply("FULLY_CONNECTED", fine, weights((8, 64)), None, like=codes(0.0003, 0, DType.INT16))
-    return b.finish()
+    unseen = b.apply(
+        "DEPTHWISE_CONV_2D", x, weights((1, 3, 3, 8), 3), None, like=codes(0.01, 4)
+    )  # a GPU never stores it
+    b.apply("CONV_2D", unseen, weights((8, 1, 1, 8)), None, like=codes(0.004, -2))
+    return b.finish(*(operator.outputs[0] for operator in b.operators if operator.outputs[0] != unseen))

@@ -84,7 +84,7 @@ def test_layers_of_other_sizes_run_right_on_one_function(built):
     def layers(b, x):
         for channels, activation in (12, "RELU6"), (28, "RELU_N1_TO_1"), (20, "RELU6"), (40, "RELU6"), (8, "RELU6"):
             rng, depth = np.random.default_rng(channels), b.tensors[x].shape[-1]
-            constants = (b.constant(rng.normal(size=s).astype(np.float32)) for s in ((channels, depth), channels))
+            constants = (b.constant(rng.normal(0, 0.3, s).astype(np.float32)) for s in ((channels, depth), channels))
             x = b.apply("FULLY_CONNECTED", x, *constants, fused_activation_function=activation)
         return x
 

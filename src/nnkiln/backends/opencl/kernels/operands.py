@@ -14,6 +14,7 @@ import numpy as np
 from nnkiln.backends.opencl.kernels.indices import Indices
 from nnkiln.backends.opencl.kernels.tiles import STEP, Problem
 from nnkiln.backends.opencl.writer import KernelWriter, with_plain_rescales
+from nnkiln.cache.weights import packed
 from nnkiln.compiler.ir import (
     Buffer,
     Contraction,
@@ -65,8 +66,11 @@ def _by_depth(kernel: Contraction) -> View | None:
 def _by_column(weights: Array) -> View:
     """[layer, channel, depth], stored with the channels side by side. A whole step of zeros follows the last."""
     layers, channels, depth = *weights.shape[:2], math.prod(weights.shape[2:])
-    stored = np.zeros((layers, -(-depth // STEP) * STEP + STEP, channels), weights.dtype)
-    stored[:, :depth] = weights.reshape(layers, channels, depth).transpose(0, 2, 1)
+
+    def fill(stored: Array) -> None:
+        stored[:, :depth] = weights.reshape(layers, channels, depth).transpose(0, 2, 1)
+
+    stored = packed((layers, -(-depth // STEP) * STEP + STEP, channels), weights.dtype, fill, weights, "by column")
     return View.constant(stored).transposed((0, 2, 1))
 
 

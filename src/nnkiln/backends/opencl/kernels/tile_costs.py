@@ -20,7 +20,7 @@ COSTS = {
     "waiting": (1300, 450, 40, 1.3, 80, 8, 8, 12, 2),
 }
 _REGISTERS, _RESIDENT_ITEMS, _RESIDENT_BYTES = 65536, 2048, 200_000  # of a compute unit
-_BYTES_PER_CYCLE = 14
+_BYTES_PER_CYCLE, _LEAST_CYCLES = 14, 3500  # the second to fill a device, load, store and drain it
 
 
 def cycles(tile: Any, problem: Problem, device: Device) -> Any:
@@ -30,7 +30,7 @@ def cycles(tile: Any, problem: Problem, device: Device) -> Any:
 
 def copy_cycles(nbytes: int, device: Device) -> float:
     """Of a launch that does little but read and write so much."""
-    return LAUNCH_CYCLES + nbytes / (_BYTES_PER_CYCLE * device.compute_units)
+    return LAUNCH_CYCLES + _LEAST_CYCLES + nbytes / (_BYTES_PER_CYCLE * device.compute_units)
 
 
 def counts(tile: Any, problem: Problem, device: Device) -> dict[str, list[Any]]:
