@@ -16,7 +16,8 @@ from nnkiln.backends.opencl import OpenClBackend, backend
 from nnkiln.backends.opencl.image import launches_in
 from nnkiln.backends.opencl.sharing import shared
 from nnkiln.backends.opencl.writer import KernelCode
-from nnkiln.graph import DType
+from nnkiln.graph import DType, Tensor
+from nnkiln.ops.builder import GraphBuilder
 
 
 class Generated(Exception):
@@ -102,6 +103,14 @@ def test_a_depthwise_filter_that_is_read_again_is_stored(image_of):
 
 def test_a_wide_projection_is_not_fed(image_of):
     assert len(image_of(separable(DType.FLOAT32, (1, 4, 4, 8), (5, 5), 1, 512)).kernels) == 2
+
+
+@pytest.mark.parametrize(("side", "channels", "launches"), [(40, 128, 3), (40, 8, 1), (512, 128, 1)])
+def test_winograd_is_for_deep_layers_whose_planes_are_not_huge(side, channels, launches, image_of, monkeypatch):
+    opencl.pretend(monkeypatch, opencl.as_gpu)
+    b = GraphBuilder()
+    x, weights = b.input(Tensor("", DType.FLOAT32, (1, side, side, channels))), np.ones((channels, 3, 3, channels), "f")
+    assert len(image_of(model_of(b.finish(b.apply("CONV_2D", x, b.constant(weights), None)))).kernels) == launches
 
 
 DEVICES = {

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnkiln.backends.opencl.writer import KernelCode
 
-_MOST_NUMBERS = 48  # that a function takes: every device allows 256 bytes of arguments beside a few buffers
+_MOST_NUMBERS = 48  # that a function takes; the host sets and the driver sends each one
 _NUMBER = r"\d[\d.]*(?:e[+-]\d+)?f|\d+u?"
 _LITERAL = re.compile(rf"(\(-(?:{_NUMBER})\)|(?<![\w.])(?<!\d[eE][+-])(?:{_NUMBER})(?![\w.]))")
 _SUBTRACTED = re.compile(r" - ([1-9]\d{0,8})(?![\w.])")

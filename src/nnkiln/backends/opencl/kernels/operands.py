@@ -63,7 +63,7 @@ def _by_depth(kernel: Contraction) -> View | None:
     return kernel.weights.reshaped((*kernel.weights.shape[:2], math.prod(kernel.taps) * kernel.depth))
 
 
-def _by_column(weights: Array) -> View:
+def by_column(weights: Array) -> View:
     """[layer, channel, depth], stored with the channels side by side. A whole step of zeros follows the last."""
     layers, channels, depth = *weights.shape[:2], math.prod(weights.shape[2:])
 
@@ -109,7 +109,7 @@ class Operands:
     @cached_property
     def _weights(self) -> View:
         if self._constants is not None:
-            return _by_column(self._constants)
+            return by_column(self._constants)
         by_depth = _by_depth(self.kernel)
         assert by_depth
         return by_depth

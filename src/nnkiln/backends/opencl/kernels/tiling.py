@@ -96,7 +96,7 @@ def _candidates(device: Device) -> tuple[Tile, Array]:
 def _expected(problem: Problem, device: Device, cycles: Cycles) -> Array:
     """The cycles of each candidate, which are infinite where it cannot serve."""
     tile: Any = _candidates(device)[0]
-    serves = tile.local_bytes(problem) <= device.local_bytes
+    serves = tile.local_bytes(problem) < device.local_bytes  # a driver may need a few for itself
     if problem.fed and device.is_gpu:
         serves &= tile.staged != DIRECT
     elif not device.has_local_memory:

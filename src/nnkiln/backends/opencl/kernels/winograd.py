@@ -15,6 +15,7 @@ import numpy as np
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.kernels.indices import Indices
+from nnkiln.backends.opencl.kernels.operands import by_column
 from nnkiln.backends.opencl.kernels.tile_costs import copy_cycles
 from nnkiln.backends.opencl.kernels.tiles import STEP, Problem
 from nnkiln.backends.opencl.kernels.tiling import least_cycles
@@ -25,11 +26,12 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS
 from nnkiln.graph import DType, Shape
 from nnkiln.graph.frozen import frozen
-from nnkiln.graph.sizes import common_factor, is_one, same, typical
+from nnkiln.graph.sizes import common_factor, is_one, is_symbolic, same
 
 _TRANSFORM = FLOAT_TRANSFORMS[0]
 _SIDE, _OUTPUTS = _TRANSFORM.size, _TRANSFORM.outputs
 _GROUP_ITEMS = 128
+_MOST_PLANE_BYTES = 128 << 20  # they are four times the tensors, and must not cost a model its room on the device
 _WORTHWHILE = 0.9  # of the direct time
 
 
@@ -59,7 +61,9 @@ def pays(kernel: Contraction, direct: Problem, device: Device) -> bool:
         return False
     if common_factor(STEP, kernel.depth) != STEP or direct.columns % STEP:
         return False
-    tiles = typical(math.prod(_tiles(kernel)))
+    tiles = math.prod(_tiles(kernel))
+    if is_symbolic(tiles) or 4 * _SIDE**2 * tiles * (kernel.depth + direct.columns) > _MOST_PLANE_BYTES:
+        return False
     products = replace(direct, layers=_SIDE**2, rows=tiles, steps=kernel.depth // STEP, has_window=False, epilogue=1)
     transforms = (4 * channels * (direct.rows + _SIDE**2 * tiles) for channels in (kernel.depth, direct.columns))
     cycles = least_cycles(products, device) + sum(copy_cycles(nbytes, device) for nbytes in transforms)
@@ -89,7 +93,9 @@ def in_steps(kernel: Contraction) -> list[Contraction]:
         weight_zero_points=np.zeros(1, np.int64),
     )
     first, last = Transforming(inputs, is_first=True), Transforming(products, is_first=False)
-    return [replace(kernel, schedule=first), multiply, replace(kernel, schedule=last)]
+    plain = by_column(weights).sliced(2, 0, 9 * kernel.depth).reshaped(weights.shape)  # as a general program has them
+    assert plain
+    return [replace(kernel, schedule=first), multiply, replace(kernel, weights=plain, schedule=last)]
 
 
 def generate_transform(kernel: Contraction, step: Transforming, writer: KernelWriter) -> KernelCode:
