@@ -111,6 +111,7 @@ def test_a_run_that_is_given_up_leaves_the_callers_memory_alone(monkeypatch):
     same = graph([boolean(), f32(64)], lambda b, x, y: [b.apply("LOGICAL_OR", x, x), b.apply("NEG", y)])
     test = graph([boolean(), f32(64)], lambda b, x, y: x)
     network = nnkiln.compile(model_of(graph([boolean(), f32(64)], lambda b, *xs: loop(b, xs)), test, same), "opencl")
+    finished.clear()
     with pytest.raises(TimeoutError):
         network.run(np.array(True), on_pages(randoms(64)), timeout=0.05)
     assert len(finished) == 1
@@ -144,6 +145,28 @@ def test_any_argument_may_be_on_the_device(way, traffic):
     np.testing.assert_array_equal(first.fetch(), a + b)
 
 
+def test_a_write_has_arrived_before_another_queue_reads(way, monkeypatch):
+    """OpenCL 1.2 lets a blocking write return as soon as the driver has copied the host's bytes."""
+    write, finish, staged = queues.Queue.write, queues.Queue.finish, []
+
+    def stage(queue, buffer, offset, source, waits=False):
+        if waits:
+            staged.append((queue, buffer, offset, source.copy()))
+        else:
+            write(queue, buffer, offset, source)
+
+    def deliver(queue):
+        while staged and staged[0][0] is queue:
+            write(*staged.pop(0), waits=True)
+        finish(queue)
+
+    monkeypatch.setattr(queues.Queue, "write", stage)
+    monkeypatch.setattr(queues.Queue, "finish", deliver)
+    add, (a, b), total = adder(64), randoms(2, 64), np.empty(64, np.float32)
+    add((add.home.hold(a), b, total))
+    np.testing.assert_array_equal(total, a + b)
+
+
 def test_an_output_updates_an_array_on_the_device_in_place(way, traffic):
     old, row, new = view(4096, Role.INPUT), view(4, Role.INPUT), view(4096, Role.OUTPUT)
     write = Map.of(new.sliced(0, 8, 4), lambda at: row[at])
@@ -165,6 +188,24 @@ def test_a_condition_may_be_an_argument_anywhere(way):
         for is_set in (True, False):
             choose((place(np.array([is_set])), chosen))
             assert chosen == 2 - is_set
+
+
+def test_ctrl_c_leaves_no_read_on_its_way_to_freed_memory(monkeypatch):
+    opencl.pretend(monkeypatch, opencl.with_shared_memory)
+    flag, result = view(1, Role.INPUT, DType.BOOL), view(1, Role.OUTPUT)
+    sides = ((Map.of(result, lambda _, value=value: value),) for value in (1.0, 2.0))
+    choose, pending = loaded(Program((If(flag.buffer, *sides),), (flag.buffer,), (result.buffer,))), []
+
+    def interrupted(queue, buffer, offset, target, waits=False):
+        if waits:
+            raise KeyboardInterrupt
+        pending.append(target)
+
+    monkeypatch.setattr(queues.Queue, "read", interrupted)
+    monkeypatch.setattr(queues.Queue, "finish", lambda queue: pending.clear())
+    with pytest.raises(KeyboardInterrupt):
+        choose((np.array([True]), randoms(1)))
+    assert not pending
 
 
 def test_many_sizes_share_one_session_that_seldom_grows(way, traffic, monkeypatch):

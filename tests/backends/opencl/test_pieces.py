@@ -56,6 +56,13 @@ def test_the_last_piece_ends_with_the_batch(scheme, batch, expected, loaded):
     assert starts(loaded[0]) == [expected]
 
 
+def test_copies_leave_no_events_behind_where_pyopencl_makes_them(monkeypatch, loaded):
+    monkeypatch.setattr(queues, "_library", lambda: None)  # as on Windows
+    check(two_layers(8, after=over_the_batch), runs=2)
+    [session] = loaded[0]._idle
+    assert session._stream._copies._copies == []
+
+
 def test_a_depthwise_filter_feeds_its_projection_within_the_pieces(loaded):
     def build(b, x):
         return filtered(b, filtered(b, x, "float", size=(3, 3), activation="RELU6"), "float", 16)

@@ -85,7 +85,7 @@ class DeviceArray:
             elif isinstance(source, DeviceArray) and source.nbytes and source is not self:
                 source.settle()
                 queue.move(self.buffer, offset, source.buffer, 0, source.nbytes)
-                queue.finish()
+            queue.finish()  # a write that waits may only have taken a copy, and kernels run on other queues
 
     def __setitem__(self, everything: EllipsisType, source: "Array | DeviceArray") -> None:
         if source is not self:

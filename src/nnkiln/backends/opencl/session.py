@@ -230,9 +230,12 @@ class Session:
             buffer, offset = exchange.buffer, exchange.offsets[place.argument]
         else:
             buffer, offset = arguments[place.argument].buffer, 0
-        self._words = words  # the first read may outlast a call that is interrupted
-        self.queue.read(exchange.buffer, exchange.offsets[STATUS_ARGUMENT], words[:1])
-        self.queue.read(buffer, offset, words[1:].view(np.uint8)[:1], waits=True)
+        try:
+            self.queue.read(exchange.buffer, exchange.offsets[STATUS_ARGUMENT], words[:1])
+            self.queue.read(buffer, offset, words[1:].view(np.uint8)[:1], waits=True)
+        except BaseException:  # Ctrl-C between the two, when the first has yet to write to `words`
+            self.queue.finish()
+            raise
         self._check(words[0])
         return bool(words[1])
 

@@ -61,10 +61,12 @@ class Stream:
             self._kernels.flush()
 
     def collect(self) -> None:
+        self._kernels.flush()  # later layers run while the host waits here
         for exchange, done, arrays in self._results:
             self._copies.wait_for(done)
             exchange.fetch(arrays)
         self._results.clear()
+        self._copies.finish()  # or a queue that only sends would keep a record of every copy
 
     def abandon(self) -> None:
         for exchange in self._exchanges:
