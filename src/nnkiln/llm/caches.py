@@ -1,7 +1,7 @@
 """A model's caches. They lie with the back end that used them last, so a device keeps them from step to step."""
 
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -38,12 +38,15 @@ class Caches:
             self._on_the_host = {}
         return self._held
 
-    def exchanged(self, name: str) -> Held:
-        """For a step that writes a held cache anew: another array, which is that cache from now on."""
+    def spare(self, name: str) -> Held:
+        """For a step that writes a held cache anew."""
         old = self._held[name]
-        new = self._spares.get(name) or old.home.empty(old.shape, old.dtype)
-        self._held[name], self._spares[name] = new, old
-        return new
+        return self._spares.get(name) or self._spares.setdefault(name, old.home.empty(old.shape, old.dtype))
+
+    def take_spares(self, names: Iterable[str]) -> None:
+        """Once that step has ended. One that is given up leaves the caches as they were."""
+        for name in names:
+            self._held[name], self._spares[name] = self._spares[name], self._held[name]
 
 
 def _untouched(tensor: Tensor) -> Array:

@@ -215,16 +215,18 @@ class _Step:
         subgraph, given = self._engine.subgraph, self._named | held
         inputs = dict(zip(subgraph.inputs, map(given.__getitem__, self._inputs), strict=True))
         arguments: list[Any] = [inputs[number] for number in region.inputs]
-        names = dict(zip(subgraph.outputs, self._outputs, strict=True))
+        names, rewritten = dict(zip(subgraph.outputs, self._outputs, strict=True)), []
         for position, name in enumerate(map(names.__getitem__, region.outputs)):
             updated = arguments[region.updates[position]] if position in region.updates else None
             if name in held and updated is held[name]:
                 arguments.append(updated)
                 continue
-            arguments.append(caches.exchanged(name) if name in held else self.results[name])
+            arguments.append(caches.spare(name) if name in held else self.results[name])
+            rewritten += [name] * (name in held)
             if updated is not None:
                 arguments[-1][...] = updated if name in held or isinstance(updated, np.ndarray) else updated.fetch()
         region.executable(tuple(arguments))
+        caches.take_spares(rewritten)
 
 
 def _only_region(stage: Stage | None, subgraph: Subgraph) -> Region | None:

@@ -9,6 +9,7 @@ from support.decoders import Decoder
 
 import nnkiln
 from nnkiln.backends.opencl import OpenClBackend
+from nnkiln.backends.opencl.executable import OpenClExecutable
 from nnkiln.graph import DType
 from nnkiln.llm.model import decoder_of
 
@@ -24,6 +25,7 @@ def assert_close(actual, expected, share=1e-4):
 def test_a_chat_keeps_its_cache_and_one_copy_of_the_weights_on_a_device_without_doubles(monkeypatch, traffic, built):
     shape = Decoder(4, 256, 4, 2, 64, 256, cache=512, prefills=(16,), weights=DType.INT4, block=32)
     opencl.pretend(monkeypatch, lambda device: opencl.without("cl_khr_fp64")(opencl.with_own_memory(device)))
+    opencl.pretend(monkeypatch, lambda device: replace(device, buffer_bytes=1 << 20))  # half of the caches together
     model = nnkiln.LanguageModel(bundles.language_bundle(shape), backend="opencl", device=0)
     chat, cache_bytes = model.chat(), 2 * shape.layers * 4 * np.prod(shape.cache_shape("k", 0))
     "".join(chat.send("Hello there", max_tokens=2))
@@ -51,6 +53,20 @@ def test_a_ring_that_each_step_writes_anew_stays_on_the_device_too(traffic):
     traffic.clear()
     assert_close(model.logits(IDS), expected[-1])
     assert traffic.crossed < 4 * np.prod(shape.cache_shape("k", 1))
+
+
+def test_a_step_that_is_given_up_leaves_the_caches_that_it_writes_anew(monkeypatch):
+    shape = Decoder(layers=1, window=5, ring=16, cache=16, prefills=(), width=16, inner=16)
+    model = nnkiln.LanguageModel(bundles.language_bundle(shape), backend="opencl")
+    model.logits(IDS[:3])
+
+    def interrupted(executable, arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(OpenClExecutable, "__call__", interrupted)
+        model.logits(IDS[:4])
+    assert_close(model.logits(IDS[:4]), shape.logits(IDS[:4])[-1])
 
 
 @pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")

@@ -60,8 +60,8 @@ def test_a_failed_build_gives_the_drivers_words(monkeypatch):
 
 @pytest.mark.parametrize("limit", ["memory_bytes", "buffer_bytes"])
 def test_too_little_memory(limit, monkeypatch):
-    opencl.pretend(monkeypatch, lambda device: replace(device, **{limit: 100_000}))
-    with pytest.raises(nnkiln.BackendError, match=r"too little memory.*100,000.*smaller batch"):
+    opencl.pretend(monkeypatch, lambda device: replace(device, **{limit: 70_000}))
+    with pytest.raises(nnkiln.BackendError, match=r"too little memory.*70,000.*smaller batch"):
         nnkiln.compile(single_op("NEG", [f32(20_000)], f32()), "opencl")
 
 

@@ -83,8 +83,12 @@ def _to_run(image: Image, device: Device, weights: Sequence[int], symbols: tuple
 
 
 def check_room(device: Device, weights: Sequence[int], image: Image) -> None:
-    """For weights of these sizes, and for the activations once their sizes are known."""
-    activations = () if image.formulas else (image.arena_bytes, sum(argument.nbytes for argument in image.arguments))
+    """For weights of these sizes, and for the activations once their sizes are known.
+
+    Each argument may come in a buffer of its own, as a language model's caches do.
+    """
+    arguments = (each.nbytes for each in image.arguments if each.is_sent or each.is_fetched)
+    activations = () if image.formulas else (image.arena_bytes, *arguments)
     if max((*weights, *activations)) > device.buffer_bytes or sum((*weights, *activations)) > device.memory_bytes:
         raise driver.out_of_memory(
             f"for {sum(weights):,} bytes of weights and {sum(activations):,} of activations: {device} has "
