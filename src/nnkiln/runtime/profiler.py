@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.backends import reference
-from nnkiln.backends.interface import Call
+from nnkiln.backends.interface import Call, Timer
 from nnkiln.backends.records import Allocation, KernelRecord
 from nnkiln.graph import Array, InputError
 from nnkiln.ops import Node
@@ -70,7 +70,7 @@ class Profiler:
     def __init__(self, most_runs: int = _MOST_RUNS) -> None:
         self.samples: deque[_Sample] = deque(maxlen=most_runs)
         self._sample = _Sample()
-        self._timers: dict[Region, Call] = {}
+        self._timers: dict[Region, Timer] = {}
         self._rows: dict[Hashable, list[Row]] = {}  # of each step, for one call
         self._inner_nanoseconds = 0  # of the steps that the running node has called
         self._engine: Engine
@@ -93,15 +93,15 @@ class Profiler:
 
     def timer(self, region: Region) -> Call:
         if region not in self._timers:
-            timed = region.executable.timer()
+            self._timers[region], self._rows[region] = region.executable.timer(), list(self._kernel_rows(region))
+        timed = self._timers[region]
 
-            def call(arguments: tuple[Array, ...]) -> None:
-                started = perf_counter_ns()
-                self._sample.steps.append((region, timed(arguments)))
-                self._inner_nanoseconds += perf_counter_ns() - started
+        def call(arguments: tuple[Array, ...]) -> None:  # not kept: a cycle would hold the timers' arenas
+            started = perf_counter_ns()
+            self._sample.steps.append((region, timed(arguments)))
+            self._inner_nanoseconds += perf_counter_ns() - started
 
-            self._timers[region], self._rows[region] = call, list(self._kernel_rows(region))
-        return self._timers[region]
+        return call
 
     def run_node(self, node: Node, values: MutableMapping[int, Array], execution: Execution) -> None:
         """A node that calls subgraphs is charged only for what their steps do not take."""

@@ -45,7 +45,8 @@ def test_a_chat_keeps_its_cache_and_one_copy_of_the_weights_on_a_device_without_
     assert len(built) == 2
 
 
-def test_a_ring_that_each_step_writes_anew_stays_on_the_device_too(traffic):
+def test_a_ring_that_each_step_writes_anew_stays_on_the_device_too(traffic, monkeypatch):
+    opencl.pretend(monkeypatch, opencl.with_shared_memory)  # a transfer's padding would outweigh these small caches
     shape = Decoder(layers=2, window=5, ring=6, cache=40, prefills=(4,), mask="bool", embedder=True)
     model, expected = nnkiln.LanguageModel(bundles.language_bundle(shape), backend="opencl"), shape.logits(IDS)
     for count in (1, 2, 14, 15, 7, 39):

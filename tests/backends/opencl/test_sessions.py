@@ -1,5 +1,7 @@
 """Running on a device: waits, threads, errors, loops, the disk cache and profiles."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,7 +12,7 @@ from support.flow import counted_loop, graph, loop
 from support.layers import window
 
 import nnkiln
-from nnkiln.backends.opencl import OpenClBackend, driver, queues
+from nnkiln.backends.opencl import OpenClBackend, driver, queues, session
 from nnkiln.compiler.ir import Buffer, Map, Program, Role, View
 from nnkiln.compiler.lowering.emitter import Emitter
 from nnkiln.graph import DType
@@ -90,6 +92,21 @@ def test_an_endless_loop_can_be_timed_out(way):
     with pytest.raises(nnkiln.ExecutionError, match="timeout of"):
         network.run(np.array(True), timeout=0.05)
     assert not network.run(np.array(False))[0]
+
+
+def test_no_arena_waits_for_the_collector(monkeypatch):
+    alive, fit = weakref.WeakSet(), session.Session.fit
+    monkeypatch.setattr(session.Session, "fit", lambda each, image: alive.add(each) or fit(each, image))
+    monkeypatch.setattr(session, "LONG_WORK", 0)  # so it is paced
+    network = nnkiln.compile(two_layers(), "opencl")
+    gc.disable()
+    try:
+        network.profile(IMAGE, runs=1)
+        assert len(alive) == 1
+        del network
+        assert not alive
+    finally:
+        gc.enable()
 
 
 def test_a_warm_start_builds_from_the_binary(network, monkeypatch, built, disk_cache):

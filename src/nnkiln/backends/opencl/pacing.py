@@ -15,16 +15,14 @@ _LONGEST_NAP = 0.02  # seconds
 
 
 class Pacer:
-    def __init__(
-        self, queue: Queue, kernels: Mapping[int, BoundKernel], launch_whole: Callable[[Launch], None]
-    ) -> None:
-        self._queue, self._kernels, self._launch_whole = queue, kernels, launch_whole
+    def __init__(self, queue: Queue, kernels: Mapping[int, BoundKernel]) -> None:
+        self._queue, self._kernels = queue, kernels
         self._unawaited_work = 0
         self._groups: dict[int, int] = {}  # in a slice of each long launch
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch, whole: Callable[[Launch], None]) -> None:
         if launch.work < LONG_WORK:
-            self._launch_whole(launch)
+            whole(launch)
             self._unawaited_work += max(launch.work, _LEAST_WORK)
             if self._unawaited_work > LONG_WORK:
                 self.wait()

@@ -1,6 +1,7 @@
 """What one run at a time needs: a queue, an arena, an exchange with the host, and kernels with their arguments set.
 
-A session serves every size of its program. It keeps the largest arena that it has needed.
+A session serves every size of its program. It keeps the largest arena that it has needed. Nothing that it holds refers
+back to it, since Python's collector does not see a device's memory run out.
 """
 
 import os
@@ -85,7 +86,7 @@ class Session:
         self._straight = [self._launchers[launch.number] for launch in launches] if is_straight else None
         self._work = work_of(image.commands)
         is_long = self._work > self._short_work and not self.is_timed
-        self._pacer = Pacer(self.queue, self._kernels, self._launch) if is_long else None
+        self._pacer = Pacer(self.queue, self._kernels) if is_long else None
         self._unlaunched = {launch.number for launch in launches} if is_long else set()
         large = (at for at, argument in enumerate(image.arguments) if argument.nbytes >= FEWEST_BORROWED_BYTES)
         self._borrowable = list(large) if self._home.is_the_hosts else []
@@ -196,7 +197,7 @@ class Session:
             if type(command) is Launch:
                 if command.groups and self._pacer:
                     self._unlaunched.discard(command.number)
-                    self._pacer.launch(command)
+                    self._pacer.launch(command, self._launch)
                 elif command.groups:
                     self._launch(command)
             elif isinstance(command, Repeat):
@@ -250,30 +251,30 @@ class TimedSession(Session):
     is_timed = True
 
     def __init__(self, image: Image, kernel_named: Callable[[str], Any], weights: Sequence[DeviceArray]) -> None:
-        super().__init__(image, kernel_named, weights)
-        self._waits = waits_for_each()
         self._totals = np.zeros((len(image.kernels), 2), np.int64)
         self._events: list[tuple[int, Any]] = []
+        super().__init__(image, kernel_named, weights)
 
     def timed(self, arguments: Arguments) -> Array:
         """For each kernel, its nanoseconds and its launches in one run."""
-        self._totals, self._events = np.zeros_like(self._totals), []
+        self._totals.fill(0)
+        self._events.clear()
         self.run(arguments)
         with driver.reporting("tell the kernels' times"):
             for number, event in self._events:
                 self._totals[number] += event.profile.end - event.profile.start, 1
-        return self._totals
+        return self._totals.copy()
 
     def _launcher(self, launch: Launch) -> Launcher:
-        kernel = self._kernels[launch.number].raw
-        enqueue = partial(self._cl.enqueue_nd_range_kernel, self.queue.raw, kernel, *launch.sizes)
+        kernel, queue, totals, events = self._kernels[launch.number].raw, self.queue, self._totals, self._events
+        enqueue = partial(self._cl.enqueue_nd_range_kernel, queue.raw, kernel, *launch.sizes)
         operators = ", ".join(f"{name} (operator {n})" for _, n, name in self.image.kernels[launch.number].operators)
 
         def launch_and_wait() -> None:
-            self.queue.finish()
+            queue.finish()
             started = time.perf_counter_ns()
             with driver.reporting(f"run {operators}"):
                 enqueue().wait()
-            self._totals[launch.number] += time.perf_counter_ns() - started, 1
+            totals[launch.number] += time.perf_counter_ns() - started, 1
 
-        return lambda: launch_and_wait() if self._waits else self._events.append((launch.number, enqueue()))
+        return launch_and_wait if waits_for_each() else lambda: events.append((launch.number, enqueue()))
