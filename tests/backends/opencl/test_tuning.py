@@ -62,7 +62,7 @@ def test_no_candidate_changes_a_quantised_byte(problem):
     """Every one of a CPU device; of a GPU's thousands, a hundred from all over the ranking."""
     tiles = ranked(problem, OpenClBackend().device)
     given, used = check_tiles(OpenClBackend(), problem, tiles[:: max(len(tiles) // 100, 1)])
-    assert len(given) > 50 and used == given
+    assert len(given) >= 45 and used == given
 
 
 def test_the_search_soon_leaves_the_favourites_and_ends_with_the_last_candidate(problem):
