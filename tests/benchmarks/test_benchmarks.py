@@ -2,13 +2,15 @@
 
 import importlib
 import json
+import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from support import bundles
+from support import bundles, needs, opencl
 from support.decoders import Decoder
 
 import nnkiln
@@ -131,3 +133,29 @@ def test_every_single_operator_case_is_a_model_and_a_wrong_result_does_not_count
     assert operators.main() == 0 and "| TOPK_V2 | int8 128×8, 2 |" in capsys.readouterr().out
     monkeypatch.setattr(operators, "is_right", lambda *_: False)
     assert operators.main() == 1 and "| TOPK_V2" not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_compares_with_pytorch_and_times_the_start(tmp_path):
+    """PyTorch's CPU stands in for its card, where a replay does nothing and the captured result stays."""
+    needs.require(find_spec("torch"), "it needs PyTorch")
+    opencl.require()
+    program = """if True:
+        import contextlib, unittest.mock, torch, gpu
+
+        def small(net, x):
+            x = net.max_pool(net.convolve(x, 8, 3, 2, "RELU"))
+            return net.classify(net.add(net.convolve(net.convolve(x, 0, 3, 1, "RELU6"), 8), x))
+
+        gpu.ARCHITECTURES.clear()
+        gpu.ARCHITECTURES["small"] = small
+        torch.Tensor.cuda = torch.Tensor.clone
+        torch.cuda.CUDAGraph, torch.cuda.graph = unittest.mock.Mock, contextlib.nullcontext
+        gpu.main()
+    """
+    options = ["--batches", "2", "--seconds", "0.01", "--json", tmp_path / "f.json"]
+    subprocess.run([sys.executable, "-c", program, *options], cwd=Path(__file__).parents[2] / "benchmarks", check=True)
+    figures = json.loads((tmp_path / "f.json").read_text())
+    [run], [start] = figures["runs"], figures["start_up"]
+    assert (list(run["speedups"]), len(run["ms"]), start["model"]) == (["eager", "graph"], 5, "small")
+    assert 0 < run["distance"] < 1e-5

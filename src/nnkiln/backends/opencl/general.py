@@ -23,6 +23,13 @@ class GeneralPrinter(Printer):
         low = self.number(node.attr)
         return low if node.type is Type.I32 else f"upsample({self.number(node.attr >> 32)}, (uint){low})"
 
+    def quotient(self, dividend: Expr, divisor: int) -> str:
+        """The C that divides by a multiplication, as no GPU has an instruction for it. Exact for 31 bits."""
+        bits = (divisor - 1).bit_length()
+        reciprocal = ((1 << 31 + bits) - 1) // divisor + 1
+        factor = f"(uint){self.number(reciprocal)}" if is_symbolic(reciprocal) else f"{reciprocal}u"
+        return f"mul_hi((uint){self.value(dividend)} << 1, {factor}) >> {self.value(const(bits))}"
+
     @contextmanager
     def summing(self, total: str, combine: Op, is_long: bool) -> Iterator[Callable[[Expr], None]]:
         """A float sum of any length is Kahan's, since many devices have no float64."""
@@ -45,9 +52,9 @@ class GeneralPrinter(Printer):
             return self.declare(node.type, self._linear(node))
         if node.op in (Op.FLOOR_DIV, Op.MOD) and _has_reciprocal(*node.args):
             dividend, divisor = node.args
+            quotient = self.declare(Type.I32, self.quotient(dividend, divisor.attr))
             if node.op is Op.FLOOR_DIV:
-                return self._quotient(dividend, divisor.attr)
-            quotient = self._quotient(dividend, divisor.attr)
+                return quotient
             return self.declare(Type.I32, f"{self.value(dividend)} - {quotient} * {self.value(divisor)}")
         return super()._compute(node)
 
@@ -65,13 +72,6 @@ class GeneralPrinter(Printer):
         ]
         text = " + ".join(terms if same(constant, 0) else [*terms, self.value(const(constant, type))])
         return text if is_safe else f"({self.dialect.type_name(type)})({text})"
-
-    def _quotient(self, dividend: Expr, divisor: int) -> str:
-        """As compilers divide by a constant: no GPU has an instruction for it. Exact for 31 bits."""
-        bits = (divisor - 1).bit_length()
-        multiplier = self.number(((1 << 31 + bits) - 1) // divisor + 1)
-        product = f"mul_hi((uint){self.value(dividend)} << 1, (uint){multiplier})"
-        return self.declare(Type.I32, f"{product} >> {self.number(bits)}")
 
 
 def _has_reciprocal(dividend: Expr, divisor: Expr) -> bool:

@@ -71,6 +71,14 @@ class KernelWriter(GeneralPrinter):
             yield counter
 
     @contextmanager
+    def unrolled(self, extent: int, most: int | None = None) -> Iterator[Expr]:
+        """A loop that the driver unrolls: wholly, so that arrays stay in registers, or in part, so loads overlap."""
+        if extent > 1 and (most is None or (most > 1 and self.device.is_gpu)):
+            self.line("#pragma unroll" if most is None or extent <= most else f"#pragma unroll {most}")
+        with self.loop(extent) as index:
+            yield index
+
+    @contextmanager
     def repeated(self, count: int) -> Iterator[None]:
         """Around a loop's body, to count its rounds."""
         outer, self._repeats = self._repeats, self._repeats * count

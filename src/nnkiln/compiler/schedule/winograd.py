@@ -16,6 +16,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnkiln.compiler.ir import Contraction, View, loop_index, variable
 from nnkiln.graph import Array
 from nnkiln.graph.frozen import frozen
 
@@ -97,6 +98,21 @@ class Transform:
         rows[0].append((at_zero, products[0]))
         rows[-1].append((at_infinity, products[-1]))
         return [combine(row) for row in rows]
+
+
+def products_of(kernel: Contraction, inputs: View, weights: View, products: View) -> Contraction:
+    """The step between the transforms: a matrix product for each position in a tile."""
+    total = variable(kernel.accumulator.type)
+    return Contraction(
+        output=products,
+        indices=tuple(map(loop_index, products.shape)),
+        value=total,
+        origins=kernel.origins,
+        input=inputs,
+        weights=weights,
+        accumulator=total,
+        weight_zero_points=np.zeros(1, np.int64),
+    )
 
 
 def _gain_of(matrix: ArrayLike) -> int:

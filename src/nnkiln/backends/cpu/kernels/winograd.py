@@ -27,11 +27,10 @@ from nnkiln.compiler.ir import (
     View,
     clamp,
     loop_index,
-    variable,
 )
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.compiler.schedule.chains import Chain, Span, is_balanced
-from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform
+from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS, WHOLE_TRANSFORMS, Transform, products_of
 from nnkiln.compiler.zero_points import centred_weights, split_bias, weight_bounds
 from nnkiln.graph import Array, DType, Shape
 from nnkiln.graph.frozen import frozen
@@ -99,17 +98,7 @@ def with_winograd(kernel: Contraction, isa: Isa, threads: int) -> list[Kernel] |
         reach = transform.data_gain * max(map(abs, kernel.input.buffer.bounds))
         inputs = replace(inputs, buffer=replace(inputs.buffer, promised_bounds=(-reach, reach)))
     products = _planes(sum_type, transform, tiles, order.size, role, inputs.buffer.nbytes if block_rows else 0)
-    total = variable(kernel.accumulator.type)
-    multiply = Contraction(
-        output=products,
-        indices=tuple(map(loop_index, products.shape)),
-        value=total,
-        origins=kernel.origins,
-        input=inputs,
-        weights=View.constant(weights),
-        accumulator=total,
-        weight_zero_points=np.zeros(1, np.int64),
-    )
+    multiply = products_of(kernel, inputs, View.constant(weights), products)
     guard = _guard(kernel, order, isa, products, role) if sum_type.is_float else None
     first = InputTransform(transform=transform, planes=inputs, block_rows=block_rows, guard=guard)
     last = OutputTransform(transform=transform, planes=products, block_rows=block_rows, guard=guard, order=order)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from nnkiln.backends.opencl.devices import Device
-from nnkiln.backends.opencl.kernels.stages import GROUP_ITEMS, sharing, unrolled
+from nnkiln.backends.opencl.kernels.stages import GROUP_ITEMS, sharing
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.compiler import ir
 from nnkiln.compiler.ir import Buffer, Expr, Kernel, Map, Op, Type, View, clamp, const, minimum, select
@@ -180,14 +180,14 @@ class _Generator:
     @contextmanager
     def _own_rows(self) -> Iterator[tuple[Expr, Expr]]:
         """Each one's number in the work-item, and in the group."""
-        with unrolled(self.tile.rows, self.writer) as own:
+        with self.writer.unrolled(self.tile.rows) as own:
             yield own, own * self.tile.down + self.y
 
     def _reset(self) -> None:
         with self._own_rows() as (own, _):
             self._set(self.tops(own), _LOWEST)
             self._set(self.totals(own), 0.0)
-            with unrolled(self.own_columns, self.writer) as column:
+            with self.writer.unrolled(self.own_columns) as column:
                 self._set(self.mixed(own, column), 0.0)
 
     def _stage(self, lines: View, element: Callable[[Expr, Expr], Expr], *, is_by_line: bool) -> None:
@@ -203,8 +203,8 @@ class _Generator:
         writer, count = self.writer, right.shape[0] // self.tile.across
         sums = self._array(self.tile.rows, count)
         with (
-            unrolled(left.shape[1] // 4, writer, most=max(16 // (self.tile.rows * count), 2)) as step,
-            unrolled(count, writer) as other,
+            writer.unrolled(left.shape[1] // 4, most=max(16 // (self.tile.rows * count), 2)) as step,
+            writer.unrolled(count) as other,
         ):
             factors = writer.values(right[other * self.tile.across + self.x, 4 * step + k] for k in range(4))
             with self._own_rows() as (own, row):
@@ -217,7 +217,7 @@ class _Generator:
     def _across(self, combine: Op, row: Expr, start: str) -> Expr:
         """Of a row's partial statistics."""
         total = self._read(start)
-        with unrolled(self.tile.across // 4, self.writer, most=16) as step:
+        with self.writer.unrolled(self.tile.across // 4, most=16) as step:
             self.writer.values(parts := [self.partial[row, 4 * step + k] for k in range(4)])
             for part in parts:
                 self.writer.accumulate(self.writer.value(total), combine, part)
@@ -275,7 +275,7 @@ class _Generator:
         scores = self._product(self.queries, self.keys)
         with self._own_rows() as (own, row):
             top = self._read(self.tops(own))
-            with unrolled(tile.places, writer) as other:
+            with writer.unrolled(tile.places) as other:
                 place = left + other * tile.across + self.x
                 at = self.head, self._row(row), minimum(place, self.places - 1)
                 known = {**dict(zip(attention.at, at, strict=True)), attention.product: self._read(scores(own, other))}
@@ -291,14 +291,14 @@ class _Generator:
             top, total = self._across(Op.MAX, row, self.tops(own)), self._read("0")
             self._set(factors(own), factor := fast_exp((self._read(self.tops(own)) - top) * attention.beta))
             self._set(self.tops(own), top)
-            with unrolled(tile.places, writer) as other:
+            with writer.unrolled(tile.places) as other:
                 share = fast_exp((self._read(scores(own, other)) - top) * attention.beta)
                 writer.store(self.shares.buffer, self.shares.offset_of((row, other * tile.across + self.x)), share)
                 writer.accumulate(writer.value(total), Op.ADD, share)
             self._set(self.totals(own), ir.mul_add(self._read(self.totals(own)), factor, total))
         writer.barrier()
         sums = self._product(self.shares, self.values)
-        with self._own_rows() as (own, _), unrolled(self.own_columns, writer) as column:
+        with self._own_rows() as (own, _), writer.unrolled(self.own_columns) as column:
             terms = self.mixed(own, column), factors(own), sums(own, column)
             writer.line(f"{terms[0]} = {writer.dialect.function(Op.MUL_ADD, Type.F32, *terms)};")
         writer.barrier()
@@ -317,7 +317,7 @@ class _Generator:
         with self._own_rows() as (own, row), writer.when(self.top + row < self.rows):
             total = self._across(Op.ADD, row, "0")
             factor = const(1.0) if is_split else self._read(writer.value(1 / total))
-            with unrolled(self.own_columns, writer) as other:
+            with writer.unrolled(self.own_columns) as other:
                 column = other * self.tile.across + self.x
                 with writer.when(column < self.columns):
                     write(row, minimum(column, self.columns - 1), self._read(self.mixed(own, other)) * factor)

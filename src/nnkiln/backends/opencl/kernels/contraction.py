@@ -41,7 +41,7 @@ class _Generator:
         else:  # neighbours read neighbouring steps of one pixel
             self.y, self.slice, self.x = self.at.unravel(self.item, (tile.down, tile.slices, tile.across))
         self.sums = writer.private_array(operands.sum_type, (tile.rows, tile.columns + bool(operands.ones)))
-        with self.at.unrolled(self.sums.size) as n:
+        with self.writer.unrolled(self.sums.size) as n:
             writer.store(self.sums.buffer, n, const(0, operands.sum_type))
         # The slices' sums take the place of what was staged.
         self.shares_local = operands.type is operands.sum_type
@@ -82,14 +82,14 @@ class _Generator:
 
     def _multiply(self, pixel: _Step, weight: _Step) -> None:
         """This work-item's steps of a chunk."""
-        writer, at, tile = self.writer, self.at, self.tile
-        with at.unrolled(tile.ahead) as round:
+        writer, tile = self.writer, self.tile
+        with writer.unrolled(tile.ahead) as round:
             if self.operands.ones:
-                with at.unrolled(tile.rows) as r:
+                with writer.unrolled(tile.rows) as r:
                     self._add(r, const(tile.columns), writer.values(pixel(round, r)), self.operands.ones)
-            with at.unrolled(tile.columns // STEP) as v:
+            with writer.unrolled(tile.columns // STEP) as v:
                 weights = writer.values(weight(round, v))
-                with at.unrolled(tile.rows) as r:
+                with writer.unrolled(tile.rows) as r:
                     pixels = writer.values(pixel(round, r))
                     for n in _LANES:
                         self._add(r, v * STEP + n, pixels, weights[n::STEP])
@@ -154,18 +154,22 @@ class _Generator:
             with self._shares((tile.height, tile.steps), is_short=not self.operands.feeder) as share:
                 yield share
         else:
-            with self.at.unrolled(tile.ahead) as round, self.at.repeating(tile.rows, not self.operands.feeder) as r:
+            with self.writer.unrolled(tile.ahead) as round, self.at.repeating(tile.rows, not self.operands.feeder) as r:
                 yield round * tile.rows + r, (self._own_row(r), self._own_step(round))
 
     @contextmanager
     def _weights_to_fetch(self) -> Iterator[tuple[Expr, Sequence[Expr]]]:
         """The same, with the step, the lane of that, and the vector of columns."""
-        tile, at = self.tile, self.at
+        tile, writer = self.tile, self.writer
         if tile.staged == BOTH:
             with self._shares((tile.steps, STEP, tile.width // STEP)) as share:
                 yield share
         else:
-            with at.unrolled(tile.ahead) as round, at.unrolled(tile.columns // STEP) as v, at.unrolled(STEP) as lane:
+            with (
+                writer.unrolled(tile.ahead) as round,
+                writer.unrolled(tile.columns // STEP) as v,
+                writer.unrolled(STEP) as lane,
+            ):
                 yield round * tile.columns + v * STEP + lane, (self._own_step(round), lane, self._own_vector(v))
 
     def _staging(self) -> tuple[View, View]:
@@ -196,7 +200,7 @@ class _Generator:
     def _totals(self) -> Iterator[tuple[Expr, Expr, list[Expr]]]:
         """Each of this work-item's vectors of sums, with its row and its place in that."""
         tile, operands = self.tile, self.operands
-        with self.at.unrolled(tile.rows) as r, self.at.unrolled(tile.columns // STEP) as v:
+        with self.writer.unrolled(tile.rows) as r, self.writer.unrolled(tile.columns // STEP) as v:
             vector, totals = self._own_vector(v), [self.sums[r, v * STEP + n] for n in _LANES]
             if operands.ones:
                 channels = [operands.position(self.layer, const(0), column)[3] for column in self._columns(vector)]

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from nnkiln.backends.opencl.writer import KernelWriter
 from nnkiln.compiler.ir import Expr, Filter, Op, Type, const, loop_index
-from nnkiln.graph.sizes import is_symbolic, smaller
+from nnkiln.graph.sizes import smaller
 
 
 class Indices:
@@ -34,15 +34,10 @@ class Indices:
         return self.writer.variable(Type.BOOL, f"{self.writer.value(index)} < {self._number(extent)}")
 
     def divided(self, index: Expr, divisor: int) -> tuple[Expr, Expr]:
-        """The quotient and the remainder, by a multiplication: no GPU has an instruction that divides."""
-        name, bits = self.writer.value(index), (divisor - 1).bit_length()
-        reciprocal = ((1 << 31 + bits) - 1) // divisor + 1
-        factor = f"(uint){self.writer.number(reciprocal)}" if is_symbolic(reciprocal) else f"{reciprocal}u"
-        text = f"mul_hi((uint){name} << 1, {factor}) >> {self._number(bits)}"
-        quotient = self._index(text, 0, index.span[1] // divisor)
-        return quotient, self._index(
-            f"{name} - {self.writer.value(quotient)} * {self._number(divisor)}", 0, divisor - 1
-        )
+        """The quotient and the remainder."""
+        quotient = self._index(self.writer.quotient(index, divisor), 0, index.span[1] // divisor)
+        text = f"{self.writer.value(index)} - {self.writer.value(quotient)} * {self._number(divisor)}"
+        return quotient, self._index(text, 0, divisor - 1)
 
     def unravel(self, index: Expr, shape: Sequence[int]) -> list[Expr]:
         """Of an index that is below the shape's size."""
@@ -73,17 +68,9 @@ class Indices:
             writer.known[index] = name
             yield index
 
-    @contextmanager
-    def unrolled(self, count: int) -> Iterator[Expr]:
-        """The compiler spells it out, and can then keep the private arrays that it indexes in registers."""
-        if count > 1:
-            self.writer.line("#pragma unroll")
-        with self.writer.loop(count) as index:
-            yield index
-
     def repeating(self, count: int, is_short: bool) -> AbstractContextManager[Expr]:
         """Unrolled only if its body `is_short`."""
-        return self.unrolled(count) if is_short or count == 1 else self.loop(count)
+        return self.writer.unrolled(count) if is_short or count == 1 else self.loop(count)
 
     def _number(self, number: int) -> str:
         return self.writer.value(const(number))

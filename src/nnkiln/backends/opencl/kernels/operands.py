@@ -208,7 +208,7 @@ class Operands:
         writer, type, count = at.writer, feeder.accumulator.type, self._run * self.channels_in_element
         channels = [run * count + n for n in range(count)]
         totals = [writer.variable(type, "0", feeder.accumulator.bounds) for _ in channels]
-        with at.unrolled(feeder.taps[0]) as tap_y, at.unrolled(feeder.taps[1]) as tap_x:
+        with writer.unrolled(feeder.taps[0]) as tap_y, writer.unrolled(feeder.taps[1]) as tap_x:
             y, x = at.window(feeder, 0, pixel[1], tap_y), at.window(feeder, 1, pixel[2], tap_x)
             sums = []
             for channel, total in zip(channels, totals, strict=True):

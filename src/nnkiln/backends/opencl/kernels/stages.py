@@ -65,17 +65,8 @@ def sharing(
 ) -> Iterator[tuple[Expr, ...]]:
     """A loop over this work-item's share of the points of a grid."""
     count = math.prod(shape)
-    with unrolled(-(-count // items), writer, most) as step, writer.when(step * items + item < count):
+    with writer.unrolled(-(-count // items), most) as step, writer.when(step * items + item < count):
         yield unravel(minimum(step * items + item, count - 1), shape)
-
-
-@contextmanager
-def unrolled(extent: int, writer: KernelWriter, most: int | None = None) -> Iterator[Expr]:
-    """A loop that the driver unrolls: wholly, so that arrays stay in registers, or in part, so that loads overlap."""
-    if extent > 1 and (most is None or (most > 1 and writer.device.is_gpu)):
-        writer.line("#pragma unroll" if most is None or extent <= most else f"#pragma unroll {most}")
-    with writer.loop(extent) as index:
-        yield index
 
 
 def _reduce(nodes: Sequence[Expr], writer: KernelWriter, item: Expr, items: int) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
-from nnkiln.backends.opencl.kernels.stages import GROUP_ITEMS, Stage, sharing, unrolled, write_stages
+from nnkiln.backends.opencl.kernels.stages import GROUP_ITEMS, Stage, sharing, write_stages
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
 from nnkiln.cache.weights import packed
 from nnkiln.compiler.ir import Buffer, Contraction, Expr, Op, Type, clamp, const, minimum, unravel
@@ -172,7 +172,7 @@ class _Generator:
                 self._multiply(number, chunk, totals)
                 if chunks > 1:
                     writer.barrier()
-            with unrolled(tile.rows, writer) as row, unrolled(tile.channels, writer) as channel:
+            with writer.unrolled(tile.rows) as row, writer.unrolled(tile.channels) as channel:
                 total = writer.variable(Type.F32, f"{totals}[{writer.value(row)}][{writer.value(channel)}]")
                 at = row * tile.down + self.y, channel * tile.across + self.x, self.member
                 writer.store(self.sums.buffer, self.sums.offset_of(at), total)
@@ -224,10 +224,10 @@ class _Generator:
             f"({writer.value(number)} - {self._own(number, self.starts[:-1])}) * {self.width} + {writer.value(self.x)}"
         )
         left, last = writer.declare(Type.I32, left), self._own(number, [channels - 1 for channels in self.channels])
-        with unrolled(tile.rounds, writer, most=4 // tile.rows) as round:
+        with writer.unrolled(tile.rounds, most=4 // tile.rows) as round:
             staged_unit = round * tile.team + self.member
             unit = chunk * self.chunk + staged_unit
-            with writer.when(unit < self.units), unrolled(tile.channels, writer) as own:
+            with writer.when(unit < self.units), writer.unrolled(tile.channels) as own:
                 channel = writer.declare(Type.I32, f"min({left} + {writer.value(own * tile.across)}, {last})")
                 words = (
                     f"((const __global int{matrix.bits} *){fields})[{channel} * {self.units} + {writer.value(unit)}]"
@@ -258,7 +258,7 @@ class _Generator:
         """To each row's total: `factor` times the weights' product with the row, less its zero point."""
         writer, dialect, points = self.writer, self.writer.dialect, self.first.row_zero_points
         weight_sum = points and writer.declare(Type.I32, _byte_sum(dialect, weights, f"(int8){_EACH_BYTE}", "0"))
-        with unrolled(self.tile.rows, writer) as own:
+        with writer.unrolled(self.tile.rows) as own:
             row, total = own * self.tile.down + self.y, totals.format(writer.value(own))
             address = f"{writer.pointer(self.staged.buffer)} + {writer.value(self.staged.offset_of((row, 0, unit, 0)))}"
             if self.has_bytes:
@@ -273,7 +273,7 @@ class _Generator:
         writer, tile = self.writer, self.tile
         with sharing((self.height, self.width), writer, self.item, tile.items, most=1) as (row, column):
             total = writer.variable(Type.F32, "0")
-            with unrolled(tile.team, writer, most=16) as member:
+            with writer.unrolled(tile.team, most=16) as member:
                 writer.accumulate(writer.value(total), Op.ADD, self.sums[row, column, member])
             for product, start, channels in zip(self.products, self.starts, self.channels, strict=False):
                 channel = (number - start) * self.width + column

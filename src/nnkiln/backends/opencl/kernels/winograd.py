@@ -20,10 +20,10 @@ from nnkiln.backends.opencl.kernels.tile_costs import copy_cycles
 from nnkiln.backends.opencl.kernels.tiles import STEP, Problem
 from nnkiln.backends.opencl.kernels.tiling import least_cycles
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
-from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Op, Type, View, loop_index, unravel, variable
+from nnkiln.compiler.ir import Buffer, Contraction, Expr, Map, Op, Type, View, unravel
 from nnkiln.compiler.ir.kernels import Schedule
 from nnkiln.compiler.ir.rewrite import substitute
-from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS
+from nnkiln.compiler.schedule.winograd import FLOAT_TRANSFORMS, products_of
 from nnkiln.graph import DType, Shape
 from nnkiln.graph.frozen import frozen
 from nnkiln.graph.sizes import common_factor, is_one, is_symbolic, same
@@ -81,17 +81,7 @@ def in_steps(kernel: Contraction) -> list[Contraction]:
     transformed = (both_ways @ weights[0].transpose(1, 2, 3, 0).reshape(9, -1)).reshape(
         -1, 1, 1, kernel.depth, channels
     )
-    total = variable(kernel.accumulator.type)
-    multiply = Contraction(
-        output=products,
-        indices=tuple(map(loop_index, products.shape)),
-        value=total,
-        origins=kernel.origins,
-        input=inputs,
-        weights=View.constant(transformed).transposed((0, 4, 1, 2, 3)),
-        accumulator=total,
-        weight_zero_points=np.zeros(1, np.int64),
-    )
+    multiply = products_of(kernel, inputs, View.constant(transformed).transposed((0, 4, 1, 2, 3)), products)
     first, last = Transforming(inputs, is_first=True), Transforming(products, is_first=False)
     plain = by_column(weights).sliced(2, 0, 9 * kernel.depth).reshaped(weights.shape)  # as a general program has them
     assert plain
@@ -123,14 +113,14 @@ class _Item:
         self.values = self.writer.private_array(Type.F32, (_SIDE, _SIDE, STEP))
 
     def transform_input(self) -> None:
-        kernel, at = self.kernel, self.at
+        kernel, at, writer = self.kernel, self.at, self.writer
 
         def pixel(y: Expr, x: Expr) -> list[Expr]:
             place = [at.window(kernel, axis, self.corner[axis] * _OUTPUTS, tap) for axis, tap in enumerate((y, x))]
             return [kernel.input.get((self.image, *place, channel)) for channel in self.channels]
 
         self._transform(pixel, _TRANSFORM.data)
-        with at.unrolled(_SIDE) as y, at.unrolled(_SIDE) as x:
+        with writer.unrolled(_SIDE) as y, writer.unrolled(_SIDE) as x:
             offsets = [self.planes.offset_of((y * _SIDE + x, 0, self.tile, channel)) for channel in self.channels]
             self.writer.store_all(self.planes.buffer, [(offsets[n], self.values[y, x, n]) for n in range(STEP)])
 
@@ -143,8 +133,8 @@ class _Item:
         is_finite = abs(sum(results[1:], start=results[0])) < math.inf
         with (
             writer.when(is_finite),
-            at.unrolled(_OUTPUTS) as y,
-            at.unrolled(_OUTPUTS) as x,
+            writer.unrolled(_OUTPUTS) as y,
+            writer.unrolled(_OUTPUTS) as x,
             self._on_image(y, x) as pixel,
         ):
             values = [substitute(kernel.value, {kernel.accumulator: self.values[y, x, n]}) for n in range(STEP)]
@@ -156,11 +146,11 @@ class _Item:
 
     def _transform(self, source: Callable[[Expr, Expr], Sequence[Expr]], transform: Callable[..., list[Expr]]) -> None:
         """Along the rows, and then the columns."""
-        at, values, store = self.at, self.values, partial(self.writer.store_all, self.values.buffer)
-        with at.unrolled(_SIDE) as y, at.unrolled(_SIDE) as x:
+        writer, values, store = self.writer, self.values, partial(self.writer.store_all, self.values.buffer)
+        with writer.unrolled(_SIDE) as y, writer.unrolled(_SIDE) as x:
             store([(values.offset_of((y, x, n)), value) for n, value in enumerate(source(y, x))])
         for lines in (values, values.transposed((1, 0, 2))):
-            with at.unrolled(_SIDE) as line, at.unrolled(STEP) as n:
+            with writer.unrolled(_SIDE) as line, writer.unrolled(STEP) as n:
                 results = transform(_combined, [lines[line, along, n] for along in range(_SIDE)])
                 store([(lines.offset_of((line, along, n)), value) for along, value in enumerate(results)])
 
