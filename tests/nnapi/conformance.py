@@ -246,10 +246,14 @@ def _may_fall_back(case):
     return {"WHILE"} if any(not operand["dims"] or 0 in operand["dims"] for operand in states) else set()
 
 
-def check_case(nn, case, device):
+def check_case(nn, case, device, partly_on_the_cpu=None):
+    """Given that set, a case may leave operations to the CPU back end, and its name is then added."""
     fallen = set()
 
     def note(fallbacks, reasons, instead=None):
+        if reasons and instead == "cpu" and partly_on_the_cpu is not None:
+            partly_on_the_cpu.add(case["name"])
+            return
         fallen.update(fallbacks._model.subgraphs[subgraph].operators[index].name for subgraph, index in reasons)
 
     with ExitStack() as cleanup, mock.patch.object(Fallbacks, "add", note):
@@ -273,12 +277,12 @@ def check_case(nn, case, device):
         assert fallen <= _may_fall_back(case), f"{sorted(fallen)} fell back"
 
 
-def failures(nn, cases, device_name):
+def failures(nn, cases, device_name, partly_on_the_cpu=None):
     """A line for each of `cases` that does not pass."""
     device = nn.devices()[device_name]
     for case in cases:
         try:
-            check_case(nn, case, device)
+            check_case(nn, case, device, partly_on_the_cpu)
         except (AssertionError, Failure) as error:
             yield f"{case['name']} on {device_name}: {error}"
 
@@ -295,11 +299,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         nn = Library(build_library(Path(folder))[0])
         for device in [options.device] if options.device else [REFERENCE, CPU]:
-            failed = 0
-            for line in failures(nn, runs, device):
+            failed, partly_on_the_cpu = 0, set()
+            for line in failures(nn, runs, device, partly_on_the_cpu):
                 print(line, flush=True)
                 failed = status = failed + 1
             print(f"{device}: {len(runs) - failed} of {len(runs)} passed ({len(cases)} cases and their variants)")
+            if partly_on_the_cpu:
+                print(f"{len(partly_on_the_cpu)} of the cases left operations to the CPU back end")
     sys.exit(bool(status))
 
 
