@@ -17,7 +17,8 @@ def with_fewer_crossings(nodes: Sequence[Node], places: Mapping[Node, object], s
     made_in: dict[int, int] = {}
     last_effect = 0
     for node in nodes:
-        is_impure = has_effect(node.operator, subgraph) or any(t is not None and t.is_variable for t in node.inputs)
+        stated = subgraph.operators[node.index]  # a node that counts has an output which the subgraph lacks
+        is_impure = has_effect(stated, subgraph) or any(t is not None and t.is_variable for t in node.inputs)
         earliest = max([last_effect if is_impure else 0, *(made_in.get(n, 0) for n in node.operator.inputs)])
         fitting = (at for at in range(earliest, len(regions)) if places.get(regions[at][0]) == places.get(node))
         at = next(fitting, len(regions))

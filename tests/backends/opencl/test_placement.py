@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from support import assert_matches, const, corpus, f32, i32, model_of, opencl, random_inputs, single_op
+from support import assert_matches, boolean, const, corpus, f32, i32, i64, model_of, opencl, random_inputs, single_op
 from support.flow import assign, floats, graph, ints, read
 from support.layers import fully_connected
 
@@ -81,3 +81,15 @@ def test_benchmark_models_stay_on_a_device_without_doubles(name, monkeypatch):
         monkeypatch.setattr(OpenClBackend, step, lambda self, given: mock.Mock(backend_name="opencl"))
     moved = {place.op for place in nnkiln.compile(corpus.path(name), "opencl").placement if place.backend != "opencl"}
     assert moved <= {"CUSTOM:TFLite_Detection_PostProcess"}
+
+
+@pytest.mark.filterwarnings("ignore::nnkiln.FallbackWarning")
+def test_a_stage_that_ends_in_a_count_may_take_a_trip_to_the_cpu(monkeypatch):
+    def build(b, x):
+        return b.apply("WHERE", b.apply("GREATER", power(b, x), floats(b, 0.5), like=boolean()), like=i64())
+
+    opencl.pretend(monkeypatch, opencl.without("cl_khr_fp64"))
+    model = model_of(graph([f32(40)], build))
+    network = nnkiln.compile(model, "opencl")
+    assert_agrees_with_the_reference(network, model)
+    assert [place.backend for place in network.placement] == ["opencl", "cpu", "opencl", "opencl"]
