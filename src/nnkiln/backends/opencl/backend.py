@@ -88,7 +88,9 @@ class OpenClBackend:
                 if not refused:
                     image = replace(image, binary=built.binaries[0])
                     break
-            if not [tiles.pop(launch.tiled[0]) for launch in refused if launch.tiled and launch.tiled[0] in tiles]:
+            if tuned := tiles.keys() & {launch.tiled[0] for launch in refused if launch.tiled}:
+                tiles = {problem: tile for problem, tile in tiles.items() if problem not in tuned}
+            else:
                 device = replace(device, group_items=min(launch.items for launch in refused) // 2)
         debug.show(debug.Level.ASSEMBLY, lambda: _assembly(image.binary))
         self._last_built = image, built

@@ -79,7 +79,7 @@ def generate_program(
     launches = {}
     for number, (kernel, code) in enumerate(codes.items()):
         check_time()
-        if device.most_loop_rounds < math.inf and code.loop_rounds > device.most_loop_rounds:
+        if not device.has_long_loops and code.loop_rounds > device.most_loop_rounds:
             raise BackendError(
                 f"a kernel's loops take {code.loop_rounds:,} rounds, and the driver of {device} ends them after "
                 f'{device.most_loop_rounds:,}. Use another `device`, or backend="cpu".'

@@ -1,7 +1,5 @@
 """Which operators a device should leave to the CPU. Their kernels tell, so no operator is named here."""
 
-import math
-
 from nnkiln.backends.opencl.codegen import generate_kernel
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.dialect import OpenClC
@@ -33,7 +31,7 @@ def obstacle(node: Node, device: Device, bits_by_bytes: int | None) -> str:
                 return "it computes in float64, which the device lacks"
         if isinstance(kernel, Routine) and serial_statements(kernel) > MOST_SERIAL_STATEMENTS:
             return "it is a long run of steps that cannot be done in parallel"
-        if device.most_loop_rounds < math.inf:
+        if not device.has_long_loops:
             code = generate_kernel(kernel, KernelWriter(OpenClC(device)), half=False)
             if _MOST_FUSED_LOOPS * code.loop_rounds > device.most_loop_rounds:
                 return "its loops are longer than the driver runs"

@@ -48,13 +48,18 @@ def feed_projections(program: Program) -> Program:
     return replace(program, steps=transform_blocks(program.steps, feed))
 
 
+def has_narrow_factors(kernel: Contraction) -> bool:
+    """Only such a contraction runs in tiles on a GPU, and so only such a one can be fed."""
+    return kernel.input.type.bits == kernel.weights.type.bits == 32 and kernel.accumulator.type is not Type.F64
+
+
 def _can_feed(feeder: Depthwise, reader: Contraction, usage: Usage) -> bool:
     link = feeder.output.buffer
     if not usage.is_private(link) or usage.readers[link] != [reader] or link in reader.loaded:
         return False
     if not (feeder.weights.is_constant and reader.weights.is_constant) or reader.stored or reader.schedule:
         return False
-    if reader.accumulator.type is Type.F64 or {reader.input.type.bits, reader.weights.type.bits} != {32}:
+    if not has_narrow_factors(reader):
         return False
     is_pointwise = reader.taps == (1, 1) and reader.window == Window() and is_one(reader.groups)
     is_whole = reader.input == feeder.output and same(reader.output.shape[:3], reader.input.shape[:3])

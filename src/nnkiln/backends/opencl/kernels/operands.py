@@ -32,7 +32,7 @@ from nnkiln.compiler.ir import (
     unravel,
 )
 from nnkiln.compiler.ir.rewrite import substitute, walk
-from nnkiln.compiler.schedule.feeding import Fed
+from nnkiln.compiler.schedule.feeding import Fed, has_narrow_factors
 from nnkiln.compiler.zero_points import centred_weights, input_share, sum_type
 from nnkiln.graph import Array, DType
 from nnkiln.graph.sizes import at_most, common_factor, is_one, same, typical
@@ -43,10 +43,10 @@ _MOST_BYTE_PRODUCTS = 1 << 16  # whose sum cannot leave 32 bits
 
 def operands_of(kernel: Contraction, half: bool) -> "Operands | None":
     """None for a kernel that must run as a plain Map."""
+    if not has_narrow_factors(kernel):
+        return None
     x, weights = kernel.input, kernel.weights.value
     depth = math.prod(kernel.taps) * kernel.depth
-    if not (x.type.bits == kernel.weights.type.bits == 32 and kernel.accumulator.type is not Type.F64):
-        return None
     if weights is None and not _by_depth(kernel):
         return None
     is_aligned = is_one(x.strides[3]) and all(
@@ -114,7 +114,7 @@ class Operands:
         assert by_depth
         return by_depth
 
-    @property
+    @cached_property
     def problem(self) -> Problem:
         """At the usual sizes."""
         kernel, feeder = self.kernel, self.feeder

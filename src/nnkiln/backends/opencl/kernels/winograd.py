@@ -67,9 +67,11 @@ def pays(kernel: Contraction, direct: Problem, device: Device) -> bool:
     products = replace(direct, layers=_SIDE**2, rows=tiles, steps=kernel.depth // STEP, has_window=False, epilogue=1)
     transforms = (4 * channels * (direct.rows + _SIDE**2 * tiles) for channels in (kernel.depth, direct.columns))
     cycles = least_cycles(products, device) + sum(copy_cycles(nbytes, device) for nbytes in transforms)
-    weights = kernel.weights.value
+    if cycles >= _WORTHWHILE * least_cycles(direct, device):
+        return False
+    weights = kernel.weights.value  # last, as it may have to unpack them
     assert weights is not None
-    return cycles < _WORTHWHILE * least_cycles(direct, device) and bool(np.isfinite(weights).all())
+    return bool(np.isfinite(weights).all())
 
 
 def in_steps(kernel: Contraction) -> list[Contraction]:
