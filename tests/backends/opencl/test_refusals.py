@@ -52,6 +52,24 @@ def test_pocl_without_a_linker_is_refused_before_it_aborts(monkeypatch, tmp_path
         nnkiln.compile(NEGATE, "opencl")
 
 
+def test_pocl_builds_for_a_cpu_that_it_does_not_know(tmp_path):
+    if not (driver.is_pocl_wheel(0) and "x86_64" in driver.device_handles()[0].version):
+        pytest.skip("this is for the driver of pyopencl[pocl] on x86-64")
+    script = f"""
+        import ctypes, os, numpy, nnkiln
+        from nnkiln.backends.opencl import driver, pocl_wheel
+        from support import f32, single_op
+        os.environ["POCL_CACHE_DIR"] = {str(tmp_path)!r}
+        handle = driver.device_handles()[0]
+        field = ctypes.c_char_p.from_address(handle.int_ptr + pocl_wheel._CPU_NAME_OFFSET)
+        assert handle.version.endswith("-gnu-" + field.value.decode())
+        unknown = ctypes.create_string_buffer(b"generic")
+        field.value, pocl_wheel._UNKNOWN_CPU = ctypes.addressof(unknown), handle.version
+        print(*nnkiln.compile(single_op("NEG", [f32(3)], f32()), "opencl").run(numpy.float32([1, 2, 3]))[0])
+    """
+    assert run_python(script).split() == ["-1.0", "-2.0", "-3.0"]
+
+
 def test_a_failed_build_gives_the_drivers_words(monkeypatch):
     monkeypatch.setattr(dialect.OpenClC, "preamble", lambda self: "#error a bug in the driver")
     with pytest.raises(nnkiln.BackendError, match=r'(?s)could not build.*backend="cpu".*a bug in the driver'):

@@ -1,12 +1,12 @@
 """All that reaches the OpenCL driver itself: finding devices and building programs, with plain errors."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from nnkiln.backends.opencl import pocl_wheel
 from nnkiln.graph import BackendError
 from nnkiln.graph.errors import filtered_warnings
 
@@ -16,7 +16,6 @@ GET_A_DRIVER = (
 )
 _KINDS = ("gpu", "accelerator", "cpu")
 _LOG_LINES = 20
-_POCL_WHEEL = "PoCL 3.0-rc2"
 _owner: int | None = None  # the process that started the driver
 
 
@@ -84,23 +83,20 @@ def device_handles() -> tuple[Any, ...]:
 @cache
 def context(index: int) -> Any:
     with reporting("open the device"):
+        pocl_wheel.name_unknown_cpu(device_handles()[index])
         return pyopencl().Context([device_handles()[index]])
 
 
 def is_pocl_wheel(index: int) -> bool:
-    """Whether the driver is that of `pyopencl[pocl]`. Other builds of PoCL bring a linker with them."""
-    return _POCL_WHEEL in device_handles()[index].platform.version
+    return pocl_wheel.drives(device_handles()[index])
 
 
 def build(index: int, code: str | bytes, options: str) -> Any:
     """The program for source text, or for a binary that this device gave."""
     refuse_after_fork()
     cl, where = pyopencl(), context(index)
-    if is_pocl_wheel(index) and not shutil.which("ld"):  # it would abort the process
-        raise BackendError(
-            "PoCL links kernels with `ld`, which is not on PATH. Install binutils, or use another `device` or "
-            'backend="cpu".'
-        )
+    if is_pocl_wheel(index):
+        pocl_wheel.require_linker()
     try:
         with filtered_warnings("ignore", cl.CompilerWarning):
             program = cl.Program(where, code) if isinstance(code, str) else cl.Program(where, where.devices, [code])
