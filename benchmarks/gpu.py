@@ -31,13 +31,12 @@ _START = """
 import sys, time
 import numpy, nnkiln, nnkiln.runtime
 from nnkiln.backends.opencl import devices
-from nnkiln.backends.opencl import driver
 started = time.perf_counter()
-driver.context(devices()[int(sys.argv[2])].index)
-opened = time.perf_counter()
+devices()
+found = time.perf_counter()
 net = nnkiln.compile(sys.argv[1], "opencl", device=sys.argv[2])
 net.run(numpy.zeros(net.inputs[0].shape, numpy.float32))
-print(opened - started, time.perf_counter() - started)
+print(found - started, time.perf_counter() - started)
 """
 
 
@@ -78,15 +77,15 @@ def measure(name: str, batch: int, device: int, seconds: float, alone: bool) -> 
 
 
 def start_up(name: str, device: int) -> dict[str, Any]:
-    """Seconds from before the driver is opened to the first result. The driver's own cache starts empty too."""
+    """Seconds from before the driver is loaded to the first result. The driver's own cache starts empty too."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.tflite"
         nnkiln.save(Network(name, 1).model, path)
         caches = {"NNKILN_CACHE_DIR": folder, "CUDA_CACHE_PATH": f"{folder}/cuda", "POCL_CACHE_DIR": f"{folder}/pocl"}
         command, environment = [sys.executable, "-c", _START, path, str(device)], os.environ | caches
         runs = [subprocess.check_output(command, env=environment | {"NNKILN_CACHE_MB": ""}).split() for _ in range(4)]
-    opening, total = np.array(runs, float).T
-    return {"model": name, "cold": total[0], "warm": np.median(total[1:]), "opening": np.median(opening[1:])}
+    loading, total = np.array(runs, float).T
+    return {"model": name, "cold": total[0], "warm": np.median(total[1:]), "loading": np.median(loading[1:])}
 
 
 def main() -> None:
@@ -110,7 +109,7 @@ def main() -> None:
                 print(f"  {speedup} of {way}; outputs within {row['distance']:.0e}", flush=True)
     for name in ARCHITECTURES:
         results["start_up"].append(row := start_up(name, device.index))
-        print("{model} starts in {cold:.2f} s cold, {warm:.2f} s warm; {opening:.2f} s opens the driver".format(**row))
+        print("{model} starts in {cold:.2f} s cold, {warm:.2f} s warm; {loading:.2f} s loads the driver".format(**row))
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
 

@@ -7,7 +7,7 @@ from support.flow import floats, graph, ints
 from support.layers import filtered, image
 
 import nnkiln
-from nnkiln.backends.opencl import queues
+from nnkiln.backends.opencl import driver, queues
 from nnkiln.backends.opencl.executable import OpenClExecutable
 from nnkiln.backends.opencl.image import Pieces
 from nnkiln.compiler.schedule import pieces
@@ -57,7 +57,7 @@ def test_the_last_piece_ends_with_the_batch(scheme, batch, expected, loaded):
 
 
 def test_copies_leave_no_events_behind_where_pyopencl_makes_them(monkeypatch, loaded):
-    monkeypatch.setattr(queues, "_library", lambda: None)  # as on Windows
+    monkeypatch.setattr(driver, "library", lambda: None)  # as on Windows
     check(two_layers(8, after=over_the_batch), runs=2)
     [session] = loaded[0]._idle
     assert session._stream._copies._copies == []

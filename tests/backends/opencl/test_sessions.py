@@ -63,7 +63,7 @@ def test_threads_share_a_network(network):
 
 
 def test_launching_through_pyopencl_gives_the_same(network, way, monkeypatch):
-    monkeypatch.setattr(queues, "_library", lambda: None)
+    monkeypatch.setattr(driver, "library", lambda: None)
     np.testing.assert_array_equal(nnkiln.compile(two_layers(), "opencl").run(IMAGE), network.run(IMAGE))
 
 

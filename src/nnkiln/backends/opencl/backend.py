@@ -75,6 +75,7 @@ class OpenClBackend:
         from nnkiln.backends.opencl.codegen import generate_program, prepare
 
         device, tiles = self.device, dict(self.tiles)
+        driver.open_early(device.index)
         while True:
             image = generate_program(prepare(program, device, self.half), device, self.half, tiles)
             self._check_memory(image)

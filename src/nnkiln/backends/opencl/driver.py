@@ -1,13 +1,17 @@
 """All that reaches the OpenCL driver itself: finding devices and building programs, with plain errors."""
 
+import ctypes
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from functools import cache, partial
 from typing import Any
 
 from nnkiln.backends.opencl import pocl_wheel
 from nnkiln.graph import BackendError
+from nnkiln.graph.deadlines import begun
 from nnkiln.graph.errors import filtered_warnings
 
 GET_A_DRIVER = (
@@ -16,6 +20,7 @@ GET_A_DRIVER = (
 )
 _KINDS = ("gpu", "accelerator", "cpu")
 _LOG_LINES = 20
+_opening = threading.Lock()
 _owner: int | None = None  # the process that started the driver
 
 
@@ -81,10 +86,42 @@ def device_handles() -> tuple[Any, ...]:
 
 
 @cache
+def library() -> Any:
+    """The very one that pyopencl uses, where the system can find its functions that way."""
+    try:
+        found = ctypes.CDLL(pyopencl()._cl.__file__)
+        for copy in (found.clEnqueueWriteBuffer, found.clEnqueueReadBuffer):
+            copy.argtypes = c_void_p, c_void_p, c_uint, c_size_t, c_size_t, c_void_p, c_uint, c_void_p, c_void_p
+        found.clCreateContext.restype = c_void_p
+    except (OSError, AttributeError):
+        return None
+    return found
+
+
 def context(index: int) -> Any:
+    with _opening:
+        return _context(index)
+
+
+@cache
+def open_early(index: int) -> None:
+    """A card takes about as long to open as a model's kernels take to write. An error comes again from `context`."""
+    begun(partial(context, index))
+
+
+@cache
+def _context(index: int) -> Any:
+    cl, handle = pyopencl(), device_handles()[index]
     with reporting("open the device"):
-        pocl_wheel.name_unknown_cpu(device_handles()[index])
-        return pyopencl().Context([device_handles()[index]])
+        pocl_wheel.name_unknown_cpu(handle)
+        if library() is None:
+            return cl.Context([handle])
+        status, device = c_int(), c_void_p(handle.int_ptr)
+        # pyopencl's own call would hold up every other thread.
+        opened = library().clCreateContext(None, 1, byref(device), None, None, byref(status))
+        if status:
+            raise failure("open the device", status.value)
+        return cl.Context.from_int_ptr(opened, retain=False)
 
 
 def is_pocl_wheel(index: int) -> bool:

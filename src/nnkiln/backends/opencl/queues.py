@@ -3,10 +3,9 @@
 pyopencl makes an event for each command, which is a fifth of a small model's run. So the driver is called directly.
 """
 
-import ctypes
 from collections.abc import Callable
 from ctypes import c_size_t, c_void_p
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +21,7 @@ class Queue:
         cl = self._cl = driver.pyopencl()
         properties = cl.command_queue_properties.PROFILING_ENABLE if is_timed else 0
         self.raw = cl.CommandQueue(driver.context(index), properties=properties)
-        self.flush, self._library, self._handle = self.raw.flush, _library(), c_void_p(self.raw.int_ptr)
+        self.flush, self._library, self._handle = self.raw.flush, driver.library(), c_void_p(self.raw.int_ptr)
         self._copies: list[Any] = []  # pyopencl waits for a copy when its event is dropped
 
     def allocate(self, nbytes: int, is_mappable: bool = False) -> Any:
@@ -85,16 +84,3 @@ class Queue:
 
     def _keep(self, event: Any, is_done: bool) -> None:
         self._copies = [] if is_done else [*self._copies, event]
-
-
-@cache
-def _library() -> Any:
-    """The very one that pyopencl uses, where the system can find its functions that way."""
-    try:
-        library = ctypes.CDLL(driver.pyopencl()._cl.__file__)
-        for copy in (library.clEnqueueWriteBuffer, library.clEnqueueReadBuffer):
-            wait_list = ctypes.c_uint, c_void_p, c_void_p
-            copy.argtypes = c_void_p, c_void_p, ctypes.c_uint, c_size_t, c_size_t, c_void_p, *wait_list
-    except (OSError, AttributeError):
-        return None
-    return library
