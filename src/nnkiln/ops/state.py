@@ -46,10 +46,10 @@ class Held(Protocol):
 
     def copy(self) -> "Self": ...
 
-    def read(self, into: Array, offset: int = 0) -> None:
-        """Into a dense array, from so many bytes on."""
+    def read(self, into: Array) -> None:
+        """Into a dense array of its size."""
 
-    def write(self, source: "Array | Self", offset: int = 0) -> None: ...
+    def write(self, source: "Array | Self") -> None: ...
 
     def __setitem__(self, everything: EllipsisType, source: "Array | Self") -> None: ...
 

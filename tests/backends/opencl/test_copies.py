@@ -241,12 +241,13 @@ def test_a_session_keeps_no_array_alive(way):
     assert first() is None
 
 
-def test_parts_of_an_array_on_the_device(way):
+def test_an_array_on_the_device_is_copied_whole(way):
     home = adder(64).home
-    held, part = home.zeros((6,), FLOAT), np.empty(3, np.float32)
-    held.write(np.float32([1, 9, 2])[::2], offset=4)
-    held.write(home.hold(np.float32([3])), offset=20)
-    held.read(part, offset=8)
-    assert (held.copy().fetch().tolist(), part.tolist()) == ([0, 1, 2, 0, 0, 3], [2, 0, 0])
-    with pytest.raises(ValueError, match="do not lie within"):
-        held.read(part, offset=16)
+    held = home.zeros((2,), FLOAT)
+    assert held.fetch().tolist() == [0, 0]
+    held.write(np.float32([1, 9, 2])[::2])
+    twin = held.copy()
+    held.write(home.hold(np.float32([3, 4])))
+    assert (twin.fetch().tolist(), held.fetch().tolist()) == ([1, 2], [3, 4])
+    with pytest.raises(ValueError, match="do not match"):
+        held.read(np.empty(3, np.float32))

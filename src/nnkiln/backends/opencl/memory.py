@@ -60,7 +60,7 @@ class DeviceMemory:
 
 
 class DeviceArray:
-    """Offsets are in bytes. Each copy has ended when its method returns."""
+    """Each copy has ended when its method returns."""
 
     def __init__(self, home: DeviceMemory, shape: Shape, dtype: np.dtype[Any], buffer: Any) -> None:
         self.home, self.shape, self.dtype, self.buffer = home, shape, dtype, buffer
@@ -68,28 +68,29 @@ class DeviceArray:
         self.serial = next(_serials)  # by which a session knows it without keeping it alive
         self.abandoned: list[Queue] = []  # of runs that were given up, and may still be using it
 
-    def read(self, into: Array, offset: int = 0) -> None:
+    def read(self, into: Array) -> None:
         """`into` is dense."""
-        self._check_span(offset, into.nbytes)
+        self._check_size(into)
         with self.settled() as queue:
-            if into.nbytes:
-                queue.read(self.buffer, offset, into, waits=True)
+            if self.nbytes:
+                queue.read(self.buffer, 0, into, waits=True)
 
-    def write(self, source: "Array | DeviceArray", offset: int = 0) -> None:
-        self._check_span(offset, source.nbytes)
+    def write(self, source: "Array | DeviceArray") -> None:
+        self._check_size(source)
+        if source is self or not self.nbytes:
+            return
         if isinstance(source, DeviceArray) and source.home.index != self.home.index:
             source = source.fetch()
         with self.settled() as queue:
-            if isinstance(source, np.ndarray) and source.nbytes:
-                queue.write(self.buffer, offset, np.ascontiguousarray(source), waits=True)
-            elif isinstance(source, DeviceArray) and source.nbytes and source is not self:
+            if isinstance(source, DeviceArray):
                 source.settle()
-                queue.move(self.buffer, offset, source.buffer, 0, source.nbytes)
+                queue.move(self.buffer, 0, source.buffer, 0, self.nbytes)
+            else:
+                queue.write(self.buffer, 0, np.ascontiguousarray(source), waits=True)
             queue.finish()  # a write that waits may only have taken a copy, and kernels run on other queues
 
     def __setitem__(self, everything: EllipsisType, source: "Array | DeviceArray") -> None:
-        if source is not self:
-            self.write(source)
+        self.write(source)
 
     def fetch(self) -> Array:
         memory.require(self.nbytes, "the host's copy of the state")
@@ -114,9 +115,9 @@ class DeviceArray:
             self.settle()
             yield _queue(self.home.index)
 
-    def _check_span(self, offset: int, nbytes: int) -> None:
-        if not 0 <= offset <= self.nbytes - nbytes:
-            raise ValueError(f"{nbytes} bytes at {offset} do not lie within a device array of {self.nbytes}")
+    def _check_size(self, other: "Array | DeviceArray") -> None:
+        if other.nbytes != self.nbytes:
+            raise ValueError(f"{other.nbytes} bytes do not match a device array of {self.nbytes}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self.fetch(),)

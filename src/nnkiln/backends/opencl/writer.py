@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from nnkiln.backends.opencl import soft_doubles
@@ -91,6 +91,12 @@ class KernelWriter(GeneralPrinter):
         view = View.dense(Buffer(DType.of(type.numpy), math.prod(shape)), shape)
         self._privates.add(view.buffer)
         return view
+
+    def zeroed_floats(self, *shape: int) -> Callable[..., str]:
+        """Private ones, which are zero again wherever this line runs. Gives the C for one, to read or to assign."""
+        name = self.fresh_name()
+        self.line(f"float {name}{''.join(f'[{size}]' for size in shape)} = {'{' * len(shape)}0{'}' * len(shape)};")
+        return lambda *at: name + "".join(f"[{self.value(index)}]" for index in at)
 
     def local_array(self, type: Type, shape: Shape) -> View:
         """Memory that the work-group shares."""

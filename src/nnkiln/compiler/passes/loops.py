@@ -1,5 +1,6 @@
 """Merges the loops of a Map, so that its innermost loop is as long as it can be."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,15 +17,23 @@ def merge_loops(kernel: Map) -> Map:
     kept = [axis for axis, size in enumerate(kernel.output.shape) if is_long(size)]
     indices, strides = [kernel.indices[axis] for axis in kept], [kernel.output.strides[axis] for axis in kept]
     value = substitute(kernel.value, {index: const(0) for index in kernel.indices if is_one(index.extent)})
-    for axis in reversed(range(len(indices) - 1)):
-        outer, inner = indices[axis : axis + 2]
-        if same(strides[axis], strides[axis + 1] * inner.extent) and are_always_together(value, outer, inner):
-            merged = loop_index(outer.extent * inner.extent)
-            value = substitute(value, {outer: const(0), inner: merged})
-            indices[axis : axis + 2] = [merged]
-            del strides[axis]
+    indices, value, strides = merge_indices(indices, value, strides)
     output = View(kernel.output.buffer, tuple(index.extent for index in indices), tuple(strides), kernel.output.offset)
     return replace(kernel, output=output, indices=tuple(indices), value=value)
+
+
+def merge_indices(
+    indices: Sequence[Expr], value: Expr, strides: Sequence[int] | None = None
+) -> tuple[list[Expr], Expr, list[int]]:
+    """Each two neighbours become one, where `value` and an output with those `strides` allow it."""
+    merged, steps = list(indices), list(strides or [0] * len(indices))
+    for axis in reversed(range(len(merged) - 1)):
+        outer, inner = merged[axis : axis + 2]
+        if same(steps[axis], steps[axis + 1] * inner.extent) and are_always_together(value, outer, inner):
+            merged[axis : axis + 2] = [loop_index(outer.extent * inner.extent)]
+            value = substitute(value, {outer: const(0), inner: merged[axis]})
+            del steps[axis]
+    return merged, value, steps
 
 
 def lengthen_short_rows(original: Map, least: int) -> Map:

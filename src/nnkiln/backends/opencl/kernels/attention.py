@@ -142,11 +142,9 @@ class _Generator:
         if not tile.has_both:
             larger = max(self.keys.buffer, self.values.buffer, key=lambda buffer: buffer.size)
             self.keys, self.values = replace(self.keys, buffer=larger), replace(self.values, buffer=larger)
-        self.partial = writer.local_array(
-            Type.F32, (tile.height, tile.across)
-        )  # each work-item's, of a row's statistic
-        self.tops, self.totals = self._array(tile.rows), self._array(tile.rows)
-        self.mixed = self._array(tile.rows, self.own_columns)
+        self.partial = writer.local_array(Type.F32, (tile.height, tile.across))  # of each row's statistic
+        self.tops, self.totals = writer.zeroed_floats(tile.rows), writer.zeroed_floats(tile.rows)
+        self.mixed = writer.zeroed_floats(tile.rows, self.own_columns)
 
     def generate(self) -> KernelCode:
         writer, attention = self.writer, self.attention
@@ -160,12 +158,6 @@ class _Generator:
             is_complete = self._visit_shown()
         self._end(is_complete)
         return writer.finish(f"attention_{self.tile}", self.groups, self.items)
-
-    def _array(self, *shape: int) -> Callable[..., str]:
-        """Floats of a work-item, which start at zero. Gives the C for one."""
-        writer, name = self.writer, self.writer.fresh_name()
-        writer.line(f"float {name}{''.join(f'[{size}]' for size in shape)} = {'{' * len(shape)}0{'}' * len(shape)};")
-        return lambda *at: name + "".join(f"[{writer.value(index)}]" for index in at)
 
     def _read(self, element: str) -> Expr:
         return self.writer.variable(Type.F32, element)
@@ -201,7 +193,7 @@ class _Generator:
     def _product(self, left: View, right: View) -> Callable[..., str]:
         """The sums along this work-item's lines of both."""
         writer, count = self.writer, right.shape[0] // self.tile.across
-        sums = self._array(self.tile.rows, count)
+        sums = writer.zeroed_floats(self.tile.rows, count)
         with (
             writer.unrolled(left.shape[1] // 4, most=max(16 // (self.tile.rows * count), 2)) as step,
             writer.unrolled(count) as other,
@@ -286,7 +278,7 @@ class _Generator:
         writer.barrier()
         if not tile.has_both:
             stage_values()
-        factors = self._array(tile.rows)
+        factors = writer.zeroed_floats(tile.rows)
         with self._own_rows() as (own, row):
             top, total = self._across(Op.MAX, row, self.tops(own)), self._read("0")
             self._set(factors(own), factor := fast_exp((self._read(self.tops(own)) - top) * attention.beta))

@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 from nnkiln.backends.opencl.devices import Device
 from nnkiln.backends.opencl.writer import KernelCode, KernelWriter
-from nnkiln.compiler.ir import Expr, Map, Op, Type, View, const, identity_of, loop_index, minimum, select, unravel
-from nnkiln.compiler.ir.rewrite import are_always_together, loads, steps_by_one, substitute, walk
+from nnkiln.compiler.ir import Expr, Map, Op, Type, View, identity_of, loop_index, minimum, select, unravel
+from nnkiln.compiler.ir.rewrite import loads, steps_by_one, substitute, walk
 from nnkiln.compiler.ir.sums import in_blocks, is_long_sum
+from nnkiln.compiler.passes.loops import merge_indices
 from nnkiln.graph.sizes import interval, is_symbolic, typical
 
 _GROUP_ITEMS = 256
@@ -71,7 +72,8 @@ class Rows:
         return writer.finish("rows", groups, items)
 
     def _add_own_share(self, writer: KernelWriter, total: str, node: Expr, member: Expr) -> None:
-        combine, (indices, body) = node.attr[0], _with_merged_indices(node)
+        # A picture's rows and columns as one index spare each term a division.
+        combine, (indices, body, _) = node.attr[0], merge_indices(node.attr[1], node.args[0])
         step = loop_index(self._rounds(indices))
         is_long = is_long_sum(combine, [step], body)
         if is_long and not is_symbolic(step.extent):
@@ -117,17 +119,6 @@ class Rows:
 def _bind(writer: KernelWriter, indices: Sequence[Expr], flat: Expr) -> None:
     for index, value in zip(indices, unravel(flat, [index.extent for index in indices]), strict=True):
         writer.known[index] = writer.value(value)
-
-
-def _with_merged_indices(node: Expr) -> tuple[list[Expr], Expr]:
-    """The indices and the body of a reduction. A picture's rows and columns as one index spare each term a division."""
-    indices, body = list(node.attr[1]), node.args[0]
-    for axis in reversed(range(len(indices) - 1)):
-        outer, inner = indices[axis : axis + 2]
-        if are_always_together(body, outer, inner):
-            indices[axis : axis + 2] = [loop_index(outer.extent * inner.extent)]
-            body = substitute(body, {outer: const(0), inner: indices[axis]})
-    return indices, body
 
 
 def _reads_along_row(node: Expr) -> bool:

@@ -5,7 +5,7 @@ in turn, and their sums meet in local memory. A shift and a mask leave four weig
 and the rows are staged in local memory in that same order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import accumulate
 
@@ -164,8 +164,7 @@ class _Generator:
             self._stage(const(0))
         with writer.loop(each) as turn:
             number = across * each + turn
-            totals = writer.fresh_name()
-            writer.line(f"float {totals}[{tile.rows}][{tile.channels}] = {{{{0}}}};")
+            totals = writer.zeroed_floats(tile.rows, tile.channels)
             with writer.loop(chunks) as chunk:
                 if chunks > 1:
                     self._stage(chunk)
@@ -173,7 +172,7 @@ class _Generator:
                 if chunks > 1:
                     writer.barrier()
             with writer.unrolled(tile.rows) as row, writer.unrolled(tile.channels) as channel:
-                total = writer.variable(Type.F32, f"{totals}[{writer.value(row)}][{writer.value(channel)}]")
+                total = writer.variable(Type.F32, totals(row, channel))
                 at = row * tile.down + self.y, channel * tile.across + self.x, self.member
                 writer.store(self.sums.buffer, self.sums.offset_of(at), total)
             writer.barrier()
@@ -208,7 +207,7 @@ class _Generator:
         earlier = zip(self.starts[1:], choices[:-1], strict=False)
         return f"({''.join(f'{self.writer.value(number)} < {end} ? {each} : ' for end, each in earlier)}{choices[-1]})"
 
-    def _multiply(self, number: Expr, chunk: Expr, totals: str) -> None:
+    def _multiply(self, number: Expr, chunk: Expr, totals: Callable[..., str]) -> None:
         writer, tile, matrix = self.writer, self.tile, self.matrix
         schedules = [product.schedule for product in self.products if isinstance(product.schedule, Stored)]
         writer.weights.update(buffer for each in schedules for buffer in (each.fields, each.factors))
@@ -240,7 +239,7 @@ class _Generator:
                 ]
                 ones = f"(int8){_EACH_BYTE << 8 - matrix.bits}"
                 for vector, factor in zip((weights, ones), own_factors, strict=False):
-                    self._add_unit(vector, factor, staged_unit, f"{totals}[{{}}][{writer.value(own)}]")
+                    self._add_unit(vector, factor, staged_unit, totals, own)
 
     def _unpacked(self, words: str) -> str:
         """A vector of signed bytes, each 2^(8 − bits) times its weight."""
@@ -254,12 +253,12 @@ class _Generator:
         writer.line(f"int8 {unpacked} = (int8)({planes}) & {mask};")
         return unpacked
 
-    def _add_unit(self, weights: str, factor: str, unit: Expr, totals: str) -> None:
+    def _add_unit(self, weights: str, factor: str, unit: Expr, totals: Callable[..., str], channel: Expr) -> None:
         """To each row's total: `factor` times the weights' product with the row, less its zero point."""
         writer, dialect, points = self.writer, self.writer.dialect, self.first.row_zero_points
         weight_sum = points and writer.declare(Type.I32, _byte_sum(dialect, weights, f"(int8){_EACH_BYTE}", "0"))
         with writer.unrolled(self.tile.rows) as own:
-            row, total = own * self.tile.down + self.y, totals.format(writer.value(own))
+            row, total = own * self.tile.down + self.y, totals(own, channel)
             address = f"{writer.pointer(self.staged.buffer)} + {writer.value(self.staged.offset_of((row, 0, unit, 0)))}"
             if self.has_bytes:
                 halves = ", ".join(f"((const __local int4 *)({address}))[{k * self.chunk}]" for k in range(2))
