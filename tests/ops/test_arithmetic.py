@@ -14,10 +14,12 @@ from support import (
     i16,
     i32,
     i64,
+    model_of,
     single_op,
     u8,
     u32,
 )
+from support.flow import graph
 from support.models import tensor
 from support.quantized import BYTES, NARROW, SPECIAL_FLOATS, all_codes, all_pairs, random_quantized
 
@@ -177,6 +179,24 @@ def test_atan2(kind):
 @pytest.mark.parametrize("kind", [f32, i32])
 def test_add_n(kind):
     check(single_op("ADD_N", [kind(3, 7)] * 5, kind()))
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "like"),
+    [
+        ("ADD", 170, f32(9)),
+        ("SUB", 40, i8(9, scale=0.05, zero_point=3)),
+        ("MUL", 60, i16(9, scale=0.01, span=(95, 105))),
+    ],
+)
+def test_a_long_chain_is_not_fused_past_pythons_stack(name, count, like):
+    def chain(builder, x):
+        y = x
+        for _ in range(count):
+            y = builder.apply(name, y, x)
+        return [y]
+
+    check(model_of(graph([like], chain)))
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,6 @@ class GeneralPrinter(Printer):
         """The name of an `int` argument that holds the low 32 bits of `size`."""
         return self.numbers.setdefault(size, f"n{len(self.numbers)}")
 
-    def value(self, node: Expr) -> str:
-        if node.op is not Op.SIZE:
-            return super().value(node)
-        low = self.number(node.attr)
-        return low if node.type is Type.I32 else f"upsample({self.number(node.attr >> 32)}, (uint){low})"
-
     def quotient(self, dividend: Expr, divisor: int) -> str:
         """The C that divides by a multiplication, as no GPU has an instruction for it. Exact for 31 bits."""
         bits = (divisor - 1).bit_length()
@@ -48,6 +42,9 @@ class GeneralPrinter(Printer):
         yield add_and_keep_the_error
 
     def _compute(self, node: Expr) -> str:
+        if node.op is Op.SIZE:
+            low = self.number(node.attr)
+            return low if node.type is Type.I32 else f"upsample({self.number(node.attr >> 32)}, (uint){low})"
         if node.op is Op.LINEAR and is_symbolic(*node.attr[0], node.attr[1], *node.span):
             return self.declare(node.type, self._linear(node))
         if node.op in (Op.FLOOR_DIV, Op.MOD) and _has_reciprocal(*node.args):

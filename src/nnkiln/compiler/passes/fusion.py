@@ -25,10 +25,13 @@ from nnkiln.compiler.passes.usage import Usage
 from nnkiln.graph import DType
 from nnkiln.graph.deadlines import check_time
 from nnkiln.graph.sizes import is_long, typical
+from nnkiln.ops.numerics.rescale import Rounding
 
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
 _MAX_ROW_NODES = 400  # of a kernel with reductions, which is never unrolled
+# Code generators recurse over an expression, with up to five of Python's thousand frames for each level.
+_MAX_DEPTH, _RESCALE_DEPTH, _EMULATED_DEPTH = 160, 12, 32
 _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads
 _LONG_CHAIN, _MANY_ROWS = 40, 16  # of operations for each row: in a kernel of their own, they take many rows at once
 _LARGEST_FLOAT = DType.FLOAT32.finite_limits[1]
@@ -79,7 +82,7 @@ def _fuse(block: list[Step], usage: Usage, join: Callable[[Map, Map], Map | None
             if writer is None or len(_nodes(writer)) + len(_nodes(reader)) > most_nodes:
                 continue
             fused = join(writer, reader)
-            if fused:
+            if fused and _depth(fused.value) <= _MAX_DEPTH:
                 del placed[last_write[buffer]]
                 fused = replace(fused, origins=origins_of((writer, reader)))
                 usage.merge((writer, reader), fused)
@@ -98,6 +101,17 @@ def _fuse(block: list[Step], usage: Usage, join: Callable[[Map, Map], Map | None
 
 def _nodes(kernel: Map) -> list[Expr]:
     return [node for node in walk(kernel.value) if node.args and not _stops_at_largest_float(node)]
+
+
+def _depth(value: Expr) -> int:
+    """With its rescales spelled out."""
+    depths: dict[Expr, int] = {}
+    for node in walk(value):
+        own = 1
+        if node.op is Op.RESCALE:
+            own = _EMULATED_DEPTH if node.attr.rounding is Rounding.FLOAT64 else _RESCALE_DEPTH
+        depths[node] = own + max(map(depths.__getitem__, node.args), default=0)
+    return depths[value]
 
 
 def _stops_at_largest_float(node: Expr) -> bool:
