@@ -1,13 +1,14 @@
 """Layers share functions and launches."""
 
 import importlib
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import check, f32, model_of, opencl
+from support import check, f32, i32, model_of, opencl, single_op
 from support.flow import graph
 from support.layers import separable
 
@@ -36,6 +37,12 @@ def image_of(monkeypatch):
         return stopped.value.args[0]
 
     return generate
+
+
+def test_a_kernels_arguments_fit_in_the_least_room_that_opencl_promises(image_of):
+    image = image_of(single_op("ADD_N", [i32(8)] * 200, i32()))
+    kernels = re.findall(r"\nvoid \w+\((.*)\) \{", image.source)
+    assert max(sum(8 if "*" in parameter else 4 for parameter in each.split(",")) for each in kernels) <= 1024
 
 
 def code(*lines, numbers=()):

@@ -32,6 +32,7 @@ _MAX_NODES = 160
 _MAX_ROW_NODES = 400  # of a kernel with reductions, which is never unrolled
 # Code generators recurse over an expression, with up to five of Python's thousand frames for each level.
 _MAX_DEPTH, _RESCALE_DEPTH, _EMULATED_DEPTH = 160, 12, 32
+_MAX_BUFFERS = 48  # a small GPU takes 1,024 bytes of arguments
 _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads
 _LONG_CHAIN, _MANY_ROWS = 40, 16  # of operations for each row: in a kernel of their own, they take many rows at once
 _LARGEST_FLOAT = DType.FLOAT32.finite_limits[1]
@@ -82,7 +83,7 @@ def _fuse(block: list[Step], usage: Usage, join: Callable[[Map, Map], Map | None
             if writer is None or len(_nodes(writer)) + len(_nodes(reader)) > most_nodes:
                 continue
             fused = join(writer, reader)
-            if fused and _depth(fused.value) <= _MAX_DEPTH:
+            if fused and len(fused.reads()) <= _MAX_BUFFERS and _depth(fused.value) <= _MAX_DEPTH:
                 del placed[last_write[buffer]]
                 fused = replace(fused, origins=origins_of((writer, reader)))
                 usage.merge((writer, reader), fused)
