@@ -63,8 +63,8 @@ class Playing:
             if not count:
                 raise InputError(f"it is shorter than one sample at {self.rate:,} Hz")
         self.steps.append(f"{recording.frames_read:,} samples at {recording.rate:,} Hz")
-        if recording.is_cut_short:
-            self.steps.append(Remark(f"truncated or damaged, as its header states {recording.frames:,} samples"))
+        if sign := recording.sign_of_a_cut:
+            self.steps.append(Remark(f"truncated or damaged, as {sign}"))
         if recording.channels != self.layout.channels:
             self.steps.append(f"mixed from {recording.channels} channel(s) to {self.layout.channels}")
         if recording.rate != self.rate:

@@ -27,6 +27,14 @@ def is_sound(head: bytes) -> bool:
     return bool(_MAGIC.match(head))
 
 
+def lacks_its_end(stream: IO[bytes]) -> bool:
+    """An Ogg file states no length, but marks its last page."""
+    if _read_at(stream, 0, 4) != b"OggS":
+        return False
+    page = _last_ogg_page(stream)
+    return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
 @contextmanager
 def open_sound(stream: IO[bytes]) -> Iterator[Any]:
     """A `SoundFile` on a descriptor: given a Python object, it would take a Ctrl-C in `read` for the sound's end."""
@@ -79,10 +87,13 @@ def _check_whole(stream: IO[bytes], end: int) -> None:
     head = _read_at(stream, 0, 18)
     if head.startswith(b"FORM") and end + 1 < 8 + int.from_bytes(head[4:8], "big") < 0x7F000000:
         raise InputError(DAMAGED)
-    if head.startswith(b"OggS"):
-        last_page = _read_at(stream, max(end - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE).rpartition(b"OggS\0")[2]
-        if last_page[9:13] != head[14:18]:  # the serial number of its stream
-            raise InputError(_JOINED)
+    if head.startswith(b"OggS") and not head[14:18].startswith(_last_ogg_page(stream)[14:18]):  # its stream's number
+        raise InputError(_JOINED)
+
+
+def _last_ogg_page(stream: IO[bytes]) -> bytes:
+    stream.seek(max(stream.seek(0, os.SEEK_END) - _LONGEST_OGG_PAGE, 0))
+    return b"".join(stream.read().rpartition(b"OggS\0")[1:])
 
 
 def _start_of_unmeasured_mp3(stream: IO[bytes], end: int) -> int | None:

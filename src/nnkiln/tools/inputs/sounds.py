@@ -9,7 +9,7 @@ import numpy as np
 
 from nnkiln.graph import Array, InputError, Shape, Tensor
 from nnkiln.tools.inputs.scaling import Unstated
-from nnkiln.tools.inputs.sound_files import DAMAGED, damage_reported, open_sound
+from nnkiln.tools.inputs.sound_files import DAMAGED, damage_reported, lacks_its_end, open_sound
 
 _FEWEST_SAMPLES = 16
 _BLOCK_FRAMES = 1 << 15
@@ -54,17 +54,19 @@ def rate_needed(own_rate: int) -> Unstated:
 
 
 class Recording:
-    def __init__(self, file: Any) -> None:
-        self._file = file
+    def __init__(self, file: Any, lacks_its_end: bool) -> None:
+        self._file, self._lacks_its_end = file, lacks_its_end
         self.rate: int = file.samplerate
         self.channels: int = file.channels
         self.frames: int = file.frames  # as the header states
         self.frames_read = 0
 
     @property
-    def is_cut_short(self) -> bool:
-        """Once it has been read. An MP3 is cut between any two frames, and still plays; its count is not exact."""
-        return self.frames_read + _MP3_SLACK < self.frames < _UNKNOWN_FRAMES
+    def sign_of_a_cut(self) -> str:
+        """Once it has been read. An MP3 or an Ogg file that is cut still plays. An MP3's count is not exact."""
+        if self.frames_read + _MP3_SLACK < self.frames < _UNKNOWN_FRAMES:
+            return f"its header states {self.frames:,} samples"
+        return "its last page is missing" if self._lacks_its_end else ""
 
     def windows(self, layout: Layout, rate: int) -> Iterator[Array]:
         """Each is [time, channel], from −1 to 1. The last may be short."""
@@ -109,5 +111,6 @@ class Recording:
 
 @contextmanager
 def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
+    is_unfinished = lacks_its_end(stream)
     with open_sound(stream) as file:
-        yield Recording(file)
+        yield Recording(file, is_unfinished)
