@@ -37,6 +37,11 @@ def test_a_longer_sequence_takes_only_the_room_of_its_input_and_output(kind):
     assert package.arena_bytes <= export_model(short, "cortex-m55").arena_bytes + 40 * step_bytes + 16
 
 
+def test_a_model_that_outgrows_the_emulated_board_is_told_so():
+    with pytest.raises(nnkiln.BackendError, match="bytes more than the emulated board has"):
+        check_exported(single_op("ABS", [f32(1500, 1500)], f32()), "cortex-m4")
+
+
 @BOTH
 def test_loops_and_branches(target):
     def step(b, i, x):

@@ -1,5 +1,6 @@
 """Builds an export's example and a harness around it, and runs them on a board."""
 
+import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -102,6 +103,11 @@ def _call(command: Sequence[str], folder: Path, error: type[Exception] = Backend
         raise BackendError(f"{command[0]} could not be started: {cause.strerror}") from None
     if done.returncode:
         words = (done.stdout + done.stderr).decode(errors="replace").strip()[:_MOST_QUOTED]
+        if excess := re.search(r"region \S+ overflowed by (\d+) bytes", words):
+            raise error(
+                f"the export and its test take {int(excess[1]):,} bytes more than the emulated board has. Quantise the "
+                "model, or export it without --verify."
+            )
         raise error(f"{command[0]} ended with status {done.returncode}{':' if words else ''}\n{words}".strip())
 
 
