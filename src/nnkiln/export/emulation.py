@@ -103,10 +103,10 @@ def _call(command: Sequence[str], folder: Path, error: type[Exception] = Backend
         raise BackendError(f"{command[0]} could not be started: {cause.strerror}") from None
     if done.returncode:
         words = (done.stdout + done.stderr).decode(errors="replace").strip()[:_MOST_QUOTED]
-        if excess := re.search(r"region \S+ overflowed by (\d+) bytes", words):
+        if excess := re.search(r"region .(code|data). overflowed by (\d+) bytes", words):
             raise error(
-                f"the export and its test take {int(excess[1]):,} bytes more than the emulated board has. Quantise the "
-                "model, or export it without --verify."
+                f"the {excess[1]} of the export and its test takes {int(excess[2]):,} bytes more than the emulated "
+                "board has. Export a smaller model, or do without --verify."
             )
         raise error(f"{command[0]} ended with status {done.returncode}{':' if words else ''}\n{words}".strip())
 

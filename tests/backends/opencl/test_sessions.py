@@ -134,3 +134,9 @@ def test_a_profile_has_a_row_for_each_kernel(waits, network, monkeypatch):
     rows = [row for row in fresh.profile(IMAGE, runs=2) if row.backend == "opencl"]
     assert [(row.op, row.calls, row.seconds > 0) for row in rows] == [("CONV_2D 0", 1, True), ("CONV_2D 1", 1, True)]
     np.testing.assert_array_equal(fresh.run(IMAGE), network.run(IMAGE))
+
+
+def test_a_buffer_grows_no_further_than_the_device_allows():
+    queue, most = queues.Queue(0), driver.device_handles()[0].max_mem_alloc_size
+    assert queue.grown(1024, 1280) == 1536
+    assert most - 4096 <= queue.grown(most - 8192, most - 4096) <= most

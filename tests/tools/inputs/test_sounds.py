@@ -189,6 +189,11 @@ def test_an_ogg_file_without_its_last_page_is_named(read, past_the_last_pages_st
     assert "truncated" in read(contents[: contents.rindex(b"OggS") + past_the_last_pages_start], f32(16000))[1]
 
 
+def test_an_unfinished_download_of_an_ogg_file_is_named(read):
+    contents = encoded(np.random.default_rng(0).uniform(-0.5, 0.5, 48000), "OGG")
+    assert "truncated" in read(contents[: len(contents) // 2] + bytes(70_000), f32(16000))[1]
+
+
 def test_resampling_leaves_no_seam_between_windows(read):
     array, _ = read(encoded(TONE, "WAV"), f32(7350), 22050)
     expected = 0.4 * np.sin(np.arange(5 * 22050) * 16000 / 22050 / 9)

@@ -12,7 +12,7 @@ import numpy as np
 from nnkiln.backends.opencl import copying
 from nnkiln.backends.opencl.copying import Copy
 from nnkiln.backends.opencl.image import ALIGNMENT, STATUS_ARGUMENT, Argument
-from nnkiln.backends.opencl.memory import DeviceMemory, grown
+from nnkiln.backends.opencl.memory import DeviceMemory
 from nnkiln.backends.opencl.queues import Queue
 from nnkiln.graph import Array, memory
 
@@ -52,7 +52,7 @@ class Exchange:
         self._fetch_from = min([self._status, *(start for _, start, _ in self._fetched)])
         self._is_small = max(self._status, end - self._fetch_from) <= copying.CHUNK_BYTES
         if end > self._room:
-            room = grown(self._room, end + -end % ALIGNMENT)
+            room = self._queue.grown(self._room, end + -end % ALIGNMENT)
             memory.require(room, "the arguments of a run")
             self._allocate(room)
             self._room = room

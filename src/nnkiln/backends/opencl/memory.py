@@ -123,11 +123,6 @@ class DeviceArray:
         return np.asarray, (self.fetch(),)
 
 
-def grown(nbytes: int, needed: int) -> int:
-    """The size of the buffer that replaces one. Sizes that creep up then replace few, but a large one gains little."""
-    return max(needed, min(nbytes + nbytes // 2, needed + (16 << 20)) // ALIGNMENT * ALIGNMENT)
-
-
 @cache
 def _queue(index: int) -> Queue:
     return Queue(index)

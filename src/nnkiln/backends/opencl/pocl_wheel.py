@@ -28,7 +28,7 @@ def require_linker() -> None:
 def name_unknown_cpu(handle: Any) -> None:
     """Its LLVM calls a newer CPU, such as Zen 5, "generic", and its clang then builds nothing.
 
-    It has no setting for the name, so that is overwritten where it lies, with one that is no longer.
+    It has no setting for the name, so that is overwritten in place, by one of at most seven letters.
     """
     if drives(handle) and handle.version.endswith(_UNKNOWN_CPU):
         name = ctypes.POINTER(ctypes.c_char * 8).from_address(handle.int_ptr + _CPU_NAME_OFFSET).contents

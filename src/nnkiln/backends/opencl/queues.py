@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from nnkiln.backends.opencl import driver
+from nnkiln.backends.opencl.image import ALIGNMENT
 from nnkiln.graph import Array
 
 Launcher: TypeAlias = Callable[[], int | None]  # gives the driver's status, if that is not success
@@ -27,6 +28,11 @@ class Queue:
     def allocate(self, nbytes: int, is_mappable: bool = False) -> Any:
         flags = self._cl.mem_flags
         return self._cl.Buffer(self.raw.context, flags.READ_WRITE | (flags.ALLOC_HOST_PTR * is_mappable), nbytes)
+
+    def grown(self, nbytes: int, needed: int) -> int:
+        """The size for a new buffer. Sizes that creep up then replace few, but a large one gains little."""
+        roomy: int = min(nbytes + nbytes // 2, needed + (16 << 20), self.raw.device.max_mem_alloc_size)
+        return max(needed, roomy // ALIGNMENT * ALIGNMENT)
 
     def launcher(self, kernel: Any, groups: int, items: int) -> Launcher:
         """The caller keeps the kernel alive."""

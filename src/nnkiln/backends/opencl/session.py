@@ -32,7 +32,7 @@ from nnkiln.backends.opencl.image import (
     Repeat,
     launches_in,
 )
-from nnkiln.backends.opencl.memory import FEWEST_BORROWED_BYTES, DeviceArray, grown
+from nnkiln.backends.opencl.memory import FEWEST_BORROWED_BYTES, DeviceArray
 from nnkiln.backends.opencl.pacing import Pacer, work_of
 from nnkiln.backends.opencl.queues import Launcher, Queue
 from nnkiln.backends.opencl.streaming import Stream
@@ -94,7 +94,7 @@ class Session:
     def _grow_arena(self, needed: int) -> None:
         nbytes = 0 if self._arena is None else self._arena.size
         if needed > nbytes:
-            self._arena, nbytes = None, grown(nbytes, needed)
+            self._arena, nbytes = None, self.queue.grown(nbytes, needed)
             memory.require(nbytes * self._home.is_the_hosts, "the arena of a run")
             self._arena = self.queue.allocate(nbytes)
             for kernel in self._kernels.values():

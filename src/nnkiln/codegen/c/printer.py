@@ -175,7 +175,10 @@ class Printer(ABC):
                 self.line(f"if (!{self.value(node.args[0])}) {self.failure(node.attr)}")
                 return self.value(node.args[1])
         assert node.op is not Op.VAR, "a variable is used outside its loop"
-        return self.declare(node.type, arithmetic.apply(self.dialect, node, [self.value(arg) for arg in node.args]))
+        names = []
+        for arg in node.args:  # before Python 3.12, a comprehension takes a frame at every level
+            names.append(self.value(arg))
+        return self.declare(node.type, arithmetic.apply(self.dialect, node, names))
 
     def _reduce(self, node: Expr) -> str:
         (combine, indices), body = node.attr, node.args[0]

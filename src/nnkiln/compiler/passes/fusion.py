@@ -30,7 +30,7 @@ from nnkiln.ops.numerics.rescale import Rounding
 # Past this size an expression spills registers, and its copies in an unrolled tile take long to compile.
 _MAX_NODES = 160
 _MAX_ROW_NODES = 400  # of a kernel with reductions, which is never unrolled
-# Code generators recurse over an expression, with up to five of Python's thousand frames for each level.
+# Code generators recurse over an expression, with up to four of Python's thousand frames for each level.
 _MAX_DEPTH, _RESCALE_DEPTH, _EMULATED_DEPTH = 160, 12, 32
 _MAX_BUFFERS = 48  # a small GPU takes 1,024 bytes of arguments
 _CHEAP_REPEATS = 3  # one operation done this often costs less than a store and its loads

@@ -93,7 +93,8 @@ def _check_whole(stream: IO[bytes], end: int) -> None:
 
 def _last_ogg_page(stream: IO[bytes]) -> bytes:
     stream.seek(max(stream.seek(0, os.SEEK_END) - _LONGEST_OGG_PAGE, 0))
-    return b"".join(stream.read().rpartition(b"OggS\0")[1:])
+    _, start, rest = stream.read().rpartition(b"OggS\0")
+    return start and start + rest
 
 
 def _start_of_unmeasured_mp3(stream: IO[bytes], end: int) -> int | None:
