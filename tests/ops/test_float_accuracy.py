@@ -57,6 +57,13 @@ def test_a_sum_in_blocks_takes_each_term_once(length):
     check(single_op("SUM", [x, const([0])], f32()), atol=0, ulps=0)
 
 
+def test_the_mean_of_a_flat_picture_barely_drifts():
+    """A gate that scales the whole picture by it passes the error on to every pixel."""
+    colours = np.random.default_rng(0).uniform(1, 2, (1, 64)).astype(np.float32)
+    picture = given(np.tile(colours, (1, 64, 64, 1)))
+    check(single_op("MEAN", [picture, const([1, 2])], f32()), expected=[colours], atol=0, ulps=10)
+
+
 def test_normalisations_of_a_long_row():
     x = np.full((1, 500_000), 0.3, np.float32)
     x[0, 0] = 1

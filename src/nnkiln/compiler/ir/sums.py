@@ -12,7 +12,7 @@ from nnkiln.compiler.ir.rewrite import substitute
 from nnkiln.graph.sizes import is_symbolic
 
 LONGEST_RUNNING_SUM = 512
-_BLOCK = 256
+_BLOCK = 32  # of like terms, so many drift no more than a convolution's sum
 
 
 def is_long_sum(combine: Op, indices: Sequence[Expr], body: Expr) -> bool:
@@ -21,15 +21,17 @@ def is_long_sum(combine: Op, indices: Sequence[Expr], body: Expr) -> bool:
 
 
 def in_blocks(indices: Sequence[Expr], body: Expr) -> Expr:
-    """A long sum as a sum of short ones. The outer one may still be long. One of any length is kept in float64."""
+    """A long sum as a tree of short ones. One of any length is kept in float64."""
     if is_symbolic(*(index.extent for index in indices)):
         return reduction(Op.ADD, tuple(indices), body.cast(Type.F64)).cast(Type.F32)
+    if math.prod(index.extent for index in indices) <= _BLOCK:
+        return reduction(Op.ADD, tuple(indices), body)
     outer, inner, room = list(indices), list[Expr](), _BLOCK
     while outer[-1].extent <= room:
         room //= outer[-1].extent
         inner.insert(0, outer.pop())
     if room == 1:
-        return reduction(Op.ADD, tuple(outer), reduction(Op.ADD, tuple(inner), body))
+        return in_blocks(outer, reduction(Op.ADD, tuple(inner), body))
     split = outer.pop()
     size = next((size for size in range(room, room // 2, -1) if split.extent % size == 0), room)
     count, rest = divmod(split.extent, size)
@@ -37,7 +39,7 @@ def in_blocks(indices: Sequence[Expr], body: Expr) -> Expr:
     def blocks(count: int, size: int, start: int) -> Expr:
         block, step = loop_index(count), loop_index(size)
         part = substitute(body, {split: start + block * size + step})
-        return reduction(Op.ADD, (*outer, block), reduction(Op.ADD, (step, *inner), part))
+        return in_blocks((*outer, block), reduction(Op.ADD, (step, *inner), part))
 
     whole = blocks(count, size, 0)
     return whole + blocks(1, rest, count * size) if rest else whole
