@@ -41,6 +41,11 @@ class Device:
         return self.compute_units * (_ITEMS_PER_UNIT if self.is_gpu else 1)
 
     @property
+    def local_room(self) -> int:
+        """The bytes that a kernel of many local arrays may fill. Padding and the driver take the rest."""
+        return self.local_bytes * 7 // 8
+
+    @property
     def most_loop_rounds(self) -> float:
         """Of all a work-item's loops together. Mesa's CPU renderer silently ends them there."""
         return 65_535 if self.name.startswith("llvmpipe") else math.inf

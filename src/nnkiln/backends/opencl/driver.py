@@ -105,7 +105,7 @@ def context(index: int) -> Any:
 
 @cache
 def open_early(index: int) -> None:
-    """A card takes about as long to open as a model's kernels take to write. An error comes again from `context`."""
+    """On another thread, while the caller writes its kernels. An error comes again from `context`."""
     begun(partial(context, index))
 
 

@@ -204,7 +204,7 @@ class _Joiner:
 
     def _chain_of(self, kernels: Iterable[Kernel], rows: int) -> _Chain:
         """Of those before the first that cannot join."""
-        chain = _Chain(self._usage, rows, self._device.local_bytes * 7 // 8)
+        chain = _Chain(self._usage, rows, self._device.local_room)
         all(map(chain.add, kernels))
         return chain
 

@@ -82,10 +82,11 @@ def _fuse(block: list[Step], usage: Usage, join: Callable[[Map, Map], Map | None
             writer = movable_writer(buffer, reader)
             if writer is None or len(_nodes(writer)) + len(_nodes(reader)) > most_nodes:
                 continue
-            fused = join(writer, reader)
-            if fused and len(fused.reads()) <= _MAX_BUFFERS and _depth(fused.value) <= _MAX_DEPTH:
+            if not (fused := join(writer, reader)):
+                continue
+            fused = replace(fused, origins=origins_of((writer, reader)))
+            if len(fused.reads()) <= _MAX_BUFFERS and _depth(fused.value) <= _MAX_DEPTH:
                 del placed[last_write[buffer]]
-                fused = replace(fused, origins=origins_of((writer, reader)))
                 usage.merge((writer, reader), fused)
                 return fused
         return None

@@ -27,17 +27,12 @@ def is_sound(head: bytes) -> bool:
     return bool(_MAGIC.match(head))
 
 
-def lacks_its_end(stream: IO[bytes]) -> bool:
-    """An Ogg file states no length, but marks its last page."""
-    if _read_at(stream, 0, 4) != b"OggS":
-        return False
-    page = _last_ogg_page(stream)
-    return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-
-
 @contextmanager
-def open_sound(stream: IO[bytes]) -> Iterator[Any]:
-    """A `SoundFile` on a descriptor: given a Python object, it would take a Ctrl-C in `read` for the sound's end."""
+def open_sound(stream: IO[bytes]) -> Iterator[tuple[Any, bool]]:
+    """A `SoundFile`, and whether it is an Ogg file without its last page.
+
+    It is on a descriptor: given a Python object, it would take a Ctrl-C in `read` for the sound's end.
+    """
     try:
         import soundfile
     except OSError:
@@ -49,7 +44,8 @@ def open_sound(stream: IO[bytes]) -> Iterator[Any]:
             return False
 
     end = stream.seek(0, os.SEEK_END)
-    _check_whole(stream, end)
+    _check_aiff(stream, end)
+    lacks_its_end = _ogg_lacks_its_end(stream, end)
     with ExitStack() as stack:
         if (start := _start_of_unmeasured_mp3(stream, end)) is not None:
             stream.seek(start)
@@ -65,7 +61,7 @@ def open_sound(stream: IO[bytes]) -> Iterator[Any]:
             os.lseek(descriptor := stream.fileno(), 0, os.SEEK_SET)
         with damage_reported():
             file = stack.enter_context(Sequential(os.dup(descriptor)))
-        yield file
+        yield file, lacks_its_end
 
 
 @contextmanager
@@ -83,18 +79,22 @@ def _read_at(stream: IO[bytes], position: int, count: int) -> bytes:
     return stream.read(count).ljust(count, b"\0")
 
 
-def _check_whole(stream: IO[bytes], end: int) -> None:
-    head = _read_at(stream, 0, 18)
-    if head.startswith(b"FORM") and end + 1 < 8 + int.from_bytes(head[4:8], "big") < 0x7F000000:
+def _check_aiff(stream: IO[bytes], end: int) -> None:
+    head = _read_at(stream, 0, 8)
+    if head.startswith(b"FORM") and end + 1 < 8 + int.from_bytes(head[4:], "big") < 0x7F000000:
         raise InputError(DAMAGED)
-    if head.startswith(b"OggS") and not head[14:18].startswith(_last_ogg_page(stream)[14:18]):  # its stream's number
-        raise InputError(_JOINED)
 
 
-def _last_ogg_page(stream: IO[bytes]) -> bytes:
-    stream.seek(max(stream.seek(0, os.SEEK_END) - _LONGEST_OGG_PAGE, 0))
+def _ogg_lacks_its_end(stream: IO[bytes], end: int) -> bool:
+    """It states no length, but marks its last page. One that ends in another stream is refused."""
+    if not (head := _read_at(stream, 0, 18)).startswith(b"OggS"):
+        return False
+    stream.seek(max(end - _LONGEST_OGG_PAGE, 0))
     _, start, rest = stream.read().rpartition(b"OggS\0")
-    return start and start + rest
+    page = start and start + rest
+    if not head[14:18].startswith(page[14:18]):  # the serial number of its stream
+        raise InputError(_JOINED)
+    return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
 
 
 def _start_of_unmeasured_mp3(stream: IO[bytes], end: int) -> int | None:

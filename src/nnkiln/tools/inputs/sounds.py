@@ -9,7 +9,7 @@ import numpy as np
 
 from nnkiln.graph import Array, InputError, Shape, Tensor
 from nnkiln.tools.inputs.scaling import Unstated
-from nnkiln.tools.inputs.sound_files import DAMAGED, damage_reported, lacks_its_end, open_sound
+from nnkiln.tools.inputs.sound_files import DAMAGED, damage_reported, open_sound
 
 _FEWEST_SAMPLES = 16
 _BLOCK_FRAMES = 1 << 15
@@ -111,6 +111,5 @@ class Recording:
 
 @contextmanager
 def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
-    is_unfinished = lacks_its_end(stream)
-    with open_sound(stream) as file:
-        yield Recording(file, is_unfinished)
+    with open_sound(stream) as (file, lacks_its_end):
+        yield Recording(file, lacks_its_end)

@@ -34,8 +34,7 @@ class Rows:
         self.inner = [index for index in kernel.indices if index not in self.outer]
         self.count = _extent(self.outer)
         local_bytes_each = sum(2 * max(node.type.bits // 8, 4) for node in self.reductions)  # for two rounds
-        local_bytes = device.local_bytes * 7 // 8  # padding and the driver take some
-        most = max(min(_GROUP_ITEMS, device.group_items, local_bytes // max(local_bytes_each, 1)), 1)
+        most = max(min(_GROUP_ITEMS, device.group_items, device.local_room // max(local_bytes_each, 1)), 1)
         lengths = [_extent(node.attr[1]) for node in self.reductions] + [_extent(self.inner)]
         work, most_rows = max(interval(length)[1] for length in lengths), interval(self.count)[1]
         rows = min(typical(self.count) * (_GROWTH if device.is_gpu else 1), most_rows)
